@@ -1,0 +1,36 @@
+"""What every fault has: a kind, its keys in a case file, and what it means for the traffic."""
+
+from enum import Enum
+from typing import ClassVar
+
+import msgspec
+
+from vpnlab.faults.tables import to_table
+
+
+class Impact(Enum):
+    """What a sound client can do about a fault. The judge derives its demands from this."""
+
+    HARMLESS = "requests keep working"
+    HARMS = "requests may fail until it is lifted"
+    CUTS = "no request can work until it is lifted"
+    SHIFTS = "requests may fail, then work again although it is never lifted"
+
+
+class Fault(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One thing gone wrong. Its fields are its keys, and its docstring is its entry in docs/cases.md.
+
+    A subclass that sets `kind` is in the catalog.
+    """
+
+    kind: ClassVar[str]
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMS
+
+    @property
+    def spec(self) -> str:
+        """The fault as the command line writes it: `loss:rate=0.3,direction=up`."""
+        pairs = (f"{key}={str(v).lower() if isinstance(v, bool) else v}" for key, v in to_table(self).items())
+        return f"{self.kind}:{','.join(pairs)}".removesuffix(":")

@@ -1,0 +1,152 @@
+"""TOML tables to typed values and back, with errors that say where, what, and what to do.
+
+msgspec checks each value. This module walks the keys, so that an error can name the nearest valid one.
+"""
+
+import difflib
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from vpnlab.faults.errors import InputError
+from vpnlab.faults.units import Quantity
+
+MAX_FILE_BYTES = 1024 * 1024
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value stands, such as `my-case.toml: steps[2].rate`."""
+
+    source: str
+    keys: str = ""
+
+    def at(self, key: str | int) -> "Place":
+        return Place(self.source, self.keys + (f"[{key}]" if isinstance(key, int) else f".{key[:60]}"))
+
+    def error(self, problem: str) -> InputError:
+        return InputError(" ".join(filter(None, (f"{self.source}:", self.keys.lstrip("."), problem))))
+
+    def wrong(self, value: object, but: str) -> InputError:
+        return self.error(f"is {value!r:.80}, but {but}")
+
+
+def suggest(word: object, valid: Collection[str]) -> str:
+    """A sentence that names the nearest valid word, or all of them."""
+    nearest = difflib.get_close_matches(str(word)[:100].lower(), valid, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(valid)}." if valid else "There is none to choose from."
+
+
+def read_bytes(path: Path, *, most_bytes: int = MAX_FILE_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
+    if len(content) > most_bytes:
+        raise InputError(f"{path}: the file is over the limit of {most_bytes // 2**20} MiB.")
+    return content
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_bytes(path).decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid TOML: {error}.") from None
+    except RecursionError:
+        raise InputError(f"{path}: its values are nested too deeply.") from None
+
+
+def read_struct(cls: type[S], table: object, place: Place, *, from_text: bool = False) -> S:
+    """Build `cls` from a table. With `from_text`, numbers and booleans may be strings, as in a SPEC.
+
+    A ValueError from the struct's `__post_init__` is reported at `place`.
+    """
+    fields = _fields(cls)
+    values = {}
+    for key, value in expect_table(table, place).items():
+        if key not in fields:
+            raise place.at(key).error(f"is not a known key. {suggest(key, fields)}")
+        values[fields[key].name] = _read_value(fields[key].type, value, place.at(key), from_text)
+    for key, field in fields.items():
+        if field.required and field.name not in values:
+            raise place.at(key).error("is missing.")
+    try:
+        return cls(**values)
+    except ValueError as error:
+        raise place.error(str(error)) from None
+
+
+def expect_table(value: object, place: Place) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise place.wrong(value, "must be a table of keys and values.")
+    return value
+
+
+def to_table(struct: msgspec.Struct) -> dict[str, Any]:
+    """The inverse of `read_struct`."""
+    table: dict[str, Any] = msgspec.to_builtins(struct, enc_hook=lambda quantity: quantity.plain())
+    return table
+
+
+@cache
+def _fields(cls: type[msgspec.Struct]) -> dict[str, inspect.Field]:
+    info = inspect.type_info(cls)
+    assert isinstance(info, inspect.StructType)
+    return {field.encode_name: field for field in info.fields}
+
+
+def _read_value(kind: inspect.Type, value: Any, place: Place, from_text: bool) -> Any:
+    match kind:
+        case inspect.Metadata():
+            return _read_value(kind.type, value, place, from_text)
+        case inspect.UnionType():  # always `X | None`
+            return None if value is None else _read_value(kind.types[0], value, place, from_text)
+        case inspect.StructType():
+            return read_struct(kind.cls, value, place)
+        case inspect.DictType():
+            items = expect_table(value, place).items()
+            return {key: _read_value(kind.value_type, item, place.at(key), from_text) for key, item in items}
+        case inspect.VarTupleType():
+            if not isinstance(value, list | tuple):
+                raise place.wrong(value, 'must be a list, such as ["one", "two"].')
+            return tuple(_read_value(kind.item_type, v, place.at(i), from_text) for i, v in enumerate(value))
+        case inspect.LiteralType():
+            if value not in kind.values:
+                raise place.wrong(value, f"that is not known. {suggest(value, list(map(str, kind.values)))}")
+            return value
+        case inspect.CustomType() if issubclass(kind.cls, Quantity):
+            try:
+                return kind.cls.parse(value)
+            except ValueError as error:
+                raise place.wrong(value, f"{error}.") from None
+        case inspect.IntType():
+            number = _convert(value, int, "a whole number", place, from_text)
+            if (kind.ge is not None and number < kind.ge) or (kind.le is not None and number > kind.le):
+                raise place.wrong(value, f"must be from {kind.ge} to {kind.le}.")
+            return number
+        case inspect.BoolType():
+            return _convert(value, bool, "true or false", place, from_text)
+        case inspect.StrType():
+            return _convert(value, str, "text in quotes", place, from_text)
+    return value
+
+
+def _convert(value: object, cls: type, wanted: str, place: Place, from_text: bool) -> Any:
+    try:
+        return msgspec.convert(value, cls, strict=not from_text)
+    except msgspec.ValidationError:
+        raise place.wrong(value, f"must be {wanted}.") from None

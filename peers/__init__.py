@@ -1,0 +1,1 @@
+"""Both ends of a tunnel: the protocol, wg-quick configs, the peer and the reference client."""

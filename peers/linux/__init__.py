@@ -1,0 +1,1 @@
+"""The kernel's side of a tunnel: namespaces, TUN devices and sockets."""

@@ -1,0 +1,82 @@
+"""Making and entering namespaces. libc is called directly, as `os.unshare` and `os.setns` need 3.12."""
+
+import ctypes
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+NEW_MOUNT = 0x00020000
+NEW_UTS = 0x04000000
+NEW_IPC = 0x08000000
+NEW_USER = 0x10000000
+NEW_PID = 0x20000000
+NEW_NET = 0x40000000
+
+_PR_SET_PDEATHSIG = 1
+_OWN_NETWORK = "/proc/thread-self/ns/net"
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call_libc(name: str, *arguments: object) -> None:
+    if getattr(_libc, name)(*arguments) == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{name}: {os.strerror(number)}")
+
+
+def enter_user_namespace(others: int = 0, *, as_root: bool = True) -> None:
+    """Enter a fresh user namespace, and the `others` that it then owns. The process must have one thread."""
+    uid, gid = os.geteuid(), os.getegid()
+    call_libc("unshare", NEW_USER | others)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"{0 if as_root else uid} {uid} 1")
+    Path("/proc/self/gid_map").write_text(f"{0 if as_root else gid} {gid} 1")
+
+
+def die_with_parent() -> None:
+    call_libc("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+class NetworkNamespace:
+    """A handle that keeps a network namespace alive. Sockets and TUNs stay where they were made."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    @classmethod
+    def current(cls) -> Self:
+        return cls(os.open(_OWN_NETWORK, os.O_RDONLY))
+
+    @classmethod
+    def create(cls) -> Self:
+        """A fresh namespace. The thread stays in its own, which it must have the right to re-enter."""
+        with _returning():
+            call_libc("unshare", NEW_NET)
+            return cls.current()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Run a block of this thread inside. Never await in it: other tasks would run there too."""
+        with _returning():
+            call_libc("setns", self.fd, NEW_NET)
+            yield
+
+    def socket(self, family: int, kind: int, protocol: int = 0) -> socket.socket:
+        with self.entered():
+            return socket.socket(family, kind, protocol)
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+
+@contextmanager
+def _returning() -> Iterator[None]:
+    home = os.open(_OWN_NETWORK, os.O_RDONLY)
+    try:
+        yield
+    finally:
+        call_libc("setns", home, NEW_NET)
+        os.close(home)

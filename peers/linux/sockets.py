@@ -1,0 +1,130 @@
+"""`Network` on the kernel's sockets."""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import anyio
+import anyio.lowlevel
+
+from vpnlab.peers.network import Address
+
+OpenSocket = Callable[[int, int], socket.socket]
+
+_READ_BYTES = 65536
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+class _Socket:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+
+    @property
+    def local(self) -> Address:
+        host, port = self._socket.getsockname()[:2]
+        return host.removeprefix("::ffff:"), port
+
+    async def receive(self) -> bytes:
+        await anyio.lowlevel.checkpoint()
+        while True:
+            try:
+                return self._socket.recv(_READ_BYTES)
+            except BlockingIOError:
+                await self._wait(anyio.wait_readable)
+
+    def close(self) -> None:
+        if self._socket.fileno() != -1:
+            anyio.notify_closing(self._socket)
+            self._socket.close()
+
+    async def _wait(self, until: Callable[[socket.socket], Awaitable[None]]) -> None:
+        try:
+            await until(self._socket)
+        except anyio.ClosedResourceError:
+            raise OSError(errno.EBADF, "the socket was closed") from None
+
+
+class KernelStream(_Socket):
+    async def connect(self, to: Address) -> None:
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(BlockingIOError):
+            self._socket.connect(to)
+        await self._wait(anyio.wait_writable)
+        if number := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(number, os.strerror(number))
+
+    async def send(self, data: bytes) -> int:
+        await anyio.lowlevel.checkpoint()
+        while True:
+            try:
+                return self._socket.send(data, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                await self._wait(anyio.wait_writable)
+
+    def send_eof(self) -> None:
+        self._socket.shutdown(socket.SHUT_WR)
+
+    def abort(self) -> None:
+        if self._socket.fileno() != -1:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close()
+
+
+class KernelListener(_Socket):
+    async def accept(self) -> KernelStream:
+        await anyio.lowlevel.checkpoint()
+        while True:
+            try:
+                return KernelStream(self._socket.accept()[0])
+            except (BlockingIOError, ConnectionAbortedError):
+                await self._wait(anyio.wait_readable)
+
+
+class KernelDatagrams(_Socket):
+    def send(self, data: bytes) -> None:
+        self._socket.send(data)
+
+
+class KernelNetwork:
+    """The network in which `open_socket` makes its sockets, such as `NetworkNamespace.socket`."""
+
+    def __init__(self, open_socket: OpenSocket = socket.socket) -> None:
+        self._open_socket = open_socket
+
+    async def connect(self, to: Address) -> KernelStream:
+        stream = KernelStream(self._open_socket(family_of(to[0]), socket.SOCK_STREAM))
+        try:
+            await stream.connect(to)
+        except BaseException:
+            stream.abort()
+            raise
+        return stream
+
+    def listen(self, at: Address) -> KernelListener:
+        with self._opening(at, socket.SOCK_STREAM) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
+            sock.bind(at)
+            sock.listen(1024)
+        return KernelListener(sock)
+
+    def datagrams(self, to: Address) -> KernelDatagrams:
+        with self._opening(to, socket.SOCK_DGRAM) as sock:
+            sock.connect(to)
+        return KernelDatagrams(sock)
+
+    @contextmanager
+    def _opening(self, address: Address, kind: int) -> Iterator[socket.socket]:
+        sock = self._open_socket(family_of(address[0]), kind)
+        try:
+            yield sock
+        except BaseException:
+            sock.close()
+            raise

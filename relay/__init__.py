@@ -1,0 +1,1 @@
+"""The UDP relay between client and peer, and its control."""

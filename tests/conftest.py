@@ -1,0 +1,9 @@
+import os
+
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+# Debian keeps iptables and nft here, off an ordinary user's PATH.
+os.environ["PATH"] += ":/usr/sbin:/sbin"
