@@ -1,0 +1,19 @@
+"""A running end of a tunnel. The kernel implements this in `linux.link`, and the model in memory."""
+
+from typing import Protocol
+
+from vpnlab.peers.wireguard import Device
+
+
+class Link(Protocol):
+    """A `Device` plugged into a UDP socket, a TUN and a clock."""
+
+    device: Device
+
+    def initiate(self, peer: bytes) -> None:
+        """Start a handshake now, with retries."""
+
+    def rebind(self) -> None:
+        """Go on from a new source port."""
+
+    def close(self) -> None: ...

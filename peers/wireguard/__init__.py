@@ -1,0 +1,27 @@
+"""The WireGuard protocol, after the whitepaper. It does no I/O, and is given its time and randomness."""
+
+from vpnlab.peers.wireguard.actions import (
+    Action,
+    Deliver,
+    Dropped,
+    GaveUp,
+    HandshakeCompleted,
+    HandshakeStarted,
+    Notice,
+    Send,
+)
+from vpnlab.peers.wireguard.device import Device
+from vpnlab.peers.wireguard.noise import public_key
+
+__all__ = [
+    "Action",
+    "Deliver",
+    "Device",
+    "Dropped",
+    "GaveUp",
+    "HandshakeCompleted",
+    "HandshakeStarted",
+    "Notice",
+    "Send",
+    "public_key",
+]

@@ -1,0 +1,152 @@
+"""A WireGuard interface: it finds the peer that each packet and each datagram belongs to."""
+
+from collections.abc import Iterable
+from ipaddress import IPv4Network, IPv6Network
+from random import Random
+
+from vpnlab.peers.network import Address
+from vpnlab.peers.wireguard.actions import Action, Deliver, Dropped, Send
+from vpnlab.peers.wireguard.allowed_ips import AllowedIPs
+from vpnlab.peers.wireguard.cookies import MacChecker
+from vpnlab.peers.wireguard.messages import (
+    COOKIE_REPLY_TYPE,
+    RESPONSE,
+    RESPONSE_TYPE,
+    SHORTEST_BYTES,
+    SIZES,
+    TRANSPORT,
+    TRANSPORT_TYPE,
+    Rejected,
+)
+from vpnlab.peers.wireguard.noise import KEY_BYTES, ReceivedInitiation
+from vpnlab.peers.wireguard.peer import Local, Peer
+from vpnlab.peers.wireguard.timers import NEVER
+
+_IPV4_HEADER_BYTES = 20
+_IPV6_HEADER_BYTES = 40
+_NOT_IP = Dropped("not an IP packet")
+
+
+class Device:
+    """Call `handle_timer` at `wake_at`, which any call may move. `now` never goes back.
+
+    Timestamps are `epoch_s + now`, in seconds since 1970. Padding never takes a packet over `mtu`.
+    Outside tests, `random` is a `SystemRandom`: the session keys come from it.
+    """
+
+    def __init__(self, private_key: bytes, *, random: Random, epoch_s: float = 0.0, mtu: int = 1420) -> None:
+        self.under_load = False
+        self._mtu = mtu
+        self._local = Local(private_key, random, epoch_s)
+        self._macs = MacChecker(self._local.static.public, random)
+        self._peers: dict[bytes, Peer] = {}
+        self._allowed_ips: AllowedIPs[Peer] = AllowedIPs()
+
+    def add_peer(
+        self,
+        public_key: bytes,
+        *,
+        allowed_ips: Iterable[IPv4Network | IPv6Network],
+        preshared_key: bytes | None = None,
+        endpoint: Address | None = None,
+        keepalive_s: int | None = None,
+    ) -> None:
+        """A peer that was added before is replaced."""
+        preshared_key = preshared_key or bytes(KEY_BYTES)
+        if len(public_key) != KEY_BYTES or len(preshared_key) != KEY_BYTES:
+            raise ValueError(f"a key is {KEY_BYTES} bytes long")
+        self.remove_peer(public_key)
+        peer = self._peers[public_key] = Peer(self._local, public_key, preshared_key, endpoint, keepalive_s)
+        self._allowed_ips.add(allowed_ips, peer)
+
+    def remove_peer(self, public_key: bytes) -> None:
+        if peer := self._peers.pop(public_key, None):
+            peer.forget()
+            self._allowed_ips.remove(peer)
+
+    def set_endpoint(self, public_key: bytes, endpoint: Address) -> None:
+        self._peers[public_key].endpoint = endpoint
+
+    def initiate(self, public_key: bytes, now: float) -> list[Action]:
+        """Start a round of initiations now, and with it the peer's persistent keepalive."""
+        return self._peers[public_key].initiate(now)
+
+    @property
+    def wake_at(self) -> float | None:
+        soonest = min([peer.timers.wake_at for peer in self._peers.values()], default=NEVER)
+        return None if soonest == NEVER else soonest
+
+    def handle_timer(self, now: float) -> list[Action]:
+        return [action for peer in self._peers.values() for action in peer.handle_timer(now)]
+
+    def send_packet(self, packet: bytes, now: float) -> list[Action]:
+        size = len(packet)
+        if size >= _IPV4_HEADER_BYTES and packet[0] >> 4 == 4:
+            peer = self._allowed_ips.owner(packet[16:20])
+        elif size >= _IPV6_HEADER_BYTES and packet[0] >> 4 == 6:
+            peer = self._allowed_ips.owner(packet[24:40])
+        else:
+            return [_NOT_IP]
+        if peer is None:
+            return [Dropped("the destination is outside AllowedIPs")]
+        if size != self._mtu:
+            padded = size + -size % 16
+            packet = packet.ljust(self._mtu if size < self._mtu < padded else padded, b"\0")
+        return peer.send(packet, now)
+
+    def receive_datagram(self, data: bytes, source: Address, now: float) -> list[Action]:
+        if len(data) < SHORTEST_BYTES:
+            return [Dropped("not a WireGuard message")]
+        # In every type of message, an index follows the type.
+        kind, index, counter = TRANSPORT.unpack_from(data)
+        try:
+            if kind != TRANSPORT_TYPE:
+                return self._receive_handshake(data, kind, index, source, now)
+            peer = self._holder(index)
+            packet, actions = peer.receive_transport(data, index, counter, source, now)
+        except Rejected as reason:
+            return [Dropped(str(reason))]
+        if packet:
+            actions.append(self._admit(packet, peer))
+        return actions
+
+    def _receive_handshake(
+        self, data: bytes, kind: int, index: int, source: Address, now: float
+    ) -> list[Action]:
+        if SIZES.get(kind) != len(data):
+            raise Rejected("not a WireGuard message")
+        if kind == COOKIE_REPLY_TYPE:
+            # The cookie goes with the next retry: answering at once would add to the load (6.6).
+            self._holder(index).macs.take_cookie(data, now)
+            return []
+        if not self._macs.has_mac1(data):
+            raise Rejected("a handshake message for another key")
+        if self.under_load and not self._macs.has_mac2(data, source, now):
+            return [Send(self._macs.cookie_reply(data, index, source, now), source)]
+        if kind == RESPONSE_TYPE:
+            receiver = RESPONSE.unpack_from(data)[2]
+            return self._holder(receiver).receive_response(data, receiver, source, now)
+        initiation = ReceivedInitiation(self._local.static, data)
+        if (peer := self._peers.get(initiation.initiator)) is None:
+            raise Rejected("an initiation from an unknown key")
+        return peer.receive_initiation(initiation, source, now)
+
+    def _holder(self, index: int) -> Peer:
+        if (peer := self._local.indexes.get(index)) is None:
+            raise Rejected("a message for no session")
+        return peer
+
+    def _admit(self, packet: bytes, peer: Peer) -> Deliver | Dropped:
+        """Strip the padding, and let the packet in if its source is the peer's."""
+        size, version = len(packet), packet[0] >> 4
+        if version == 4 and size >= _IPV4_HEADER_BYTES:
+            length, source = packet[2] << 8 | packet[3], packet[12:16]
+        elif version == 6 and size >= _IPV6_HEADER_BYTES:
+            length, source = _IPV6_HEADER_BYTES + (packet[4] << 8 | packet[5]), packet[8:24]
+        else:
+            return _NOT_IP
+        if not _IPV4_HEADER_BYTES <= length <= size:
+            return _NOT_IP
+        if self._allowed_ips.owner(source) is not peer:
+            return Dropped("the source is outside AllowedIPs")
+        return Deliver(packet[:length])
