@@ -1,0 +1,142 @@
+"""Faults of addresses and ports: NAT mappings, endpoints that die or move, and routes to the wrong peer."""
+
+from msgspec import field
+from msgspec.structs import replace
+
+from vpnlab.faults.fault import Impact
+from vpnlab.faults.path.base import DROPPED, Act, Fate, Injection, PathFault, Stage
+from vpnlab.faults.path.datagram import Datagram
+from vpnlab.faults.path.dice import Dice
+from vpnlab.faults.units import Duration
+
+
+class Redirect(PathFault, frozen=True, kw_only=True):
+    """Send the client's datagrams to the target `to`. Whatever that answers goes back to the client."""
+
+    kind = "redirect"
+    stage = Stage.ROUTE
+
+    to: str = "impostor"
+
+    def __post_init__(self) -> None:
+        self._require_way_up()
+
+    @property
+    def impact(self) -> Impact:
+        return self._impact_of_losing(1)
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return (*super().targets, self.to)
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
+        if datagram.direction == "down" or datagram.target == self.to:
+            return None
+        return Fate("redirected", replace(datagram, target=self.to), harmful=True)
+
+
+class PortUnreachable(PathFault, frozen=True, kw_only=True):
+    """Drop every datagram, and answer the client's with an ICMP "port unreachable" error."""
+
+    kind = "port-unreachable"
+    stage = Stage.BLOCK
+    lab_only = "it needs a raw socket to send ICMP errors"
+
+    def __post_init__(self) -> None:
+        self._require_way_up()
+
+    @property
+    def impact(self) -> Impact:
+        return self._impact_of_losing(1)
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate:
+        return Fate("rejected", None, harmful=True, reject=True) if datagram.direction == "up" else DROPPED
+
+
+class _Shift(PathFault, frozen=True, kw_only=True):
+    """Closes one way to the peer and leaves another open."""
+
+    stage = Stage.BLOCK
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.SHIFTS
+
+
+class _Nat(_Shift, frozen=True, kw_only=True):
+    stage = Stage.NAT
+
+    def __post_init__(self) -> None:
+        if (self.direction, self.message) != ("both", "any"):
+            raise ValueError(f"{self.kind} takes no direction or message: one mapping carries them all.")
+
+    @staticmethod
+    def _on_dead_mapping(datagram: Datagram) -> Fate:
+        return Fate("rebound", datagram, harmful=True, rebind=True) if datagram.direction == "up" else DROPPED
+
+
+class NatRebind(_Nat, frozen=True, kw_only=True):
+    """Kill the NAT mappings in use. The client's next datagram reaches the peer from a new source port."""
+
+    kind = "nat-rebind"
+
+    def start(self, injection: Injection) -> Act:
+        dead = {(flow, flow.mapping) for flow in injection.flows}
+
+        def act(datagram: Datagram, dice: Dice) -> Fate | None:
+            return self._on_dead_mapping(datagram) if (datagram.flow, datagram.flow.mapping) in dead else None
+
+        return act
+
+
+class NatExpiry(_Nat, frozen=True, kw_only=True):
+    """Kill a NAT mapping that carried nothing for `idle`. The client's next datagram gets a new one."""
+
+    kind = "nat-expiry"
+
+    idle_s: Duration = field(name="idle", default=Duration(30))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive(idle=self.idle_s)
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
+        expired = datagram.at - datagram.flow.active_at >= self.idle_s
+        return self._on_dead_mapping(datagram) if expired else None
+
+
+class DeadSourcePort(_Shift, frozen=True, kw_only=True):
+    """Drop everything from and to the source ports that the client has used so far. A new port works."""
+
+    kind = "dead-source-port"
+
+    def start(self, injection: Injection) -> Act:
+        dead = {flow.client for flow in injection.flows}
+        return lambda datagram, dice: DROPPED if datagram.flow.client in dead else None
+
+
+class EndpointMoves(_Shift, frozen=True, kw_only=True):
+    """Drop everything at the endpoint's old address. Its name then leads to a new one."""
+
+    kind = "endpoint-moves"
+    lab_only = "it needs the lab's resolver and a second address"
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
+        return None if datagram.flow.listener.moved else DROPPED
+
+
+class EndpointFamilyDead(_Shift, frozen=True, kw_only=True):
+    """Drop everything in the address family that the client uses first. The other family works."""
+
+    kind = "endpoint-family-dead"
+    lab_only = "it needs an endpoint with both an IPv4 and an IPv6 address"
+
+    def start(self, injection: Injection) -> Act:
+        dead: int | None = None
+
+        def act(datagram: Datagram, dice: Dice) -> Fate | None:
+            nonlocal dead
+            dead = dead or datagram.flow.listener.family
+            return DROPPED if datagram.flow.listener.family == dead else None
+
+        return act

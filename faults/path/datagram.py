@@ -1,0 +1,62 @@
+"""What a path fault sees: one datagram, the flow that it belongs to, and its WireGuard message type."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+Address = tuple[str, int]
+Direction = Literal["up", "down"]
+HandshakeMessage = Literal["initiation", "response", "cookie"]
+Message = HandshakeMessage | Literal["data"]
+
+# A message starts with its type and three reserved zero bytes. Only data varies in size.
+DATA_TYPE = b"\4\0\0\0"
+LEAST_DATA_BYTES = 32
+HANDSHAKES: dict[tuple[bytes, int], HandshakeMessage] = {
+    (b"\1\0\0\0", 148): "initiation",
+    (b"\2\0\0\0", 92): "response",
+    (b"\3\0\0\0", 64): "cookie",
+}
+
+
+def message_of(data: bytes) -> Message | None:
+    """The type of a well-formed WireGuard message, or None for anything else."""
+    head = data[:4]
+    # Data is not always padded to 16 bytes: the MTU caps the padding, and boringtun adds none.
+    if head == DATA_TYPE and len(data) >= LEAST_DATA_BYTES:
+        return "data"
+    return HANDSHAKES.get((head, len(data)))
+
+
+class Listener(msgspec.Struct, frozen=True):
+    """One address of a peer's endpoint. `peer` is also the name of its default target."""
+
+    peer: str
+    family: int = 4
+    moved: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    """One client address at one listener. The path keeps it up to date; faults only read it."""
+
+    client: Address
+    listener: Listener
+    active_at: float
+    """When a datagram last left the client or was let through to it."""
+    mapping: int = 0
+    """The NAT mapping in force. The peer sees another source port for each."""
+
+
+class Datagram(msgspec.Struct, frozen=True):
+    """A datagram on its way, as the faults before this one have left it."""
+
+    data: bytes
+    direction: Direction
+    message: Message | None
+    flow: Flow
+    at: float
+    target: str
+    """Where it goes, or on the way down, where it came from."""
+    delay_s: float = 0.0

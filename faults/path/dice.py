@@ -1,0 +1,30 @@
+"""The seeded stream of one fault in one direction.
+
+A roll is a hash of the stream's name and the datagram's number, not the next value of a generator. So the
+fate of datagram 7 is the same whether or not another fault dropped datagram 6.
+"""
+
+import hashlib
+import random
+
+
+class Dice:
+    def __init__(self, name: str) -> None:
+        self._key = hashlib.blake2b(name.encode(), digest_size=16).digest()
+        self._number = -1
+
+    def advance(self) -> None:
+        """Move on to the next datagram."""
+        self._number += 1
+
+    def roll(self, *, every: int = 1) -> float:
+        """This datagram's number from 0 up to 1. Each run of `every` datagrams shares one."""
+        return (self._draw(b"roll", self._number // every) >> 11) / 2**53
+
+    def more(self) -> random.Random:
+        """A generator for this datagram alone, when one roll is not enough."""
+        return random.Random(self._draw(b"more", self._number))
+
+    def _draw(self, purpose: bytes, number: int) -> int:
+        text = b"%b%b%d" % (self._key, purpose, number)
+        return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())

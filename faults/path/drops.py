@@ -1,0 +1,146 @@
+"""Faults that lose or damage datagrams."""
+
+from typing import Annotated
+
+from msgspec import Meta, field
+from msgspec.structs import replace
+
+from vpnlab.faults.fault import Impact
+from vpnlab.faults.path.base import DROPPED, Act, Fate, Injection, MessageFilter, PathFault, Stage
+from vpnlab.faults.path.datagram import Datagram
+from vpnlab.faults.path.dice import Dice
+from vpnlab.faults.units import Duration, Share, Size
+
+_IP_AND_UDP_HEADER_BYTES = {4: 28, 6: 48}
+_MAC2_BYTES = 16
+
+
+class Silence(PathFault, frozen=True, kw_only=True):
+    """Drop every datagram, and tell nobody."""
+
+    kind = "silence"
+    stage = Stage.BLOCK
+
+    @property
+    def impact(self) -> Impact:
+        return self._impact_of_losing(1)
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate:
+        return DROPPED
+
+
+class DropHandshakes(PathFault, frozen=True, kw_only=True):
+    """Drop the first `count` handshake messages, or all of them."""
+
+    kind = "drop-handshakes"
+    stage = Stage.BLOCK
+
+    message: MessageFilter = "initiation"
+    count: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.message in ("any", "data"):
+            raise ValueError(f'{self.kind} needs message "handshake", "initiation", "response" or "cookie".')
+
+    @property
+    def impact(self) -> Impact:
+        return self._impact_of_losing(1) if self.count is None else Impact.HARMS
+
+    def start(self, injection: Injection) -> Act:
+        dropped = 0
+
+        def act(datagram: Datagram, dice: Dice) -> Fate:
+            nonlocal dropped
+            dropped += 1
+            return replace(DROPPED, spent=dropped == self.count)
+
+        return act
+
+
+class Flapping(PathFault, frozen=True, kw_only=True):
+    """Drop everything for `down`, let everything through for `up`, and repeat."""
+
+    kind = "flapping"
+    stage = Stage.BLOCK
+
+    up_s: Duration = field(name="up", default=Duration(1))
+    down_s: Duration = field(name="down", default=Duration(1))
+
+    def __post_init__(self) -> None:
+        self._require_positive(up=self.up_s, down=self.down_s)
+
+    def start(self, injection: Injection) -> Act:
+        def act(datagram: Datagram, dice: Dice) -> Fate | None:
+            phase_s = (datagram.at - injection.at) % (self.down_s + self.up_s)
+            return DROPPED if phase_s < self.down_s else None
+
+        return act
+
+
+class MtuBlackHole(PathFault, frozen=True, kw_only=True):
+    """Drop packets larger than `size`, IP and UDP headers included, and send no ICMP error."""
+
+    kind = "mtu-black-hole"
+    stage = Stage.BLOCK
+
+    size_bytes: Size = field(name="size", default=Size(1280))
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
+        packet_bytes = len(datagram.data) + _IP_AND_UDP_HEADER_BYTES[datagram.flow.listener.family]
+        return DROPPED if packet_bytes > self.size_bytes else None
+
+
+class Loss(PathFault, frozen=True, kw_only=True):
+    """Lose a share `rate` of the datagrams independently, as a noisy radio link does."""
+
+    kind = "loss"
+    stage = Stage.LOSE
+
+    rate: Share = Share(0.1)
+
+    @property
+    def impact(self) -> Impact:
+        return self._impact_of_losing(self.rate)
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
+        return DROPPED if dice.roll() < self.rate else None
+
+
+class BurstLoss(PathFault, frozen=True, kw_only=True):
+    """Lose a share `rate` of the datagrams, in bursts of `length` in a row."""
+
+    kind = "burst-loss"
+    stage = Stage.LOSE
+
+    rate: Share = Share(0.2)
+    length: Annotated[int, Meta(ge=1, le=100_000)] = 5
+
+    @property
+    def impact(self) -> Impact:
+        return self._impact_of_losing(self.rate)
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
+        return DROPPED if dice.roll(every=self.length) < self.rate else None
+
+
+class Corrupt(PathFault, frozen=True, kw_only=True):
+    """Flip one bit in a share `rate` of the datagrams. Their UDP checksums stay right."""
+
+    kind = "corrupt"
+    stage = Stage.DAMAGE
+
+    rate: Share = Share(0.1)
+
+    @property
+    def impact(self) -> Impact:
+        return self._impact_of_losing(self.rate)
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
+        if not datagram.data or dice.roll() >= self.rate:
+            return None
+        data = bytearray(datagram.data)
+        # A receiver that is not under load ignores mac2, so a flip there would spoil nothing.
+        ignored_bytes = _MAC2_BYTES if datagram.message in ("initiation", "response") else 0
+        index, bit = divmod(dice.more().randrange((len(data) - ignored_bytes) * 8), 8)
+        data[index] ^= 1 << bit
+        return Fate("corrupted", replace(datagram, data=bytes(data)), harmful=True)

@@ -1,0 +1,197 @@
+"""The control socket: JSON lines on a Unix socket private to its user. docs/relay.md has the format."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import stat
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+
+from vpnlab.faults.catalog import parse_spec
+from vpnlab.faults.errors import HostError, InputError
+from vpnlab.faults.fault import Fault
+
+MAX_REQUEST_BYTES = 4096
+MAX_REPLY_BYTES = 1024 * 1024
+REPLY_TIMEOUT_S = 30.0
+
+
+class Controlled(Protocol):
+    """What a control socket drives. An InputError or HostError becomes an error reply."""
+
+    async def inject(self, fault: Fault) -> None: ...
+
+    async def lift(self, kind: str | None) -> None:
+        """Lift the faults of one kind, or all."""
+
+    def status(self) -> dict[str, Any]: ...
+
+
+class _Request(msgspec.Struct, frozen=True, tag_field="command", tag=str.lower, forbid_unknown_fields=True):
+    pass
+
+
+class Inject(_Request, frozen=True):
+    fault: str
+
+
+class Lift(_Request, frozen=True):
+    kind: str | None = None
+
+
+class Status(_Request, frozen=True):
+    pass
+
+
+class _Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+    ok: bool
+    error: str | None = None
+    status: dict[str, Any] | None = None
+
+
+def default_socket() -> Path:
+    """The socket to use when none is named. Its folder is made if need be, and must be the user's alone."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    folder = Path(runtime, "vpnlab") if runtime else Path(tempfile.gettempdir(), f"vpnlab-{os.getuid()}")
+    try:
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
+        found = folder.lstat()
+    except OSError as error:
+        raise HostError(
+            f"cannot make {str(folder)!r}: {error.strerror}. Name a socket with --control."
+        ) from None
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise HostError(f"{str(folder)!r} is not a folder private to you. Name a socket with --control.")
+    return folder / "control.sock"
+
+
+@contextlib.asynccontextmanager
+async def serve(path: Path, controlled: Controlled) -> AsyncIterator[None]:
+    """Answer requests at `path` while the block runs. A crash of `controlled` is raised when it ends."""
+    talks: set[asyncio.Task[None]] = set()
+    crashes: list[Exception] = []
+
+    async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            await _talk(reader, writer, controlled)
+        except Exception as error:
+            crashes.append(error)
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        task = asyncio.create_task(talk(reader, writer))
+        talks.add(task)
+        task.add_done_callback(talks.discard)
+        task.add_done_callback(lambda _: writer.close())
+
+    with _bound(path) as sock:
+        server = await asyncio.start_unix_server(accept, sock=sock, limit=MAX_REQUEST_BYTES)
+        try:
+            yield
+        finally:
+            server.close()
+            for task in talks:
+                task.cancel()
+            await asyncio.gather(*talks, return_exceptions=True)
+    if crashes:
+        raise crashes[0]
+
+
+def ask(path: Path, request: Inject | Lift | Status) -> dict[str, Any]:
+    """Send one request, wait for the reply, and give its status, if any. A refusal is an InputError."""
+    try:
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.settimeout(REPLY_TIMEOUT_S)
+            sock.connect(str(path))
+            sock.sendall(json.dumps(msgspec.to_builtins(request)).encode() + b"\n")
+            with sock.makefile("rb") as file:
+                reply = msgspec.json.decode(file.readline(MAX_REPLY_BYTES), type=_Reply)
+    except OSError as error:
+        raise HostError(
+            f"no relay answers at {str(path)!r}: {error.strerror or error}. "
+            "Start `vpnlab relay`, or name its socket with --control."
+        ) from None
+    except msgspec.DecodeError:
+        raise HostError(f"what listens at {str(path)!r} did not answer as a relay does.") from None
+    if not reply.ok:
+        raise InputError(reply.error)
+    return reply.status or {}
+
+
+async def _talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, controlled: Controlled) -> None:
+    async def reply(answer: _Reply) -> None:
+        writer.write(msgspec.json.encode(answer) + b"\n")
+        await writer.drain()
+
+    with contextlib.suppress(ConnectionError):
+        while True:
+            try:
+                line = await reader.readline()
+            except ValueError:
+                await reply(_Reply(False, f"the request is over the limit of {MAX_REQUEST_BYTES} bytes."))
+                return
+            if not line:
+                return
+            if line.strip():
+                await reply(await _answer(line, controlled))
+
+
+async def _answer(line: bytes, controlled: Controlled) -> _Reply:
+    try:
+        request = msgspec.json.decode(line, type=Inject | Lift | Status)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        example = '{"command": "inject", "fault": "silence"}'
+        return _Reply(False, f"the request is not understood: {error}. Send a line such as {example}.")
+    try:
+        match request:
+            case Inject():
+                await controlled.inject(parse_spec(request.fault))
+            case Lift():
+                await controlled.lift(request.kind)
+        return _Reply(True, status=controlled.status())
+    except (InputError, HostError) as error:
+        return _Reply(False, str(error))
+
+
+@contextlib.contextmanager
+def _bound(path: Path) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as sock:
+        try:
+            _remove_if_stale(path)
+            sock.bind(str(path))
+            path.chmod(0o600)  # nobody can connect before `listen`
+            sock.listen()
+            ours = path.lstat()
+        except OSError as error:
+            raise InputError(
+                f"cannot make the control socket {str(path)!r}: {error.strerror or error}."
+            ) from None
+        try:
+            yield sock
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                now = path.lstat()
+                # A successor's file may reuse the inode's number, but not its time.
+                if os.path.samestat(ours, now) and ours.st_mtime_ns == now.st_mtime_ns:
+                    path.unlink()
+
+
+def _remove_if_stale(path: Path) -> None:
+    if not os.path.lexists(path):
+        return
+    if not stat.S_ISSOCK(path.lstat().st_mode):
+        raise InputError(f"{str(path)!r} exists and is not a socket. Name another with --control.")
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.settimeout(1)
+        try:
+            sock.connect(str(path))
+        except ConnectionRefusedError:
+            path.unlink()
+            return
+    raise InputError(f"the control socket {str(path)!r} is in use. Name another with --control.")

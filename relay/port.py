@@ -1,0 +1,120 @@
+"""One UDP socket that reads and writes in batches, and owns up to what it loses.
+
+A system call for each datagram is most of a relay's cost. On Linux, `UDP_GRO` lets one read bring a run of
+equal-sized datagrams, and `UDP_SEGMENT` lets one write send such a run. Callers see single datagrams.
+"""
+
+import contextlib
+import errno
+import socket
+import struct
+import sys
+from collections.abc import Callable, Sequence
+
+from vpnlab.faults.path import Address
+
+LINUX = sys.platform == "linux"
+
+READS_A_BATCH = 64
+_BUFFER_BYTES = 4 * 1024 * 1024
+_MOST_DATAGRAM_BYTES = 65535
+_MOST_RUN_BYTES = 65000
+_MOST_RUN_DATAGRAMS = 64
+
+# From linux/udp.h, asm-generic/socket.h and linux/sock_diag.h. Python's socket module lacks them.
+_UDP_SEGMENT = 103
+_UDP_GRO = 104
+_SO_MEMINFO = 55
+_MEMINFO_DROPS = struct.Struct("32xI")
+_ANCILLARY_BYTES = 64
+
+# The network's own word that the other end is gone. The relay is not to blame for these.
+_UNREACHABLE = {errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN}
+
+
+class Port:
+    def __init__(self, sock: socket.socket, on_loss: Callable[[str, int], None]) -> None:
+        self.sock = sock
+        self._on_loss = on_loss
+        self._kernel_drops = 0
+        sock.setblocking(False)
+        for option in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+            with contextlib.suppress(OSError):  # Linux caps a size that is too large; the BSDs refuse it
+                sock.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+        self._offload = False
+        if LINUX:
+            with contextlib.suppress(OSError):  # before Linux 5.0
+                sock.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
+                self._offload = True
+
+    def receive(self, reads: int = READS_A_BATCH) -> list[tuple[Address, list[bytes]]]:
+        """What is waiting, in order, as runs from one sender each."""
+        runs: list[tuple[Address, list[bytes]]] = []
+        batch: list[bytes] = []
+        last_sender = None
+        recvmsg = self.sock.recvmsg
+        for _ in range(reads):
+            try:
+                data, ancillary, _, sender = recvmsg(_MOST_DATAGRAM_BYTES, _ANCILLARY_BYTES)
+            except BlockingIOError:
+                break
+            except OSError:  # an ICMP error about an earlier datagram
+                continue
+            if sender != last_sender:
+                last_sender, batch = sender, []
+                runs.append((sender, batch))
+            for level, kind, value in ancillary:
+                if (level, kind) == (socket.IPPROTO_UDP, _UDP_GRO):
+                    size = int.from_bytes(value, sys.byteorder)
+                    batch += [data[start : start + size] for start in range(0, len(data), size)]
+                    break
+            else:
+                batch.append(data)
+        return runs
+
+    def send(self, batch: Sequence[bytes], to: Address | None) -> None:
+        """Send in order. `to` is None on a connected socket."""
+        start, count = 0, len(batch)
+        while start < count:
+            end = start + 1
+            if end < count and self._offload and (size := len(batch[start])):
+                limit = min(count, start + _MOST_RUN_DATAGRAMS, start + _MOST_RUN_BYTES // size)
+                while end < limit and len(batch[end]) == size:
+                    end += 1
+            if end - start == 1:
+                self._send_one(batch[start], to)
+            else:
+                self._send_run(batch[start:end], to)
+            start = end
+
+    def count_kernel_drops(self) -> None:
+        """Report what the kernel has dropped from the receive queue since the last call. Only Linux tells."""
+        if LINUX:
+            meminfo = self.sock.getsockopt(socket.SOL_SOCKET, _SO_MEMINFO, _MEMINFO_DROPS.size)
+            (drops,) = _MEMINFO_DROPS.unpack(meminfo)
+            if new := (drops - self._kernel_drops) % 2**32:
+                self._kernel_drops = drops
+                self._on_loss("receive queue", new)
+
+    def _send_run(self, run: Sequence[bytes], to: Address | None) -> None:
+        segment = [(socket.IPPROTO_UDP, _UDP_SEGMENT, len(run[0]).to_bytes(2, sys.byteorder))]
+        try:
+            if to is None:
+                self.sock.sendmsg(run, segment)
+            else:
+                self.sock.sendmsg(run, segment, 0, to)
+        except OSError:  # for one, segments cannot be fragmented, where single datagrams can
+            for data in run:
+                self._send_one(data, to)
+
+    def _send_one(self, data: bytes, to: Address | None, *, again: bool = True) -> None:
+        try:
+            if to is None:
+                self.sock.send(data)
+            else:
+                self.sock.sendto(data, to)
+        except OSError as error:
+            if again:  # an ICMP error about an earlier datagram fails this send, which then sent nothing
+                self._send_one(data, to, again=False)
+            elif error.errno not in _UNREACHABLE:
+                self._on_loss(f"sending ({error.strerror})", 1)

@@ -1,0 +1,162 @@
+"""The relay alone, between any UDP client and server: what `vpnlab relay` runs."""
+
+import asyncio
+import contextlib
+import ipaddress
+import itertools
+import pathlib
+import signal
+import socket
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from vpnlab.faults.errors import HostError, InputError
+from vpnlab.faults.fault import Fault
+from vpnlab.faults.path import Address, Listener, PathFault
+from vpnlab.faults.tables import suggest
+from vpnlab.relay import control
+from vpnlab.relay.events import Effect, Overflow, PathEvent, Spent, Traffic
+from vpnlab.relay.path import Path
+from vpnlab.relay.udp import Relay
+
+PEER = "peer"
+"""The name of the target that gets the traffic when no fault says otherwise."""
+MAX_FAULTS = 64
+
+
+def parse_address(text: str, option: str, *, least_port: int = 1) -> Address:
+    """Read HOST:PORT or [IPV6]:PORT, and look the host up, once."""
+    host, _, port = text.strip().rpartition(":")
+    bracketed = host.startswith("[") and host.endswith("]")
+    host = host[1:-1] if bracketed else host
+    wrong = f"{option} is {text!r:.100}, but"
+    if not host or (":" in host and not bracketed) or not (port.isdecimal() and len(port) <= 10):
+        raise InputError(f"{wrong} must be HOST:PORT, such as 127.0.0.1:51820 or [::1]:51820.")
+    if not least_port <= int(port) <= 65535:
+        raise InputError(f"{wrong} its port must be from {least_port} to 65535.")
+    try:
+        address: Any = socket.getaddrinfo(host, int(port), type=socket.SOCK_DGRAM)[0][4]
+    except (OSError, ValueError) as error:
+        raise InputError(f"{wrong} that host cannot be looked up: {error}.") from None
+    return address  # type: ignore[no-any-return]  # IPv6 has two more members, which hold its scope
+
+
+def show_address(address: Address) -> str:
+    return f"[{address[0]}]:{address[1]}" if ":" in address[0] else f"{address[0]}:{address[1]}"
+
+
+def leads_back(target: Address, listen: Address) -> bool:
+    """Whether a datagram for `target` would plainly come back to the listener, and go round for ever."""
+    to, here = ipaddress.ip_address(target[0]), ipaddress.ip_address(listen[0])
+    if target[1] != listen[1] or to.version != here.version:
+        return False
+    return to == here or (here.is_unspecified and to.is_loopback) or (to.is_unspecified and here.is_loopback)
+
+
+class _Standalone:
+    """A relay with the totals of its events, for the control socket to drive."""
+
+    def __init__(
+        self, listen: Address, targets: Mapping[str, Address], seed: int, max_flows: int, idle_s: float
+    ) -> None:
+        self._listen = listen
+        self._targets = targets
+        self._seed = seed
+        self._path = Path(seed, on_event=self._count)
+        self.relay = Relay(self._path, max_flows=max_flows, idle_s=idle_s)
+        for name, address in targets.items():
+            self.relay.add_target(name, address)
+        self._ids = itertools.count(1)
+        self._faults: dict[int, dict[str, Any]] = {}
+        self._traffic = {way: Counter(packets=0, size_bytes=0, delivered=0) for way in ("up", "down")}
+        self._overflow: Counter[str] = Counter()
+
+    async def inject(self, fault: Fault) -> None:
+        refusal = f"the relay alone cannot stage {fault.kind}"
+        if not isinstance(fault, PathFault):
+            raise InputError(f"{refusal}: it is not a fault of the path. Use `vpnlab shell`.")
+        if fault.lab_only:
+            raise InputError(f"{refusal}: {fault.lab_only}. Use `vpnlab shell`.")
+        if fault.peer not in (None, PEER):
+            raise InputError(f"{refusal} for {fault.peer!r:.80}: its one endpoint is that of {PEER!r}.")
+        for name in fault.targets:
+            if name not in self._targets:
+                raise InputError(f"{refusal}: it has no target {name!r:.80}. Add --target NAME=HOST:PORT.")
+        if len(self._faults) >= MAX_FAULTS:
+            raise InputError(f"the limit of {MAX_FAULTS} faults is reached. Lift some first.")
+        id = next(self._ids)
+        self._faults[id] = {"kind": fault.kind, "spec": fault.spec, "spent": False, "effects": Counter()}
+        self._path.inject(id, fault, asyncio.get_running_loop().time())
+
+    async def lift(self, kind: str | None) -> None:
+        faults = self._path.faults
+        kinds = sorted({fault.kind for fault in faults.values()})
+        if kind is not None and kind not in kinds:
+            raise InputError(f"no fault {kind!r:.80} is on. {suggest(kind, kinds)}")
+        for id, fault in faults.items():
+            if kind in (None, fault.kind):
+                self._path.lift(id)
+                del self._faults[id]
+
+    def status(self) -> dict[str, Any]:
+        self.relay.flush()
+        return {
+            "listen": show_address(self._listen),
+            "targets": {name: show_address(address) for name, address in self._targets.items()},
+            "seed": self._seed,
+            "flows": self.relay.flow_count,
+            "faults": list(self._faults.values()),
+            "traffic": self._traffic,
+            "overflow": self._overflow,
+        }
+
+    def _count(self, event: PathEvent) -> None:
+        match event:
+            case Traffic():
+                total = self._traffic[event.direction]
+                total.update(packets=event.packets, size_bytes=event.size_bytes, delivered=event.delivered)
+            case Effect():
+                self._faults[event.fault]["effects"][event.action] += event.packets
+            case Spent():
+                self._faults[event.fault]["spent"] = True
+            case Overflow():
+                self._overflow[event.where] += event.packets
+
+
+async def run(
+    *,
+    listen: Address,
+    targets: Mapping[str, Address],
+    faults: Sequence[Fault],
+    seed: int,
+    max_flows: int,
+    idle_s: float,
+    control_socket: pathlib.Path,
+    on_ready: Callable[[Address], None],
+) -> None:
+    """Relay until SIGINT or SIGTERM. `on_ready` is told where it listens."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        ipv6 = ":" in listen[0]
+        try:
+            family = socket.AF_INET6 if ipv6 else socket.AF_INET
+            sock = stack.enter_context(socket.socket(family, socket.SOCK_DGRAM))
+            if ipv6:  # or [::] would listen on IPv4 too
+                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            sock.bind(listen)
+        except OSError as error:
+            raise HostError(f"cannot listen on {show_address(listen)}: {error.strerror}.") from None
+        listen = sock.getsockname()
+        for address in targets.values():
+            if leads_back(address, listen):
+                raise InputError(f"{show_address(address)} is the relay's own address. Name the server's.")
+        standalone = _Standalone(listen, targets, seed, max_flows, idle_s)
+        for fault in faults:
+            await standalone.inject(fault)
+        stack.enter_context(standalone.relay).listen(sock, Listener(PEER, family=6 if ipv6 else 4))
+        await stack.enter_async_context(control.serve(control_socket, standalone))
+        on_ready(listen)
+        await stop.wait()

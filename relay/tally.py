@@ -1,0 +1,80 @@
+"""Counts that gather between two flushes, so that a busy path makes few events."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vpnlab.faults.path import Direction
+from vpnlab.relay.events import Cleartext, Effect, Overflow, PathEvent, Traffic
+
+HEAD_BYTES = 64
+
+
+@dataclass(slots=True)
+class TrafficCount:
+    at: float
+    packets: int = 0
+    size_bytes: int = 0
+    initiations: int = 0
+    delivered: int = 0
+
+
+@dataclass(slots=True)
+class _Count:
+    at: float
+    until: float = 0.0
+    packets: int = 0
+    first: bytes = b""
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._traffic: dict[tuple[Direction, str], TrafficCount] = {}
+        self._effects: dict[tuple[int, str, bool], _Count] = {}
+        self._cleartext: dict[str, _Count] = {}
+        self._overflows: dict[str, _Count] = {}
+
+    def traffic(self, direction: Direction, target: str, now: float) -> TrafficCount:
+        count = self._traffic.get((direction, target))
+        if count is None:
+            count = self._traffic[direction, target] = TrafficCount(now)
+        return count
+
+    def effect(self, fault: int, action: str, harmful: bool, now: float) -> None:
+        count = self._effects.setdefault((fault, action, harmful), _Count(now))
+        count.until = now
+        count.packets += 1
+
+    def cleartext(self, reason: str, data: bytes, now: float) -> None:
+        self._cleartext.setdefault(reason, _Count(now, first=data)).packets += 1
+
+    def overflow(self, where: str, packets: int, now: float) -> None:
+        self._overflows.setdefault(where, _Count(now)).packets += packets
+
+    def events(self, now: float) -> Iterator[PathEvent]:
+        for (direction, target), traffic in self._traffic.items():
+            yield Traffic(
+                at=traffic.at,
+                until=now,
+                direction=direction,
+                target=target,
+                packets=traffic.packets,
+                size_bytes=traffic.size_bytes,
+                initiations=traffic.initiations,
+                delivered=traffic.delivered,
+            )
+        for (fault, action, harmful), count in self._effects.items():
+            yield Effect(
+                at=count.at,
+                until=count.until,
+                fault=fault,
+                action=action,
+                packets=count.packets,
+                harmful=harmful,
+            )
+        for reason, count in self._cleartext.items():
+            head = count.first[:HEAD_BYTES].hex()
+            yield Cleartext(
+                at=count.at, reason=reason, size_bytes=len(count.first), head=head, packets=count.packets
+            )
+        for where, count in self._overflows.items():
+            yield Overflow(at=count.at, packets=count.packets, where=where)

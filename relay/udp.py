@@ -1,0 +1,275 @@
+"""The UDP relay: the sockets and timers around a `Path`, on asyncio.
+
+Each client address at each listener is a flow. A flow has one upstream socket for each target that it was
+sent to, so the peer sees one source port for each client, as it would behind a NAT.
+"""
+
+import asyncio
+import heapq
+import itertools
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from vpnlab.faults.path import Address, Direction, Listener
+from vpnlab.relay.path import Delivery, Path
+from vpnlab.relay.port import Port
+
+__all__ = ["Address", "Relay"]
+
+MAX_FLOWS = 256
+IDLE_S = 300.0
+MAX_HELD_BYTES = 64 * 1024 * 1024
+FLUSH_EVERY_S = 0.1
+
+_HELD_OVERHEAD_BYTES = 256
+_LAST_READS = 65536
+
+OpenSocket = Callable[[int, int], socket.socket]
+
+
+@dataclass(eq=False, slots=True)
+class _Door:
+    """A listening socket."""
+
+    port: Port
+    listener: Listener
+    address: Address
+    flows: dict[Address, "_Flow"] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class _Flow:
+    door: _Door
+    client: Address
+    busy_until: float
+    upstreams: dict[str, "_Upstream"] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class _Upstream:
+    port: Port
+    flow: _Flow
+    target: str
+    mapping: int
+
+
+_Due = tuple[_Flow, Direction, Delivery]
+
+
+class Relay:
+    """Make it and use it in a `with` block, inside a running loop. It flushes the path and owns its sockets.
+
+    An exception from a hook does not stop it, and is raised when the block ends.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        on_reject: Callable[[bytes, Address, Address], None] | None = None,
+        max_flows: int = MAX_FLOWS,
+        idle_s: float = IDLE_S,
+        max_held_bytes: int = MAX_HELD_BYTES,
+    ) -> None:
+        """`on_reject` is given the datagram, the client's address and the listener's."""
+        self._path = path
+        self._on_reject = on_reject
+        self._max_flows = max_flows
+        self._idle_s = idle_s
+        self._room_bytes = max_held_bytes
+        self._loop = asyncio.get_running_loop()
+        self._targets: dict[str, tuple[Address, OpenSocket]] = {}
+        self._doors: list[_Door] = []
+        self._held: list[tuple[float, int, _Due]] = []
+        self._sequence = itertools.count()
+        self._release_timer: asyncio.TimerHandle | None = None
+        self._error: Exception | None = None
+
+    def __enter__(self) -> Self:
+        self._flush_timer = self._loop.call_later(FLUSH_EVERY_S, self._guard, self._tick)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        # The client's last words may still be waiting, and they may be a leak.
+        for door in self._doors:
+            self._guard(self._read_up, door, _LAST_READS)
+        self._guard(self.flush)
+        self._flush_timer.cancel()
+        if self._release_timer is not None:
+            self._release_timer.cancel()
+        for flow in self._flows():
+            self._close_flow(flow)
+        while self._doors:
+            self._close(self._doors.pop().port)
+        if self._error is not None:
+            raise self._error
+
+    @property
+    def flow_count(self) -> int:
+        return sum(len(door.flows) for door in self._doors)
+
+    def add_target(self, name: str, address: Address, open_socket: OpenSocket = socket.socket) -> None:
+        """`address` is numeric. Sockets towards it are made by `open_socket(family, kind)`."""
+        self._targets[name] = (address, open_socket)
+
+    def listen(self, sock: socket.socket, listener: Listener) -> None:
+        """Relay what arrives at this bound UDP socket to the target `listener.peer`."""
+        door = _Door(Port(sock, self._lost), listener, sock.getsockname()[:2])
+        self._doors.append(door)
+        self._loop.add_reader(sock, self._guard, self._read_up, door)
+
+    def flush(self) -> None:
+        """Bring the events up to date, the kernel's drops included."""
+        for door in self._doors:
+            door.port.count_kernel_drops()
+        for flow in self._flows():
+            for upstream in flow.upstreams.values():
+                upstream.port.count_kernel_drops()
+        self._path.flush(self._loop.time())
+
+    def _guard(self, callback: Callable[..., None], *arguments: object) -> None:
+        try:
+            callback(*arguments)
+        except Exception as error:  # asyncio would only log it, and the run would look sound
+            self._error = self._error or error
+
+    def _lost(self, where: str, packets: int) -> None:
+        self._path.overflow(where, packets, self._loop.time())
+
+    def _tick(self) -> None:
+        self._flush_timer = self._loop.call_later(FLUSH_EVERY_S, self._guard, self._tick)
+        idle_since = self._loop.time() - self._idle_s
+        for flow in self._flows():
+            if flow.busy_until < idle_since:
+                self._close_flow(flow)
+        self.flush()
+
+    # Reading
+
+    def _read_up(self, door: _Door, *reads: int) -> None:
+        for client, batch in door.port.receive(*reads):
+            flow = door.flows.get(client)
+            if flow is None:
+                if self.flow_count >= self._max_flows:
+                    self._lost("flow cap", len(batch))
+                    continue
+                flow = door.flows[client] = _Flow(door, client, self._loop.time())
+            self._carry(batch, "up", flow, door.listener.peer, 0)
+
+    def _read_down(self, upstream: _Upstream) -> None:
+        for _, batch in upstream.port.receive():
+            self._carry(batch, "down", upstream.flow, upstream.target, upstream.mapping)
+
+    def _carry(
+        self, batch: list[bytes], direction: Direction, flow: _Flow, target: str, mapping: int
+    ) -> None:
+        now = self._loop.time()
+        if now > flow.busy_until:
+            flow.busy_until = now
+        client, listener = flow.client[:2], flow.door.listener
+        current = self._path.carry_untouched(batch, direction, client, listener, now, mapping, target)
+        if current is not None:
+            self._send(batch, flow, direction, target, current)
+            return
+        at_once: list[_Due] = []
+        for data in batch:
+            outcome = self._path.carry(data, direction, client, listener, now, mapping, target)
+            if outcome.reject and self._on_reject is not None:
+                self._on_reject(data, client, flow.door.address)
+            for delivery in outcome.deliveries:
+                if delivery.delay_s > 0:
+                    self._hold(now + delivery.delay_s, flow, direction, delivery)
+                else:
+                    at_once.append((flow, direction, delivery))
+        self._deliver(at_once)
+        self._arm_release()
+
+    # Holding
+
+    def _hold(self, due_at: float, flow: _Flow, direction: Direction, delivery: Delivery) -> None:
+        cost_bytes = len(delivery.data) + _HELD_OVERHEAD_BYTES
+        if cost_bytes > self._room_bytes:
+            self._lost("delay queue", 1)
+            return
+        self._room_bytes -= cost_bytes
+        flow.busy_until = max(flow.busy_until, due_at)
+        heapq.heappush(self._held, (due_at, next(self._sequence), (flow, direction, delivery)))
+
+    def _arm_release(self) -> None:
+        if not self._held:
+            return
+        due_at = self._held[0][0]
+        if self._release_timer is not None:
+            if self._release_timer.when() <= due_at:
+                return
+            self._release_timer.cancel()
+        self._release_timer = self._loop.call_at(due_at, self._guard, self._release)
+
+    def _release(self) -> None:
+        self._release_timer = None
+        now = self._loop.time()
+        due: list[_Due] = []
+        while self._held and self._held[0][0] <= now:
+            _, _, (flow, direction, delivery) = heapq.heappop(self._held)
+            self._room_bytes += len(delivery.data) + _HELD_OVERHEAD_BYTES
+            due.append((flow, direction, delivery))
+        self._arm_release()
+        self._deliver(due)
+
+    # Sending
+
+    def _deliver(self, due: list[_Due]) -> None:
+        for way, group in itertools.groupby(due, lambda d: (d[0], d[1], d[2].target, d[2].mapping)):
+            self._send([delivery.data for _, _, delivery in group], *way)
+
+    def _send(
+        self, batch: Sequence[bytes], flow: _Flow, direction: Direction, target: str, mapping: int
+    ) -> None:
+        if direction == "down":
+            flow.door.port.send(batch, flow.client)
+            return
+        upstream = flow.upstreams.get(target)
+        if upstream is None or upstream.mapping < mapping:
+            if target not in self._targets:
+                self._lost(f"no target named {target!r}", len(batch))
+                return
+            try:
+                upstream = self._open_upstream(flow, target, mapping)
+            except OSError as error:
+                self._lost(f"opening a socket ({error.strerror})", len(batch))
+                return
+        upstream.port.send(batch, None)
+
+    def _open_upstream(self, flow: _Flow, target: str, mapping: int) -> _Upstream:
+        address, open_socket = self._targets[target]
+        sock = open_socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            upstream = _Upstream(Port(sock, self._lost), flow, target, mapping)
+            sock.connect(address)
+        except OSError:
+            sock.close()
+            raise
+        # The old mapping's socket stays open until here, so that the new one cannot get its port.
+        if old := flow.upstreams.get(target):
+            self._close(old.port)
+        flow.upstreams[target] = upstream
+        self._loop.add_reader(sock, self._guard, self._read_down, upstream)
+        return upstream
+
+    # Closing
+
+    def _flows(self) -> list[_Flow]:
+        return [flow for door in self._doors for flow in door.flows.values()]
+
+    def _close_flow(self, flow: _Flow) -> None:
+        del flow.door.flows[flow.client]
+        self._path.forget(flow.client[:2], flow.door.listener)
+        for upstream in flow.upstreams.values():
+            self._close(upstream.port)
+
+    def _close(self, port: Port) -> None:
+        port.count_kernel_drops()
+        self._loop.remove_reader(port.sock)
+        port.sock.close()

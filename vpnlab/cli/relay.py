@@ -1,0 +1,126 @@
+"""`vpnlab relay` and `vpnlab ctl`. Imports wait inside the commands, so that `--help` stays quick."""
+
+from pathlib import Path
+
+import click
+
+from vpnlab.faults.errors import InputError
+
+_control_option = click.option(
+    "--control",
+    "control_socket",
+    metavar="SOCKET",
+    envvar="VPNLAB_CONTROL",
+    show_envvar=True,
+    type=click.Path(path_type=Path, readable=False),
+    help="The control socket. The default is in a folder private to you.",
+)
+
+
+@click.command()
+@click.option("--listen", required=True, metavar="HOST:PORT", help="Where clients send. Port 0 picks one.")
+@click.option("--to", required=True, metavar="HOST:PORT", help="The server.")
+@click.option("--fault", "specs", multiple=True, metavar="SPEC", help="Start with this on: loss:rate=0.3.")
+@click.option("--target", "others", multiple=True, metavar="NAME=HOST:PORT", help="A server to redirect to.")
+@click.option("--seed", default=0, show_default=True, metavar="N", help="Decides each datagram's fate.")
+@click.option(
+    "--max-flows",
+    default=256,
+    type=click.IntRange(1, 65536),
+    show_default=True,
+    help="The most client addresses.",
+)
+@click.option(
+    "--idle", default="5min", metavar="TIME", show_default=True, help="When an idle flow is closed."
+)
+@_control_option
+def relay(
+    listen: str,
+    to: str,
+    specs: tuple[str, ...],
+    others: tuple[str, ...],
+    seed: int,
+    max_flows: int,
+    idle: str,
+    control_socket: Path | None,
+) -> None:
+    """Relay UDP between any client and server, with faults."""
+    import asyncio
+
+    from vpnlab.faults.catalog import parse_spec
+    from vpnlab.faults.units import Duration
+    from vpnlab.relay import control, standalone
+
+    listen_address = standalone.parse_address(listen, "--listen", least_port=0)
+    targets = {standalone.PEER: standalone.parse_address(to, "--to")}
+    for other in others:
+        name, equals, address = (part.strip() for part in other.partition("="))
+        if not name or not equals or name in targets:
+            raise InputError(f"--target is {other!r:.100}, but must be NAME=HOST:PORT with a new name.")
+        targets[name] = standalone.parse_address(address, "--target")
+    faults = [parse_spec(spec) for spec in specs]
+    try:
+        idle_s = Duration.parse(idle)
+    except ValueError as error:
+        raise InputError(f"--idle is {idle!r:.100}, but {error}.") from None
+    if not idle_s:
+        raise InputError("--idle must be more than 0.")
+    socket_path = control_socket or control.default_socket()
+
+    def announce(address: tuple[str, int]) -> None:
+        here, there = map(standalone.show_address, (address, targets[standalone.PEER]))
+        click.echo(f"listening on {here} for {there}, control socket {str(socket_path)!r}")
+
+    asyncio.run(
+        standalone.run(
+            listen=listen_address,
+            targets=targets,
+            faults=faults,
+            seed=seed,
+            max_flows=max_flows,
+            idle_s=idle_s,
+            control_socket=socket_path,
+            on_ready=announce,
+        )
+    )
+
+
+@click.group()
+@_control_option
+@click.pass_context
+def ctl(context: click.Context, control_socket: Path | None) -> None:
+    """Inject and lift faults in a running relay or shell."""
+    context.obj = control_socket
+
+
+@ctl.command()
+@click.argument("spec")
+@click.pass_obj
+def inject(control_socket: Path | None, spec: str) -> None:
+    """Turn a fault on, such as `silence` or `delay:time=300ms`."""
+    from vpnlab.relay import control
+
+    control.ask(control_socket or control.default_socket(), control.Inject(spec))
+
+
+@ctl.command()
+@click.argument("kind", required=False)
+@click.pass_obj
+def lift(control_socket: Path | None, kind: str | None) -> None:
+    """Turn off the faults of one kind, or all."""
+    from vpnlab.relay import control
+
+    control.ask(control_socket or control.default_socket(), control.Lift(kind))
+
+
+@ctl.command()
+@click.pass_obj
+def status(control_socket: Path | None) -> None:
+    """Print the faults that are on and what they did, as JSON."""
+    import json
+
+    from vpnlab.relay import control
+
+    click.echo(
+        json.dumps(control.ask(control_socket or control.default_socket(), control.Status()), indent=2)
+    )
