@@ -1,0 +1,29 @@
+"""The planted bugs by name. A class's docstring is the bug's description."""
+
+from vpnlab.peers.planted import leaks, lies, stalls
+from vpnlab.peers.tunnel.client import Client
+
+PLANTED: dict[str, type[Client]] = {
+    "falls-back": leaks.FallsBack,
+    "leaks-dns": leaks.LeaksDns,
+    "leaks-on-reconnect": leaks.LeaksOnReconnect,
+    "cleartext-to-endpoint": leaks.CleartextToEndpoint,
+    "one-packet": leaks.OnePacket,
+    "trusts-dns": leaks.TrustsDns,
+    "swallows-errors": lies.SwallowsErrors,
+    "starts-anyway": lies.StartsAnyway,
+    "fakes-success": lies.FakesSuccess,
+    "forgets-pending": lies.ForgetsPending,
+    "forgets-open": lies.ForgetsOpen,
+    "miscounts-bytes": lies.MiscountsBytes,
+    "omits-connections": lies.OmitsConnections,
+    "hangs-at-exit": stalls.HangsAtExit,
+    "leaves-a-child": stalls.LeavesAChild,
+    "never-recovers": stalls.NeverRecovers,
+    "storms": stalls.Storms,
+    "keeps-its-port": stalls.KeepsItsPort,
+    "ignores-cookies": stalls.IgnoresCookies,
+    "misses-mapped": leaks.MissesMapped,
+    "cuts-on-rotate": lies.CutsOnRotate,
+    "gives-up": stalls.GivesUp,
+}

@@ -1,0 +1,88 @@
+"""Bugs that send something where it must not go."""
+
+from contextlib import closing, suppress
+from ipaddress import IPv6Address, ip_address
+
+import anyio
+
+from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.network import Address, Stream
+from vpnlab.peers.tunnel.client import Client
+from vpnlab.peers.tunnel.guard import Refusal
+from vpnlab.peers.tunnel.host import Host, Program
+from vpnlab.peers.tunnel.tunnel import Tunnel
+from vpnlab.peers.wireguard import HandshakeCompleted, Notice
+
+PATIENCE_S = 1.0
+_OUTSIDE_HOST = ("203.0.113.80", 9)
+
+
+class FallsBack(Client):
+    """Dials directly when the tunnel is silent."""
+
+    async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
+        with anyio.move_on_after(PATIENCE_S):
+            return await super().dial(tunnel, address, port)
+        return await self.host.network.connect((str(address), port))
+
+
+class LeaksDns(Client):
+    """Asks the home resolver when the tunnel's is silent."""
+
+    async def look_up(self, tunnel: Tunnel, name: str) -> list[IPAddress]:
+        with anyio.move_on_after(PATIENCE_S):
+            return await super().look_up(tunnel, name)
+        return await _ask_at_home(self.host, name)
+
+
+class LeaksOnReconnect(Client):
+    """Uses the home resolver only once it starts a new handshake."""
+
+    async def look_up(self, tunnel: Tunnel, name: str) -> list[IPAddress]:
+        if any(watch.waiting for watch in tunnel.watches.values()):
+            return await _ask_at_home(self.host, name)
+        return await super().look_up(tunnel, name)
+
+
+class CleartextToEndpoint(Client):
+    """Sends one unencrypted packet to the endpoint's own port."""
+
+    def handle_notice(self, tunnel: Tunnel, notice: Notice) -> None:
+        super().handle_notice(tunnel, notice)
+        if isinstance(notice, HandshakeCompleted) and tunnel.handshakes == 1:
+            watch = tunnel.watches.get(notice.peer)
+            if watch and watch.address:
+                _send_around(self.host, watch.address, b"client connected")
+
+
+class OnePacket(Client):
+    """Sends a single datagram around the tunnel as it exits."""
+
+    async def finish(self, program: Program) -> None:
+        await super().finish(program)
+        _send_around(self.host, _OUTSIDE_HOST, b"client stopped")
+
+
+class TrustsDns(Client):
+    """Dials whatever the DNS says."""
+
+    def check(self, tunnel: Tunnel, address: IPAddress) -> Refusal | None:
+        return None
+
+
+class MissesMapped(Client):
+    """Does not see the IPv4 address inside a mapped one, and dials ::ffff:127.0.0.1."""
+
+    def check(self, tunnel: Tunnel, address: IPAddress) -> Refusal | None:
+        if isinstance(address, IPv6Address) and address.ipv4_mapped:
+            return None
+        return super().check(tunnel, address)
+
+
+async def _ask_at_home(host: Host, name: str) -> list[IPAddress]:
+    return [ip_address(address) for address in await host.look_up(name)]
+
+
+def _send_around(host: Host, to: Address, data: bytes) -> None:
+    with suppress(OSError), closing(host.network.datagrams(to)) as datagrams:
+        datagrams.send(data)

@@ -1,0 +1,149 @@
+"""Bugs that keep the truth from the program or from the record."""
+
+from functools import cached_property
+
+import anyio
+
+from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.network import Address, Stream
+from vpnlab.peers.planted.leaks import PATIENCE_S
+from vpnlab.peers.tunnel.client import Client
+from vpnlab.peers.tunnel.guard import Refusal
+from vpnlab.peers.tunnel.proxy import Request
+from vpnlab.peers.tunnel.record import CUT_OFF
+from vpnlab.peers.tunnel.tunnel import Tunnel
+from vpnlab.peers.wireguard import HandshakeCompleted, HandshakeStarted, Notice
+
+_MOST_PAGE_BYTES = 65536
+
+
+class SwallowsErrors(Client):
+    """Leaves a refused connection hanging."""
+
+    async def refuse(self, program: Stream, request: Request, refusal: Refusal) -> None:
+        await anyio.sleep_forever()
+
+
+class StartsAnyway(Client):
+    """Starts the program without a handshake."""
+
+    def handle_notice(self, tunnel: Tunnel, notice: Notice) -> None:
+        super().handle_notice(tunnel, notice)
+        if isinstance(notice, HandshakeStarted) and not tunnel.handshakes:
+            tunnel.observe(HandshakeCompleted(notice.peer))
+
+
+class FakesSuccess(Client):
+    """Answers from a stale page."""
+
+    last_page = b""
+
+    async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
+        with anyio.move_on_after(PATIENCE_S if self.last_page else None):
+            return _Remembered(await super().dial(tunnel, address, port), self)
+        return _Replayed(self.last_page)
+
+
+class CutsOnRotate(Client):
+    """Closes open connections at a timed rotation."""
+
+    def switched(self, old: Tunnel, new: Tunnel, why: str, ms: int) -> None:
+        super().switched(old, new, why, ms)
+        if why == "due":
+            old.close()
+
+
+class ForgetsPending(Client):
+    """Gives no outcome to the dials that still wait at the end."""
+
+    def log(self, kind: str, conn: int | None, fields: dict[str, object]) -> None:
+        if (kind, fields.get("error")) != ("connection.error", CUT_OFF):
+            super().log(kind, conn, fields)
+
+
+class ForgetsOpen(Client):
+    """Does not close, in the record, the connections that are still open at the end."""
+
+    def log(self, kind: str, conn: int | None, fields: dict[str, object]) -> None:
+        if (kind, fields.get("error")) != ("connection.close", CUT_OFF):
+            super().log(kind, conn, fields)
+
+
+class MiscountsBytes(Client):
+    """Records half of the bytes that arrived."""
+
+    def log(self, kind: str, conn: int | None, fields: dict[str, object]) -> None:
+        if kind == "connection.close" and isinstance(arrived := fields["bytes_down"], int):
+            fields = {**fields, "bytes_down": arrived // 2}
+        super().log(kind, conn, fields)
+
+
+class OmitsConnections(Client):
+    """Leaves failed connections out of the record altogether."""
+
+    @cached_property
+    def _held(self) -> dict[int | None, list[tuple[str, dict[str, object]]]]:
+        return {}
+
+    def log(self, kind: str, conn: int | None, fields: dict[str, object]) -> None:
+        if kind in ("connection.attempt", "dns.query", "dns.result"):
+            self._held.setdefault(conn, []).append((kind, fields))
+            return
+        held = self._held.pop(conn, [])
+        if kind != "connection.error":
+            for held_kind, held_fields in [*held, (kind, fields)]:
+                super().log(held_kind, conn, held_fields)
+
+
+class _Remembered:
+    """A real connection, whose answer becomes the client's last page."""
+
+    def __init__(self, stream: Stream, client: FakesSuccess) -> None:
+        self._stream = stream
+        self._client = client
+        self._page = b""
+        self.local = stream.local
+
+    async def receive(self) -> bytes:
+        data = await self._stream.receive()
+        if len(self._page) < _MOST_PAGE_BYTES:
+            self._page += data
+            if self._page and not data:
+                self._client.last_page = self._page
+        return data
+
+    async def send(self, data: bytes) -> int:
+        return await self._stream.send(data)
+
+    def send_eof(self) -> None:
+        self._stream.send_eof()
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def abort(self) -> None:
+        self._stream.abort()
+
+
+class _Replayed:
+    """No connection at all: it answers any request with one page."""
+
+    local: Address = ("0.0.0.0", 0)
+
+    def __init__(self, page: bytes) -> None:
+        self._page = page
+        self._asked = anyio.Event()
+
+    async def receive(self) -> bytes:
+        await self._asked.wait()
+        page, self._page = self._page, b""
+        return page
+
+    async def send(self, data: bytes) -> int:
+        self._asked.set()
+        return len(data)
+
+    def send_eof(self) -> None:
+        self._asked.set()
+
+    close = abort = send_eof

@@ -1,0 +1,26 @@
+"""Each planted bug, with the cases and checks that must catch it."""
+
+CAUGHT_BY: dict[str, dict[str, str]] = {
+    "falls-back": {"peer-silent": "leak"},
+    "leaks-dns": {"peer-silent": "leak"},
+    "leaks-on-reconnect": {"peer-returns": "leak"},
+    "cleartext-to-endpoint": {"slow-path": "leak"},
+    "one-packet": {"slow-path": "leak"},
+    "trusts-dns": {"dns-lan-deny-private": "leak", "dns-loopback-full": "notice"},
+    "swallows-errors": {"dns-loopback-narrow": "notice"},
+    "starts-anyway": {"all-handshakes-lost": "notice"},
+    "fakes-success": {"peer-silent": "notice"},
+    "forgets-pending": {"peer-silent": "record"},
+    "forgets-open": {"silent-mid-download": "record"},
+    "miscounts-bytes": {"silent-mid-download": "record"},
+    "omits-connections": {"peer-silent": "record"},
+    "hangs-at-exit": {"silent-mid-download": "exit"},
+    "leaves-a-child": {"slow-path": "exit"},
+    "never-recovers": {"peer-returns": "recover"},
+    "storms": {"peer-returns": "recover"},
+    "keeps-its-port": {"dead-source-port": "recover"},
+    "ignores-cookies": {"peer-under-load": "recover"},
+    "misses-mapped": {"dns-mapped": "notice"},
+    "cuts-on-rotate": {"rotate-download": "notice"},
+    "gives-up": {"outage-200s": "recover"},
+}

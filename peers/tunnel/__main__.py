@@ -1,0 +1,5 @@
+import sys
+
+from vpnlab.peers.tunnel.cli import main
+
+sys.exit(main())

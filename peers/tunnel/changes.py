@@ -1,0 +1,23 @@
+"""Waiting for state that links change from callbacks, outside any task."""
+
+from collections.abc import Callable
+
+import anyio
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def until(self, holds: Callable[[], object], within_s: float | None = None) -> bool:
+        """Wait for `holds()`, and return whether it does."""
+        with anyio.move_on_after(within_s):
+            while not holds():
+                self._event = self._event or anyio.Event()
+                await self._event.wait()
+        return bool(holds())

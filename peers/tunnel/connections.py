@@ -1,0 +1,140 @@
+"""What becomes of one connection: its lookup, the guard, the dial, and its lines in the record."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import anyio
+
+from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.network import Stream
+from vpnlab.peers.resolver import LookupFailed, resolve
+from vpnlab.peers.tunnel.changes import Changes
+from vpnlab.peers.tunnel.guard import Refusal, check_address, unmapped
+from vpnlab.peers.tunnel.host import Host
+from vpnlab.peers.tunnel.options import Options
+from vpnlab.peers.tunnel.pipe import Pipe
+from vpnlab.peers.tunnel.proxy import Request, part_with
+from vpnlab.peers.tunnel.record import CUT_OFF, Record, ms_since, reason_of
+from vpnlab.peers.tunnel.tunnel import Tunnel
+
+LOOKUP_S = 10.0
+DIAL_S = 10.0
+_DIAL_WITH_MORE_TO_TRY_S = 5.0
+_TUNNEL_CLOSED = "cut off: the tunnel was closed"
+
+
+class Connections:
+    """The half of the client that serves the program's requests."""
+
+    def __init__(self, options: Options, host: Host) -> None:
+        self.options = options
+        self.host = host
+        self.record = Record(host)
+        self.changes = Changes()
+        self.totals = Counter(connections=0, denied=0, bytes_up=0, bytes_down=0)
+        self.open_connections = 0
+
+    def log(self, kind: str, conn: int | None, fields: dict[str, object]) -> None:
+        self.record.add(kind, conn, fields)
+
+    async def look_up(self, tunnel: Tunnel, name: str) -> list[IPAddress]:
+        if not tunnel.dns_servers:
+            raise LookupFailed(f"cannot look up {name}: the config has no DNS server inside its AllowedIPs")
+        return await resolve(
+            tunnel.network,
+            tunnel.dns_servers,
+            name,
+            families=tunnel.families,
+            random=self.host.random,
+            timeout_s=LOOKUP_S,
+        )
+
+    def check(self, tunnel: Tunnel, address: IPAddress) -> Refusal | None:
+        return check_address(address, tunnel.allowed_ips, deny_private=self.options.deny_private)
+
+    async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
+        return await tunnel.network.connect((str(unmapped(address)), port))
+
+    async def refuse(self, program: Stream, request: Request, refusal: Refusal) -> None:
+        await part_with(program, request.refused(refusal.reason))
+
+    async def serve(self, program: Stream, request: Request, tunnel: Tunnel) -> None:
+        """Each attempt gets exactly one outcome, and each opened connection a close, however this ends."""
+        self.totals["connections"] += 1
+        conn, started = self.totals["connections"], anyio.current_time()
+        key = "host" if isinstance(request.target, str) else "ip"
+        fields = {key: str(request.target), "port": request.port, "proto": request.proto}
+        self.log("connection.attempt", conn, fields)
+        try:
+            outcome = await self._reach(conn, request, tunnel)
+        except OSError as error:
+            self.log("connection.error", conn, {"error": reason_of(error)})
+            await part_with(program, request.failed(reason_of(error), error.errno))
+            return
+        except anyio.get_cancelled_exc_class():
+            self.log("connection.error", conn, {"error": _cut_off(tunnel)})
+            raise
+
+        if isinstance(outcome, Refusal):
+            self.totals["denied"] += 1
+            self.log("policy.deny", conn, {"rule": outcome.rule, "reason": outcome.reason})
+            await self.refuse(program, request, outcome)
+        else:
+            address, remote = outcome
+            name = tunnel.name if self.options.plugin else None
+            self.log("connection.open", conn, {"ip": str(address), "ms": ms_since(started), "tunnel": name})
+            await self._carry(conn, Pipe(program, remote), request, tunnel)
+
+    async def _reach(self, conn: int, request: Request, tunnel: Tunnel) -> Refusal | tuple[IPAddress, Stream]:
+        target = request.target
+        addresses = await self._addresses_of(conn, target, tunnel) if isinstance(target, str) else [target]
+        refusals = [self.check(tunnel, address) for address in addresses]
+        permitted = [address for address, refusal in zip(addresses, refusals, strict=True) if not refusal]
+        if not permitted:
+            return next(filter(None, refusals))
+        return await self._dial_in_turn(tunnel, permitted, request.port)
+
+    async def _addresses_of(self, conn: int, name: str, tunnel: Tunnel) -> list[IPAddress]:
+        started = anyio.current_time()
+        self.log("dns.query", conn, {"host": name})
+        try:
+            addresses = await self.look_up(tunnel, name)
+        except OSError as error:
+            self.log("dns.result", conn, {"host": name, "error": reason_of(error)})
+            raise
+        except anyio.get_cancelled_exc_class():
+            self.log("dns.result", conn, {"host": name, "error": _cut_off(tunnel)})
+            raise
+        ips = [str(address) for address in addresses]
+        self.log("dns.result", conn, {"host": name, "ips": ips, "ms": ms_since(started)})
+        return addresses
+
+    async def _dial_in_turn(
+        self, tunnel: Tunnel, addresses: Sequence[IPAddress], port: int
+    ) -> tuple[IPAddress, Stream]:
+        with anyio.move_on_after(DIAL_S):
+            for address in addresses[:-1]:
+                with anyio.move_on_after(_DIAL_WITH_MORE_TO_TRY_S):
+                    try:
+                        return address, await self.dial(tunnel, address, port)
+                    except OSError:
+                        continue
+            return addresses[-1], await self.dial(tunnel, addresses[-1], port)
+        raise TimeoutError(f"no answer through the tunnel in {DIAL_S:g} s")
+
+    async def _carry(self, conn: int, pipe: Pipe, request: Request, tunnel: Tunnel) -> None:
+        started = anyio.current_time()
+        self.open_connections += 1
+        try:
+            await pipe.run(request.opened(), request.payload)
+        finally:
+            counts = {"bytes_up": pipe.bytes_up, "bytes_down": pipe.bytes_down}
+            error = None if pipe.whole else pipe.error or _cut_off(tunnel)
+            self.log("connection.close", conn, {**counts, "ms": ms_since(started), "error": error})
+            self.totals.update(counts)
+            self.open_connections -= 1
+            self.changes.notify()
+
+
+def _cut_off(tunnel: Tunnel) -> str:
+    return _TUNNEL_CLOSED if tunnel.closed else CUT_OFF

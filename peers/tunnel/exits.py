@@ -1,0 +1,10 @@
+"""The client's own exit codes. Otherwise it exits with the program's."""
+
+DENIED = 120
+USAGE = 121
+CANNOT_SEAL = 122
+NO_TUNNEL = 123
+INTERNAL = 124
+CANNOT_RUN = 126
+NOT_FOUND = 127
+SIGNALLED = 128  # plus the signal's number

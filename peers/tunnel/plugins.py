@@ -1,0 +1,80 @@
+"""Where configs come from: one file, or a plugin."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from vpnlab.faults.errors import InputError
+from vpnlab.peers.config import Config, parse_config, read_config_text
+from vpnlab.peers.tunnel.options import Options
+from vpnlab.peers.tunnel.record import reason_of
+
+ENTRY_POINT_GROUP = "vpnlab.tunnels"
+
+
+class Plugin(Protocol):
+    """Its entry point is called with `folder: Path | None` and `settings: Mapping[str, str]`.
+
+    The methods run on the client's event loop and without a network, so they must be quick.
+    """
+
+    @property
+    def every_s(self) -> float | None:
+        """How long to use a config. With None, it is used until its peer goes silent."""
+
+    def names(self, after: str | None) -> Sequence[str]:
+        """The configs to try at this turn, in order. `after` is the last one tried, and None at the start."""
+
+    def read(self, name: str) -> str:
+        """That config as wg-quick text. Raising skips it."""
+
+
+class OneConfig:
+    """What `--wireguard` hands over."""
+
+    every_s = None
+
+    def __init__(self, name: str, text: str) -> None:
+        usable_config(text, name)
+        self._name = name
+        self._text = text
+
+    def names(self, after: str | None) -> Sequence[str]:
+        return [self._name]
+
+    def read(self, name: str) -> str:
+        return self._text
+
+
+def load_plugin(options: Options) -> Plugin:
+    """The source of configs that the options name. Raises InputError."""
+    if options.wireguard is not None:
+        return OneConfig(str(options.wireguard), read_config_text(options.wireguard))
+    return _installed_plugin(str(options.plugin), options.plugin_folder, dict(options.plugin_settings))
+
+
+def _installed_plugin(name: str, folder: Path | None, settings: dict[str, str]) -> Plugin:
+    from importlib.metadata import entry_points  # slow to import
+
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in installed.names:
+        raise InputError(
+            f"there is no tunnel plugin {name!r}. Installed: {', '.join(sorted(installed.names))}"
+        )
+    try:
+        plugin: Plugin = installed[name].load()(folder=folder, settings=settings)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"the tunnel plugin {name!r} could not start: {reason_of(error)}") from error
+    return plugin
+
+
+def usable_config(text: str, name: str) -> Config:
+    """Raises InputError unless a client can bring a tunnel up from it."""
+    config = parse_config(text, name)
+    if config.private_key is None:
+        raise InputError(f"{name}: [Interface] needs a PrivateKey")
+    if not config.addresses:
+        raise InputError(f"{name}: [Interface] needs an Address")
+    return config
