@@ -9,7 +9,7 @@ import errno
 import socket
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from vpnlab.faults.path import Address
 
@@ -47,22 +47,22 @@ class Port:
                 sock.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
                 self._offload = True
 
-    def receive(self, reads: int = READS_A_BATCH) -> list[tuple[Address, list[bytes]]]:
+    def receive(self, reads: int = READS_A_BATCH) -> Iterator[tuple[Address, list[bytes]]]:
         """What is waiting, in order, as runs from one sender each."""
-        runs: list[tuple[Address, list[bytes]]] = []
         batch: list[bytes] = []
-        last_sender = None
+        last_sender: Address = ("", 0)
         recvmsg = self.sock.recvmsg
-        for _ in range(reads):
+        for read in range(reads):
             try:
                 data, ancillary, _, sender = recvmsg(_MOST_DATAGRAM_BYTES, _ANCILLARY_BYTES)
             except BlockingIOError:
                 break
             except OSError:  # an ICMP error about an earlier datagram
                 continue
-            if sender != last_sender:
-                last_sender, batch = sender, []
-                runs.append((sender, batch))
+            if batch and sender != last_sender:
+                yield last_sender, batch
+                batch = []
+            last_sender = sender
             for level, kind, value in ancillary:
                 if (level, kind) == (socket.IPPROTO_UDP, _UDP_GRO):
                     size = int.from_bytes(value, sys.byteorder)
@@ -70,7 +70,11 @@ class Port:
                     break
             else:
                 batch.append(data)
-        return runs
+            if read == 0:  # a lone datagram need not wait for the read that finds no second one
+                yield sender, batch
+                batch = []
+        if batch:
+            yield last_sender, batch
 
     def send(self, batch: Sequence[bytes], to: Address | None) -> None:
         """Send in order. `to` is None on a connected socket."""
