@@ -100,7 +100,7 @@ def _interface(settings: list[Line]) -> Config:
 
 
 def _peers(sections: list[Section]) -> tuple[PeerConfig, ...]:
-    """A second section for a key updates that peer and replaces its ranges. A range has one owner, the last."""
+    """A repeated key updates that peer and replaces its ranges. A range has one owner, the last."""
     peers: dict[bytes, PeerConfig] = {}
     owners: dict[IPv4Network | IPv6Network, bytes] = {}
     for section in sections:

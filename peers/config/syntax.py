@@ -93,7 +93,8 @@ def _setting(line: Line, section: str) -> Line:
     if key not in _SECTION_KEYS[section]:
         other = "Peer" if section == "Interface" else "Interface"
         raise line.error(f"{key} belongs under [{other}], but stands under [{section}].")
-    if not value.isascii() and key not in (*HOOKS, *ANDROID_KEYS, "PrivateKey"):
+    is_free_text = key in (*HOOKS, *ANDROID_KEYS) or (key == "PrivateKey" and not _may_hold_key(value))
+    if not value.isascii() and not is_free_text:
         raise _unreadable(line, f"{key} must be plain ASCII.")
     if key not in _WG_QUICK_KEYS:
         value = value.translate(_NO_SPACE)

@@ -36,7 +36,7 @@ def open_tun(
     addresses: Sequence[IPv4Interface | IPv6Interface],
     routes: Sequence[IPv4Network | IPv6Network],
 ) -> int:
-    """A non-blocking descriptor that carries bare IP packets. The device is up, and goes when it is closed."""
+    """A non-blocking descriptor that carries bare IP packets. The device is up until it is closed."""
     fd = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     try:
         fcntl.ioctl(fd, _TUNSETIFF, _IFREQ_FLAGS.pack(name.encode(), _IFF_TUN | _IFF_NO_PI))

@@ -157,6 +157,8 @@ class Peer:
         if now >= timers.zero_at:
             timers.zero_at = NEVER
             self._previous = self._current = self._next = None
+            if timers.give_up_at == NEVER:
+                self._initiation = None
             self._update_indexes()
         if now >= timers.give_up_at:
             timers.end_round()
