@@ -20,7 +20,7 @@ _IFREQ_FLAGS = struct.Struct("16sH22x")
 _IFREQ_MTU = struct.Struct("16si20x")
 
 _RTM_SETLINK, _RTM_NEWADDR, _RTM_NEWROUTE = 19, 20, 24
-_NLM_F_REQUEST, _NLM_F_ACK, _NLM_F_CREATE = 0x1, 0x4, 0x400
+_NLM_F_REQUEST, _NLM_F_ACK, _NLM_F_CREATE, _NLM_F_APPEND = 0x1, 0x4, 0x400, 0x800
 _NLMSG_HEADER = struct.Struct("IHH8x")
 _IFLA_AF_SPEC, _IFLA_INET6_ADDR_GEN_MODE, _IN6_ADDR_GEN_MODE_NONE = 26, 8, 1
 _IFA_LOCAL, _IFA_F_NODAD = 2, 0x2
@@ -87,7 +87,8 @@ def _attribute(kind: int, value: bytes) -> bytes:
 
 
 def _request(netlink: socket.socket, kind: int, body: bytes) -> None:
-    flags = _NLM_F_REQUEST | _NLM_F_ACK | _NLM_F_CREATE
+    # Appended, a route stays behind the one that an address brings, which also names the source address.
+    flags = _NLM_F_REQUEST | _NLM_F_ACK | _NLM_F_CREATE | _NLM_F_APPEND
     netlink.send(_NLMSG_HEADER.pack(_NLMSG_HEADER.size + len(body), kind, flags) + body)
     number = -struct.unpack_from("i", netlink.recv(4096), _NLMSG_HEADER.size)[0]
     if number not in (0, errno.EEXIST):
