@@ -6,12 +6,12 @@ from ipaddress import IPv6Address, ip_address
 import anyio
 
 from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.config import Config
 from vpnlab.peers.network import Address, Stream
 from vpnlab.peers.tunnel.client import Client
 from vpnlab.peers.tunnel.guard import Refusal
 from vpnlab.peers.tunnel.host import Host, Program
 from vpnlab.peers.tunnel.tunnel import Tunnel
-from vpnlab.peers.wireguard import HandshakeCompleted, Notice
 
 PATIENCE_S = 1.0
 _OUTSIDE_HOST = ("203.0.113.80", 9)
@@ -47,12 +47,15 @@ class LeaksOnReconnect(Client):
 class CleartextToEndpoint(Client):
     """Sends one unencrypted packet to the endpoint's own port."""
 
-    def handle_notice(self, tunnel: Tunnel, notice: Notice) -> None:
-        super().handle_notice(tunnel, notice)
-        if isinstance(notice, HandshakeCompleted) and tunnel.handshakes == 1:
-            watch = tunnel.watches.get(notice.peer)
-            if watch and watch.address:
-                _send_around(self.host, watch.address, b"client connected")
+    def open_tunnel(self, name: str, config: Config) -> Tunnel:
+        async def announce() -> None:
+            await self.changes.until(lambda: tunnel.handshakes)
+            endpoint = next(watch.address for watch in tunnel.watches.values() if watch.address)
+            _send_around(self.host, endpoint, b"client connected")
+
+        tunnel = super().open_tunnel(name, config)
+        self.tasks.start_soon(announce)
+        return tunnel
 
 
 class OnePacket(Client):
