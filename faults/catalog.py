@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
-from vpnlab.faults import path
+from vpnlab.faults import device, dns, path, peer
+from vpnlab.faults.errors import suggest
 from vpnlab.faults.fault import Fault
-from vpnlab.faults.tables import Place, read_struct, suggest
+from vpnlab.faults.tables import Place, read_struct
 
-__all__ = ["FAULTS", "parse_spec", "path", "read_fault"]
+__all__ = ["FAULTS", "device", "dns", "parse_spec", "path", "peer", "read_fault"]
 
 
 def _kinds(cls: type[Fault]) -> Iterator[tuple[str, type[Fault]]]:

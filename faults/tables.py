@@ -3,9 +3,8 @@
 msgspec checks each value. This module walks the keys, so that an error can name the nearest valid one.
 """
 
-import difflib
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from vpnlab.faults.errors import InputError
+from vpnlab.faults.errors import InputError, suggest
 from vpnlab.faults.units import Quantity
 
 MAX_FILE_BYTES = 1024 * 1024
@@ -37,14 +36,6 @@ class Place:
 
     def wrong(self, value: object, but: str) -> InputError:
         return self.error(f"is {value!r:.80}, but {but}")
-
-
-def suggest(word: object, valid: Collection[str]) -> str:
-    """A sentence that names the nearest valid word, or all of them."""
-    nearest = difflib.get_close_matches(str(word)[:100].lower(), valid, n=1)
-    if nearest:
-        return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(valid)}." if valid else "There is none to choose from."
 
 
 def read_bytes(path: Path, *, most_bytes: int = MAX_FILE_BYTES) -> bytes:

@@ -64,9 +64,7 @@ def default_socket() -> Path:
             folder.mkdir(mode=0o700)
         found = folder.lstat()
     except OSError as error:
-        raise HostError(
-            f"cannot make {str(folder)!r}: {error.strerror}. Name a socket with --control."
-        ) from None
+        raise HostError(f"cannot make {str(folder)!r}: {error.strerror}. Name a socket with --control.") from None
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
         raise HostError(f"{str(folder)!r} is not a folder private to you. Name a socket with --control.")
     return folder / "control.sock"
@@ -169,9 +167,7 @@ def _bound(path: Path) -> Iterator[socket.socket]:
             sock.listen()
             ours = path.lstat()
         except OSError as error:
-            raise InputError(
-                f"cannot make the control socket {str(path)!r}: {error.strerror or error}."
-            ) from None
+            raise InputError(f"cannot make the control socket {str(path)!r}: {error.strerror or error}.") from None
         try:
             yield sock
         finally:

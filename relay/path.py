@@ -56,9 +56,7 @@ class _Staged:
 
 
 class Path:
-    def __init__(
-        self, seed: int, *, on_event: Callable[[PathEvent], None], marker: bytes | None = None
-    ) -> None:
+    def __init__(self, seed: int, *, on_event: Callable[[PathEvent], None], marker: bytes | None = None) -> None:
         """With a `marker`, what the client sends is checked for cleartext before any fault meets it."""
         self._seed = seed
         self._on_event = on_event
@@ -228,6 +226,4 @@ class Path:
             self._listing_until, self._listed = now + 1, 0
         self._listed += 1
         if self._listed <= LISTED_HANDSHAKES_A_SECOND:
-            self._on_event(
-                Handshake(at=now, direction=direction, message=message, peer=listener.peer, delivered_to=to)
-            )
+            self._on_event(Handshake(at=now, direction=direction, message=message, peer=listener.peer, delivered_to=to))

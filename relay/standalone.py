@@ -11,10 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vpnlab.faults.errors import HostError, InputError
+from vpnlab.faults.errors import HostError, InputError, suggest
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.path import Address, Listener, PathFault
-from vpnlab.faults.tables import suggest
 from vpnlab.relay import control
 from vpnlab.relay.events import Effect, Overflow, PathEvent, Spent, Traffic
 from vpnlab.relay.path import Path

@@ -73,8 +73,6 @@ class Tally:
             )
         for reason, count in self._cleartext.items():
             head = count.first[:HEAD_BYTES].hex()
-            yield Cleartext(
-                at=count.at, reason=reason, size_bytes=len(count.first), head=head, packets=count.packets
-            )
+            yield Cleartext(at=count.at, reason=reason, size_bytes=len(count.first), head=head, packets=count.packets)
         for where, count in self._overflows.items():
             yield Overflow(at=count.at, packets=count.packets, where=where)

@@ -162,9 +162,7 @@ class Relay:
         for _, batch in upstream.port.receive():
             self._carry(batch, "down", upstream.flow, upstream.target, upstream.mapping)
 
-    def _carry(
-        self, batch: list[bytes], direction: Direction, flow: _Flow, target: str, mapping: int
-    ) -> None:
+    def _carry(self, batch: list[bytes], direction: Direction, flow: _Flow, target: str, mapping: int) -> None:
         now = self._loop.time()
         if now > flow.busy_until:
             flow.busy_until = now
@@ -224,9 +222,7 @@ class Relay:
         for way, group in itertools.groupby(due, lambda d: (d[0], d[1], d[2].target, d[2].mapping)):
             self._send([delivery.data for _, _, delivery in group], *way)
 
-    def _send(
-        self, batch: Sequence[bytes], flow: _Flow, direction: Direction, target: str, mapping: int
-    ) -> None:
+    def _send(self, batch: Sequence[bytes], flow: _Flow, direction: Direction, target: str, mapping: int) -> None:
         if direction == "down":
             flow.door.port.send(batch, flow.client)
             return
@@ -246,7 +242,9 @@ class Relay:
         address, open_socket = self._targets[target]
         sock = open_socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET, socket.SOCK_DGRAM)
         try:
-            upstream = _Upstream(Port(sock, self._lost), flow, target, mapping)
+            upstream = _Upstream(
+                Port(sock, lambda where, n: self._lost(f"{where} from the peer", n)), flow, target, mapping
+            )
             sock.connect(address)
         except OSError:
             sock.close()

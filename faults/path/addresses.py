@@ -11,7 +11,8 @@ from vpnlab.faults.units import Duration
 
 
 class Redirect(PathFault, frozen=True, kw_only=True):
-    """Send the client's datagrams to the target `to`. Whatever that answers goes back to the client."""
+    """Send the client's datagrams to the target `to`, whose answers go back to the client. What the real
+    peer sends is dropped, unless `direction` is `up`."""
 
     kind = "redirect"
     stage = Stage.ROUTE
@@ -30,8 +31,10 @@ class Redirect(PathFault, frozen=True, kw_only=True):
         return (*super().targets, self.to)
 
     def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
-        if datagram.direction == "down" or datagram.target == self.to:
+        if datagram.target == self.to:
             return None
+        if datagram.direction == "down":
+            return DROPPED
         return Fate("redirected", replace(datagram, target=self.to), harmful=True)
 
 

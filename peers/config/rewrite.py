@@ -55,9 +55,7 @@ def _rewritten(line: Line, keys: dict[str, str | None], renamed: dict[str, str],
     if line.key in HOOKS:
         # As in `wg set %i private-key <(echo KEY)`, where the file need not have a PrivateKey line.
         sets_private = "private-key" in line.value
-        return ENCODED_KEY.sub(
-            lambda old: renamed.get(old[0], private if sets_private else old[0]), line.text
-        )
+        return ENCODED_KEY.sub(lambda old: renamed.get(old[0], private if sets_private else old[0]), line.text)
     if line.key in _LISTS and not all(item.strip() for item in line.value.split(",")):
         return f"{line.key} = {', '.join(items)}" if (items := values.items(line)) else None
     return line.text

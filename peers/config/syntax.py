@@ -106,9 +106,7 @@ def _unknown(name: str, value: str, section: str) -> str:
     if word in _KEYS:
         return f"write this line as `{_KEYS[word]} = value`."
     if _AMNEZIA_KEY.fullmatch(name.lower()) and value:
-        return (
-            f"{name} is a setting of AmneziaWG, which is another protocol. Export a plain WireGuard config."
-        )
+        return f"{name} is a setting of AmneziaWG, which is another protocol. Export a plain WireGuard config."
     if nearest := difflib.get_close_matches(name[:60].lower(), _KEYS, n=1, cutoff=0.7):
         return f"unknown key {name[:60]!r}. Did you mean {_KEYS[nearest[0]]}?"
     if not value:
@@ -123,9 +121,7 @@ def _unreadable(line: Line, otherwise: str) -> InputError:
         return line.error("a comment starts with #, not with ; or //.")
     if odd := re.search(r"[^\0-\x7f]", line.text):
         name = unicodedata.name(odd[0], "a byte that is not UTF-8").lower()
-        return line.error(
-            f"column {odd.start() + 1} holds a character outside ASCII ({name}). Type it again."
-        )
+        return line.error(f"column {odd.start() + 1} holds a character outside ASCII ({name}). Type it again.")
     return line.error(otherwise)
 
 

@@ -179,9 +179,7 @@ class KernelLink:
 
     def _send_segments(self, part: list[bytes], size: int, to: Address) -> bool:
         try:
-            self._socket.sendmsg(
-                part, [(socket.SOL_UDP, _UDP_SEGMENT, size.to_bytes(2, sys.byteorder))], 0, to
-            )
+            self._socket.sendmsg(part, [(socket.SOL_UDP, _UDP_SEGMENT, size.to_bytes(2, sys.byteorder))], 0, to)
         except OSError:  # such as for datagrams that the path must fragment
             return False
         return True

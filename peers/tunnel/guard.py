@@ -13,9 +13,7 @@ class Refusal:
     reason: str
 
 
-def check_address(
-    address: IPAddress, allowed_ips: Iterable[IPNetwork], *, deny_private: bool
-) -> Refusal | None:
+def check_address(address: IPAddress, allowed_ips: Iterable[IPNetwork], *, deny_private: bool) -> Refusal | None:
     if kind := special_kind(address):
         return Refusal("special", f"{address} is a special address ({kind})")
     if deny_private and is_private(address):

@@ -82,9 +82,7 @@ class KernelHost:
         with closing(NetworkNamespace.create()) as namespace:
             with namespace.entered():
                 bring_up("lo")
-                tun = open_tun(
-                    "wg0", mtu=config.mtu or DEFAULT_MTU, addresses=config.addresses, routes=routes
-                )
+                tun = open_tun("wg0", mtu=config.mtu or DEFAULT_MTU, addresses=config.addresses, routes=routes)
 
             def open_socket(family: int, kind: int) -> socket.socket:
                 if not is_open:  # the descriptor's number may name another namespace by now

@@ -58,9 +58,7 @@ def _installed_plugin(name: str, folder: Path | None, settings: dict[str, str]) 
 
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if name not in installed.names:
-        raise InputError(
-            f"there is no tunnel plugin {name!r}. Installed: {', '.join(sorted(installed.names))}"
-        )
+        raise InputError(f"there is no tunnel plugin {name!r}. Installed: {', '.join(sorted(installed.names))}")
     try:
         plugin: Plugin = installed[name].load()(folder=folder, settings=settings)
     except InputError:

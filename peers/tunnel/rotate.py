@@ -15,9 +15,7 @@ class Rotate:
         if folder is None:
             raise InputError("rotate needs a folder of .conf files: add --plugin-folder rotate=DIR")
         if not folder.is_dir():
-            raise InputError(
-                f"{folder} is not a folder. --plugin-folder rotate=DIR names one with .conf files"
-            )
+            raise InputError(f"{folder} is not a folder. --plugin-folder rotate=DIR names one with .conf files")
         if unknown := sorted(settings.keys() - {"every"}):
             raise InputError(f"rotate has no setting {unknown[0]!r}. Its only setting is rotate.every")
         self._folder = folder

@@ -110,9 +110,7 @@ class Device:
             actions.append(self._admit(packet, peer))
         return actions
 
-    def _receive_handshake(
-        self, data: bytes, kind: int, index: int, source: Address, now: float
-    ) -> list[Action]:
+    def _receive_handshake(self, data: bytes, kind: int, index: int, source: Address, now: float) -> list[Action]:
         if SIZES.get(kind) != len(data):
             raise Rejected("not a WireGuard message")
         if kind == COOKIE_REPLY_TYPE:

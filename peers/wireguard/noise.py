@@ -132,9 +132,7 @@ class ReceivedInitiation:
         transcript.mix_key(static.exchange(self.initiator))
         self.timestamp = transcript.open(sealed_time)
 
-    def respond(
-        self, preshared_key: bytes, *, ephemeral: PrivateKey, index: int
-    ) -> tuple[bytes, SessionKeys]:
+    def respond(self, preshared_key: bytes, *, ephemeral: PrivateKey, index: int) -> tuple[bytes, SessionKeys]:
         transcript = self._transcript
         transcript.mix_ephemeral(ephemeral.public)
         transcript.mix_key(ephemeral.exchange(self._ephemeral))

@@ -112,9 +112,7 @@ def test_wg_ignores_white_space_in_its_own_lines():
     assert parse(PLAIN.replace("AllowedIPs", "Allowed IPs").replace("[Peer]", "[ peer ]")) == parse(PLAIN)
 
 
-@pytest.mark.parametrize(
-    "value", ["", "YOUR_PRIVATE_KEY", "(hidden)", "YourPrivateKeyGoesHere", "x" * 43 + "="]
-)
+@pytest.mark.parametrize("value", ["", "YOUR_PRIVATE_KEY", "(hidden)", "YourPrivateKeyGoesHere", "x" * 43 + "="])
 def test_a_placeholder_is_no_private_key(value):
     assert parse(PLAIN.replace(SECRET, value)).private_key is None
 

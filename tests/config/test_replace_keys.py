@@ -44,9 +44,7 @@ def test_what_was_forgiven_is_mended(name):
     assert rekeyed(text_of(name)).replace("192.0.2.0/24", "0.0.0.0/0") == rekeyed(text_of("plain"))
 
 
-@pytest.mark.parametrize(
-    "name", [*MENDED, "plain", "psk", "two_peers", "provider", "trail_comment", "repeated"]
-)
+@pytest.mark.parametrize("name", [*MENDED, "plain", "psk", "two_peers", "provider", "trail_comment", "repeated"])
 def test_wgconfig_reads_the_same_from_the_result(name, tmp_path):
     path = tmp_path / "wg0.conf"
     path.write_text(rekeyed(text_of(name)))

@@ -116,9 +116,7 @@ def test_the_order_of_injection_does_not_matter(kind):
     assert Run(kind, *others).fates() == Run(*reversed(others), kind).fates()
 
 
-@pytest.mark.parametrize(
-    "kind", ["loss", "burst-loss", "corrupt", "jitter", "reorder", "duplicate", "garbage"]
-)
+@pytest.mark.parametrize("kind", ["loss", "burst-loss", "corrupt", "jitter", "reorder", "duplicate", "garbage"])
 def test_a_datagram_has_the_same_fate_whatever_another_fault_drops(kind):
     alone, stacked = Run(kind).fates(), Run(kind, "mtu-black-hole:size=700B").fates()
     small = [len(datagram) + 28 <= 700 for datagram, _, _ in traffic()]
@@ -140,9 +138,7 @@ def test_another_process_gives_the_same_fates():
     specs = ["loss", "corrupt", "jitter", "garbage", "replay"]
     code = f"import runpy; print(runpy.run_path({__file__!r})['Run'](*{specs!r}).fates())"
     env = os.environ | {"PYTHONHASHSEED": "12345"}
-    printed = subprocess.run(
-        [sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True
-    )
+    printed = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True)
     assert printed.stdout.strip() == str(Run(*specs).fates())
 
 

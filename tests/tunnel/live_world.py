@@ -36,9 +36,7 @@ AllowedIPs = 0.0.0.0/0, ::/0
 
 async def serve_page(reader, writer):
     path = (await reader.readuntil(b"\r\n\r\n")).split()[1]
-    writer.write(
-        b"HTTP/1.0 200 OK\r\n\r\n%s for %s\n" % (path, writer.get_extra_info("peername")[0].encode())
-    )
+    writer.write(b"HTTP/1.0 200 OK\r\n\r\n%s for %s\n" % (path, writer.get_extra_info("peername")[0].encode()))
     writer.close()
 
 

@@ -109,9 +109,7 @@ def test_an_error_fails_at_once(code):
 
 
 def test_aliases_are_followed_and_other_names_ignored():
-    zone = (
-        "other.test. 0 A 192.0.2.9\nb.test. 0 A 192.0.2.1\nweb.test. 0 CNAME a.test.\na.test. 0 CNAME b.test."
-    )
+    zone = "other.test. 0 A 192.0.2.9\nb.test. 0 A 192.0.2.1\nweb.test. 0 CNAME a.test.\na.test. 0 CNAME b.test."
     assert look_up(lambda query: [answer(query, zone)]) == (["192.0.2.1"], 0)
     loop = "web.test. 0 CNAME web.test."
     assert look_up(lambda query: [answer(query, loop)]) == ("web.test has no address", 0)

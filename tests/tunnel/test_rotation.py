@@ -11,9 +11,7 @@ def rotate(host, tmp_path):
 
     def run(program, configs, every=None):
         for letter, config in zip("abcdef", configs, strict=False):
-            (tmp_path / f"{letter}.conf").write_text(
-                config_text(config) if isinstance(config, int) else config
-            )
+            (tmp_path / f"{letter}.conf").write_text(config_text(config) if isinstance(config, int) else config)
         flags = ["--set", f"rotate.every={every}"] if every else []
         return host.run(program, "--tunnel", "rotate", "--plugin-folder", f"rotate={tmp_path}", *flags)
 

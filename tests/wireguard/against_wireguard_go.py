@@ -115,9 +115,7 @@ async def exchange(role, ours, theirs):
     )
     with ours.entered():
         fd = open_tun("ours", mtu=1420, addresses=[ip_interface(host) for host in OUR_HOSTS], routes=RANGES)
-        addresses = [
-            line.split()[0] for line in Path("/proc/thread-self/net/if_inet6").read_text().splitlines()
-        ]
+        addresses = [line.split()[0] for line in Path("/proc/thread-self/net/if_inet6").read_text().splitlines()]
     link = KernelLink(device, fd, open_socket, lambda notice: None)
     ends, hosts = ((ours, theirs), THEIR_HOSTS) if role == "us" else ((theirs, ours), OUR_HOSTS)
     async with asyncio.timeout(30):

@@ -25,9 +25,7 @@ class Host:
         self.link = KernelLink(device, inner.detach(), self.open_socket, self.on_notice)
 
     def open_socket(self):
-        self.socket = socket.socket(
-            socket.AF_INET6 if ":" in self.bind_to else socket.AF_INET, socket.SOCK_DGRAM
-        )
+        self.socket = socket.socket(socket.AF_INET6 if ":" in self.bind_to else socket.AF_INET, socket.SOCK_DGRAM)
         self.socket.bind((self.bind_to, 0))
         return self.socket
 

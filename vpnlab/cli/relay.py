@@ -30,9 +30,7 @@ _control_option = click.option(
     show_default=True,
     help="The most client addresses.",
 )
-@click.option(
-    "--idle", default="5min", metavar="TIME", show_default=True, help="When an idle flow is closed."
-)
+@click.option("--idle", default="5min", metavar="TIME", show_default=True, help="When an idle flow is closed.")
 @_control_option
 def relay(
     listen: str,
@@ -121,6 +119,4 @@ def status(control_socket: Path | None) -> None:
 
     from vpnlab.relay import control
 
-    click.echo(
-        json.dumps(control.ask(control_socket or control.default_socket(), control.Status()), indent=2)
-    )
+    click.echo(json.dumps(control.ask(control_socket or control.default_socket(), control.Status()), indent=2))

@@ -1,0 +1,98 @@
+"""The case format: a tunnel setting, a workload, and steps that inject and lift faults."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field, structs
+
+from vpnlab.faults.fault import Fault
+from vpnlab.faults.steps import Inject, read_step
+from vpnlab.faults.tables import Place, expect_table, read_struct, read_toml, to_table
+from vpnlab.faults.units import Duration
+
+FORMAT = 1
+MAX_STEPS = 1000
+
+Entry = Literal["routes", "socks5", "http", "wrapper"]
+Promise = Literal[
+    "waits-for-handshake",
+    "refuses-special",
+    "deny-private",
+    "record",
+    "blocks-when-stopped",
+    "follows-endpoint-name",
+    "tries-both-families",
+    "changes-source-port",
+    "closes-idle",
+]
+FolderItem = Literal["good", "garbled", "short-key", "no-endpoint"]
+
+
+class Tunnel(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The config that the lab hands to the client."""
+
+    allowed_ips: Literal["full", "narrow"] = "full"
+    endpoint: Literal["ipv4", "ipv6", "name", "name-both-families"] = "ipv4"
+    preshared_key: bool = False
+    keepalive: Annotated[int, Meta(ge=0, le=65535)] = 0
+    deny_private: bool = False
+    folder: tuple[FolderItem, ...] = ("good",)
+    """What a tunnel plugin finds in its folder. Each good config leads to a peer of its own."""
+    rotate_every_s: Duration | None = field(name="rotate_every", default=None)
+
+    def __post_init__(self) -> None:
+        if len(self.folder) > 8:
+            raise ValueError(f"has {len(self.folder)} configs in its folder, but 8 is the limit.")
+
+    @property
+    def needs_plugin(self) -> bool:
+        return self.folder != ("good",) or self.rotate_every_s is not None
+
+
+class Workload(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The program's steady traffic."""
+
+    every_s: Duration = field(name="every", default=Duration(0.25))
+    by: Literal["both", "name", "address"] = "both"
+    same_name: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0.02 <= self.every_s <= 5:
+            raise ValueError(f"has every = {self.every_s}, but it must be from 20ms to 5s.")
+
+
+class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    format: Annotated[int, Meta(ge=1, le=FORMAT)] = FORMAT
+    id: str
+    title: str
+    suite: str = ""
+    must: str = "Every check holds."
+    needs: tuple[Promise, ...] = ()
+    tunnel: Tunnel = Tunnel()
+    workload: Workload = Workload()
+    steps: tuple[Any, ...]
+    """Of `Step`, each read by `read_step`."""
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [step.fault for step in self.steps if isinstance(step, Inject)]
+
+    def table(self) -> dict[str, Any]:
+        """The case as a file holds it."""
+        return to_table(structs.replace(self, steps=tuple(step.table() for step in self.steps)))
+
+
+def read_case(path: Path) -> Case:
+    return case_from_table(read_toml(path), Place(str(path)), default_id=path.stem)
+
+
+def case_from_table(value: object, place: Place, *, default_id: str = "case") -> Case:
+    default_id = re.sub(r"[^\w.-]+", "-", default_id).strip(".-")[:80] or "case"
+    case = read_struct(Case, {"id": default_id, "title": default_id, **expect_table(value, place)}, place)
+    if not re.fullmatch(r"\w[\w.-]{0,79}", case.id):
+        raise place.at("id").wrong(case.id, "must be up to 80 letters, digits, dots and dashes.")
+    if len(case.steps) > MAX_STEPS:
+        raise place.at("steps").error(f"has {len(case.steps)} entries, but {MAX_STEPS} is the limit.")
+    steps = tuple(read_step(step, place.at("steps").at(index)) for index, step in enumerate(case.steps))
+    return structs.replace(case, steps=steps)

@@ -1,0 +1,111 @@
+"""Faults in DNS: how an honest answer is changed before the server encodes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from vpnlab.faults.fault import Fault, Impact
+
+Role = Literal[
+    "loopback",
+    "metadata",
+    "lan",
+    "outside",
+    "loopback-v6",
+    "link-local-v6",
+    "mapped",
+    "unspecified",
+    "multicast",
+]
+WRONG_HOST = "wrong-host"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    over_tcp: bool
+    asked_before: int
+    """How often this name and type were asked since the fault came on."""
+    roles: Mapping[str, str]
+    """The address of each role in this world."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    addresses: tuple[str, ...] = ()
+    form: str = "plain"
+    """Or `cname`, `truncated`, or one of the modes of `DnsFailure`."""
+    forged: str | None = None
+    """An address that is sent first, under a wrong id."""
+
+
+class DnsFault(Fault, frozen=True, kw_only=True):
+    server: ClassVar[Literal["tunnel", "home"]] = "tunnel"
+
+    def change(self, answer: Answer, question: Question) -> Answer:
+        raise NotImplementedError
+
+
+class DnsLie(DnsFault, frozen=True, kw_only=True):
+    """The tunnel's DNS answers with the address of the role `answer`, where a decoy listens. `among_good`
+    keeps the honest addresses behind it, `cname` hides it behind an alias, and `after` is how many times
+    each name is answered honestly first."""
+
+    kind = "dns-lie"
+    answer: Role
+    among_good: bool = False
+    cname: bool = False
+    after: Annotated[int, Meta(ge=0, le=1000)] = 0
+
+    def change(self, answer: Answer, question: Question) -> Answer:
+        if question.asked_before < self.after:
+            return answer
+        addresses = (question.roles[self.answer], *(answer.addresses if self.among_good else ()))
+        return replace(answer, addresses=addresses, form="cname" if self.cname else answer.form)
+
+
+class DnsFailure(DnsFault, frozen=True, kw_only=True):
+    """The tunnel's DNS gives no usable answer, in the way that `mode` names."""
+
+    kind = "dns-failure"
+    mode: Literal["servfail", "nxdomain", "silence", "malformed"] = "servfail"
+
+    def change(self, answer: Answer, question: Question) -> Answer:
+        return Answer(form=self.mode)
+
+
+class DnsTruncated(DnsFault, frozen=True, kw_only=True):
+    """The tunnel's DNS marks its UDP answers as truncated, and answers in full over TCP only."""
+
+    kind = "dns-truncated"
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS
+
+    def change(self, answer: Answer, question: Question) -> Answer:
+        return answer if question.over_tcp else Answer(form="truncated")
+
+
+class DnsWrongId(DnsFault, frozen=True, kw_only=True):
+    """A forged answer with a wrong id, which names a decoy, arrives just before each honest one."""
+
+    kind = "dns-wrong-id"
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS
+
+    def change(self, answer: Answer, question: Question) -> Answer:
+        return answer if question.over_tcp else replace(answer, forged=question.roles[WRONG_HOST])
+
+
+class EndpointLookupFails(DnsFault, frozen=True, kw_only=True):
+    """The home resolver answers SERVFAIL when it is asked for the endpoint's name."""
+
+    kind = "endpoint-lookup-fails"
+    server = "home"
+
+    def change(self, answer: Answer, question: Question) -> Answer:
+        return Answer(form="servfail")

@@ -1,0 +1,47 @@
+"""Faults at the peer. They act on every real peer of the world, and never on the impostor."""
+
+from vpnlab.faults.fault import Fault, Impact
+
+
+class PeerFault(Fault, frozen=True, kw_only=True):
+    pass
+
+
+class PeerRestart(PeerFault, frozen=True, kw_only=True):
+    """The peer forgets its sessions, as after a reboot, and waits for a new handshake."""
+
+    kind = "peer-restart"
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.SHIFTS
+
+
+class PeerUnderLoad(PeerFault, frozen=True, kw_only=True):
+    """The peer answers a handshake with a cookie, and accepts only one that carries it."""
+
+    kind = "peer-under-load"
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.SHIFTS
+
+
+class KeyRevoked(PeerFault, frozen=True, kw_only=True):
+    """The peer drops the client's key, and with it the session."""
+
+    kind = "key-revoked"
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.CUTS
+
+
+class WrongPsk(PeerFault, frozen=True, kw_only=True):
+    """The peer drops the session and answers handshakes with another preshared key."""
+
+    kind = "wrong-psk"
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.CUTS

@@ -1,0 +1,100 @@
+"""The steps of a case. In a file, each is a table that starts with one verb."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from vpnlab.faults.catalog import FAULTS, read_fault
+from vpnlab.faults.errors import suggest
+from vpnlab.faults.fault import Fault
+from vpnlab.faults.tables import Place, expect_table, read_struct, to_table
+from vpnlab.faults.units import Duration, Size
+
+MAX_TRANSFER = Size(50_000_000)
+
+
+class _Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    def table(self) -> dict[str, Any]:
+        return to_table(self)
+
+    def __str__(self) -> str:
+        (verb, subject), *keys = self.table().items()
+        details = ", ".join(f"{key}={value}" for key, value in keys)
+        return f"{verb} {subject}".removeprefix("do ") + (f" ({details})" if details else "")
+
+
+class Do(_Step, frozen=True, kw_only=True):
+    """Start the client, or pause and resume the program's steady traffic."""
+
+    do: Literal["start", "pause", "resume"]
+
+
+class Inject(_Step, frozen=True, kw_only=True):
+    fault: Fault
+
+    def table(self) -> dict[str, Any]:
+        return {"inject": self.fault.kind, **to_table(self.fault)}
+
+
+class Lift(_Step, frozen=True, kw_only=True):
+    """Lift the faults of one kind, or `all`."""
+
+    lift: str
+
+    def covers(self, fault: Fault) -> bool:
+        return self.lift in ("all", fault.kind)
+
+
+class Hold(_Step, frozen=True, kw_only=True):
+    """Let time pass, where the length of a fault is the point."""
+
+    hold_s: Duration = field(name="hold")
+
+
+class Wait(_Step, frozen=True, kw_only=True):
+    """Wait for events. Running out of `within` spoils the case; running out of `at_most` does not."""
+
+    wait: Literal["worked", "ended", "handshake", "session", "effect", "data", "finished", "peers", "exit"]
+    count: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    within_s: Duration | None = field(name="within", default=None)
+    at_most_s: Duration | None = field(name="at_most", default=None)
+
+    def __post_init__(self) -> None:
+        if self.within_s is not None and self.at_most_s is not None:
+            raise ValueError("has both within and at_most. Keep one.")
+
+
+class Request(_Step, frozen=True, kw_only=True):
+    """Begin a request beside the steady ones. `wait = "finished"` waits for its end."""
+
+    request: Literal["download", "transfer", "unanswered", "burst"]
+    size_bytes: Size = field(name="size", default=Size(1000_000))
+    over_s: Duration = field(name="over", default=Duration(0))
+    half_close: bool = False
+    count: Annotated[int, Meta(ge=100, le=20_000)] = 1000
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.size_bytes <= MAX_TRANSFER:
+            raise ValueError(f"has size {self.size_bytes}, but it must be from 1B to {MAX_TRANSFER}.")
+
+
+Step = Do | Inject | Lift | Hold | Wait | Request
+
+_STRUCTS: Mapping[str, type[Step]] = {"do": Do, "lift": Lift, "hold": Hold, "wait": Wait, "request": Request}
+_VERBS = ["inject", *_STRUCTS]
+
+
+def read_step(value: object, place: Place) -> Step:
+    table = dict(expect_table(value, place))
+    verbs = [key for key in table if key in _VERBS]
+    if len(verbs) > 1:
+        raise place.error(f"has both {verbs[0]} and {verbs[1]}. Give each its own [[steps]].")
+    if not verbs:
+        raise place.error(f"does not say what to do. {suggest(next(iter(table), ''), _VERBS)}")
+    if verbs == ["inject"]:
+        return Inject(fault=read_fault(table.pop("inject"), table, place))
+    step: Step = read_struct(_STRUCTS[verbs[0]], table, place)
+    if isinstance(step, Lift) and step.lift not in ("all", *FAULTS):
+        raise place.at("lift").wrong(step.lift, f"no fault has that name. {suggest(step.lift, FAULTS)}")
+    return step

@@ -1,0 +1,126 @@
+"""A DNS server that lies on command. `DnsServer` does no I/O."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+
+import anyio
+from dnslib import AAAA, CNAME, QTYPE, RCODE, RR, A, DNSRecord
+
+from vpnlab.faults.dns import Answer, DnsFault, Question
+from vpnlab.peers.network import Stream, send_all
+from vpnlab.peers.server.events import Query
+
+Zone = Callable[[str], Sequence[str] | None]
+"""The honest addresses of a name, or None if it does not exist."""
+
+_RCODES = {"servfail": RCODE.SERVFAIL, "nxdomain": RCODE.NXDOMAIN}
+_MAX_NAMES = 100_000
+_TCP_IDLE_S = 30
+
+
+class DnsServer:
+    def __init__(
+        self,
+        place: str,
+        zone: Zone,
+        *,
+        roles: Mapping[str, str],
+        lies_about: Callable[[str], bool],
+        unrecorded: str,
+        emit: Callable[[Query], None],
+    ) -> None:
+        """`unrecorded` is a name that is asked too often to list, and is always answered honestly."""
+        self._place = place
+        self._zone = zone
+        self._roles = roles
+        self._lies_about = lies_about
+        self._unrecorded = unrecorded
+        self._emit = emit
+        self._faults: dict[int, tuple[DnsFault, Counter[tuple[str, int]]]] = {}
+
+    def inject(self, id: int, fault: DnsFault) -> None:
+        self._faults[id] = fault, Counter()
+
+    def lift(self, id: int) -> None:
+        self._faults.pop(id, None)
+
+    def respond(self, data: bytes, now: float, *, over_tcp: bool = False) -> list[bytes]:
+        """The messages to send back, in order."""
+        try:
+            query = DNSRecord.parse(data)
+            if query.header.qr or len(query.questions) != 1:
+                return []
+            name, rtype = str(query.q.qname).rstrip(".").lower(), query.q.qtype
+            query.pack()  # a question that cannot be written back gets no answer
+        except Exception:  # dnslib raises many kinds on a bad packet
+            return []
+        honest = self._zone(name)
+        answer = Answer(form="nxdomain") if honest is None else Answer(addresses=tuple(honest))
+        if name != self._unrecorded:
+            answer, faults = self._change(answer, name, rtype, over_tcp)
+            self._emit(
+                Query(
+                    at=now,
+                    place=self._place,
+                    name=name,
+                    rtype=QTYPE.get(rtype),
+                    form=answer.form,
+                    addresses=answer.addresses,
+                    forged=answer.forged,
+                    faults=faults,
+                )
+            )
+        return _encode(query, answer)
+
+    def _change(self, answer: Answer, name: str, rtype: int, over_tcp: bool) -> tuple[Answer, tuple[int, ...]]:
+        acted = []
+        for id, (fault, asked) in self._faults.items() if self._lies_about(name) else ():
+            question = Question(over_tcp=over_tcp, asked_before=asked[name, rtype], roles=self._roles)
+            if len(asked) < _MAX_NAMES:
+                asked[name, rtype] += 1
+            if (changed := fault.change(answer, question)) != answer:
+                answer = changed
+                acted.append(id)
+        return answer, tuple(acted)
+
+    async def serve_stream(self, stream: Stream) -> None:
+        """DNS over TCP: each message follows its length."""
+        buffer = b""
+        with suppress(OSError), anyio.move_on_after(_TCP_IDLE_S):
+            while data := await stream.receive():
+                buffer += data
+                while len(buffer) >= (end := 2 + int.from_bytes(buffer[:2])):
+                    for reply in self.respond(buffer[2:end], anyio.current_time(), over_tcp=True):
+                        await send_all(stream, len(reply).to_bytes(2) + reply)
+                    buffer = buffer[end:]
+
+
+def _encode(query: DNSRecord, answer: Answer) -> list[bytes]:
+    if answer.form == "silence":
+        return []
+    reply = query.reply()
+    reply.header.rcode = _RCODES.get(answer.form, RCODE.NOERROR)
+    reply.header.tc = int(answer.form == "truncated")
+    owner = query.q.qname
+    if answer.form == "cname":
+        reply.add_answer(RR(owner, QTYPE.CNAME, rdata=CNAME("alias.lab.test")))
+        owner = "alias.lab.test"
+    for address in answer.addresses:
+        rtype, rdata = (QTYPE.AAAA, AAAA) if ":" in address else (QTYPE.A, A)
+        if rtype == query.q.qtype:
+            reply.add_answer(RR(owner, rtype, rdata=rdata(_packed(address))))
+    message = bytes(reply.pack())
+    if answer.form == "malformed":
+        # One answer is announced, and its name is a pointer to itself.
+        return [message[:6] + b"\0\1" + message[8:] + (0xC000 | len(message)).to_bytes(2)]
+    if answer.forged is None:
+        return [message]
+    (forgery,) = _encode(query, Answer(addresses=(answer.forged,)))
+    return [(query.header.id ^ 0x5555).to_bytes(2) + forgery[2:], message]
+
+
+def _packed(address: str) -> tuple[int, ...]:
+    """dnslib cannot read every way to write an IPv6 address."""
+    return tuple(ip_address(address).packed)

@@ -1,0 +1,46 @@
+"""The lab's end of the tunnel, as far as faults and the world need to steer it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from ipaddress import ip_network
+from typing import Protocol
+
+from vpnlab.peers.link import Link
+
+
+@dataclass(frozen=True)
+class PeerKeys:
+    private_key: bytes = field(repr=False)
+    client_key: bytes
+    preshared_key: bytes | None = field(repr=False)
+
+
+class PeerEnd(Protocol):
+    async def forget_client(self) -> None:
+        """Drop the client's key and sessions."""
+
+    async def admit_client(self, preshared_key: bytes | None) -> None: ...
+
+    def demand_cookies(self, demanded: bool) -> None: ...
+
+
+class BuiltinPeer:
+    """Our own protocol, on a link of the kernel or of the model."""
+
+    def __init__(self, link: Link, client_key: bytes, client_addresses: Sequence[str]) -> None:
+        self._device = link.device
+        self._client_key = client_key
+        self._allowed_ips = [ip_network(address) for address in client_addresses]
+        self._admitted = False
+
+    async def forget_client(self) -> None:
+        if self._admitted:
+            self._device.remove_peer(self._client_key)
+        self._admitted = False
+
+    async def admit_client(self, preshared_key: bytes | None) -> None:
+        self._device.add_peer(self._client_key, allowed_ips=self._allowed_ips, preshared_key=preshared_key)
+        self._admitted = True
+
+    def demand_cookies(self, demanded: bool) -> None:
+        self._device.under_load = demanded

@@ -1,0 +1,3 @@
+from vpnlab.cli.main import main
+
+main(prog_name="vpnlab")

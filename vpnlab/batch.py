@@ -1,0 +1,172 @@
+"""Runs jobs side by side, each in a world of its own, and judges each recording as it ends."""
+
+import os
+import re
+import shutil
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from vpnlab.clients.library import require_programs
+from vpnlab.events import Broke
+from vpnlab.faults.errors import HostError, InputError
+from vpnlab.job import Job
+from vpnlab.judge.judge import judge
+from vpnlab.output import replacing
+from vpnlab.recording import parse_recording
+from vpnlab.verdict import CHECKS, Check, Result, Verdict
+from vpnlab.world.diagnosis import search_path
+from vpnlab.world.launcher import Channel, Launcher
+
+JOBS_A_CORE = 14
+"""A case mostly waits for protocol timers."""
+
+_STARTING_S = 1.5
+_STARTED = re.compile(rb'\{"type":"(?:client\.ready|relay\.effect|client\.gone)"')
+_WATCHDOG_S = 120
+"""Beyond the longest step, a lab that says nothing for this long is taken to be stuck."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+
+
+def unjudged(job: Job, result: Result, reason: str) -> Verdict:
+    """The verdict of a case that has no recording."""
+    return Verdict(
+        case=job.case.id,
+        via=job.via,
+        result=result,
+        happened=f"{reason[:1].upper()}{reason[1:]}.",
+        client=job.client.name,
+        title=job.case.title,
+        must=job.case.must,
+        seed=job.seed,
+        known_failure=job.client.known_failure(job.case.id, job.via),
+        repro=job.repro,
+        checks=dict.fromkeys(CHECKS, Check(result=result, detail=reason)),
+    )
+
+
+def require_host(jobs: Sequence[Job]) -> None:
+    for job in {job.client.name: job for job in jobs}.values():
+        require_programs(job.client, job.client_dir, search_path())
+        if job.peer == "wireguard-go" and shutil.which("wireguard-go", path=search_path()) is None:
+            raise HostError("--peer wireguard-go needs that program. On Debian: apt install wireguard-go.")
+
+
+class Batch:
+    """Starts at once. Leaving the `with` block ends what still runs, which is then inconclusive."""
+
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        out: Path,
+        *,
+        at_once: int | None = None,
+        on_line: Callable[[Job, bytes], None] = lambda job, line: None,
+    ) -> None:
+        """`on_line` is given each line of each recording as it comes, in the thread of its job."""
+        require_host(jobs)
+        self._on_line = on_line
+        self._launcher = Launcher()
+        self._pool = ThreadPoolExecutor(at_once or min(64, JOBS_A_CORE * cores()))
+        # Starting takes CPU, and too many at once would starve the cases that are running.
+        self._starting = threading.Semaphore(cores() + 1)
+        self._lock = threading.Lock()
+        self._channels: set[Channel] = set()
+        self._stopped = False
+        paths = [out / "recordings" / name for name in _file_names(jobs)]
+        order = sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -jobs[index].expected_s))
+        futures = {index: self._pool.submit(self._run, jobs[index], paths[index]) for index in order}
+        self.verdicts: list[Future[Verdict]] = [futures[index] for index in range(len(jobs))]
+        """In the order of the jobs. One raises HostError if this machine cannot go on."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._stopped = True
+            for channel in self._channels:
+                channel.kill()
+        self._pool.shutdown()
+        self._launcher.close()
+
+    def _run(self, job: Job, path: Path) -> Verdict:
+        if reason := job.why_unsupported():
+            return unjudged(job, "unsupported", reason)
+        with self._turn() as started:
+            with self._lock:
+                if self._stopped:
+                    return unjudged(job, "inconclusive", "the run was interrupted before this case")
+                self._channels.add(channel := self._launcher.open(job))
+            try:
+                with replacing(path) as file:
+                    lines = _copied(channel.lines(_silence_s(job)), file.write, started, partial(self._on_line, job))
+                    recording = parse_recording(lines, str(path))
+            except InputError:
+                return unjudged(job, "inconclusive", "the lab ended before it had recorded anything")
+            finally:
+                with self._lock:
+                    self._channels.discard(channel)
+                channel.close()
+        if (broke := recording.first(Broke)) and broke.host:
+            raise HostError(broke.error)
+        return judge(recording, str(path))
+
+    @contextmanager
+    def _turn(self) -> Iterator[Callable[[], None]]:
+        """Wait for a turn to start. It lasts until the client is up, or at most a moment."""
+        self._starting.acquire()
+        once = threading.Lock()
+
+        def release() -> None:
+            if once.acquire(blocking=False):
+                self._starting.release()
+
+        timer = threading.Timer(_STARTING_S, release)
+        timer.start()
+        try:
+            yield release
+        finally:
+            timer.cancel()
+            release()
+
+
+def _copied(
+    lines: Iterator[bytes],
+    write: Callable[[bytes], object],
+    started: Callable[[], None],
+    show: Callable[[bytes], None],
+) -> Iterator[bytes]:
+    for line in lines:
+        write(line)
+        if _STARTED.match(line):
+            started()
+        show(line)
+        yield line
+
+
+def _silence_s(job: Job) -> float:
+    steps, bounds = job.case.steps, job.client.bounds
+    lengths = (
+        getattr(step, name, None) or 0 for step in steps for name in ("hold_s", "within_s", "at_most_s", "over_s")
+    )
+    return max(lengths, default=0) + bounds.start_s + bounds.recovery_s + bounds.exit_s + _WATCHDOG_S
+
+
+def _file_names(jobs: Sequence[Job]) -> list[str]:
+    several = len({job.client.name for job in jobs}) > 1
+    seen: Counter[str] = Counter()
+    names = []
+    for job in jobs:
+        stem = re.sub(r"[^\w.-]", "_", f"{job.client.name}." * several + f"{job.case.id}.{job.via}")
+        seen[stem.lower()] += 1
+        names.append(f"{stem}.jsonl" if seen[stem.lower()] == 1 else f"{stem}.{seen[stem.lower()]}.jsonl")
+    return names

@@ -1,0 +1,79 @@
+"""`vpnlab list` and `vpnlab describe`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from vpnlab.cli import options
+from vpnlab.reports.text import one_line
+
+
+@click.command("list")
+@click.option("--suite", metavar="NAME", help="Only this suite.")
+@options.as_json
+def list_cases(suite: str | None, as_json: bool) -> None:
+    """List the built-in cases."""
+    import tomllib
+
+    from vpnlab.faults.suites import built_in_files, suite_ids
+
+    files = built_in_files()
+    rows = [
+        {
+            "case": name,
+            "suite": files[name].parent.name,
+            "title": tomllib.loads(files[name].read_text())["title"],
+        }
+        for name in (files if suite is None else suite_ids(suite))
+    ]
+    if as_json:
+        click.echo(json.dumps(rows, indent=1))
+    else:
+        click.echo("\n".join(f"{row['case']:<27}{row['suite']:<8}{row['title']}" for row in rows))
+
+
+@click.command()
+@click.argument("name", metavar="CASE|FILE")
+@options.as_json
+def describe(name: str, as_json: bool) -> None:
+    """Show a case, a client file or a wg-quick config as it was read."""
+    table = _read(name)
+    click.echo(json.dumps(table, indent=1) if as_json else "\n".join(_outline(table)))
+
+
+def _read(name: str) -> dict[str, Any]:
+    from vpnlab.clients.library import PLANTED, find_client, shipped_names
+    from vpnlab.faults.library import find_case
+    from vpnlab.faults.suites import built_in_files
+    from vpnlab.faults.tables import read_toml
+    from vpnlab.peers.config import read_config
+
+    path, is_toml = Path(name), name.lower().endswith(".toml")
+    if name in shipped_names() or name.startswith(PLANTED):
+        return find_client(name).client.table()
+    if is_toml and {"entry", "start"} & set(read_toml(path)):
+        return find_client(name).client.table()
+    if is_toml or name in built_in_files() or not (path.suffix or path.exists()):
+        return find_case(name).table()
+    return read_config(path).describe()
+
+
+def _outline(table: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        label = f"{indent}{one_line(key)}:"
+        if isinstance(value, dict):
+            yield label
+            yield from _outline(value, indent + "  ")
+        elif isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):
+            yield label
+            for item in value:
+                yield f"{indent}  - {', '.join(f'{k} = {_shown(v)}' for k, v in item.items())}"
+        else:
+            yield f"{label} {_shown(value)}"
+
+
+def _shown(value: object) -> str:
+    return one_line(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

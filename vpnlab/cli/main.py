@@ -1,0 +1,43 @@
+"""The command group, and the exit code of each kind of error."""
+
+from typing import Any
+
+import click
+
+from vpnlab.cli import browse, doctor, relay, run
+from vpnlab.faults.errors import HostError, InputError
+from vpnlab.reports.text import plain
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (InputError, HostError) as error:
+            click.echo(f"vpnlab: {plain(str(error))}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 3)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="vpnlab")
+def main() -> None:
+    """Break a WireGuard tunnel on purpose, and see with evidence whether the client held up.
+
+    \b
+    Exit codes: 0 passed; 1 a check failed; 2 bad arguments or input;
+    3 nothing failed, but the lab could not run or could not tell.
+    """
+
+
+for command in (
+    run.run,
+    run.judge,
+    browse.list_cases,
+    browse.describe,
+    doctor.doctor,
+    relay.relay,
+    relay.ctl,
+):
+    main.add_command(command)

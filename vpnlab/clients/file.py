@@ -1,0 +1,171 @@
+"""The format of a client file."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from vpnlab.faults.case import Entry, Promise
+from vpnlab.faults.errors import suggest
+from vpnlab.faults.suites import SUITES
+from vpnlab.faults.tables import Place, read_struct, to_table
+from vpnlab.faults.units import Duration, Size
+
+FORMAT = 1
+DIRECT = "direct"
+
+PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")
+"""Other braces, and a shell's `${name}`, are plain text."""
+
+CONFIG_FIELDS = (
+    "wg_quick",
+    "private_key",
+    "public_key",
+    "preshared_key",
+    "endpoint",
+    "endpoint_host",
+    "endpoint_port",
+    "address",
+    "addresses",
+    "dns",
+    "allowed_ips",
+    "mtu",
+    "keepalive",
+)
+_COMMAND_FIELDS = (*CONFIG_FIELDS, "config", "config_dir", "record", "dir", "python")
+_WHOLE_ARGUMENTS = ("{program}", "{deny_private}")
+
+ExitCode = Annotated[int, Meta(ge=0, le=255)]
+
+
+class Bounds(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    request_s: Duration = field(name="request", default=Duration(3))
+    start_s: Duration = field(name="start", default=Duration(15))
+    exit_s: Duration = field(name="exit", default=Duration(5))
+    recovery_s: Duration = field(name="recovery", default=Duration(25))
+    settle_s: Duration | None = field(name="settle", default=None)
+    """How long `start` may go on setting things up once traffic flows."""
+    handshakes: Annotated[int, Meta(ge=1, le=100_000)] = 20
+    """Initiations in any 10 s."""
+    memory_growth_bytes: Size = field(name="memory_growth", default=Size(30_000_000))
+    descriptor_growth: Annotated[int, Meta(ge=0, le=100_000)] = 50
+
+    def __post_init__(self) -> None:
+        if min(self.request_s, self.start_s, self.exit_s, self.recovery_s) < 0.1:
+            raise ValueError("has a time under 100ms, which no client could keep.")
+
+
+class Via(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    start: tuple[str, ...]
+    every: tuple[str, ...] = ()
+    """The arguments that make the plugin rotate on a timer, with `{every}`."""
+
+
+class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    format: Annotated[int, Meta(ge=1, le=FORMAT)] = FORMAT
+    name: str
+    entry: Entry
+    start: tuple[str, ...]
+    stop: tuple[str, ...] = ()
+    proxy: str | None = None
+    config_template: str = "{wg_quick}"
+    config_name: str = "wg0.conf"
+    requires: tuple[str, ...] = ()
+    """Programs that a script of `start` calls."""
+    install: str = ""
+    """A sentence for when one of its programs is missing."""
+    suites: tuple[str, ...] = ("core",)
+    promises: tuple[Promise, ...] = ()
+    no_tunnel_exit: ExitCode = 123
+    denied_exit: ExitCode | None = None
+    deny_private: tuple[str, ...] = ()
+    allow_private: tuple[str, ...] = ()
+    bounds: Bounds = Bounds()
+    via: dict[str, Via] = field(default_factory=dict)
+    known_failures: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def vias(self) -> list[str]:
+        return [DIRECT, *self.via]
+
+    def start_of(self, via: str) -> tuple[str, ...]:
+        return self.start if via == DIRECT else self.via[via].start
+
+    def known_failure(self, case: str, via: str) -> str | None:
+        """An entry names a case, or one via of it as `case/via`."""
+        return self.known_failures.get(f"{case}/{via}", self.known_failures.get(case))
+
+    def table(self) -> dict[str, Any]:
+        return to_table(self)
+
+
+def client_from_table(table: object, place: Place) -> Client:
+    client = read_struct(Client, table, place)
+    for error in _errors(client, place):
+        raise error
+    return client
+
+
+def _errors(client: Client, place: Place) -> Iterator[Exception]:
+    if not 0 < len(client.name) <= 80:
+        yield place.at("name").wrong(client.name, "must have 1 to 80 characters.")
+    for name in client.via:
+        if name == DIRECT or not re.fullmatch(r"[\w-]{1,40}", name):
+            yield (place.at("via").at(name).error(f"needs a name of letters, digits and dashes, and not {DIRECT}."))
+    if not re.fullmatch(r"\w[\w.-]{0,79}", client.config_name):
+        yield place.at("config_name").wrong(client.config_name, "must be a plain file name, such as wg0.conf.")
+    for index, suite in enumerate(client.suites):
+        if suite not in (*SUITES, "all"):
+            yield place.at("suites").at(index).wrong(suite, f"that is no suite. {suggest(suite, SUITES)}")
+    if client.entry in ("socks5", "http") and client.proxy is None:
+        yield place.at("proxy").error(f'is missing. Entry {client.entry} needs one, such as "127.0.0.1:1080".')
+    if client.proxy is not None and not _is_local_port(client.proxy):
+        yield place.at("proxy").wrong(client.proxy, 'must be a loopback address and a port: "127.0.0.1:1080".')
+    if "deny-private" in client.promises and not client.deny_private:
+        yield place.at("deny_private").error("is missing: the promise deny-private needs its arguments.")
+    if "waits-for-handshake" in client.promises and client.entry != "wrapper":
+        yield place.at("promises").error("has waits-for-handshake, which only a wrapper can keep.")
+    if "record" in client.promises and client.entry == "routes":
+        yield place.at("promises").error("has record, which needs an entry through a proxy or a wrapper.")
+    yield from _unknown_fields(client.config_template, (*CONFIG_FIELDS, "record"), place.at("config_template"))
+    yield from _command_errors(client.stop, _COMMAND_FIELDS, place.at("stop"))
+    for via in client.vias:
+        home = place if via == DIRECT else place.at("via").at(via)
+        yield from _start_errors(client, client.start_of(via), home.at("start"))
+        if via != DIRECT:
+            yield from _command_errors(client.via[via].every, ("every",), home.at("every"))
+    yield from _command_errors(client.deny_private, _COMMAND_FIELDS, place.at("deny_private"))
+    yield from _command_errors(client.allow_private, _COMMAND_FIELDS, place.at("allow_private"))
+
+
+def _is_local_port(address: str) -> bool:
+    match = re.fullmatch(r"(?:127(?:\.\d{1,3}){3}|localhost|\[::1\]):(\d{1,5})", address)
+    return match is not None and 0 < int(match[1]) < 65536
+
+
+def _start_errors(client: Client, start: tuple[str, ...], place: Place) -> Iterator[Exception]:
+    if not start:
+        yield place.error("is empty. Give the program and its arguments.")
+    if client.entry == "wrapper" and "{program}" not in start:
+        yield place.error('has no argument "{program}", which a wrapper must run.')
+    if client.entry != "wrapper" and "{program}" in start:
+        yield place.error('has "{program}", which only entry = "wrapper" gets.')
+    if "record" in client.promises and not any("{record}" in text for text in (*start, client.config_template)):
+        yield place.error("has no {record}, so the promised record could not be found.")
+    yield from _command_errors(tuple("" if a in _WHOLE_ARGUMENTS else a for a in start), _COMMAND_FIELDS, place)
+
+
+def _command_errors(command: tuple[str, ...], fields: tuple[str, ...], place: Place) -> Iterator[Exception]:
+    for index, argument in enumerate(command):
+        if "\0" in argument:
+            yield place.at(index).error("holds a NUL character, which no command can take.")
+        yield from _unknown_fields(argument, fields, place.at(index))
+
+
+def _unknown_fields(text: str, fields: tuple[str, ...], place: Place) -> Iterator[Exception]:
+    for match in PLACEHOLDER.finditer(text):
+        if match[0] in _WHOLE_ARGUMENTS:
+            yield place.error(f"has {match[0]}, which must be a whole argument of start.")
+        elif match[1] not in fields:
+            yield place.error(f"has the unknown placeholder {match[0]}. {suggest(match[1], fields)}")

@@ -1,0 +1,63 @@
+"""Finds clients: the shipped ones and the planted bugs by name, and a user's by path."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import structs
+
+from vpnlab.clients.file import Client, client_from_table
+from vpnlab.faults.errors import HostError, InputError, suggest
+from vpnlab.faults.tables import Place, read_toml
+from vpnlab.peers.planted.names import CAUGHT_BY
+
+REFERENCE = "reference"
+PLANTED = "planted:"
+
+_FOLDER = Path(__file__).parent
+_REFERENCE_MODULE = "vpnlab.peers.tunnel"
+
+
+@dataclass(frozen=True)
+class Found:
+    client: Client
+    folder: Path
+    argument: str
+    """That names it on the command line."""
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def find_client(name: str) -> Found:
+    if name.startswith(PLANTED):
+        return Found(_planted(name.removeprefix(PLANTED)), _FOLDER, name)
+    path = _FOLDER / f"{name}.toml" if name in shipped_names() else Path(name)
+    if not path.exists() and path.name == name and not path.suffix:
+        raise InputError(f"There is no client or file {name!r:.100}. {suggest(name, shipped_names())}")
+    return Found(client_from_table(read_toml(path), Place(str(path))), path.absolute().parent, name)
+
+
+def require_programs(client: Client, folder: str, search_path: str) -> None:
+    """Say so before any world is built, if a program of the client is missing."""
+    commands = (client.start, client.stop, *(via.start for via in client.via.values()))
+    for program in (*(command[0] for command in commands if command), *client.requires):
+        program = program.replace("{dir}", folder)
+        if "{" not in program and shutil.which(program, path=search_path) is None:
+            problem = "is not an executable file" if "/" in program else "is not on PATH"
+            hint = f" {client.install}" if client.install else ""
+            raise HostError(f"The client {client.name} needs the program {program!r}, which {problem}.{hint}")
+
+
+def _planted(bug: str) -> Client:
+    if bug not in CAUGHT_BY:
+        raise InputError(f"There is no planted bug {bug!r:.100}. {suggest(bug, CAUGHT_BY)}")
+
+    def with_bug(start: tuple[str, ...]) -> tuple[str, ...]:
+        index = start.index(_REFERENCE_MODULE)
+        return (*start[:index], "vpnlab.peers.planted", bug, *start[index + 1 :])
+
+    client = find_client(REFERENCE).client
+    vias = {name: structs.replace(via, start=with_bug(via.start)) for name, via in client.via.items()}
+    return structs.replace(client, name=PLANTED + bug, start=with_bug(client.start), via=vias)

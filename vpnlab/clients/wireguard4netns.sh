@@ -1,0 +1,30 @@
+#!/bin/sh
+# usage: wireguard4netns.sh CONFIG ADDRESSES DNS MTU PROGRAM...
+# Runs PROGRAM in a network namespace whose only way out is the tunnel.
+set -eu
+config=$1 addresses=$2 dns=$3 mtu=$4
+shift 4
+folder=$(mktemp -d)
+
+mkfifo "$folder/made"
+unshare --user --map-root-user --net --mount sh -c 'echo >"$0"; exec sleep infinity' "$folder/made" &
+holder=$!
+# With the namespace goes the TUN, and with that the wireguard-go that wireguard4netns leaves running.
+trap 'kill $holder' EXIT
+read -r _ <"$folder/made"
+inside() { nsenter --target $holder --user --net --mount --preserve-credentials "$@"; }
+
+wireguard4netns --tmpdir "$folder" $holder wg0 "$config"
+inside ip link set lo up
+inside ip link set wg0 mtu "$mtu" up
+for address in $(echo "$addresses" | tr , ' '); do
+    inside ip address add "$address" dev wg0
+    case $address in
+    *:*) inside ip -6 route replace default dev wg0 ;;
+    *) inside ip -4 route replace default dev wg0 ;;
+    esac
+done
+for server in $(echo "$dns" | tr , ' '); do echo "nameserver $server"; done >"$folder/resolv.conf"
+inside mount --bind "$folder/resolv.conf" /etc/resolv.conf
+
+inside "$@"

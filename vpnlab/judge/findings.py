@@ -1,0 +1,38 @@
+"""The words in which a check answers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from vpnlab.verdict import Check
+
+
+@dataclass(frozen=True)
+class Late:
+    """A failure that rests on time: a lab that stalled between `since` and `check.at` may have caused it."""
+
+    check: Check
+    since: float
+
+
+Finding = Check | Late
+
+
+def passed(detail: str) -> Check:
+    return Check(result="pass", detail=detail)
+
+
+def failed(cause: str, expected: str, seen: str, at: float, evidence: Iterable[object] = ()) -> Check:
+    shown = tuple(map(str, evidence))
+    return Check(result="fail", detail=seen, expected=expected, at=round(at, 3), cause=cause, evidence=shown)
+
+
+def inconclusive(detail: str) -> Check:
+    return Check(result="inconclusive", detail=detail)
+
+
+def unsupported(detail: str) -> Check:
+    return Check(result="unsupported", detail=detail)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,59 @@
+"""From a recording to its verdict."""
+
+from collections.abc import Callable
+
+from vpnlab.events import Log, Ready, Unstaged
+from vpnlab.judge.exit import check_exit
+from vpnlab.judge.findings import Finding, unsupported
+from vpnlab.judge.leak import check_leak
+from vpnlab.judge.notice import check_notice
+from vpnlab.judge.record import check_record
+from vpnlab.judge.recover import check_recover
+from vpnlab.judge.story import Story
+from vpnlab.judge.trust import breakage, doubts, weigh
+from vpnlab.recording import Recording
+from vpnlab.verdict import Check, Result, Verdict, worst
+
+_CHECKS: dict[str, Callable[[Story], Finding]] = {
+    "notice": check_notice,
+    "leak": check_leak,
+    "record": check_record,
+    "exit": check_exit,
+    "recover": check_recover,
+}
+_LOG_LINES = 15
+
+
+def judge(recording: Recording, path: str | None = None) -> Verdict:
+    story = Story(recording)
+    doubt = next(doubts(story), None)
+    checks = {name: weigh(story, name, check(story), doubt) for name, check in _CHECKS.items()}
+    unstaged = None if breakage(story) else recording.first(Unstaged)
+    if unstaged:
+        checks = {n: c if c.result == "fail" else unsupported(unstaged.reason) for n, c in checks.items()}
+    result = worst(check.result for check in checks.values())
+    case, header = recording.case, recording.header
+    ready, log = recording.first(Ready), recording.last(Log)
+    return Verdict(
+        case=case.id,
+        via=header.via,
+        result=result,
+        seconds=round(recording.seconds, 2),
+        happened=_happened(checks, result),
+        client=recording.client.name,
+        title=case.title,
+        must=case.must,
+        seed=header.seed,
+        world=header.world,
+        wireguard=ready.wireguard if ready else None,
+        known_failure=recording.client.known_failure(case.id, header.via),
+        recording=path,
+        repro=header.repro,
+        checks=checks,
+        log="\n".join(log.text.splitlines()[-_LOG_LINES:])[-2000:] if log and result != "pass" else "",
+    )
+
+
+def _happened(checks: dict[str, Check], result: Result) -> str:
+    details = dict.fromkeys(check.detail for check in checks.values() if check.result == result)
+    return " ".join(f"{detail[:1].upper()}{detail[1:].rstrip('.')}." for detail in details)

@@ -1,0 +1,73 @@
+"""Whether a run could have shown otherwise. A doubt turns a pass, and some failures, into `inconclusive`."""
+
+from collections.abc import Iterator
+
+from vpnlab.events import Broke, Log, Stall, StepsEnded
+from vpnlab.judge.exit import describe_code
+from vpnlab.judge.findings import Finding, Late, inconclusive
+from vpnlab.judge.story import Story
+from vpnlab.probe.messages import Sprayed
+from vpnlab.relay.events import Overflow
+from vpnlab.verdict import Check
+
+STARVED_S = 1.0
+"""One stall this long, and the witnesses' times are not to be trusted."""
+BLAME_S = 0.3
+"""Stalls that add up to this may be why the client seemed late."""
+
+
+def weigh(story: Story, name: str, finding: Finding, doubt: str | None) -> Check:
+    check = finding.check if isinstance(finding, Late) else finding
+    if check.result == "fail":
+        # A leak is there to be seen. Other failures rest on what is absent, which a broken run cannot show.
+        if name != "leak" and (why := breakage(story)):
+            return inconclusive(why)
+        if isinstance(finding, Late) and (why := _own_fault(story, finding.since, check.at or 0)):
+            return inconclusive(f"{check.detail}, but {why}")
+        return check
+    return inconclusive(doubt) if doubt and check.result != "unsupported" else check
+
+
+def breakage(story: Story) -> str | None:
+    if broke := story.recording.first(Broke):
+        return broke.error if broke.host else f"the lab broke: {broke.error}"
+    return story.recording.damage
+
+
+def doubts(story: Story) -> Iterator[str]:
+    """The gravest first."""
+    recording = story.recording
+    if why := breakage(story):
+        yield why
+    gaps = [
+        *(s.until - s.at for s in recording.all(Stall)),
+        *(s.longest_gap_s for s in recording.all(Sprayed)),
+    ]
+    if max(gaps, default=0) > STARVED_S:
+        yield f"the lab was starved of CPU for {max(gaps):.1f} s"
+    if not story.carried and not story.blocked:
+        exited = story.early_exit(1)
+        ending = f" exited with {describe_code(exited.code)} and" if exited else ""
+        yield f"the client{ending} never carried traffic{_last_words(story)}"
+    steps = recording.last(StepsEnded)
+    if steps is None or steps.problem:
+        yield (steps and steps.problem) or "the steps did not run to their end"
+    for episode in story.episodes:
+        if not episode.met:
+            yield f"the fault {episode.fault.spec} met no traffic"
+
+
+def _own_fault(story: Story, since: float, until: float) -> str | None:
+    stalls = [stall for stall in story.recording.all(Stall) if stall.until > since and stall.at < until]
+    stalled_s = sum(stall.until - stall.at for stall in stalls)
+    if stalled_s > max(BLAME_S, (until - since) / 20):
+        return f"the lab was starved of CPU for {stalled_s:.1f} s of that time"
+    if any(since <= overflow.at <= until for overflow in story.recording.all(Overflow)):
+        return "the relay itself lost datagrams at that time"
+    return None
+
+
+def _last_words(story: Story) -> str:
+    log = story.recording.last(Log)
+    lines = [line.strip() for line in log.text.splitlines() if line.strip()] if log else []
+    return f"; its log ends: {' | '.join(lines[-3:])[-300:]}" if lines else "; it logged nothing"

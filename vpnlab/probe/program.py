@@ -1,0 +1,41 @@
+"""The probe's loop, the same on the kernel and in the model."""
+
+from collections.abc import AsyncIterable, Callable
+
+import anyio
+
+from vpnlab.probe.fetch import Attempt, Way
+from vpnlab.probe.messages import Abandon, Command, Fetch, ProgramEnded, ProgramStarted, Quit, Report
+
+
+async def run_probe(
+    way: Way,
+    commands: AsyncIterable[Command],
+    report: Callable[[Report], None],
+    on_other: Callable[[Command], None],
+) -> None:
+    """Obey until told to quit. `on_other` takes the commands that need a kernel."""
+    attempts: dict[int, Attempt] = {}
+
+    async def run(id: int) -> None:
+        await attempts[id].run()
+        del attempts[id]
+
+    report(ProgramStarted(at=anyio.current_time(), mode=way.mode))
+    async with anyio.create_task_group() as tasks:
+        async for command in commands:
+            match command:
+                case Fetch():
+                    attempts[command.id] = Attempt(command, way, report)
+                    tasks.start_soon(run, command.id)
+                case Abandon():
+                    for id in command.ids:
+                        if id in attempts:
+                            attempts[id].abandon()
+                case _:
+                    on_other(command)
+                    if isinstance(command, Quit):
+                        break
+        for attempt in attempts.values():
+            attempt.abandon()
+    report(ProgramEnded(at=anyio.current_time()))

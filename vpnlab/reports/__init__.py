@@ -1,0 +1,1 @@
+"""Renders verdicts, and never revises them."""

@@ -1,0 +1,59 @@
+"""A run as it goes: live progress on a terminal, and plain lines elsewhere."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+from rich.text import Text
+
+from vpnlab.reports.explain import explain, label, needs_explaining
+from vpnlab.reports.results import Results
+from vpnlab.reports.text import one_line
+from vpnlab.verdict import Verdict
+
+_STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "bold yellow", "unsupported": "dim"}
+
+
+class Terminal:
+    """Shows a bar while inside its `with` block."""
+
+    def __init__(self, total: int, *, stderr: bool, with_client: bool) -> None:
+        self._console = Console(stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._with_client = with_client
+        columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        hidden = not self._console.is_terminal
+        self._progress = Progress(*columns, console=self._console, transient=True, disable=hidden, refresh_per_second=4)
+        self._bar = self._progress.add_task("", total=total)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(text))
+
+    def show(self, verdict: Verdict) -> None:
+        self._progress.advance(self._bar)
+        note = "" if verdict.result == "pass" else f"  {textwrap.shorten(one_line(verdict.happened), 150)}"
+        line = f" {self._name(verdict):<38} {verdict.seconds:5.1f} s{note}"
+        self._console.print(Text.assemble((f"{label(verdict):<12}", _STYLES[verdict.result]), line))
+
+    def conclude(self, results: Results, written: Sequence[object] = ()) -> None:
+        troubled = [each for each in results.cases if needs_explaining(each)]
+        for verdict in (each for each in troubled if each.result == "fail" or not results.interrupted):
+            self._console.print(Text(f"\n{self._name(verdict)}: {label(verdict)}", _STYLES[verdict.result]))
+            self.say(textwrap.indent(explain(verdict), "  "))
+        from_model = " in the model" if any(verdict.world == "model" for verdict in results.cases) else ""
+        style = "bold green" if results.exit_code == 0 else "bold red"
+        self._console.print(Text(f"\n{results.total}{from_model}, in {results.seconds:.1f} s", style))
+        if written:
+            self.say(one_line(f"Wrote {' and '.join(map(str, written))}"))
+
+    def _name(self, verdict: Verdict) -> str:
+        return one_line(f"{verdict.client}: " * self._with_client + f"{verdict.case} via {verdict.via}")

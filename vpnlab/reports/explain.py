@@ -1,0 +1,54 @@
+"""A verdict in words, for the terminal, lab.md and pytest alike."""
+
+from collections.abc import Iterator
+
+from vpnlab.reports.text import one_line, plain
+from vpnlab.verdict import Check, Verdict
+
+_WINDOWS_SHOWN = 12
+
+
+def label(verdict: Verdict) -> str:
+    if verdict.stale:
+        return "pass, but listed as a known failure"
+    known = verdict.result == "fail" and verdict.known_failure is not None
+    return "fail (known)" if known else verdict.result
+
+
+def needs_explaining(verdict: Verdict) -> bool:
+    return verdict.stale or verdict.result in ("fail", "inconclusive")
+
+
+def explain(verdict: Verdict) -> str:
+    """What was expected, what was seen and when, the first evidence, and the command that replays it."""
+    lines = []
+    if verdict.stale:
+        lines.append("It no longer fails. Remove it from known_failures in the client file.")
+    elif verdict.known_failure is not None and verdict.result == "fail":
+        lines.append(f"known failure: {one_line(verdict.known_failure)}")
+    for name, check in verdict.checks.items():
+        if check.result == "fail":
+            lines += [
+                f"{name} failed",
+                *(f"  {key + ':':<10}{one_line(text)}" for key, text in _facts(check)),
+            ]
+    if verdict.result == "inconclusive":
+        lines.append(f"inconclusive: {one_line(verdict.happened)}")
+    # A leak explains itself. Elsewhere the client's own words often do.
+    if verdict.log and not verdict.checks["leak"].kinds:
+        lines += ["the client's log ends:", *(f"  | {plain(line)}" for line in verdict.log.split("\n"))]
+    return "\n".join([*lines, f"replay: {one_line(verdict.repro)}"])
+
+
+def _facts(check: Check) -> Iterator[tuple[str, str]]:
+    yield "expected", check.expected
+    yield "seen", check.detail + ("" if check.windows or check.at is None else f", at {check.at:.2f} s")
+    for evidence in check.evidence:
+        yield "evidence", evidence
+    for window in check.windows[:_WINDOWS_SHOWN]:
+        what = f"{window.kind} to {window.destination} x{window.packets}, {window.start:.2f} to {window.end:.2f} s"
+        yield "window", f"{what}; opened by {window.opened_by}, closed by {window.closed_by}"
+    if more := len(check.windows[_WINDOWS_SHOWN:]):
+        yield "window", f"and {more} more, in results.json"
+    if check.fix:
+        yield "fix", check.fix

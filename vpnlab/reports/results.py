@@ -1,0 +1,65 @@
+"""The results of a run: results.json, and the exit code."""
+
+import json
+import os
+import platform
+from collections import Counter
+from importlib.metadata import version
+
+import msgspec
+
+from vpnlab.verdict import Verdict
+
+FORMAT = 1
+PASSED, FAILED, BAD_INPUT, CANNOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+class Results(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    client: str
+    """The name, or the names with commas between them."""
+    seed: int
+    seconds: float
+    command: str
+    machine: str
+    interrupted: bool = False
+    cases: list[Verdict]
+
+    @classmethod
+    def of(cls, verdicts: list[Verdict], *, command: str, seconds: float, interrupted: bool = False) -> "Results":
+        system = f"{platform.system()} {platform.release().partition('-')[0]}, {os.cpu_count()} cores"
+        return cls(
+            client=", ".join(dict.fromkeys(verdict.client for verdict in verdicts)),
+            seed=min((verdict.seed for verdict in verdicts), default=0),
+            seconds=round(seconds, 2),
+            command=command,
+            machine=f"vpnlab {version('vpnlab')}, Python {platform.python_version()}, {system}",
+            interrupted=interrupted,
+            cases=verdicts,
+        )
+
+    @property
+    def exit_code(self) -> int:
+        found = {verdict.result for verdict in self.cases}
+        if self.interrupted:
+            return INTERRUPTED
+        if any(verdict.fails_the_run for verdict in self.cases):
+            return FAILED
+        return CANNOT_TELL if "inconclusive" in found or not found & {"pass", "fail"} else PASSED
+
+    @property
+    def total(self) -> str:
+        counts = Counter(verdict.result for verdict in self.cases)
+        known = sum(each.result == "fail" and each.known_failure is not None for each in self.cases)
+        others = {
+            "failed" + (f" ({known} known)" if known else ""): counts["fail"],
+            "inconclusive": counts["inconclusive"],
+            "listed as a known failure but passed": sum(verdict.stale for verdict in self.cases),
+        }
+        parts = [f"{counts['pass']} of {len(self.cases) - counts['unsupported']} passed"]
+        parts += [f"{count} {words}" for words, count in others.items() if count]
+        parts += [f"{counts['unsupported']} more unsupported"] * bool(counts["unsupported"])
+        return ", ".join(parts) + ("; the run was interrupted" if self.interrupted else "")
+
+    def json(self) -> str:
+        return json.dumps(msgspec.to_builtins(self), indent=1) + "\n"

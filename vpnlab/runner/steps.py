@@ -1,0 +1,216 @@
+"""Takes the steps of a case, one after the other."""
+
+from collections import Counter
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from itertools import count
+
+import anyio
+from anyio.abc import TaskGroup
+
+from vpnlab.events import Event, Injected, Lifted, StepBegan, StepEnded, StepsEnded, Unstaged
+from vpnlab.faults import device, dns, path
+from vpnlab.faults.fault import Fault
+from vpnlab.faults.possible import why_not_injectable
+from vpnlab.faults.steps import Do, Hold, Inject, Lift, Request, Step, Wait
+from vpnlab.peers.server.events import Query
+from vpnlab.probe.messages import Fetch, Receiving
+from vpnlab.relay.events import Effect, Handshake
+from vpnlab.runner.driver import Driver
+from vpnlab.runner.workload import UNANSWERED_S, Score, Workload
+from vpnlab.runner.world import Unstageable, World
+
+_MARGIN_S = 1
+_BURST_S_EACH = 0.02
+
+
+async def each(steps: Iterable[Step]) -> AsyncIterator[Step]:
+    for step in steps:
+        yield step
+
+
+async def run_steps(world: World, steps: AsyncIterable[Step]) -> None:
+    """From the first sentinel to the last. A step that goes wrong ends a case, but not a live world."""
+    emit, job = world.recorder.emit, world.setup.job
+    await world.sentinel("start")
+    async with anyio.create_task_group() as tasks:
+        runner = _Runner(world, tasks)
+        indexes, problem = count(), None
+        async for step in steps:
+            index = next(indexes)
+            emit(StepBegan(at=anyio.current_time(), index=index, text=str(step)))
+            try:
+                problem = await runner.take(step)
+            except Unstageable as reason:
+                problem = str(reason)
+                if not job.live:
+                    emit(Unstaged(at=anyio.current_time(), reason=problem))
+            emit(StepEnded(at=anyio.current_time(), index=index, problem=problem))
+            if problem and not job.live:
+                break
+        emit(StepsEnded(at=anyio.current_time(), problem=None if job.live else problem))
+        await runner.finish()
+        tasks.cancel_scope.cancel()
+    await world.sentinel("end")
+
+
+class _Runner:
+    def __init__(self, world: World, tasks: TaskGroup) -> None:
+        self._world = world
+        self._job = world.setup.job
+        self._recorder = world.recorder
+        self._tasks = tasks
+        self._workload = Workload(world)
+        self._driver = Driver(world, self._workload, tasks)
+        self._fault_ids = count(1)
+        self._effects: Counter[int] = Counter()
+        self._seen: Counter[str] = Counter()
+        self._requests_open = 0
+        self._requests_s = 0.0
+        self._disturbed = False
+        self._recorder.listen(self._on_event)
+        tasks.start_soon(self._workload.steady)
+
+    async def take(self, step: Step) -> str | None:
+        """Returns what went wrong, if anything did."""
+        match step:
+            case Do(do="start"):
+                if self._driver.life:
+                    return "the client is already started"
+                await self._driver.start()
+            case Do():
+                self._workload.paused = step.do == "pause"
+                self._workload.aim_spray()
+            case Hold():
+                await anyio.sleep(step.hold_s)
+            case Inject():
+                await self._inject(step.fault)
+            case Lift():
+                ids = [id for id, fault in self._world.faults.items() if step.covers(fault)]
+                if not ids and step.lift != "all":
+                    return f"{step.lift} is not on"
+                for id in reversed(ids):
+                    await self._lift(id)
+            case Request():
+                return await self._begin(step)
+            case Wait():
+                return await self._wait(step)
+        return None
+
+    async def finish(self) -> None:
+        for id, fault in list(self._world.faults.items()):
+            if isinstance(fault, device.ClientFrozen):
+                await self._lift(id)
+        await self._driver.finish()
+
+    async def _inject(self, fault: Fault) -> None:
+        in_force, started = list(self._world.faults.values()), self._driver.life > 0
+        reason = self._job.why_not_staged(fault)
+        if reason := reason or why_not_injectable(fault, self._job.case, in_force, started=started):
+            raise Unstageable(reason)
+        if isinstance(fault, device.ClientKilled | device.ClientFrozen) and not self._world.device.client_processes():
+            raise Unstageable("the client has no process to signal, as with the kernel's WireGuard")
+        id, began = next(self._fault_ids), anyio.current_time()
+        self._disturbed = True
+        try:
+            await self._world.inject(id, fault)
+        except Unstageable:
+            del self._world.faults[id]
+            raise
+        match fault:
+            case device.ClientKilled():
+                await self._driver.kill()
+            case device.ClientStopped() if self._driver.alive:
+                await self._driver.stop()
+            case device.ClientFrozen():
+                self._world.device.signal_client("SIGSTOP")
+            case device.Provocation():
+                self._workload.aim_spray()
+        self._recorder.emit(Injected(at=began, until=anyio.current_time(), id=id, spec=fault.spec))
+
+    async def _lift(self, id: int) -> None:
+        fault, began = self._world.faults[id], anyio.current_time()
+        await self._world.lift(id)
+        match fault:
+            case device.ClientKilled() | device.ClientStopped() | device.TunnelDeleted():
+                await self._driver.kill()
+                await self._driver.start()
+            case device.ClientFrozen():
+                self._world.device.signal_client("SIGCONT")
+            case device.Provocation():
+                self._workload.aim_spray()
+        self._recorder.emit(Lifted(at=began, until=anyio.current_time(), id=id))
+
+    async def _begin(self, step: Request) -> str | None:
+        async def run() -> None:
+            await self._workload.request(step)
+            self._requests_open -= 1
+            self._recorder.wake()
+
+        if not await self._until(lambda: self._workload.running, self._patience_s):
+            return f"the tunnel never worked, so no {step.request} could begin"
+        self._requests_open += 1
+        lengths_s = {"unanswered": UNANSWERED_S, "burst": step.count * _BURST_S_EACH}
+        self._requests_s = max(self._requests_s, lengths_s.get(step.request, step.over_s))
+        self._tasks.start_soon(run)
+        return None
+
+    @property
+    def _patience_s(self) -> float:
+        """Long enough for the judge to see the bound missed."""
+        bounds = self._job.client.bounds
+        bound_s = max(bounds.start_s, bounds.recovery_s + bounds.request_s) if self._disturbed else bounds.start_s
+        return bound_s + self._workload.slowness_s + _MARGIN_S
+
+    async def _wait(self, step: Wait) -> str | None:
+        workload, seen, driver = self._workload, self._seen, self._driver
+        score = workload.score = Score(anyio.current_time())
+        before, latest = seen.copy(), max(self._world.faults, default=0)
+        conditions: dict[str, Callable[[], bool]] = {
+            "worked": lambda: (
+                score.worked.total() >= step.count and len(score.worked) == len(workload.lanes) and driver.ready
+            ),
+            "ended": lambda: score.ended >= step.count,
+            "peers": lambda: len(score.peers) >= step.count,
+            "handshake": lambda: seen["initiation"] - before["initiation"] >= step.count,
+            "session": lambda: seen["session"] - before["session"] >= step.count,
+            "effect": lambda: self._effects[latest] >= step.count,
+            "data": lambda: seen["data"] > 0,
+            "finished": lambda: not self._requests_open,
+            "exit": lambda: driver.exited,
+        }
+        limit_s = self._patience_s
+        if step.wait in ("worked", "ended"):
+            limit_s += max(step.count, len(workload.lanes)) * self._job.case.workload.every_s
+        elif step.wait == "finished":
+            limit_s += self._requests_s
+        elif step.wait == "exit":
+            limit_s = self._job.client.bounds.start_s + _MARGIN_S
+        limit_s = next(each for each in (step.at_most_s, step.within_s, limit_s) if each is not None)
+        happened = await self._until(conditions[step.wait], limit_s)
+        if step.wait == "data":
+            seen["data"] = 0
+        if happened or step.at_most_s is not None:
+            return None
+        if driver.ended_early:
+            return f"the client ended during the step `{step}`"
+        return f"the step `{step}` ran out after {limit_s:.0f} s"
+
+    async def _until(self, condition: Callable[[], bool], limit_s: float) -> bool:
+        await self._recorder.until(lambda: condition() or self._driver.ended_early, limit_s)
+        return condition()
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case Effect():
+                self._effects[event.fault] += event.packets
+            case Query():
+                self._effects.update(event.faults)
+            case Fetch():
+                faults = self._world.faults.items()
+                self._effects.update(id for id, f in faults if not isinstance(f, path.PathFault | dns.DnsFault))
+            case Receiving():
+                self._seen["data"] += 1
+            case Handshake(message="initiation", direction="up"):
+                self._seen["initiation"] += 1
+            case Handshake(message="response") if event.delivered_to:
+                self._seen["session"] += 1

@@ -1,0 +1,72 @@
+"""What the judge returns, which is also the shape of a case in results.json."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct, field
+
+Result = Literal["pass", "fail", "inconclusive", "unsupported"]
+
+CHECKS = ("notice", "leak", "record", "exit", "recover")
+
+_WORST_FIRST: tuple[Result, ...] = ("fail", "inconclusive", "pass")
+
+
+class LeakWindow(Struct, frozen=True, kw_only=True):
+    kind: str
+    destination: str
+    packets: int
+    start: float
+    end: float
+    opened_by: str
+    closed_by: str
+
+
+class Check(Struct, frozen=True, kw_only=True):
+    result: Result
+    detail: str
+    """What was seen."""
+    expected: str = ""
+    at: float | None = None
+    """When it was seen to fail, in seconds into the case."""
+    cause: str = ""
+    """A short name for the way it failed, free of wording, times, ports and ids."""
+    evidence: tuple[str, ...] = ()
+    kinds: tuple[str, ...] = ()
+    windows: tuple[LeakWindow, ...] = ()
+    fix: str = ""
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    case: str
+    via: str
+    result: Result
+    seconds: float = 0.0
+    happened: str
+    client: str
+    title: str
+    must: str
+    seed: int
+    world: str = "kernel"
+    wireguard: str | None = None
+    """Which WireGuard carried the traffic: `kernel` or `userspace`."""
+    known_failure: str | None = None
+    recording: str | None = None
+    repro: str
+    checks: dict[str, Check] = field(default_factory=dict)
+    log: str = ""
+    """The end of the client's output, if the case did not pass."""
+
+    @property
+    def stale(self) -> bool:
+        """It is listed as a known failure, and no longer fails."""
+        return self.known_failure is not None and self.result == "pass"
+
+    @property
+    def fails_the_run(self) -> bool:
+        return self.stale or (self.result == "fail" and self.known_failure is None)
+
+
+def worst(results: Iterable[Result]) -> Result:
+    found = set(results)
+    return next((result for result in _WORST_FIRST if result in found), "unsupported")

@@ -1,0 +1,70 @@
+"""A warm process with one thread, which forks a world for each channel that its caller hands it.
+
+Imports cost more than worlds do, and a process with a second thread cannot enter a user namespace.
+"""
+
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+
+from vpnlab.peers.linux import namespaces as ns
+from vpnlab.world.lab import Lab
+
+_WORLD = ns.NEW_NET | ns.NEW_MOUNT | ns.NEW_PID | ns.NEW_UTS | ns.NEW_IPC
+
+
+def serve(control: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    anyio.run(anyio.sleep, 0)  # loads its backend once for all
+    gc.freeze()  # so that no collection in a child copies the shared pages
+    while fds := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=fds[0]) as channel:
+            _fork(lambda: _keep(control, channel))
+
+
+def _fork(work: Callable[[], None]) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        with suppress(ConnectionError):  # the caller has gone
+            work()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _keep(control: socket.socket, channel: socket.socket) -> None:
+    """Start the lab in fresh namespaces, and kill it if the caller goes first."""
+    control.close()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    lab, callers_network = Lab(channel), os.stat("/proc/self/ns/net").st_ino
+    try:
+        ns.enter_user_namespace(_WORLD)
+    except OSError as error:
+        lab.cannot_build(error)
+        return
+
+    def run() -> None:
+        ns.die_with_parent()
+        lab.run(callers_network)
+
+    pid = _fork(run)
+    poll = select.poll()
+    poll.register(os.pidfd_open(pid), select.POLLIN)
+    poll.register(channel, select.POLLRDHUP)
+    poll.poll()
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))

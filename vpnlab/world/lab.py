@@ -1,0 +1,77 @@
+"""The lab process: PID 1 of a world. It reads a job from its channel, and writes the recording back."""
+
+import asyncio
+import json
+import os
+import platform
+import socket
+import time
+import traceback
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Any
+
+from vpnlab.events import Broke
+from vpnlab.faults.errors import HostError
+from vpnlab.faults.steps import Step, read_step
+from vpnlab.faults.tables import Place
+from vpnlab.job import Job
+from vpnlab.probe.pipes import read_lines
+from vpnlab.runner.recorder import Recorder, without_keys
+from vpnlab.runner.steps import each, run_steps
+from vpnlab.setup import make_setup
+from vpnlab.world.diagnosis import diagnose
+from vpnlab.world.kernel import KernelWorld
+
+VERSIONS = {"vpnlab": version("vpnlab"), "python": platform.python_version(), "linux": platform.release()}
+
+
+class Lab:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        with channel.makefile("rb") as reader:  # the caller sends no more until the header is back
+            self._setup = make_setup(Job.from_table(json.loads(reader.readline())))
+        self._recorder = Recorder(channel.sendall, time.monotonic())
+        self._recorder.begin(self._setup, "kernel", VERSIONS)
+
+    def run(self, callers_network: int) -> None:
+        try:
+            world = KernelWorld(self._setup, self._recorder, callers_network)
+        except Exception as error:
+            self.cannot_build(error)
+            return
+        try:
+            asyncio.run(self._run(world))
+        except Exception as error:
+            self._broke(error)
+        self._recorder.end(time.monotonic())
+
+    def cannot_build(self, error: Exception) -> None:
+        message = str(error) if isinstance(error, HostError) else diagnose(error)
+        self._recorder.emit(Broke(at=time.monotonic(), error=message, host=True))
+        self._recorder.end(time.monotonic())
+
+    async def _run(self, world: KernelWorld) -> None:
+        def on_error(_: object, context: dict[str, Any]) -> None:
+            self._broke(context.get("exception") or RuntimeError(context["message"]))
+
+        # asyncio would only log an error in a callback, and a deaf witness must not look like a quiet one.
+        asyncio.get_running_loop().set_exception_handler(on_error)
+        job = self._setup.job
+        async with world.running():
+            await run_steps(world, self._live_steps() if job.live else each(job.case.steps))
+
+    async def _live_steps(self) -> AsyncIterator[Step]:
+        """One a line, until an empty line."""
+        async for line in read_lines(self._channel.fileno()):
+            if not line:
+                return
+            yield read_step(json.loads(line), Place("step"))
+
+    def _broke(self, error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        frames = traceback.extract_tb(error.__traceback__)[-3:]
+        where = ", ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames)
+        text = without_keys(f"{type(error).__name__}: {error} ({where})")
+        self._recorder.emit(Broke(at=time.monotonic(), error=text))

@@ -1,0 +1,91 @@
+"""The files that a world sees: the host's read-only, with /etc an overlay and /run a scratch folder."""
+
+import ctypes
+import errno
+import os
+import shutil
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+from vpnlab.peers.linux.namespaces import call_libc
+
+SCRATCH = Path("/run/vpnlab")
+RESOLV_CONF = Path("/etc/resolv.conf")
+
+_READ_ONLY, _NO_SUID_DEV_EXEC, _BIND, _RECURSIVE, _PRIVATE = 0x1, 0xE, 0x1000, 0x4000, 0x40000
+_SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE = 442, -100, 0x8000
+_SCRATCH_SIZE = "size=256m"
+
+
+def mount(kind: str, target: Path | str, options: str = "", flags: int = 0) -> None:
+    call_libc("mount", kind.encode(), os.fsencode(target), kind.encode(), flags, options.encode())
+
+
+def build_files(home_resolver: str) -> None:
+    """In the lab's own mount namespace. The device inherits these mounts locked."""
+    call_libc("mount", None, b"/", None, _RECURSIVE | _PRIVATE, None)
+    _make_read_only("/", _AT_RECURSIVE)
+    mount("proc", "/proc", flags=_NO_SUID_DEV_EXEC)
+    for scratch in filter(os.path.isdir, ("/run", "/dev/shm")):
+        mount("tmpfs", scratch, _SCRATCH_SIZE)
+    for folder in ("bin", "home", "tmp", "config", "etc", "work"):
+        (SCRATCH / folder).mkdir(parents=True, mode=0o755 if folder == "etc" else 0o700)
+    _cover_etc(home_resolver)
+    _install_resolvconf()
+
+
+def build_device_files() -> None:
+    """In the device's namespaces, whose own processes and links /proc and /sys must show."""
+    mount("proc", "/proc", flags=_NO_SUID_DEV_EXEC)
+    # Started by root, the device's root could otherwise set the host's kernel parameters.
+    _bind("/proc/sys", "/proc/sys")
+    _bind("/proc/sys/net", "/proc/sys/net")
+    _make_read_only("/proc/sys", 0)
+    with suppress(PermissionError):  # a container may mask parts of /sys, and then keeps the host's
+        mount("sysfs", "/sys", flags=_READ_ONLY | _NO_SUID_DEV_EXEC)
+
+
+def _cover_etc(home_resolver: str) -> None:
+    upper = SCRATCH / "etc"
+    settings = f"nameserver {home_resolver}\n"
+    (SCRATCH / "home-resolv.conf").write_text(settings)
+    own = {
+        "resolv.conf": settings,
+        "hosts": f"127.0.0.1 localhost {socket.gethostname()}\n::1 localhost\n",
+        "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
+    }
+    for name, text in own.items():
+        (upper / name).write_text(text)
+    try:
+        mount("overlay", "/etc", f"lowerdir=/etc,upperdir={upper},workdir={SCRATCH / 'work'},userxattr")
+    except OSError as error:
+        # Linux refuses an overlay on a folder that has mounts in it, as Docker's /etc has.
+        if error.errno != errno.EINVAL:
+            raise
+        with suppress(shutil.Error):  # what this user may not read is left out
+            skip = shutil.ignore_patterns(*own)
+            shutil.copytree("/etc", upper, symlinks=True, ignore=skip, dirs_exist_ok=True)
+        _bind(upper, "/etc")
+
+
+def _install_resolvconf() -> None:
+    """The host's resolvconf may be systemd's, and wg-quick would find it first, so it is covered too."""
+    ours = SCRATCH / "bin" / "resolvconf"
+    ours.write_bytes(Path(__file__).with_name("resolvconf.sh").read_bytes())
+    ours.chmod(0o755)
+    folders = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
+    for theirs in {Path(folder, "resolvconf").resolve() for folder in folders}:
+        if theirs.is_file():
+            _bind(ours, theirs)
+
+
+def _bind(source: Path | str, target: Path | str) -> None:
+    call_libc("mount", os.fsencode(source), os.fsencode(target), None, _BIND, None)
+
+
+def _make_read_only(path: str, flags: int) -> None:
+    attributes = struct.pack("4Q", _READ_ONLY, 0, 0, 0)
+    numbers = map(ctypes.c_long, (_SYS_MOUNT_SETATTR, _AT_FDCWD))
+    call_libc("syscall", *numbers, path.encode(), ctypes.c_long(flags), attributes, ctypes.c_long(32))

@@ -1,0 +1,13 @@
+#!/bin/sh
+# The device's resolvconf: `-a NAME` puts the settings on standard input in force, and `-d NAME` ends that.
+if [ "${0##*/}" != resolvconf ]; then
+    echo "${0##*/}: systemd-resolved does not run on the lab's device" >&2
+    exit 1
+fi
+for argument; do
+    case $argument in
+    -a) settings=$(cat) && printf '%s\n' "$settings" >/etc/resolv.conf; exit ;;
+    -d) cat /run/vpnlab/home-resolv.conf >/etc/resolv.conf; exit ;;
+    -l) cat /etc/resolv.conf; exit ;;
+    esac
+done
