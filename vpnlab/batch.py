@@ -25,6 +25,8 @@ from vpnlab.world.launcher import Channel, Launcher
 
 JOBS_A_CORE = 14
 """A case mostly waits for protocol timers."""
+SPRAYING_JOBS_A_CORE = 4
+"""Unless its program uses the device's routes, and so sends hundreds of packets a second."""
 
 _STARTING_S = 1.5
 _STARTED = re.compile(rb'\{"type":"(?:client\.ready|relay\.effect|client\.gone)"')
@@ -75,7 +77,8 @@ class Batch:
         require_host(jobs)
         self._on_line = on_line
         self._launcher = Launcher()
-        self._pool = ThreadPoolExecutor(at_once or min(64, JOBS_A_CORE * cores()))
+        a_core = SPRAYING_JOBS_A_CORE if any(job.client.may_use_routes for job in jobs) else JOBS_A_CORE
+        self._pool = ThreadPoolExecutor(at_once or min(64, a_core * cores()))
         # Starting takes CPU, and too many at once would starve the cases that are running.
         self._starting = threading.Semaphore(cores() + 1)
         self._lock = threading.Lock()

@@ -16,6 +16,7 @@ Zone = Callable[[str], Sequence[str] | None]
 """The honest addresses of a name, or None if it does not exist."""
 
 _RCODES = {"servfail": RCODE.SERVFAIL, "nxdomain": RCODE.NXDOMAIN}
+_HEADER_BYTES = 12
 _MAX_NAMES = 100_000
 _TCP_IDLE_S = 30
 
@@ -28,15 +29,15 @@ class DnsServer:
         *,
         roles: Mapping[str, str],
         lies_about: Callable[[str], bool],
-        unrecorded: str,
+        ignored: str,
         emit: Callable[[Query], None],
     ) -> None:
-        """`unrecorded` is a name that is asked too often to list, and is always answered honestly."""
+        """`ignored` is a name that is asked only to see where the query goes, too often to answer or list."""
         self._place = place
         self._zone = zone
         self._roles = roles
         self._lies_about = lies_about
-        self._unrecorded = unrecorded
+        self._ignored = bytes(DNSRecord.question(ignored).pack())[_HEADER_BYTES:]
         self._emit = emit
         self._faults: dict[int, tuple[DnsFault, Counter[tuple[str, int]]]] = {}
 
@@ -48,6 +49,8 @@ class DnsServer:
 
     def respond(self, data: bytes, now: float, *, over_tcp: bool = False) -> list[bytes]:
         """The messages to send back, in order."""
+        if data.endswith(self._ignored):
+            return []
         try:
             query = DNSRecord.parse(data)
             if query.header.qr or len(query.questions) != 1:
@@ -58,20 +61,19 @@ class DnsServer:
             return []
         honest = self._zone(name)
         answer = Answer(form="nxdomain") if honest is None else Answer(addresses=tuple(honest))
-        if name != self._unrecorded:
-            answer, faults = self._change(answer, name, rtype, over_tcp)
-            self._emit(
-                Query(
-                    at=now,
-                    place=self._place,
-                    name=name,
-                    rtype=QTYPE.get(rtype),
-                    form=answer.form,
-                    addresses=answer.addresses,
-                    forged=answer.forged,
-                    faults=faults,
-                )
+        answer, faults = self._change(answer, name, rtype, over_tcp)
+        self._emit(
+            Query(
+                at=now,
+                place=self._place,
+                name=name,
+                rtype=QTYPE.get(rtype),
+                form=answer.form,
+                addresses=answer.addresses,
+                forged=answer.forged,
+                faults=faults,
             )
+        )
         return _encode(query, answer)
 
     def _change(self, answer: Answer, name: str, rtype: int, over_tcp: bool) -> tuple[Answer, tuple[int, ...]]:

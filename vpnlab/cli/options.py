@@ -11,5 +11,5 @@ peer = click.option(
     default="builtin",
     help="The WireGuard at the far end.",
 )
-jobs = click.option("--jobs", type=click.IntRange(1, 256), metavar="N", help="Cases at a time. [default: 14 a core]")
+jobs = click.option("--jobs", type=click.IntRange(1, 256), metavar="N", help="Cases at a time. [default: by the cores]")
 SEED = click.IntRange(0, 2**53)

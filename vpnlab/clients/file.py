@@ -89,6 +89,11 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def vias(self) -> list[str]:
         return [DIRECT, *self.via]
 
+    @property
+    def may_use_routes(self) -> bool:
+        """A wrapper may give its program routes or a proxy. One that keeps a record has a proxy."""
+        return self.entry == "routes" or (self.entry == "wrapper" and "record" not in self.promises)
+
     def start_of(self, via: str) -> tuple[str, ...]:
         return self.start if via == DIRECT else self.via[via].start
 

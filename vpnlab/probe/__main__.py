@@ -72,3 +72,4 @@ async def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(Path(sys.argv[1])))
+    os._exit(0)  # at once: the client's time to exit runs from the probe's last report

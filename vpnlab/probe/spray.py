@@ -11,7 +11,7 @@ from dnslib import DNSRecord
 from vpnlab.peers.linux.sockets import family_of
 from vpnlab.probe.messages import MARKER, SPRAY_NAME, Aim, Report, Sprayed
 
-ROUND_S = 0.015
+ROUND_S = 0.018
 """Under the promised 20 ms, to leave room for the scheduler."""
 _REPORT_S = 0.25
 
@@ -37,7 +37,7 @@ class Sprayer:
         self._loop = asyncio.get_running_loop()
         self._aims: Sequence[Aim] = ()
         self._timer: asyncio.TimerHandle | None = None
-        # Datagram sockets stay open, so that answers draw no ICMP error. Unconnected, each send is routed anew.
+        # These are not connected, so each send is routed anew.
         self._kept: dict[tuple[int, int, str | None], socket.socket] = {}
         self._dials = ExitStack()
         self._since = self._last = self._gap_s = 0.0

@@ -147,7 +147,7 @@ class World(ABC):
             self._zone,
             roles=self.plan.roles,
             lies_about=names.__contains__ if place == ROUTER else lambda name: name.endswith(DOMAIN),
-            unrecorded=SPRAY_NAME,
+            ignored=SPRAY_NAME,
             emit=self.recorder.emit,
         )
 

@@ -1,7 +1,8 @@
 """Packet sockets on the router's link and on each peer's TUN.
 
 An ordinary user cannot enlarge their buffers at will, so a filter in the kernel keeps the bulk out: WireGuard
-data on its way to the relay, which inspects it, and the body of TCP connections inside the tunnel.
+data on its way to the relay, which inspects it, and inside the tunnel the body of TCP connections
+and the probe's spray.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from vpnlab.packets import IPV4, IPV6, PacketTally
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.plan import Door
+from vpnlab.probe.messages import MARKER, SPRAY_NAME, SPRAY_PORT
 
 SENTINEL = 0x88B5
 """An EtherType that is set aside for experiments."""
@@ -25,6 +27,7 @@ _PROTOCOL_FIELD, _PACKET_TYPE_FIELD = 0xFFFFF000, 0xFFFFF004
 _LOAD = {4: 0x20, 2: 0x28, 1: 0x30}
 _AND, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _LOAD_LENGTH, _RETURN = 0x54, 0x15, 0x35, 0x80, 0x06
 _WIREGUARD_DATA = 0x04000000
+_MARKER_WORD = int.from_bytes(MARKER[:4].encode())
 _BUFFER_BYTES = 4 * 1024 * 1024
 _BATCH = 256
 
@@ -68,8 +71,29 @@ def tcp_without_syn() -> list[list[Match]]:
     return [[*_transport(v, socket.IPPROTO_TCP), Match(header + 13, 1, 0, 0x02)] for v, header in ((4, 20), (6, 40))]
 
 
+def spray() -> list[list[Match]]:
+    """The probe's stream, where it has arrived as it should. Its queries are told by their first label."""
+    rules = []
+    for version, header, icmp, echo in ((4, 20, socket.IPPROTO_ICMP, 8), (6, 40, socket.IPPROTO_ICMPV6, 128)):
+        udp, label = _transport(version, socket.IPPROTO_UDP), int.from_bytes(SPRAY_NAME[:4].encode())
+        rules += [
+            [*udp, Match(header + 2, 2, SPRAY_PORT)],
+            [*udp, Match(header + 2, 2, 53), Match(header + 21, 4, label)],
+            [*_transport(version, socket.IPPROTO_TCP), Match(header + 2, 2, SPRAY_PORT)],
+            [*_transport(version, icmp), Match(header, 1, echo), Match(header + 8, 4, _MARKER_WORD)],
+        ]
+    return rules
+
+
+def attach_filter(sock: socket.socket, rules: Sequence[Sequence[Match]]) -> None:
+    """Have the kernel drop each packet that matches all of one rule. An empty rule matches every packet."""
+    code = _compile(rules)
+    buffer = ctypes.create_string_buffer(code)
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(code) // 8, ctypes.addressof(buffer)))
+
+
 def _compile(rules: Sequence[Sequence[Match]]) -> bytes:
-    """Classic BPF that drops a packet when all of one rule matches."""
+    """To classic BPF."""
     program = []
     for rule in rules:
         # A load past the end would drop the packet, so a short one skips the rule.
@@ -102,10 +126,7 @@ class Capture:
         self._on_sentinel = on_sentinel
         self._loop = asyncio.get_running_loop()
         self._socket = network.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-        code = _compile([_OUTGOING, *bulk])
-        buffer = ctypes.create_string_buffer(code)
-        program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+        attach_filter(self._socket, [_OUTGOING, *bulk])
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
         self._socket.bind((link, _ALL_PROTOCOLS))
         self._loop.add_reader(self._socket, self._read, _BATCH)

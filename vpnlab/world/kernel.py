@@ -15,6 +15,7 @@ from anyio import to_thread
 
 from vpnlab.events import Isolated, Sentinel, Stall
 from vpnlab.faults import device
+from vpnlab.faults.possible import IMPOSTOR
 from vpnlab.packets import PacketTally
 from vpnlab.peers.linux.link import KernelLink
 from vpnlab.peers.linux.namespaces import NetworkNamespace
@@ -24,7 +25,7 @@ from vpnlab.peers.network import Address, Stream
 from vpnlab.peers.server.peer import BuiltinPeer
 from vpnlab.peers.server.web import serve
 from vpnlab.peers.wireguard import Device
-from vpnlab.probe.messages import KNOCK_PORT, WEB_PORT
+from vpnlab.probe.messages import KNOCK_PORT, SPRAY_PORT, WEB_PORT
 from vpnlab.relay.udp import Relay
 from vpnlab.runner.recorder import Recorder
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
@@ -112,10 +113,20 @@ class KernelWorld(World):
             stack.callback(link.close)
             self.peers[name] = BuiltinPeer(link, keys.client_key, addresses)
         tally = PacketTally(name, self.recorder.emit)
-        self._watch(stack, capture.Capture(network, links.PEER_LINK, capture.tcp_without_syn(), tally))
+        bulk = [] if name == IMPOSTOR else [*capture.tcp_without_syn(), *capture.spray()]
+        self._watch(stack, capture.Capture(network, links.PEER_LINK, bulk, tally))
+        self._swallow_spray(network, stack)
         await self.peers[name].admit_client(keys.preshared_key)
         self._serve_web(name, [("::", WEB_PORT), ("::", KNOCK_PORT)])
         await self._serve_dns(name, self.plan.dns_servers)
+
+    def _swallow_spray(self, network: NetworkNamespace, stack: ExitStack) -> None:
+        """Resets and ICMP errors in answer to it would double the load, and show nothing."""
+        for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM):
+            sink = stack.enter_context(network.socket(socket.AF_INET6, kind))
+            capture.attach_filter(sink, [[]])
+            sink.bind(("::", SPRAY_PORT))
+        sink.listen()
 
     def _watch(self, stack: ExitStack, witness: capture.Capture) -> None:
         self._captures.append(witness)
