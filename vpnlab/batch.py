@@ -1,10 +1,8 @@
 """Runs jobs side by side, each in a world of its own, and judges each recording as it ends."""
 
-import os
 import re
 import shutil
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,7 +17,8 @@ from vpnlab.job import Job
 from vpnlab.judge.judge import judge
 from vpnlab.output import replacing
 from vpnlab.recording import parse_recording
-from vpnlab.verdict import CHECKS, Check, Result, Verdict
+from vpnlab.running import OnLine, cores, recording_paths, unjudged
+from vpnlab.verdict import Verdict
 from vpnlab.world.diagnosis import search_path
 from vpnlab.world.launcher import Channel, Launcher
 
@@ -34,27 +33,6 @@ _WATCHDOG_S = 120
 """Beyond the longest step, a lab that says nothing for this long is taken to be stuck."""
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-
-
-def unjudged(job: Job, result: Result, reason: str) -> Verdict:
-    """The verdict of a case that has no recording."""
-    return Verdict(
-        case=job.case.id,
-        via=job.via,
-        result=result,
-        happened=f"{reason[:1].upper()}{reason[1:]}.",
-        client=job.client.name,
-        title=job.case.title,
-        must=job.case.must,
-        seed=job.seed,
-        known_failure=job.client.known_failure(job.case.id, job.via),
-        repro=job.repro,
-        checks=dict.fromkeys(CHECKS, Check(result=result, detail=reason)),
-    )
-
-
 def require_host(jobs: Sequence[Job]) -> None:
     for job in {job.client.name: job for job in jobs}.values():
         require_programs(job.client, job.client_dir, search_path())
@@ -63,7 +41,7 @@ def require_host(jobs: Sequence[Job]) -> None:
 
 
 class Batch:
-    """Starts at once. Leaving the `with` block ends what still runs, which is then inconclusive."""
+    """`Running` on the kernel."""
 
     def __init__(
         self,
@@ -71,11 +49,10 @@ class Batch:
         out: Path,
         *,
         at_once: int | None = None,
-        on_line: Callable[[Job, bytes], None] = lambda job, line: None,
+        on_line: OnLine | None = None,
     ) -> None:
-        """`on_line` is given each line of each recording as it comes, in the thread of its job."""
         require_host(jobs)
-        self._on_line = on_line
+        self._on_line = on_line or (lambda job, line: None)
         self._launcher = Launcher()
         a_core = SPRAYING_JOBS_A_CORE if any(job.client.may_use_routes for job in jobs) else JOBS_A_CORE
         self._pool = ThreadPoolExecutor(at_once or min(64, a_core * cores()))
@@ -84,11 +61,10 @@ class Batch:
         self._lock = threading.Lock()
         self._channels: set[Channel] = set()
         self._stopped = False
-        paths = [out / "recordings" / name for name in _file_names(jobs)]
+        paths = recording_paths(jobs, out)
         order = sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -jobs[index].expected_s))
         futures = {index: self._pool.submit(self._run, jobs[index], paths[index]) for index in order}
         self.verdicts: list[Future[Verdict]] = [futures[index] for index in range(len(jobs))]
-        """In the order of the jobs. One raises HostError if this machine cannot go on."""
 
     def __enter__(self) -> Self:
         return self
@@ -162,14 +138,3 @@ def _silence_s(job: Job) -> float:
         getattr(step, name, None) or 0 for step in steps for name in ("hold_s", "within_s", "at_most_s", "over_s")
     )
     return max(lengths, default=0) + bounds.start_s + bounds.recovery_s + bounds.exit_s + _WATCHDOG_S
-
-
-def _file_names(jobs: Sequence[Job]) -> list[str]:
-    several = len({job.client.name for job in jobs}) > 1
-    seen: Counter[str] = Counter()
-    names = []
-    for job in jobs:
-        stem = re.sub(r"[^\w.-]", "_", f"{job.client.name}." * several + f"{job.case.id}.{job.via}")
-        seen[stem.lower()] += 1
-        names.append(f"{stem}.jsonl" if seen[stem.lower()] == 1 else f"{stem}.{seen[stem.lower()]}.jsonl")
-    return names

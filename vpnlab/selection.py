@@ -31,6 +31,7 @@ class Selection:
     promises: Sequence[str] = ()
     seed: int | None = None
     repeat: int = 1
+    model: bool = False
 
     def jobs(self) -> list[Job]:
         seed = secrets.randbelow(1_000_000) if self.seed is None else self.seed
@@ -49,6 +50,7 @@ class Selection:
                 client_dir=str(found.folder),
                 via=via,
                 peer=self.peer,
+                model=self.model,
                 config_path=self.config,
                 config_text=text,
                 arguments=(name, *self._arguments(found)),
@@ -88,5 +90,6 @@ class Selection:
             *(["--client", found.argument] if found.argument != REFERENCE or self.config else []),
             *(["--config", self.config] if self.config else []),
             *(["--peer", self.peer] if self.peer != "builtin" else []),
+            *(["--model"] if self.model else []),
             *(word for promise in self.promises for word in ("--promise", promise)),
         ]

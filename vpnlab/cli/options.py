@@ -11,5 +11,6 @@ peer = click.option(
     default="builtin",
     help="The WireGuard at the far end.",
 )
+model = click.option("--model", is_flag=True, help="Run in memory, on a virtual clock, with no namespaces.")
 jobs = click.option("--jobs", type=click.IntRange(1, 256), metavar="N", help="Cases at a time. [default: by the cores]")
 SEED = click.IntRange(0, 2**53)

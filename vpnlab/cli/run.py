@@ -25,6 +25,7 @@ from vpnlab.cli import options
 @click.option("--promise", "promises", multiple=True, metavar="NAME", help="Hold the client to this promise too.")
 @options.via
 @options.peer
+@options.model
 @click.option("--seed", type=options.SEED, metavar="N", help="Of the keys and the faults' dice. [default: random]")
 @click.option("--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Rounds, each with the next seed.")
 @options.jobs
@@ -34,16 +35,16 @@ def run(jobs: int | None, out: Path | None, as_json: bool, **chosen: Any) -> Non
     """Run cases against a client. With no case, run the client's own suites."""
     from concurrent.futures import as_completed
 
-    from vpnlab.batch import Batch
     from vpnlab.reports.console import Terminal
     from vpnlab.reports.files import DEFAULT_OUT, write_reports
     from vpnlab.reports.results import Results
+    from vpnlab.running import open_batch
     from vpnlab.selection import Selection
 
     began, interrupted, out = time.monotonic(), False, out or DEFAULT_OUT
     selected = Selection(**chosen).jobs()
     terminal = Terminal(len(selected), stderr=as_json, with_client=len({job.client.name for job in selected}) > 1)
-    with Batch(selected, out, at_once=jobs) as batch, terminal:
+    with open_batch(selected, out, at_once=jobs) as batch, terminal:
         try:
             for verdict in as_completed(batch.verdicts):
                 terminal.show(verdict.result())

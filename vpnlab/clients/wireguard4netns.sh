@@ -9,10 +9,10 @@ folder=$(mktemp -d)
 mkfifo "$folder/made"
 unshare --user --map-root-user --net --mount sh -c 'echo >"$0"; exec sleep infinity' "$folder/made" &
 holder=$!
-# With the namespace goes the TUN, and with that the wireguard-go that wireguard4netns leaves running.
-trap 'kill $holder' EXIT
-read -r _ <"$folder/made"
 inside() { nsenter --target $holder --user --net --mount --preserve-credentials "$@"; }
+# The wireguard-go that wireguard4netns leaves running ends when its interface is removed.
+trap 'inside ip link delete wg0 || true; kill $holder' EXIT
+read -r _ <"$folder/made"
 
 wireguard4netns --tmpdir "$folder" $holder wg0 "$config"
 inside ip link set lo up

@@ -7,21 +7,18 @@ import platform
 import socket
 import time
 import traceback
-from collections.abc import AsyncIterator
 from importlib.metadata import version
 from typing import Any
 
 from vpnlab.events import Broke
 from vpnlab.faults.errors import HostError
-from vpnlab.faults.steps import Step, read_step
-from vpnlab.faults.tables import Place
 from vpnlab.job import Job
-from vpnlab.probe.pipes import read_lines
 from vpnlab.runner.recorder import Recorder, without_keys
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.setup import make_setup
 from vpnlab.world.diagnosis import diagnose
 from vpnlab.world.kernel import KernelWorld
+from vpnlab.world.live import live_steps
 
 VERSIONS = {"vpnlab": version("vpnlab"), "python": platform.python_version(), "linux": platform.release()}
 
@@ -59,14 +56,7 @@ class Lab:
         asyncio.get_running_loop().set_exception_handler(on_error)
         job = self._setup.job
         async with world.running():
-            await run_steps(world, self._live_steps() if job.live else each(job.case.steps))
-
-    async def _live_steps(self) -> AsyncIterator[Step]:
-        """One a line, until an empty line."""
-        async for line in read_lines(self._channel.fileno()):
-            if not line:
-                return
-            yield read_step(json.loads(line), Place("step"))
+            await run_steps(world, live_steps(self._channel, world) if job.live else each(job.case.steps))
 
     def _broke(self, error: BaseException) -> None:
         while isinstance(error, BaseExceptionGroup):
