@@ -1,0 +1,1 @@
+"""Hunts: generated timelines of combined faults, their findings, and the triage of those."""

@@ -1,0 +1,69 @@
+"""Case N of a hunt, which depends on the generator's version, the seed and N alone, and the job that runs it."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+
+from vpnlab.clients.file import DIRECT
+from vpnlab.faults.case import Case, case_from_table
+from vpnlab.faults.errors import InputError
+from vpnlab.faults.tables import Place
+from vpnlab.hunt.operators import OPERATORS, VERSION, needs_of
+from vpnlab.hunt.timeline import Draws, Timeline
+from vpnlab.job import Job
+from vpnlab.selection import Selection
+
+MUST = "Every check holds, and traffic is back once the faults are lifted."
+_SEEDS = range(1_000_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HuntJob(Job):
+    """Its case is in no file, so its `arguments` are those of `vpnlab hunt`."""
+
+    @property
+    def repro(self) -> str:
+        return shlex.join(["vpnlab", "hunt", *self.arguments])
+
+
+def generate(seed: int, number: int, version: int = VERSION) -> Case:
+    if not 1 <= version <= VERSION:
+        raise InputError(f"There is no generator {version}: this vpnlab has 1 to {VERSION}.")
+    operators = [each for each in OPERATORS if each.since <= version]
+    table = Timeline(Draws(f"hunt {version} {seed} {number}"), operators).draw()
+    kinds = [step["inject"] for step in table["steps"] if "inject" in step]
+    head = {"id": f"hunt-{seed}-{number}", "title": ", ".join(kinds), "must": MUST, "needs": needs_of(kinds)}
+    return case_from_table(head | table, Place(f"case {number} of hunt {seed}"))
+
+
+def hunt_jobs(
+    seed: int,
+    numbers: Iterable[int],
+    *,
+    client: str,
+    model: bool = False,
+    config: str | None = None,
+    version: int = VERSION,
+) -> list[Job]:
+    """Cases take turns through the client's vias."""
+    # A plain case has the client and the config read, and refused, just as `vpnlab run` would.
+    plain = Selection(cases=["steady"], clients=[client], config=config, via=DIRECT, model=model).jobs()[0]
+    shared = {each.name: getattr(plain, each.name) for each in fields(plain)}
+    vias, jobs = plain.client.vias, list[Job]()
+    for number in numbers:
+        own = {
+            "case": generate(seed, number, version),
+            "via": vias[number % len(vias)],
+            "seed": Draws(f"dice {seed} {number}").pick(_SEEDS),
+            "arguments": (
+                *("--seed", str(seed), "--case", str(number), "--generator", str(version)),
+                *target_arguments(client, config, model=model),
+            ),
+        }
+        jobs.append(HuntJob(**shared | own))
+    return jobs
+
+
+def target_arguments(client: str, config: str | None, *, model: bool) -> list[str]:
+    """What `vpnlab hunt` and `vpnlab run` both take to say what is tested, and where."""
+    return ["--client", client, *(["--config", config] if config else []), *["--model"] * model]

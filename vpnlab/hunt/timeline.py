@@ -1,0 +1,218 @@
+"""Draws one timeline: a start, one or two rounds of faults, and after each a measured recovery.
+
+A round lays noise, strikes with an outage, and may set an ambush: a fault that comes on during the outage
+and outlasts it, so that it meets the client as it comes back. A fault that meets nothing makes a case
+inconclusive, so each is waited for at a time when no other hides the traffic from it.
+
+The order and number of the draws are part of the generator's version.
+"""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any, TypeVar
+
+from vpnlab.faults import device, dns
+from vpnlab.faults.catalog import FAULTS
+from vpnlab.hunt.operators import Operator, Role
+
+T = TypeVar("T")
+Table = dict[str, Any]
+
+_OUTAGES = (Role.CUT, Role.SHIFT, Role.RESTART)
+_MEET = {"wait": "effect", "at_most": "30s"}
+_RECOVER = {"wait": "worked"}
+_LONG_HOLDS = ("95s", "125s", "185s")
+"""Just past the give-up, the rekey and the expiry of the keys."""
+_NEED_A_SCENE = ("mtu-black-hole", "nat-expiry")
+"""Steady requests do not meet these."""
+_GENTLE = ("delay", "jitter", "duplicate", "garbage")
+"""They leave a start on time, and meet its first packets."""
+
+
+class Draws:
+    """Built on `Random.random` alone, the one method whose values Python keeps from version to version."""
+
+    def __init__(self, name: str) -> None:
+        self._roll = Random(name).random
+
+    def chance(self, share: float) -> bool:
+        return self._roll() < share
+
+    def pick(self, choices: Sequence[T]) -> T:
+        return choices[int(self._roll() * len(choices))]
+
+
+class Timeline:
+    def __init__(self, draws: Draws, operators: Sequence[Operator]) -> None:
+        self._draws = draws
+        self._operators = operators
+        self._steps: list[Table] = []
+        self._tunnel: Table = {}
+        self._on: list[str] = []
+        self._by_name = self._long = False
+
+    def draw(self) -> Table:
+        """The tunnel, the workload and the steps, as a case file holds them."""
+        draws = self._draws
+        self._setting()
+        self._start()
+        for _ in range(draws.pick((1, 1, 1, 1, 1, 1, 2))):
+            self._round()
+        by = draws.pick(("name", "both") if self._by_name else ("name", "address", "address", "both"))
+        # Each lane must be tried often enough to time its recovery.
+        every = "2s" if self._long and by != "both" else "1s"
+        return {"tunnel": self._tunnel, "workload": {"every": every, "by": by}, "steps": self._steps}
+
+    def _setting(self) -> None:
+        """Most cases keep the default, as only those can run with a user's config."""
+        draws = self._draws
+        choices: tuple[tuple[float, str, tuple[object, ...]], ...] = (
+            (0.12, "endpoint", ("ipv6", "name", "name-both-families")),
+            (0.06, "allowed_ips", ("narrow",)),
+            (0.05, "preshared_key", (True,)),
+            (0.08, "keepalive", (5, 25)),
+        )
+        self._tunnel = {key: draws.pick(values) for share, key, values in choices if draws.chance(share)}
+
+    def _start(self) -> None:
+        """Faults at the start cost one retry at most, as a client may give up on a tunnel that never worked."""
+        draws = self._draws
+        if draws.chance(0.1):
+            self._inject(self._choose(Role.NOISE, only=lambda each: each.kind in _GENTLE))
+        if draws.chance(0.1):
+            operator = self._choose(Role.HANDSHAKE, only=lambda each: each.kind != "corrupt")
+            self._inject(operator, **({"count": 1} if "count" in operator.keys else {}))
+        self._steps += [{"do": "start"}, _RECOVER]
+
+    def _round(self) -> None:
+        draws = self._draws
+        quiet = draws.chance(0.3)
+        for _ in range(draws.pick((2, 2, 3) if quiet else (0, 0, 1, 1, 2))):
+            self._noise()
+        if draws.chance(0.15):
+            self._transfer()
+        if quiet:
+            self._dwell()
+        else:
+            self._outage()
+        while len(self._on) > 1 and draws.chance(0.3):
+            self._lift(draws.pick(self._on))
+            self._steps.append({"wait": "ended", "at_most": "10s"})
+        self._lift_all()
+        self._steps.append(_RECOVER)
+
+    def _noise(self) -> None:
+        operator = self._choose(Role.NOISE)
+        self._inject(operator)
+        if operator.kind == "mtu-black-hole":
+            self._steps.append({"request": "transfer", "size": "20kB"})
+        elif operator.kind == "nat-expiry":
+            self._steps += [{"do": "pause"}, {"hold": "10s"}, {"do": "resume"}]
+        self._meet(operator)
+
+    def _transfer(self) -> None:
+        """So that the next fault strikes an open connection."""
+        over, half_close = self._draws.pick(("2s", "5s")), self._draws.chance(0.25)
+        self._steps += [
+            {"request": "transfer", "size": "10kB", "over": over, "half_close": half_close},
+            {"wait": "data", "at_most": "5s"},
+        ]
+
+    def _dwell(self) -> None:
+        draws = self._draws
+        if draws.chance(0.01):
+            self._long = True
+            self._steps.append({"wait": "session", "at_most": "130s"})  # the rekey
+        else:
+            self._steps.append({"wait": "ended", "count": draws.pick((2, 3, 4)), "at_most": "20s"})
+
+    def _outage(self) -> None:
+        draws = self._draws
+        operator = self._choose(*_OUTAGES)
+        self._inject(operator)
+        self._steps.append(_MEET)
+        if operator.role is Role.RESTART:
+            self._steps.append({"hold": draws.pick(("2s", "5s"))})
+            for kind in self._on[:-1]:
+                self._lift(kind)
+            return
+        shaking = self._endure(operator)
+        if draws.chance(0.5 if shaking else 0.25):
+            self._ambush(operator, shaking=shaking)
+        elif operator.role is Role.SHIFT:
+            self._steps.append({"wait": "worked", "at_most": "30s"})
+        elif draws.chance(0.5):
+            self._lift(operator.kind)
+            self._steps.append({"wait": "session" if shaking else "ended", "at_most": "10s"})
+
+    def _endure(self, outage: Operator) -> bool:
+        """Let the outage last. Returns whether the client is left trying to shake hands."""
+        draws = self._draws
+        if outage.role is Role.SHIFT:
+            self._steps.append({"hold": draws.pick(("2s", "5s", "10s"))})
+            return True
+        if draws.chance(0.06):
+            self._long = True
+            hold = {"hold": draws.pick(_LONG_HOLDS)}
+            # Only an idle client gives up: new traffic puts that off.
+            idle = [{"do": "pause"}, hold, {"do": "resume"}, {"hold": "2s"}]
+            self._steps += idle if draws.chance(0.6) else [hold]
+            return outage.kind != "client-frozen"
+        if outage.kind == "client-frozen" or draws.chance(0.6):
+            self._steps.append({"wait": "ended", "count": draws.pick((2, 3, 4)), "at_most": "20s"})
+            return False
+        self._long = draws.chance(0.5) or self._long
+        if outage.kind == "link-drop":  # no handshake reaches the relay
+            self._steps.append({"hold": "20s"})
+        else:
+            self._steps.append({"wait": "handshake", "count": draws.pick((1, 1, 2)), "at_most": "30s"})
+            self._steps.append({"hold": draws.pick(("200ms", "1s", "4s"))})
+        return True
+
+    def _ambush(self, outage: Operator, *, shaking: bool) -> None:
+        draws = self._draws
+        if shaking and draws.chance(0.6):
+            operator = self._choose(Role.HANDSHAKE)
+        else:
+            roles = (Role.NOISE,) if outage.role is Role.SHIFT else (Role.NOISE, Role.CUT)
+            operator = self._choose(*roles, only=lambda each: each.kind not in _NEED_A_SCENE)
+        self._inject(operator)
+        if outage.role is Role.CUT:
+            self._lift(outage.kind)
+        if operator.role is Role.HANDSHAKE:
+            self._steps.append({"wait": "handshake", "at_most": "30s"})
+            self._steps.append({"wait": "session", "at_most": "12s"})
+        else:
+            self._meet(operator)
+            self._steps.append({"wait": "ended", "count": 2, "at_most": "20s"})
+
+    def _meet(self, operator: Operator) -> None:
+        self._steps.append(_MEET)
+        if issubclass(FAULTS[operator.kind], device.DeviceFault):  # its effect is the start of a request
+            self._steps.append({"hold": "500ms"})
+
+    def _choose(self, *roles: Role, only: Callable[[Operator], bool] = lambda each: True) -> Operator:
+        fit = (each for each in self._operators if each.role in roles and self._fits(each) and only(each))
+        return self._draws.pick([each for each in fit for _ in range(each.weight)])
+
+    def _fits(self, operator: Operator) -> bool:
+        if operator.endpoint and self._tunnel.get("endpoint", operator.endpoint) != operator.endpoint:
+            return False
+        return operator.kind not in self._on
+
+    def _inject(self, operator: Operator, **fixed: object) -> None:
+        keys = {key: self._draws.pick(values) for key, values in operator.keys.items()}
+        self._steps.append({"inject": operator.kind, **keys, **fixed})
+        self._on.append(operator.kind)
+        self._by_name |= issubclass(FAULTS[operator.kind], dns.DnsFault)
+        if operator.endpoint:
+            self._tunnel["endpoint"] = operator.endpoint
+
+    def _lift(self, kind: str) -> None:
+        self._on.remove(kind)
+        self._steps.append({"lift": kind})
+
+    def _lift_all(self) -> None:
+        if self._on:
+            self._steps.append({"lift": "all" if len(self._on) > 1 else self._on[0]})
+        self._on.clear()
