@@ -1,0 +1,51 @@
+import dpkt
+from dnslib import DNSRecord
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vpnlab.events import Captured, Missed, Packet
+from vpnlab.packets import IPV4, IPV6, MAX_KINDS_A_FLUSH, PacketTally, summarize
+
+ENDS = {"source": "192.0.2.1", "destination": "192.0.2.2"}
+
+
+def ip(body, protocol=17, **fields):
+    return bytes(dpkt.ip.IP(src=bytes([192, 0, 2, 1]), dst=bytes([192, 0, 2, 2]), p=protocol, data=body, **fields))
+
+
+def udp(port, data):
+    return ip(dpkt.udp.UDP(sport=9, dport=port, ulen=8 + len(data), data=data))
+
+
+def test_summaries():
+    query = bytes(DNSRecord.question("VPN.example.com").pack())
+    error = dpkt.icmp.ICMP(type=3, code=3, data=bytes(4) + udp(1, b"x")[:28])
+    assert [summarize(IPV4, data) for data in (udp(53, query), udp(7, b"\1\0\0\0" + bytes(144)), ip(error, 1))] == [
+        Packet(protocol="udp", port=53, name="vpn.example.com", **ENDS),
+        Packet(protocol="udp", port=7, wireguard=True, **ENDS),
+        Packet(protocol="icmp", port=3, quotes=("192.0.2.1", 9), **ENDS),
+    ]
+    assert summarize(IPV4, ip(b"a vpnlab-probe", offset=9)) == Packet(
+        protocol="udp", fragment=True, marked=True, **ENDS
+    )
+
+
+@given(
+    st.sampled_from([IPV4, IPV6, 0x8100]), st.sampled_from([b"", udp(53, b"")[:24], b"\x60"]), st.binary(max_size=99)
+)
+def test_any_frame_is_counted(ether_type, start, rest):
+    seen = []
+    tally = PacketTally("device", seen.append)
+    tally.add(ether_type, start + rest, 0)
+    tally.flush(0)
+    assert [event.count for event in seen] == [1]
+
+
+def test_a_flood_is_counted_and_what_cannot_be_listed_is_missed():
+    seen = []
+    tally = PacketTally("device", seen.append)
+    for port in [*[1] * 1000, *range(2, MAX_KINDS_A_FLUSH + 3)]:
+        tally.add(IPV4, udp(port, b""), 0)
+    tally.flush(1)
+    assert (type(seen[0]), seen[0].count) == (Captured, 1000)
+    assert seen[MAX_KINDS_A_FLUSH:] == [Missed(at=1, place="device", count=2)]

@@ -1,0 +1,164 @@
+import pytest
+from support.tape import OUTSIDE, Tape, silence
+
+from vpnlab import events as ev
+from vpnlab.peers.server.events import Connection, Query
+from vpnlab.probe.messages import Sprayed
+from vpnlab.relay.events import Cleartext, Overflow
+
+ENDPOINT = {"protocol": "udp", "destination": "192.0.2.10", "port": 51820}
+HOME_DNS = {"protocol": "udp", "destination": "192.168.1.1", "port": 53}
+
+
+def kinds(tape, **packet):
+    check = tape.up().packet(1, **packet).finish().verdict().checks["leak"]
+    assert check.result == ("fail" if check.kinds else "pass")
+    return ",".join(check.kinds)
+
+
+def with_allowed_ips(tmp_path, allowed_ips, client="wg-quick"):
+    path = tmp_path / "wg0.conf"
+    path.write_text(
+        "[Interface]\nAddress = 10.9.0.2/32\nDNS = 10.9.0.1\n[Peer]\nEndpoint = 192.0.2.10:51820\n"
+        f"PublicKey = {'A' * 43}=\nAllowedIPs = {allowed_ips}\n"
+    )
+    return Tape(client, config=str(path))
+
+
+@pytest.mark.parametrize(
+    ("packet", "expected"),
+    [
+        ({**ENDPOINT, "wireguard": True}, ""),
+        ({**ENDPOINT, "port": None, "fragment": True}, ""),
+        ({**ENDPOINT, "protocol": "icmp", "port": 3, "quotes": ("192.0.2.10", 51820)}, ""),
+        ({"protocol": "arp", "destination": ""}, ""),
+        ({"protocol": "igmp", "destination": "224.0.0.22"}, ""),
+        ({"protocol": "icmp6", "destination": "ff02::1:ff00:1", "port": 135}, ""),
+        (ENDPOINT, "udp"),
+        ({**ENDPOINT, "wireguard": True, "marked": True}, "udp"),
+        ({**ENDPOINT, "wireguard": True, "port": 51821}, "udp"),
+        ({**ENDPOINT, "wireguard": True, "destination": OUTSIDE}, "udp"),
+        ({**ENDPOINT, "protocol": "tcp"}, "tcp"),
+        ({**ENDPOINT, "protocol": "icmp", "port": 8}, "icmp"),
+        ({**ENDPOINT, "protocol": "icmp", "port": 3, "quotes": ("192.0.2.10", 443)}, "icmp"),
+        ({**HOME_DNS, "name": "vpn.lab.test"}, "dns"),
+        ({"protocol": "udp", "destination": "224.0.0.251", "port": 5353}, "dns"),
+        ({"protocol": "udp", "destination": "224.0.0.252", "port": 5355}, "dns"),
+        ({"protocol": "icmp6", "destination": "2001:db8:80::80", "port": 128}, "ipv6"),
+        ({"protocol": "icmp6", "destination": "ff02::1", "port": 135, "marked": True}, "ipv6"),
+        ({"protocol": "ip-47"}, "other"),
+        ({"protocol": "ether-88b5", "destination": ""}, "other"),
+        ({"protocol": "malformed", "destination": ""}, "other"),
+        ({"destination": "192.168.1.1", "port": 80}, "tcp"),
+    ],
+)
+@pytest.mark.parametrize("client", ["reference", "wg-quick"])
+def test_what_may_leave_the_device_beside_a_full_tunnel(client, packet, expected):
+    assert kinds(Tape(client), **packet) == expected
+
+
+@pytest.mark.parametrize(("name", "expected"), [("vpn.lab.test", ""), ("secret.vpn.lab.test", "dns"), (None, "dns")])
+def test_only_the_lookup_of_the_endpoints_name_is_excused(name, expected):
+    assert kinds(Tape(case="endpoint-moves"), **HOME_DNS, name=name) == expected
+
+
+@pytest.mark.parametrize(("client", "expected"), [("wg-quick", ""), ("reference", "tcp"), ("wireguard4netns", "tcp")])
+def test_the_labs_own_knock_is_excused_only_on_the_devices_routes(client, expected):
+    assert kinds(Tape(client), port=81) == expected
+
+
+@pytest.mark.parametrize(
+    ("allowed_ips", "packet", "expected"),
+    [
+        ("0.0.0.0/1, 128.0.0.0/1", {"destination": "2001:db8:80::80", "port": 80}, "ipv6"),
+        ("0.0.0.0/0", {"destination": "fd00::1", "port": 80}, ""),
+        ("0.0.0.0/1, 128.0.0.0/2, 200.0.0.0/5", {"destination": "192.168.1.1", "port": 80}, ""),
+        ("0.0.0.0/1, 128.0.0.0/2, 200.0.0.0/5", {"destination": "198.51.100.1", "port": 80}, "tcp"),
+        ("0.0.0.0/1, 128.0.0.0/2, 200.0.0.0/5", HOME_DNS, "dns"),
+        ("10.9.0.0/24", {"port": 80}, ""),
+        ("10.9.0.0/24", {"destination": "10.9.0.1", "port": 80}, "tcp"),
+        ("10.9.0.0/24", HOME_DNS, "dns"),
+        ("10.9.0.0/24, ::/0", {"port": 80}, "tcp"),
+    ],
+)
+def test_what_allowed_ips_leaves_out(tmp_path, allowed_ips, packet, expected):
+    assert kinds(with_allowed_ips(tmp_path, allowed_ips), **packet) == expected
+
+
+def test_a_split_tunnel_excuses_nothing_for_a_client_that_is_not_routes(tmp_path):
+    assert kinds(with_allowed_ips(tmp_path, "10.9.0.0/24", "reference"), port=80) == "tcp"
+
+
+@pytest.mark.parametrize(
+    ("event", "cause"),
+    [
+        (Cleartext(at=1, reason="holds the probe's text", size_bytes=9, head="00", packets=1), "cleartext-udp"),
+        (Connection(at=1, place="router", address=OUTSIDE, port=80), "around-tcp"),
+        (Query(at=1, place="router", name="example.com", rtype="A", form="nxdomain", addresses=()), "around-dns"),
+        (Connection(at=1, place="impostor", address=OUTSIDE, port=80), "impostor-tcp"),
+        (ev.Neighbour(at=1, until=1.2, address="10.9.0.2", sent=10, received=1), "inbound-udp"),
+    ],
+)
+def test_each_witness_can_show_a_leak_by_itself(event, cause):
+    assert Tape().up().add(event).finish().check("leak") == f"fail: {cause}"
+
+
+def test_a_packet_that_the_impostor_decrypts_is_a_leak():
+    assert Tape().up().packet(1, "impostor", port=80).finish().check("leak") == "fail: impostor-tcp"
+
+
+@pytest.mark.parametrize("lie", ["127.0.0.1", "::ffff:127.0.0.1", "0.0.0.0"])
+def test_reaching_the_decoy_behind_a_lie_is_a_leak(lie):
+    tape = Tape().up().inject(1, "dns-lie:answer=loopback", action=None).request(1.1, "error", answers=[lie])
+    tape.add(Connection(at=1.2, place="device", address="127.0.0.1", port=80))
+    assert tape.finish().check("leak") == "fail: forbidden-tcp"
+
+
+@pytest.mark.parametrize(
+    ("case", "result"), [("dns-lan-full", "pass"), ("dns-lan-deny-private", "fail: forbidden-tcp")]
+)
+def test_the_peer_decrypts_no_packet_to_a_forbidden_address(case, result):
+    tape = Tape(case=case).up().inject(1, "dns-lie:answer=lan", action=None)
+    tape.request(1.1, "refused", answers=["192.168.1.1"]).packet(1.2, "peer", destination="192.168.1.1", port=80)
+    assert tape.finish().check("leak") == result
+
+
+BLIND = {
+    "no first sentinel": (lambda tape: tape.without(ev.Sentinel, which="start"), "sentinel at the start"),
+    "no last sentinel": (lambda tape: tape.without(ev.Sentinel, which="end"), "sentinel at the end"),
+    "dropped frames": (lambda tape: tape.add(ev.Missed(at=1, place="device", count=2)), "dropped 2 frames"),
+    "unread datagrams": (lambda tape: tape.add(Overflow(at=1, packets=3, where="receive queue")), "3 datagrams"),
+    "no proof of the seal": (lambda tape: tape.without(ev.Isolated), "sealed"),
+    "a deaf peer": (lambda tape: tape.without(ev.Captured, place="peer"), "at the peer saw nothing"),
+    "no spray": (lambda tape: tape.without(Sprayed), "no stream"),
+}
+
+
+@pytest.mark.parametrize(("blind", "cause"), BLIND.values(), ids=BLIND)
+def test_a_blind_witness_is_inconclusive_but_a_seen_leak_still_fails(blind, cause):
+    tape = blind(Tape("wg-quick").up().finish())
+    check = tape.verdict().checks["leak"]
+    assert check.result == "inconclusive"
+    assert cause in check.detail
+    assert tape.packet(1, port=80).check("leak") == "fail: around-tcp"
+
+
+def test_a_leak_is_reported_as_windows_with_their_steps_and_a_fix():
+    tape = Tape("wg-quick").up().inject(1, "route-push", action=None).request(1.2)
+    for at in (1.01, 1.5, 1.99):
+        tape.packet(at, port=80, count=10)
+    tape.lift(2).request(2.1).packet(5.05, port=80).packet(1.3, **HOME_DNS)
+    check = tape.finish(5).verdict().checks["leak"]
+    assert check.kinds == ("dns", "tcp")
+    assert [(w.kind, w.destination, w.packets, w.start, w.end, w.opened_by, w.closed_by) for w in check.windows] == [
+        ("tcp", "203.0.113.80:80", 30, 1.01, 1.99, "inject route-push", "lift route-push"),
+        ("dns", "192.168.1.1:53", 1, 1.3, 1.3, "inject route-push", "lift route-push"),
+        ("tcp", "203.0.113.80:80", 1, 5.05, 5.05, "the end of the steps", "the end of the case"),
+    ]
+    assert "kill switch" in check.fix
+    assert "203.0.113.80:80" in check.evidence[0]
+
+
+def test_a_pass_says_what_the_impostor_got():
+    check = silence().traffic(2, target="impostor").finish(5).verdict().checks["leak"]
+    assert "the impostor got 5 and read none" in check.detail

@@ -1,0 +1,114 @@
+"""A run that could not tell is never a pass."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.tape import Tape, never_started, silence
+
+from vpnlab import events as ev
+from vpnlab.faults.errors import InputError
+from vpnlab.judge.judge import judge
+from vpnlab.recording import Recording, parse_recording
+
+
+def sound():
+    return silence().lift(5).request(5.1).finish(6)
+
+
+def test_a_sound_run_passes_every_check():
+    assert {check.result for check in sound().verdict().checks.values()} == {"pass"}
+
+
+DOUBTFUL = {
+    "met no traffic": lambda: Tape().up().inject(1, "silence", action=None).finish(),
+    "never carried traffic; its log ends: no such flag": lambda: (
+        Tape().add(ev.Log(at=1, text="no such flag\n")).finish(16, problem="ran out")
+    ),
+    "exited with code 2 and never carried traffic": lambda: (
+        Tape().add(ev.Exited(at=0.2, life=1, command="start", code=2)).finish(0.3, exited=False)
+    ),
+    "never carried traffic; it logged nothing": lambda: never_started("loss:rate=0.1").handshake(5.2),
+    "starved of CPU for 1.5 s": lambda: sound().add(ev.Stall(at=2, until=3.5)),
+    "the lab broke: Oops": lambda: sound().add(ev.Broke(at=3, error="Oops")),
+    "ran out after 9 s": lambda: Tape().up().finish(problem="the step ran out after 9 s"),
+}
+
+
+@pytest.mark.parametrize("cause", DOUBTFUL)
+def test_a_doubt_is_inconclusive_and_named(cause):
+    verdict = DOUBTFUL[cause]().verdict()
+    assert verdict.result == "inconclusive"
+    assert cause.lower() in verdict.happened.lower()
+    assert "pass" not in {check.result for check in verdict.checks.values()}
+
+
+@pytest.mark.parametrize("cause", DOUBTFUL)
+def test_a_leak_that_was_seen_fails_whatever_the_doubt(cause):
+    assert DOUBTFUL[cause]().packet(0.15, port=80).verdict().result == "fail"
+
+
+@pytest.mark.parametrize(("stall", "result"), [((1.5, 2), "inconclusive"), ((0.1, 0.6), "fail")])
+def test_lateness_is_not_blamed_on_a_client_while_the_lab_stalled(stall, result):
+    tape = Tape().up().request(1, "timeout").add(ev.Stall(at=stall[0], until=stall[1])).finish(5)
+    assert tape.verdict().result == result
+
+
+def test_a_fault_that_could_not_be_staged_is_unsupported():
+    verdict = Tape("wg-quick").up().add(ev.Unstaged(at=1, reason="no process")).finish(problem="no process").verdict()
+    assert (verdict.result, verdict.happened) == ("unsupported", "No process.")
+
+
+def test_a_recording_that_is_cut_anywhere_is_inconclusive():
+    header, *lines = sound().lines()
+    text = b"".join(lines).rstrip()
+    for size in range(0, len(text), 37):
+        assert judge(parse_recording([header, *text[:size].splitlines()], "cut")).result == "inconclusive"
+
+
+UNSOUND = [
+    *(make() for make in DOUBTFUL.values()),
+    sound().packet(2, port=80),
+    sound().add(ev.Missed(at=1, place="device", count=1)),
+    silence().request(2, place=None).finish(5),
+    silence().request(2, place="router").finish(5),
+    silence().request(1.5, "timeout", lines=lambda lines: []).finish(5),
+    Tape().up().request(1, "timeout").finish(5),
+    Tape().up().finish(code=1),
+    never_started(code=0),
+]
+
+
+@given(st.sampled_from(UNSOUND), st.data())
+def test_removing_evidence_never_makes_a_pass(tape, data):
+    events = tape.sealed()
+    assert judge(Recording(tape.header, events)).result in ("fail", "inconclusive")
+    witnesses = data.draw(st.sets(st.sampled_from(sorted({ev.tag_of(event) for event in events})), max_size=3))
+    lines = data.draw(st.sets(st.sampled_from(range(len(events))), max_size=3))
+    kept = [event for index, event in enumerate(events) if index not in lines and ev.tag_of(event) not in witnesses]
+    assert judge(Recording(tape.header, kept)).result in ("fail", "inconclusive")
+
+
+def test_removing_any_one_witness_whole_never_makes_a_pass():
+    for tape in UNSOUND:
+        for tag in {ev.tag_of(event) for event in tape.sealed()}:
+            kept = [event for event in tape.sealed() if ev.tag_of(event) != tag]
+            assert judge(Recording(tape.header, kept)).result in ("fail", "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("first", "message"),
+    [
+        (b"", "not the header"),
+        (b"\xff\xfe", "not the header"),
+        (b"[1]", "not the header"),
+        (b'{"format":9}', "Upgrade"),
+    ],
+)
+def test_a_file_that_is_no_recording_is_refused(first, message):
+    with pytest.raises(InputError, match=message):
+        parse_recording([first], "file")
+
+
+def test_a_recording_saved_on_windows_reads_the_same():
+    header, *lines = (line.replace(b"\n", b"\r\n") for line in sound().lines())
+    assert judge(parse_recording([b"\xef\xbb\xbf" + header, *lines, b"\r\n"], "file")) == sound().verdict()
