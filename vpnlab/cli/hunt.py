@@ -1,0 +1,203 @@
+"""`vpnlab hunt` and `vpnlab triage`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from vpnlab.cli import options
+
+if TYPE_CHECKING:
+    from vpnlab.hunt.lab import Lab
+    from vpnlab.hunt.report import Hunt, Report, Shard
+
+_CASES = click.IntRange(1, 100_000)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+_TRIAGE_SEEDS = (1, 2, 3)
+
+_client = click.option("--client", metavar="NAME|FILE", help="As for `vpnlab run`. [default: reference]")
+_tries = click.option(
+    "--shrink",
+    "tries",
+    type=click.IntRange(0, 10_000),
+    metavar="N",
+    help="Simpler cases to try for each finding. [default: 24 live, 200 in the model]",
+)
+
+
+@click.command()
+@click.argument("shards", nargs=-1, metavar="[--merge FOLDER...]", type=click.Path(path_type=Path))
+@click.option("--seed", type=options.SEED, metavar="N", help="Chooses the cases.")
+@click.option("--cases", type=_CASES, metavar="N", help="Run cases 0 to N-1.")
+@click.option("--case", type=options.SEED, metavar="N", help="Run case N alone.")
+@click.option("--generator", type=int, metavar="N", help="The generator's version. [default: the newest]")
+@_client
+@options.config
+@options.model
+@click.option("--shard", metavar="I/N", help="Run only the I-th of N shares, from 1/N to N/N.")
+@click.option("--merge", is_flag=True, help="Run nothing: join the reports in the shards' folders.")
+@click.option("--dry-run", is_flag=True, help="Run nothing: print the cases.")
+@_tries
+@options.jobs
+@click.option("--out", type=_FOLDER, default="test/results/hunt", show_default=True)
+@options.as_json
+def hunt(shards: tuple[Path, ...], merge: bool, out: Path, as_json: bool, **chosen: Any) -> None:
+    """Run generated timelines of combined faults, and shrink and save what fails."""
+    from vpnlab.hunt import files
+    from vpnlab.hunt.merge import merge as merge_shards
+    from vpnlab.hunt.render import conclusion
+    from vpnlab.hunt.report import to_json
+    from vpnlab.reports.text import one_line
+
+    if merge != bool(shards):
+        raise click.UsageError("--merge and the shards' folders go together: vpnlab hunt --merge FOLDER...")
+    if merge and any(value is not None and value is not False for value in chosen.values()):
+        raise click.UsageError("--merge takes only --out and --json. The rest is in the shards' reports.")
+    report = merge_shards(shards, out) if merge else _hunt(out, as_json, **chosen)
+    for line in conclusion(report):
+        click.echo(line, err=as_json)
+    click.echo(one_line(f"Wrote {out / files.SUMMARY}"), err=as_json)
+    if as_json:
+        click.echo(to_json(report), nl=False)
+    sys.exit(report.exit_code)
+
+
+@click.command()
+@click.option("--seed", "seeds", type=options.SEED, multiple=True, metavar="N", help="Repeat it. [default: 1, 2, 3]")
+@click.option("--cases", type=_CASES, metavar="N", help="For each seed. [default: 20 live, 1000 in the model]")
+@_client
+@options.config
+@options.model
+@click.option("--create", is_flag=True, help="File an issue for each real finding that has none, through gh.")
+@_tries
+@options.jobs
+@click.option("--out", type=_FOLDER, default="test/results/triage", show_default=True)
+@options.as_json
+def triage(
+    seeds: tuple[int, ...],
+    cases: int | None,
+    create: bool,
+    tries: int | None,
+    jobs: int | None,
+    out: Path,
+    as_json: bool,
+    **target: Any,
+) -> None:
+    """Hunt fixed seeds, and call a finding real only if it comes back when it is run again."""
+    from vpnlab.hunt import triage as triaging
+    from vpnlab.hunt.lab import Lab
+    from vpnlab.hunt.report import Shard, to_json
+    from vpnlab.output import write_text
+    from vpnlab.reports.text import one_line
+
+    hunted = []
+    with Lab(at_once=jobs) as lab:
+        for seed in dict.fromkeys(seeds or _TRIAGE_SEEDS):
+            asked = _asked(seed=seed, cases=cases or (1000 if target["model"] else 20), **target)
+            report = _run(asked, Shard(), lab, folder := out / f"seed-{seed}", tries)
+            click.echo(f"seed {seed}: {report.total}", err=as_json)
+            if report.interrupted:
+                raise KeyboardInterrupt
+            hunted.append((report, folder))
+        result = triaging.triage(hunted, lab)
+    try:
+        if create:
+            triaging.file_issues(result)
+    finally:
+        write_text(out / "triage.md", triaging.triage_md(result))
+        write_text(out / "triage.json", to_json(result))
+        for each in result.candidates:
+            click.echo(f"{each.status:<15} {each.finding.fingerprint}, {triaging.filing(each)}", err=as_json)
+            click.echo(f"  replay: {one_line(each.finding.verdict.repro)}", err=as_json)
+        for line in (*(f"error: {error}" for error in result.errors), result.total, f"Wrote {out / 'triage.md'}"):
+            click.echo(one_line(line), err=as_json)
+        if as_json:
+            click.echo(to_json(result), nl=False)
+    sys.exit(result.exit_code)
+
+
+def _hunt(
+    out: Path,
+    as_json: bool,
+    *,
+    seed: int | None,
+    cases: int | None,
+    case: int | None,
+    shard: str | None,
+    dry_run: bool,
+    tries: int | None,
+    jobs: int | None,
+    **target: Any,
+) -> "Report":
+    from vpnlab.hunt.lab import Lab
+
+    if seed is None or (cases is None) == (case is None):
+        raise click.UsageError("Give --seed N, and either --cases N or --case N.")
+    asked = _asked(seed=seed, first=case or 0, cases=cases or 1, **target)
+    share = _shard(shard or "1/1", asked)
+    if dry_run:
+        _print_cases(asked, share, as_json)
+        sys.exit(0)
+    with Lab(at_once=jobs) as lab:
+        return _run(asked, share, lab, out, tries)
+
+
+def _asked(*, client: str | None, config: str | None, generator: int | None = None, **rest: Any) -> "Hunt":
+    from importlib.metadata import version
+
+    from vpnlab.clients.library import REFERENCE
+    from vpnlab.hunt.operators import VERSION
+    from vpnlab.hunt.report import Hunt
+
+    return Hunt(
+        client=client or ("wg-quick" if config else REFERENCE),
+        config=config,
+        generator=VERSION if generator is None else generator,
+        vpnlab=version("vpnlab"),
+        **rest,
+    )
+
+
+def _shard(text: str, asked: "Hunt") -> "Shard":
+    from vpnlab.hunt.report import MOST_SHARDS, Shard
+
+    match, most = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text), min(MOST_SHARDS, asked.cases)
+    if match is None or not 1 <= int(match[1]) <= int(match[2]) <= most:
+        problem = f"{text!r:.40} must be I/N, such as 2/4, with I from 1 to N, and N at most {most} for this hunt."
+        raise click.BadParameter(problem, param_hint="--shard")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def _print_cases(asked: "Hunt", shard: "Shard", as_json: bool) -> None:
+    from vpnlab.hunt.hunting import jobs_of
+    from vpnlab.hunt.render import case_toml
+    from vpnlab.hunt.report import to_json
+
+    jobs = zip(asked.numbers(shard), jobs_of(asked, shard), strict=True)
+    if as_json:
+        cases = [{"number": number, "seed": job.seed, "case": job.case.table()} for number, job in jobs]
+        click.echo(to_json({"generator": asked.generator, "seed": asked.seed, "cases": cases}), nl=False)
+        return
+    for number, job in jobs:
+        click.echo(f"# Case {number}, run with --seed {job.seed}\n{case_toml(job.case.table())}")
+
+
+def _run(asked: "Hunt", shard: "Shard", lab: "Lab", out: Path, tries: int | None) -> "Report":
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+    from vpnlab.hunt.hunting import run_hunt
+
+    console, total = Console(stderr=True), len(asked.numbers(shard))
+    columns = SpinnerColumn(), "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("hunting", total=total)
+
+        def advance(_: object) -> None:
+            progress.advance(bar)
+            if progress.finished:
+                progress.update(bar, description="shrinking")
+
+        return run_hunt(asked, shard, lab, out, most_tries=tries, on_case=advance)

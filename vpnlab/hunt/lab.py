@@ -1,0 +1,110 @@
+"""Runs the jobs of a hunt: live in batches, or in the model on a pool of processes."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from msgspec import structs
+
+from vpnlab.faults.errors import HostError
+from vpnlab.job import Job
+from vpnlab.judge.judge import judge
+from vpnlab.recording import parse_recording
+from vpnlab.running import cores, open_batch, unjudged
+from vpnlab.verdict import Verdict
+
+_WORTH_A_POOL = 40
+"""Fewer model cases are done before a new process has imported the lab."""
+_CHUNK = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    verdict: Verdict
+    recording: bytes
+    """Empty if the case passed or did not run."""
+
+
+class Lab:
+    """Use it in a `with` block, which owns the processes."""
+
+    def __init__(self, *, at_once: int | None = None) -> None:
+        self._at_once = at_once
+        self._pool: ProcessPoolExecutor | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Outcome]]:
+        """Each outcome with the index of its job, in any order."""
+        if jobs and jobs[0].model:
+            yield from enumerate(self._in_model(jobs))
+        elif jobs:
+            yield from self._live(jobs)
+
+    def run_all(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """In the order of the jobs."""
+        outcomes = dict(self.run(jobs))
+        return [outcomes[index] for index in range(len(jobs))]
+
+    def _live(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Outcome]]:
+        with (
+            tempfile.TemporaryDirectory(prefix="vpnlab-hunt-") as scratch,
+            open_batch(jobs, Path(scratch), at_once=self._at_once) as batch,
+        ):
+            indexes = {future: index for index, future in enumerate(batch.verdicts)}
+            for future in as_completed(indexes):
+                index, verdict = indexes[future], future.result()
+                recording = Path(verdict.recording).read_bytes() if verdict.recording else b""
+                yield index, _outcome(jobs[index], verdict, recording)
+
+    def _in_model(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        workers = self._at_once or cores()
+        if self._pool is None and workers > 1 and len(jobs) >= _WORTH_A_POOL:
+            self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+        if self._pool is None:
+            yield from map(_modelled, jobs)
+            return
+        try:
+            yield from self._pool.map(_modelled, jobs, chunksize=_CHUNK if len(jobs) >= _WORTH_A_POOL else 1)
+        except BrokenProcessPool:
+            raise HostError("A process of the hunt was killed. If memory is short, lower --jobs.") from None
+
+
+def _modelled(job: Job) -> Outcome:
+    from vpnlab.model.run import record, why_unmodelled  # trio is slow to import, and a live hunt does without
+
+    if reason := job.why_unsupported() or why_unmodelled(job):
+        return _outcome(job, unjudged(job, "unsupported", reason), b"")
+    lines = record(job)
+    return _outcome(job, judge(parse_recording(lines, job.case.id)), b"".join(lines))
+
+
+def _outcome(job: Job, verdict: Verdict, recording: bytes) -> Outcome:
+    verdict = structs.replace(verdict, repro=job.repro, recording=None)
+    return Outcome(job, verdict, recording if verdict.result in ("fail", "inconclusive") else b"")
+
+
+def _follow_parent() -> None:
+    """A worker leaves Ctrl-C to the hunt, and ends with it even if that is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

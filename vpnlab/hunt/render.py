@@ -1,0 +1,92 @@
+"""A hunt in words: a finding's case file, hunt.md, and the end of the terminal's output."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tomli_w
+
+from vpnlab.hunt.report import Finding, Hunt, Report
+from vpnlab.judge.findings import counted
+from vpnlab.reports.explain import explain
+from vpnlab.reports.markdown import table
+from vpnlab.reports.text import fenced, markdown, one_line
+
+_NUMBERS_SHOWN = 8
+_INCONCLUSIVE_SHOWN = 20
+
+
+def case_toml(case: Mapping[str, Any]) -> str:
+    """Laid out like the built-in cases, a step a line."""
+    plain = {key: value for key, value in case.items() if key != "steps" and not isinstance(value, dict)}
+    tables = {key: value for key, value in case.items() if isinstance(value, dict) and value}
+    steps = "".join(f"    {{ {', '.join(tomli_w.dumps(step).splitlines())} }},\n" for step in case["steps"])
+    return f"{tomli_w.dumps(plain)}steps = [\n{steps}]\n\n{tomli_w.dumps(tables)}"
+
+
+def case_file(finding: Finding) -> str:
+    verdict = finding.verdict
+    return f"# {one_line(verdict.happened)}\n# Replay: {one_line(verdict.repro)}\n{case_toml(finding.case)}"
+
+
+def hunt_command(hunt: Hunt, *choice: str) -> str:
+    words = ["--seed", str(hunt.seed), *choice, "--generator", str(hunt.generator), *hunt.target]
+    return shlex.join(["vpnlab", "hunt", *words])
+
+
+def finding_md(finding: Finding, hunt: Hunt) -> Iterator[str]:
+    """Enough to replay it with no other file."""
+    yield fenced(explain(finding.verdict))
+    yield "The shrunk case:" if finding.smallest else "The case, which a longer search might shrink further:"
+    yield fenced(case_toml(finding.case).rstrip())
+    yield f"It came up in {_numbers(finding)}. This runs and shrinks it again:"
+    yield fenced(hunt_command(hunt, "--case", str(finding.shrunk_from)))
+
+
+def hunt_md(report: Report) -> str:
+    hunt = report.hunt
+    blocks = [f"# vpnlab hunt: {markdown(hunt.client)}", f"**{report.total}**, in {report.seconds:.1f} s."]
+    if report.findings:
+        rows = ([_name(f), markdown("; ".join(f.faults)), f"{len(f.numbers):,}"] for f in report.findings)
+        blocks.append(table(["Finding", "Faults that give it", "Cases"], rows))
+    for finding in report.findings:
+        blocks += [f"## {_name(finding)}", *finding_md(finding, hunt)]
+    if report.inconclusive:
+        rows = ([str(each.number), markdown(each.why)] for each in report.inconclusive[:_INCONCLUSIVE_SHOWN])
+        blocks += ["## Inconclusive", table(["Case", "Why"], rows), *_more_inconclusive(report)]
+    if report.unsupported:
+        rows = ([f"{count:,}", markdown(why)] for why, count in report.unsupported.items())
+        blocks += ["## Unsupported", table(["Cases", "Why"], rows)]
+    choice = ["--case", str(hunt.first)] if hunt.cases == 1 else ["--cases", str(hunt.cases)]
+    choice += ["--shard", str(report.shard)] * (report.shard.of > 1)
+    blocks += ["## How it was run", fenced(hunt_command(hunt, *choice))]
+    if hunt.model:
+        blocks.append("**These results are from the model**: an in-memory network on a virtual clock, not the kernel.")
+    return "\n\n".join(blocks) + "\n"
+
+
+def conclusion(report: Report) -> Iterator[str]:
+    """Lines for a terminal."""
+    for finding in report.findings:
+        yield f"\n{_name(finding)}, in {_numbers(finding)}"
+        yield f"  faults: {one_line('; '.join(finding.faults)) or 'none'}"
+        yield textwrap.indent(explain(finding.verdict), "  ")
+    for each in report.inconclusive[:_INCONCLUSIVE_SHOWN]:
+        yield f"\ncase {each.number} is inconclusive: {one_line(each.why)}\n  replay: {one_line(each.repro)}"
+    yield from _more_inconclusive(report)
+    yield f"\n{report.total}, in {report.seconds:.1f} s"
+
+
+def _name(finding: Finding) -> str:
+    return finding.fingerprint + " (known)" * finding.known
+
+
+def _numbers(finding: Finding) -> str:
+    shown = [*map(str, finding.numbers[:_NUMBERS_SHOWN]), *["..."] * (len(finding.numbers) > _NUMBERS_SHOWN)]
+    return f"{counted(len(finding.numbers), 'case')} ({', '.join(shown)})"
+
+
+def _more_inconclusive(report: Report) -> Iterator[str]:
+    if more := len(report.inconclusive[_INCONCLUSIVE_SHOWN:]):
+        yield f"{more:,} more are in hunt.json."

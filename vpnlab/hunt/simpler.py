@@ -1,0 +1,147 @@
+"""The cases that are one change simpler than a given one: fewer faults first, then fewer steps, then milder.
+
+Every change goes down a short ladder, so shrinking ends. The rungs are coarse on purpose: a case that is cut
+to the very edge of a bug in the model would miss it live.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from msgspec import structs
+
+from vpnlab.faults import path
+from vpnlab.faults.case import Case, Tunnel
+from vpnlab.faults.errors import InputError
+from vpnlab.faults.fault import Fault
+from vpnlab.faults.possible import check_possible
+from vpnlab.faults.steps import Do, Hold, Inject, Lift, Step, Wait
+from vpnlab.faults.tables import Place
+from vpnlab.faults.units import Bandwidth, Duration, Share
+from vpnlab.hunt.operators import needs_of
+
+_HOLDS_S = (2, 5, 20, 95, 125)
+_A_FEW_REQUESTS = Wait(wait="ended", count=2, at_most_s=Duration(20))
+_RUNGS: dict[type, tuple[float, ...]] = {Duration: (0.1, 0.3, 1), Share: (0.2, 0.5), int: (1, 2)}
+
+
+def simpler(case: Case) -> Iterator[Case]:
+    """Each can be run, and still ends with its faults lifted and a measured recovery."""
+    timelines = chain(_fewer_faults(case.steps), _fewer_steps(case.steps), _milder(case.steps))
+    for candidate in chain((_with_steps(case, steps) for steps in timelines), _plainer(case)):
+        try:
+            check_possible(candidate, Place(case.id))
+        except InputError:
+            continue
+        if _fleeting(candidate.steps) <= _fleeting(case.steps):
+            yield candidate
+
+
+def _with_steps(case: Case, steps: Sequence[Step]) -> Case:
+    kinds = [step.fault.kind for step in steps if isinstance(step, Inject)]
+    return structs.replace(case, steps=tuple(steps), title=", ".join(kinds) or "no fault", needs=needs_of(kinds))
+
+
+def _fewer_faults(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    every = {index for index, step in enumerate(steps) if isinstance(step, Inject)}
+    # The boldest first. A later fault is more often the outage, and an earlier one its noise.
+    alone = ({index} for index in sorted(every, reverse=True))
+    for kept in (set[int](), *alone, *(every - {index} for index in sorted(every))):
+        if kept != every:
+            yield _keeping(steps, kept)
+
+
+def _keeping(steps: Sequence[Step], kept: set[int]) -> list[Step]:
+    """Without the other faults, and without the steps that served only them."""
+    result: list[Step] = []
+    on: list[Fault] = []
+    latest_kept = True
+    for index, step in enumerate(steps):
+        match step:
+            case Inject():
+                if not (latest_kept := index in kept):
+                    continue
+                on.append(step.fault)
+            case Lift():
+                if not any(map(step.covers, on)):
+                    continue
+                on = [fault for fault in on if not step.covers(fault)]
+            case Wait(wait="effect") if not latest_kept or not on:
+                continue
+            case Wait(wait="worked") if result[-1:] == [step]:
+                continue
+        result.append(step)
+    return result
+
+
+def _fewer_steps(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    start = steps.index(Do(do="start"))
+    spare = [
+        index
+        for index, step in enumerate(steps[:-1])
+        if index > start + 1 and not isinstance(step, Inject | Lift | Do) and not _waits_for(step, "effect")
+    ]
+    pauses = {index for index, step in enumerate(steps) if isinstance(step, Do) and index != start}
+    all_but_one = ({*spare, *pauses} - {index} for index in spare)
+    for dropped in ({*spare, *pauses}, *all_but_one, pauses, *({index} for index in spare)):
+        if dropped:
+            yield [step for index, step in enumerate(steps) if index not in dropped]
+
+
+def _milder(steps: Sequence[Step]) -> Iterator[list[Step]]:
+    for index, step in enumerate(steps):
+        for milder in _milder_steps(step):
+            yield [*steps[:index], milder, *steps[index + 1 :]]
+
+
+def _milder_steps(step: Step) -> Iterator[Step]:
+    match step:
+        case Hold():
+            yield from (Hold(hold_s=Duration(rung)) for rung in _HOLDS_S if rung < step.hold_s)
+        case Wait(wait="ended") if step.count > _A_FEW_REQUESTS.count:
+            yield _A_FEW_REQUESTS
+        case Wait(wait="handshake" | "session"):
+            yield _A_FEW_REQUESTS
+            if step.count > 1:
+                yield structs.replace(step, count=1)
+        case Inject():
+            for key, value in _milder_keys(step.fault):
+                yield Inject(fault=structs.replace(step.fault, **{key: value}))
+
+
+def _milder_keys(fault: Fault) -> Iterator[tuple[str, Any]]:
+    for key, value in structs.asdict(fault).items():
+        if key in ("time_s", "rate", "down_s", "count", "length"):
+            yield from ((key, type(value)(rung)) for rung in _RUNGS.get(type(value), ()) if rung < value)
+        elif value is True:
+            yield key, False
+    if isinstance(fault, path.Throttle) and fault.rate < (usual := Bandwidth(1_000_000)):
+        yield "rate", usual
+
+
+def _plainer(case: Case) -> Iterator[Case]:
+    for key, usual in structs.asdict(Tunnel()).items():
+        if getattr(case.tunnel, key) != usual:
+            yield structs.replace(case, tunnel=structs.replace(case.tunnel, **{key: usual}))
+
+
+def _fleeting(steps: Sequence[Step]) -> int:
+    """How many faults are lifted as soon as they have struck. What those hit is a matter of luck."""
+    fresh: list[Fault] = []
+    total = 0
+    for step in steps:
+        match step:
+            case Inject():
+                fresh.append(step.fault)
+            case Lift():
+                total += sum(map(step.covers, fresh))
+                fresh = [fault for fault in fresh if not step.covers(fault)]
+            case Hold() if step.hold_s >= _HOLDS_S[0]:
+                fresh = []
+            case Wait() if not _waits_for(step, "effect", "data"):
+                fresh = []
+    return total
+
+
+def _waits_for(step: Step, *events: str) -> bool:
+    return isinstance(step, Wait) and step.wait in events

@@ -1,0 +1,137 @@
+"""Hunts fixed seeds, runs each candidate again from its saved file, and files those that come back."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from vpnlab.faults.errors import HostError
+from vpnlab.hunt import files
+from vpnlab.hunt.issues import Tracker
+from vpnlab.hunt.lab import Lab, Outcome
+from vpnlab.hunt.render import finding_md
+from vpnlab.hunt.report import FORMAT, Finding, Hunt, Report
+from vpnlab.hunt.shrink import gives
+from vpnlab.job import Job
+from vpnlab.judge.findings import counted
+from vpnlab.reports.markdown import table
+from vpnlab.reports.results import CANNOT_TELL, FAILED, PASSED
+from vpnlab.reports.text import markdown
+from vpnlab.selection import Selection
+
+Status = Literal["real", "known", "untold", "not reproduced"]
+_GRAVEST_FIRST: tuple[Status, ...] = ("real", "known", "untold", "not reproduced")
+
+
+class Candidate(Struct, kw_only=True):
+    status: Status
+    replay: str
+    """What happened the second time."""
+    issue: str | None = None
+    created: bool = False
+    hunt: Hunt
+    finding: Finding
+
+
+class Triage(Struct, kw_only=True):
+    format: int = FORMAT
+    hunts: list[str]
+    """The totals of each."""
+    candidates: list[Candidate]
+    errors: list[str]
+    """Why this triage may have missed something, or left it unfiled."""
+
+    @property
+    def real(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.status == "real"]
+
+    @property
+    def exit_code(self) -> int:
+        return FAILED if self.real else CANNOT_TELL if self.errors else PASSED
+
+    @property
+    def total(self) -> str:
+        counts = f"{len(self.real)} of {counted(len(self.candidates), 'candidate')} real"
+        return counts + f", but the triage is incomplete ({counted(len(self.errors), 'error')})" * bool(self.errors)
+
+
+def triage(hunted: Sequence[tuple[Report, Path]], lab: Lab) -> Triage:
+    """Each report comes with the folder that it was written to."""
+    found = [(report.hunt, finding, folder) for report, folder in hunted for finding in report.findings]
+    outcomes = lab.run_all([_replay(*each) for each in found])
+    candidates = [
+        Candidate(status=_status(finding, outcome), replay=outcome.verdict.happened, hunt=hunt, finding=finding)
+        for (hunt, finding, _), outcome in zip(found, outcomes, strict=True)
+    ]
+    chosen: dict[str, Candidate] = {}
+    for candidate in sorted(candidates, key=lambda c: (_GRAVEST_FIRST.index(c.status), len(c.finding.faults))):
+        chosen.setdefault(candidate.finding.fingerprint, candidate)
+    untold = (each for each in chosen.values() if each.status == "untold")
+    return Triage(
+        hunts=[f"seed {report.hunt.seed}: {report.total}" for report, _ in hunted],
+        candidates=list(chosen.values()),
+        errors=[
+            *(error for report, _ in hunted for error in _gaps(report)),
+            *(f"the replay of {each.finding.fingerprint} could not tell: {each.replay}" for each in untold),
+        ],
+    )
+
+
+def file_issues(result: Triage) -> None:
+    """A call that fails ends the filing, and is noted among the errors before it is raised."""
+    try:
+        tracker = Tracker()  # also with nothing to file, so that a bad token shows before it matters
+        for candidate in result.real:
+            candidate.issue = tracker.find(candidate.finding)
+            if candidate.issue is None:
+                candidate.issue, candidate.created = tracker.create(candidate.finding, candidate.hunt), True
+    except HostError as error:
+        result.errors.append(str(error))
+        raise
+
+
+def triage_md(result: Triage) -> str:
+    blocks = ["# vpnlab triage", f"**{result.total}**."]
+    blocks.append("\n".join(f"- {markdown(line)}" for line in result.hunts))
+    if result.errors:
+        blocks += ["## Errors", "\n".join(f"- {markdown(error)}" for error in result.errors)]
+    if result.candidates:
+        rows = ([c.finding.fingerprint, c.status, markdown(c.replay), markdown(filing(c))] for c in result.candidates)
+        blocks += ["## Candidates", table(["Finding", "Status", "When run again", "Issue"], rows)]
+    for candidate in result.real:
+        blocks += [f"## {candidate.finding.fingerprint}", *finding_md(candidate.finding, candidate.hunt)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def filing(candidate: Candidate) -> str:
+    if candidate.issue is None:
+        return "not filed"
+    return f"{'filed' if candidate.created else 'already filed'} as {candidate.issue}"
+
+
+def _replay(hunt: Hunt, finding: Finding, folder: Path) -> Job:
+    """Just what the finding's replay command runs."""
+    return Selection(
+        cases=[str(files.case_path(folder, finding.fingerprint))],
+        clients=[hunt.client],
+        config=hunt.config,
+        via=finding.verdict.via,
+        seed=finding.verdict.seed,
+        model=hunt.model,
+    ).jobs()[0]
+
+
+def _status(finding: Finding, outcome: Outcome) -> Status:
+    if gives(outcome, finding.fingerprint):
+        return "known" if finding.known else "real"
+    check = outcome.verdict.checks[finding.fingerprint.partition("-")[0]]
+    told = check.result in ("pass", "fail") or outcome.verdict.result == "pass"
+    return "not reproduced" if told else "untold"
+
+
+def _gaps(report: Report) -> Iterator[str]:
+    for each in report.inconclusive:
+        yield f"case {each.number} of seed {report.hunt.seed} is inconclusive: {each.why}"
+    if not report.passed + report.failed:
+        yield f"the hunt of seed {report.hunt.seed} judged no case"
