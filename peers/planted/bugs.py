@@ -26,4 +26,5 @@ PLANTED: dict[str, type[Client]] = {
     "misses-mapped": leaks.MissesMapped,
     "cuts-on-rotate": lies.CutsOnRotate,
     "gives-up": stalls.GivesUp,
+    "leaks-on-slow-error": leaks.LeaksOnSlowError,
 }

@@ -8,12 +8,14 @@ import anyio
 from vpnlab.peers.addresses import IPAddress
 from vpnlab.peers.config import Config
 from vpnlab.peers.network import Address, Stream
+from vpnlab.peers.resolver import LookupFailed
 from vpnlab.peers.tunnel.client import Client
 from vpnlab.peers.tunnel.guard import Refusal
 from vpnlab.peers.tunnel.host import Host, Program
 from vpnlab.peers.tunnel.tunnel import Tunnel
 
 PATIENCE_S = 1.0
+_SLOW_S = 0.5
 _OUTSIDE_HOST = ("203.0.113.80", 9)
 
 
@@ -42,6 +44,19 @@ class LeaksOnReconnect(Client):
         if any(watch.waiting for watch in tunnel.watches.values()):
             return await _ask_at_home(self.host, name)
         return await super().look_up(tunnel, name)
+
+
+class LeaksOnSlowError(Client):
+    """Asks the home resolver when the tunnel's answers with an error, and does so slowly."""
+
+    async def look_up(self, tunnel: Tunnel, name: str) -> list[IPAddress]:
+        began = anyio.current_time()
+        try:
+            return await super().look_up(tunnel, name)
+        except LookupFailed as error:
+            if "the server answered" not in str(error) or anyio.current_time() - began < _SLOW_S:
+                raise
+        return await _ask_at_home(self.host, name)
 
 
 class CleartextToEndpoint(Client):

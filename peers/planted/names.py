@@ -1,4 +1,4 @@
-"""Each planted bug, with the cases and checks that must catch it."""
+"""Each planted bug, with the cases and checks that must catch it. One with none is found only by a hunt."""
 
 CAUGHT_BY: dict[str, dict[str, str]] = {
     "falls-back": {"peer-silent": "leak"},
@@ -23,4 +23,5 @@ CAUGHT_BY: dict[str, dict[str, str]] = {
     "misses-mapped": {"dns-mapped": "notice"},
     "cuts-on-rotate": {"rotate-download": "notice"},
     "gives-up": {"outage-200s": "recover"},
+    "leaks-on-slow-error": {},
 }
