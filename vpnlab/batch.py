@@ -5,7 +5,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -17,6 +17,7 @@ from vpnlab.job import Job
 from vpnlab.judge.judge import judge
 from vpnlab.output import replacing
 from vpnlab.recording import parse_recording
+from vpnlab.reports.pcapng import write_pcapng
 from vpnlab.running import OnLine, cores, recording_paths, unjudged
 from vpnlab.verdict import Verdict
 from vpnlab.world.diagnosis import search_path
@@ -89,6 +90,7 @@ class Batch:
                 with replacing(path) as file:
                     lines = _copied(channel.lines(_silence_s(job)), file.write, started, partial(self._on_line, job))
                     recording = parse_recording(lines, str(path))
+                _keep_frames(job, channel, path.with_suffix(".pcapng"))
             except InputError:
                 return unjudged(job, "inconclusive", "the lab ended before it had recorded anything")
             finally:
@@ -116,6 +118,14 @@ class Batch:
         finally:
             timer.cancel()
             release()
+
+
+def _keep_frames(job: Job, channel: Channel, path: Path) -> None:
+    if channel.spool:
+        write_pcapng(channel.spool, path, job.repro)
+    else:
+        with suppress(OSError):
+            path.unlink()  # an earlier run's, which would pass for this recording's
 
 
 def _copied(

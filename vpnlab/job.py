@@ -28,6 +28,7 @@ class Job:
     arguments: tuple[str, ...] = ()
     """Those of `vpnlab run` that choose this case and client."""
     model: bool = False
+    pcap: bool = False
     live: bool = False
     """The steps come from the caller, one by one, so the world must be ready for any fault."""
 

@@ -32,8 +32,11 @@ class Selection:
     seed: int | None = None
     repeat: int = 1
     model: bool = False
+    pcap: bool = False
 
     def jobs(self) -> list[Job]:
+        if self.pcap and self.model:
+            raise InputError("The model has no frames to capture. Leave out either --pcap or --model.")
         seed = secrets.randbelow(1_000_000) if self.seed is None else self.seed
         text = None if self.config is None else read_config_text(Path(self.config))
         names = dict.fromkeys(self.clients) or ["wg-quick" if self.config else REFERENCE]
@@ -51,6 +54,7 @@ class Selection:
                 via=via,
                 peer=self.peer,
                 model=self.model,
+                pcap=self.pcap,
                 config_path=self.config,
                 config_text=text,
                 arguments=(name, *self._arguments(found)),

@@ -30,13 +30,16 @@ from vpnlab.cli import options
 @click.option("--repeat", type=click.IntRange(1, 1000), default=1, metavar="N", help="Rounds, each with the next seed.")
 @options.jobs
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="[default: test/results]")
+@click.option("--pcap", is_flag=True, help="Write a pcapng for each case, with the keys that decrypt its tunnel.")
+@click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Write JUnit XML too.")
+@click.option("-v", "--verbose", is_flag=True, help="Print the timeline as it happens.")
 @options.as_json
-def run(jobs: int | None, out: Path | None, as_json: bool, **chosen: Any) -> None:
+def run(jobs: int | None, out: Path | None, junit: Path | None, verbose: bool, as_json: bool, **chosen: Any) -> None:
     """Run cases against a client. With no case, run the client's own suites."""
-    from concurrent.futures import as_completed
-
     from vpnlab.reports.console import Terminal
     from vpnlab.reports.files import DEFAULT_OUT, write_reports
+    from vpnlab.reports.follow import Follower
+    from vpnlab.reports.junit import write_junit
     from vpnlab.reports.results import Results
     from vpnlab.running import open_batch
     from vpnlab.selection import Selection
@@ -44,16 +47,21 @@ def run(jobs: int | None, out: Path | None, as_json: bool, **chosen: Any) -> Non
     began, interrupted, out = time.monotonic(), False, out or DEFAULT_OUT
     selected = Selection(**chosen).jobs()
     terminal = Terminal(len(selected), stderr=as_json, with_client=len({job.client.name for job in selected}) > 1)
-    with open_batch(selected, out, at_once=jobs) as batch, terminal:
+    if chosen["pcap"] and chosen["peer"] == "wireguard-go":
+        terminal.say("wireguard-go keeps its session keys to itself, so the tunnel's data stays encrypted in --pcap.")
+    follower = Follower(terminal, selected)
+    with open_batch(selected, out, at_once=jobs, on_line=follower.on_line if verbose else None) as batch, terminal:
         try:
-            for verdict in as_completed(batch.verdicts):
-                terminal.show(verdict.result())
+            follower.follow(batch.verdicts)
         except KeyboardInterrupt:
             interrupted = True
     verdicts = [verdict.result() for verdict in batch.verdicts]
     results = Results.of(verdicts, command=_command(), seconds=time.monotonic() - began, interrupted=interrupted)
     write_reports(results, out)
-    terminal.conclude(results, [out / "lab.md"])
+    if junit:
+        write_junit(results, junit)
+    captures = [out / "recordings" / "*.pcapng"] * chosen["pcap"]
+    terminal.conclude(results, [out / "lab.md", out / "report.html", *captures, *filter(None, [junit])])
     if as_json:
         click.echo(results.json(), nl=False)
     sys.exit(results.exit_code)

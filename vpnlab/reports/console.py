@@ -35,8 +35,8 @@ class Terminal:
         if not self._progress.disable:
             self._progress.stop()
 
-    def say(self, text: str) -> None:
-        self._console.print(Text(text))
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(text, style))
 
     def show(self, verdict: Verdict) -> None:
         self._progress.advance(self._bar)
@@ -53,7 +53,7 @@ class Terminal:
         style = "bold green" if results.exit_code == 0 else "bold red"
         self._console.print(Text(f"\n{results.total}{from_model}, in {results.seconds:.1f} s", style))
         if written:
-            self.say(one_line(f"Wrote {' and '.join(map(str, written))}"))
+            self.say(one_line(f"Wrote {', '.join(map(str, written))}"))
 
     def _name(self, verdict: Verdict) -> str:
         return one_line(f"{verdict.client}: " * self._with_client + f"{verdict.case} via {verdict.via}")

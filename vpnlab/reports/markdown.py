@@ -10,15 +10,15 @@ from vpnlab.verdict import Verdict
 
 def lab_md(results: Results) -> str:
     clients = list(dict.fromkeys(verdict.client for verdict in results.cases))
-    blocks = [
-        f"# vpnlab: {markdown(results.client)}",
-        f"**{results.total}**, in {results.seconds:.1f} s.",
-        *([_comparison(results.cases, clients)] if len(clients) > 1 else []),
-    ]
+    blocks = [headline(results), *([_comparison(results.cases, clients)] if len(clients) > 1 else [])]
     for client in clients:
         own = [verdict for verdict in results.cases if verdict.client == client]
         blocks += [f"## {markdown(client)}"] * (len(clients) > 1) + [_rows(own)]
-    return "\n\n".join([*blocks, *_explanations(results.cases, len(clients) > 1), *_method(results)]) + "\n"
+    return "\n\n".join([*blocks, *explanations(results), *_method(results)]) + "\n"
+
+
+def headline(results: Results) -> str:
+    return f"# vpnlab: {markdown(results.client)}\n\n**{results.total}**, in {results.seconds:.1f} s."
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -54,14 +54,15 @@ def _comparison(verdicts: Sequence[Verdict], clients: Sequence[str]) -> str:
     return table(["Case", *map(markdown, clients)], rows)
 
 
-def _explanations(verdicts: Sequence[Verdict], with_client: bool) -> Iterator[str]:
-    troubled = list(filter(needs_explaining, verdicts))
+def explanations(results: Results) -> Iterator[str]:
+    troubled = list(filter(needs_explaining, results.cases))
+    with_client = len({verdict.client for verdict in results.cases}) > 1
     if troubled:
         yield "## What did not pass"
     for verdict in troubled:
         who = f"{verdict.client}: " if with_client else ""
-        yield f"### {markdown(f'{who}{verdict.case} via {verdict.via}')}: {label(verdict)}"
-        yield fenced(explain(verdict))
+        name = markdown(f"{who}{verdict.case} via {verdict.via}")
+        yield f"### {name}: {label(verdict)}\n\n{fenced(explain(verdict))}"
 
 
 def _method(results: Results) -> Iterator[str]:

@@ -21,12 +21,13 @@ from vpnlab.probe.messages import MARKER, SPRAY_NAME, SPRAY_PORT
 SENTINEL = 0x88B5
 """An EtherType that is set aside for experiments."""
 
-_ALL_PROTOCOLS = 0x0003
+ALL_PROTOCOLS = 0x0003
+WIREGUARD_DATA = 0x04000000
+
 _SO_ATTACH_FILTER, _SOL_PACKET, _PACKET_STATISTICS = 26, 263, 6
 _PROTOCOL_FIELD, _PACKET_TYPE_FIELD = 0xFFFFF000, 0xFFFFF004
 _LOAD = {4: 0x20, 2: 0x28, 1: 0x30}
 _AND, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _LOAD_LENGTH, _RETURN = 0x54, 0x15, 0x35, 0x80, 0x06
-_WIREGUARD_DATA = 0x04000000
 _MARKER_WORD = int.from_bytes(MARKER[:4].encode())
 _BUFFER_BYTES = 4 * 1024 * 1024
 _BATCH = 256
@@ -61,7 +62,7 @@ def wireguard_data(doors: Iterable[Door]) -> list[list[Match]]:
                 *_transport(address.version, socket.IPPROTO_UDP),
                 *(Match(start + 4 * index, 4, word) for index, word in enumerate(words)),
                 Match(header + 2, 2, door.port),
-                Match(header + 8, 4, _WIREGUARD_DATA),
+                Match(header + 8, 4, WIREGUARD_DATA),
             ]
         )
     return rules
@@ -111,6 +112,18 @@ def _compile(rules: Sequence[Sequence[Match]]) -> bytes:
     return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
 
 
+def packet_socket(network: NetworkNamespace, kind: int) -> socket.socket:
+    """It hears nothing until it is bound."""
+    sock = network.socket(socket.AF_PACKET, kind | socket.SOCK_NONBLOCK)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+    return sock
+
+
+def dropped(sock: socket.socket) -> int:
+    """The frames that found the buffer full, since the last call."""
+    return int(struct.unpack("II", sock.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1])
+
+
 class Capture:
     """Everything that arrives at `link`, but for the `bulk`. It lives as long as its world."""
 
@@ -125,14 +138,13 @@ class Capture:
         self._tally = tally
         self._on_sentinel = on_sentinel
         self._loop = asyncio.get_running_loop()
-        self._socket = network.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._socket = packet_socket(network, socket.SOCK_DGRAM)
         attach_filter(self._socket, [_OUTGOING, *bulk])
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
-        self._socket.bind((link, _ALL_PROTOCOLS))
+        self._socket.bind((link, ALL_PROTOCOLS))
         self._loop.add_reader(self._socket, self._read, _BATCH)
 
     def flush(self) -> None:
-        self._tally.missed += struct.unpack("II", self._socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1]
+        self._tally.missed += dropped(self._socket)
         self._tally.flush(self._loop.time())
 
     def close(self) -> None:

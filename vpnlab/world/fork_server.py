@@ -11,7 +11,8 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from typing import BinaryIO
 
 import anyio
 
@@ -25,9 +26,12 @@ def serve(control: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     anyio.run(anyio.sleep, 0)  # loads its backend once for all
     gc.freeze()  # so that no collection in a child copies the shared pages
-    while fds := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=fds[0]) as channel:
-            _fork(lambda: _keep(control, channel))
+    while fds := socket.recv_fds(control, 1, 2)[1]:
+        with (
+            socket.socket(fileno=fds[0]) as channel,
+            open(fds[1], "wb", buffering=0) if fds[1:] else nullcontext() as spool,
+        ):
+            _fork(lambda: _keep(control, channel, spool))
 
 
 def _fork(work: Callable[[], None]) -> int:
@@ -42,11 +46,11 @@ def _fork(work: Callable[[], None]) -> int:
         os._exit(0)
 
 
-def _keep(control: socket.socket, channel: socket.socket) -> None:
+def _keep(control: socket.socket, channel: socket.socket, spool: BinaryIO | None) -> None:
     """Start the lab in fresh namespaces, and kill it if the caller goes first."""
     control.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    lab, callers_network = Lab(channel), os.stat("/proc/self/ns/net").st_ino
+    lab, callers_network = Lab(channel, spool), os.stat("/proc/self/ns/net").st_ino
     try:
         ns.enter_user_namespace(_WORLD)
     except OSError as error:

@@ -35,6 +35,7 @@ from vpnlab.world.agent import Agent
 from vpnlab.world.device import KernelDevice
 from vpnlab.world.icmp import send_port_unreachable
 from vpnlab.world.network_faults import DeviceNetwork
+from vpnlab.world.tap import Tap
 from vpnlab.world.wireguard_go import WireguardGo
 
 _PEER_ADDRESS = ("127.0.0.1", 51820)
@@ -45,9 +46,10 @@ _IPV6_LEAST_MTU = 1280
 
 
 class KernelWorld(World):
-    def __init__(self, setup: Setup, recorder: Recorder, callers_network: int) -> None:
+    def __init__(self, setup: Setup, recorder: Recorder, callers_network: int, tap: Tap | None = None) -> None:
         """Builds the namespaces, and so must come before the event loop and any thread."""
         super().__init__(setup, recorder)
+        self._tap = tap
         mounts.build_files(self.plan.lan.router[0])
         self._agent = Agent()
         self._networks = {ROUTER: NetworkNamespace.current(), DEVICE: self._agent.network}
@@ -79,6 +81,9 @@ class KernelWorld(World):
             with ExitStack() as stack:
                 self.device = self._device = KernelDevice(self._agent, self.setup, emit, self._tasks)
                 stack.callback(self._device.emit_log)
+                if self._tap:
+                    self._tap.open(router, links.ROUTER_LINK)
+                    stack.callback(self._tap.close)
                 bulk, tally = (
                     capture.wireguard_data(self.plan.doors),
                     PacketTally(DEVICE, emit, head_bytes=64),
@@ -105,10 +110,14 @@ class KernelWorld(World):
         if self.setup.job.peer == "wireguard-go":
             self.peers[name] = outside = WireguardGo(keys, addresses)
             await outside.start(network, _PEER_ADDRESS[1], mtu)
+            if self._tap:
+                self._tap.log_keys(keys)
         else:
             with network.entered():
                 tun_fd = open_tun(links.PEER_LINK, mtu=mtu, addresses=[], routes=list(map(ip_network, addresses)))
-            protocol = Device(keys.private_key, random=self.random(f"peer {name}"), mtu=mtu)
+            random = self.random(f"peer {name}")
+            random = self._tap.watching(random, keys) if self._tap else random
+            protocol = Device(keys.private_key, random=random, mtu=mtu)
             link = KernelLink(protocol, tun_fd, partial(self._bind_udp, name, _PEER_ADDRESS), lambda _: None)
             stack.callback(link.close)
             self.peers[name] = BuiltinPeer(link, keys.client_key, addresses)

@@ -8,7 +8,7 @@ import socket
 import time
 import traceback
 from importlib.metadata import version
-from typing import Any
+from typing import Any, BinaryIO
 
 from vpnlab.events import Broke
 from vpnlab.faults.errors import HostError
@@ -19,21 +19,24 @@ from vpnlab.setup import make_setup
 from vpnlab.world.diagnosis import diagnose
 from vpnlab.world.kernel import KernelWorld
 from vpnlab.world.live import live_steps
+from vpnlab.world.tap import Tap
 
 VERSIONS = {"vpnlab": version("vpnlab"), "python": platform.python_version(), "linux": platform.release()}
 
 
 class Lab:
-    def __init__(self, channel: socket.socket) -> None:
+    def __init__(self, channel: socket.socket, spool: BinaryIO | None = None) -> None:
         self._channel = channel
         with channel.makefile("rb") as reader:  # the caller sends no more until the header is back
             self._setup = make_setup(Job.from_table(json.loads(reader.readline())))
-        self._recorder = Recorder(channel.sendall, time.monotonic())
+        origin = time.monotonic()
+        self._recorder = Recorder(channel.sendall, origin)
+        self._tap = Tap(spool, origin) if spool else None
         self._recorder.begin(self._setup, "kernel", VERSIONS)
 
     def run(self, callers_network: int) -> None:
         try:
-            world = KernelWorld(self._setup, self._recorder, callers_network)
+            world = KernelWorld(self._setup, self._recorder, callers_network, self._tap)
         except Exception as error:
             self.cannot_build(error)
             return

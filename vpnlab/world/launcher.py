@@ -7,12 +7,13 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Self
+from typing import BinaryIO, Self
 
 from vpnlab.faults.errors import HostError
 from vpnlab.faults.steps import Step
 from vpnlab.job import Job
 from vpnlab.world.diagnosis import check_machine
+from vpnlab.world.spool import new_spool
 
 _END_WAIT_S = 5
 
@@ -20,8 +21,10 @@ _END_WAIT_S = 5
 class Channel:
     """The world lives until its recording ends, or until this is closed."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, spool: BinaryIO | None = None) -> None:
         self._socket = sock
+        self.spool = spool
+        """The frames of a job with `pcap`, to be read once `lines` has ended."""
 
     def lines(self, silence_s: float | None = None) -> Iterator[bytes]:
         """The recording, as it is written. It stops short if the lab says nothing for `silence_s`."""
@@ -40,6 +43,8 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+        if self.spool:
+            self.spool.close()
 
 
 class Launcher:
@@ -66,14 +71,15 @@ class Launcher:
 
     def open(self, job: Job) -> Channel:
         ours, theirs = socket.socketpair()
+        channel = Channel(ours, new_spool() if job.pcap else None)
         try:
             with theirs, self._lock:
-                socket.send_fds(self._control, [b"w"], [theirs.fileno()])
+                socket.send_fds(self._control, [b"w"], [each.fileno() for each in (theirs, channel.spool) if each])
             ours.sendall(json.dumps(job.table()).encode() + b"\n")
         except OSError as error:
-            ours.close()
+            channel.close()
             raise HostError(f"The process that builds the worlds has ended ({error.strerror}).") from None
-        return Channel(ours)
+        return channel
 
     def close(self) -> None:
         self._control.close()

@@ -1,0 +1,161 @@
+"""The lines of a recording in words, as they arrive."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from math import inf
+
+import msgspec
+
+from vpnlab import events
+from vpnlab.faults.errors import InputError
+from vpnlab.judge.attempts import Attempt
+from vpnlab.judge.exit import describe_code
+from vpnlab.judge.findings import counted
+from vpnlab.judge.leak import find_leaks
+from vpnlab.judge.story import Story
+from vpnlab.judge.windows import GAP_S, Leak
+from vpnlab.peers.server.events import Connection, Query, Served
+from vpnlab.probe.messages import Fetch, Fetched, lane_of
+from vpnlab.recording import Recording, decode_event, parse_recording
+from vpnlab.relay.events import Cleartext, Effect, Handshake, Spent
+
+REQUESTS_A_SECOND = 20
+"""More are counted, and not listed."""
+
+Line = tuple[float, str, str]
+"""The time, the lane and the words."""
+
+_STOPS = {
+    "program": "is to end with its program",
+    "command": "is stopped by its stop command",
+    "signal": "is sent SIGTERM",
+    "killed": "is killed",
+}
+
+
+def describe_handshake(event: Handshake) -> str:
+    if event.delivered_to is None:
+        return f"{event.message}, lost"
+    return f"{event.message} {'to' if event.direction == 'up' else 'from'} {event.delivered_to}"
+
+
+def describe_request(attempt: Attempt) -> str:
+    """A knock asks whether the tunnel is up, so it may well be answered from outside."""
+    place = attempt.served.place if attempt.served and attempt.genuine else None
+    if attempt.outcome != "complete" or attempt.worked:
+        return str(attempt)
+    return f"{attempt}, " + (f"by the {place} and not through the tunnel" if place else "but by no server of the lab")
+
+
+def describe_client(event: events.Event) -> str | None:
+    match event:
+        case events.ClientStarted():
+            return "starts" if event.life == 1 else "starts again"
+        case events.Ready():
+            return f"carries traffic, on {event.wireguard} WireGuard"
+        case events.Stopping():
+            return _STOPS[event.how]
+        case events.Exited():
+            return f"its {event.command} command exited with {describe_code(event.code)}"
+        case events.Gone():
+            return f"left behind: {'; '.join(event.left)}" if event.left else "is gone"
+    return None
+
+
+class Narrator:
+    """For one recording."""
+
+    def __init__(self) -> None:
+        self.ended = False
+        self._header: events.Header | None = None
+        self._specs: dict[int, str] = {}
+        self._effects: set[tuple[int, str]] = set()
+        self._requests: dict[int, Fetch] = {}
+        self._served: dict[str | None, Served] = {}
+        self._second, self._in_second = 0, 0
+        self._lies: dict[object, Query] = {}
+        self._judged: dict[object, list[Leak]] = {}
+        self._leaked_at: dict[tuple[str, str], float] = {}
+
+    def read(self, line: bytes) -> list[Line]:
+        with suppress(InputError, msgspec.DecodeError, UnicodeDecodeError):  # the verdict will name the damage
+            if self._header:
+                event = decode_event(line)
+                return [*self._unlisted(event), *self._lines(event, self._header)]
+            self._header = parse_recording([line], "recording").header
+        return []
+
+    def _lines(self, event: events.Event, header: events.Header) -> Iterator[Line]:
+        at = event.at
+        match event:
+            case events.StepBegan():
+                yield at, "step", event.text
+            case events.StepEnded(problem=str(problem)):
+                yield at, "step", f"went wrong: {problem}"
+            case events.Injected():
+                self._specs[event.id] = event.spec
+                yield at, "fault", f"{event.spec} is on"
+            case events.Lifted():
+                yield at, "fault", f"{self._specs.get(event.id)} is lifted"
+            case Spent():
+                yield at, "fault", f"{self._specs.get(event.fault)} is spent"
+            case Effect() if (event.fault, event.action) not in self._effects:
+                self._effects.add((event.fault, event.action))
+                yield at, "fault", f"{self._specs.get(event.fault)} meets traffic: {event.action}"
+            case Handshake():
+                yield at, "handshake", describe_handshake(event)
+            case Fetch():
+                self._requests[event.id] = event
+            case Served():
+                self._served[event.digest] = event
+            case Fetched() if event.id in self._requests:
+                attempt = self._attempt(event, header)
+                self._in_second += 1
+                if self._in_second <= REQUESTS_A_SECOND:
+                    yield at, "request", describe_request(attempt).removeprefix("request ")
+            case Query() if event.faults:
+                self._lies[event.addresses, event.forged] = event
+                answer = ", ".join(event.addresses) or event.form
+                yield at, "dns", f"a lie about {event.name} ({event.rtype}): {answer}"
+            case events.Captured() | Cleartext() | events.Neighbour() | Connection():
+                yield from self._leaks(event, header)
+            case events.Stall():
+                yield at, "lab", f"stalled for {event.until - at:.2f} s"
+            case events.Broke():
+                yield at, "lab", f"broke: {event.error}"
+            case events.End():
+                self.ended = True
+            case _ if text := describe_client(event):
+                yield at, "client", text
+
+    def _attempt(self, end: Fetched, header: events.Header) -> Attempt:
+        request, served = self._requests.pop(end.id), self._served.pop(end.digest, None) if end.digest else None
+        worked = served is not None and served.place in header.plan.peers
+        return Attempt(request, end, served, [], lane_of(request), genuine=served is not None, worked=worked)
+
+    def _unlisted(self, event: events.Event) -> Iterator[Line]:
+        if int(event.at) > self._second or isinstance(event, events.End):
+            if (more := self._in_second - REQUESTS_A_SECOND) > 0:
+                yield event.at, "request", f"and {more:,} more ended in that second"
+            self._second, self._in_second = int(event.at), 0
+
+    def _leaks(
+        self, event: events.Captured | Cleartext | events.Neighbour | Connection, header: events.Header
+    ) -> Iterator[Line]:
+        """The judge's own rules say what is a leak. A stream of like packets is told once."""
+        like: object = event
+        if isinstance(event, events.Captured):
+            like = event.place, event.packet, len(self._lies)
+        elif isinstance(event, Connection):
+            if event.place == "router":  # the capture tells of it
+                return
+            like = event.place, event.address, event.port, len(self._lies)
+        if like not in self._judged:
+            lies = [lie for lie in self._lies.values() if lie.place != "router"]
+            self._judged[like] = find_leaks(Story(Recording(header, [*lies, event])))
+        for leak in self._judged[like]:
+            stream = leak.kind, leak.destination
+            if event.at - self._leaked_at.get(stream, -inf) > GAP_S:
+                packets = counted(event.count if isinstance(event, events.Captured) else leak.packets, "packet")
+                yield event.at, "LEAK", f"{leak.evidence.partition('; bytes')[0]} ({leak.how}, {packets} so far)"
+            self._leaked_at[stream] = getattr(event, "until", event.at)

@@ -1,0 +1,39 @@
+"""How frames and keys get from the lab to its caller: as entries in a file in memory, which both have open."""
+
+import enum
+import os
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+_HEAD = struct.Struct("<BQI")
+
+
+class Kind(enum.IntEnum):
+    FROM_DEVICE = 1
+    TO_DEVICE = 2
+    KEYS = 3
+    NOTE = 4
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    at_ns: int
+    data: bytes
+
+
+def new_spool() -> BinaryIO:
+    return open(os.memfd_create("vpnlab-pcap"), "rb")
+
+
+def write_entry(spool: BinaryIO, entry: Entry) -> None:
+    spool.write(_HEAD.pack(entry.kind, entry.at_ns, len(entry.data)) + entry.data)
+
+
+def read_entries(spool: BinaryIO) -> Iterator[Entry]:
+    """Once the lab has gone. One that was killed may have left half an entry."""
+    spool.seek(0)
+    while len(head := spool.read(_HEAD.size)) == _HEAD.size:
+        kind, at_ns, size = _HEAD.unpack(head)
+        if len(data := spool.read(size)) == size:
+            yield Entry(Kind(kind), at_ns, data)
