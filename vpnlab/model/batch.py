@@ -1,0 +1,55 @@
+"""Runs jobs in the model, one after the other, and judges each recording."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+from vpnlab.job import Job
+from vpnlab.judge.judge import judge
+from vpnlab.model.run import record, why_unmodelled
+from vpnlab.output import replacing
+from vpnlab.recording import parse_recording
+from vpnlab.running import OnLine, recording_paths, unjudged
+from vpnlab.verdict import Verdict
+
+
+class ModelBatch:
+    """`Running` in the model."""
+
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        out: Path,
+        *,
+        at_once: int | None = None,
+        on_line: OnLine | None = None,
+    ) -> None:
+        """`at_once` changes nothing: a case in the model never waits, so one thread is as fast as many."""
+        self._on_line = on_line
+        self._stopped = False
+        self._pool = ThreadPoolExecutor(1)
+        paths = recording_paths(jobs, out)
+        self.verdicts: list[Future[Verdict]] = [
+            self._pool.submit(self._run, job, path) for job, path in zip(jobs, paths, strict=True)
+        ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopped = True
+        self._pool.shutdown()
+
+    def _run(self, job: Job, path: Path) -> Verdict:
+        if reason := job.why_unsupported() or why_unmodelled(job):
+            return unjudged(job, "unsupported", reason)
+        if self._stopped:
+            return unjudged(job, "inconclusive", "the run was interrupted before this case")
+        lines = record(job)
+        with replacing(path) as file:
+            file.writelines(lines)
+        if self._on_line:
+            for line in lines:
+                self._on_line(job, line)
+        return judge(parse_recording(lines, str(path)), str(path))

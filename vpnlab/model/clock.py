@@ -1,0 +1,122 @@
+"""Virtual time, and a scheduler that repeats itself.
+
+Trio asks its clock how long to sleep only when no task can run. This clock then jumps to the next thing
+that is due, which is a task's deadline or one of the network's callbacks. So the network needs no tasks.
+
+Trio has no public way to order its tasks. Two private settings make it sort each batch of runnable tasks by
+age and hand it to `shuffle`, and the tests hold that they still do.
+"""
+
+import heapq
+import itertools
+import math
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+from random import Random
+from typing import Any
+
+import trio
+from trio._core import _run as trio_run
+from trio.lowlevel import Task
+
+ORIGIN = 1000.0
+_BATCH_S = 10e-6
+"""What a batch of tasks takes, so that a cause comes before its effect in the recording."""
+
+_settings_lock = threading.Lock()
+
+Timer = list[Any]
+"""When, a sequence number, the callback (None once cancelled) and its arguments."""
+
+
+def cancel(timer: Timer | None) -> None:
+    if timer is not None:
+        timer[2] = None
+
+
+class Clock(trio.abc.Clock):
+    def __init__(self, random: Random, on_error: Callable[[Exception], None]) -> None:
+        """`on_error` is given what a callback raises."""
+        self.now = ORIGIN
+        self._random = random
+        self._on_error = on_error
+        self._timers: list[Timer] = []
+        self._sequence = itertools.count()
+        self._frozen: Callable[[], Task | None] | None = None
+        self._held: list[Task] = []
+        self._over = False
+
+    def run(self, main: Callable[[], Awaitable[None]]) -> None:
+        async def run_main() -> None:
+            try:
+                await main()
+            finally:
+                self._over = True
+
+        ours = {"_ALLOW_DETERMINISTIC_SCHEDULING": True, "_r": self}
+        with _settings_lock:
+            theirs = {name: getattr(trio_run, name) for name in ours}
+            vars(trio_run).update(ours)
+            try:
+                trio.run(run_main, clock=self)
+            finally:
+                vars(trio_run).update(theirs)
+
+    def call_at(self, when: float, callback: Callable[..., object], *arguments: object) -> Timer:
+        timer = [when, next(self._sequence), callback, arguments]
+        heapq.heappush(self._timers, timer)
+        return timer
+
+    def freeze(self, root: Callable[[], Task | None]) -> None:
+        """Run neither the task `root()` nor any below it. Their deadlines pass all the same, as under SIGSTOP."""
+        self._frozen = root
+
+    def thaw(self) -> None:
+        self._frozen = None
+
+    # What trio calls
+
+    def start_clock(self) -> None:
+        pass
+
+    def current_time(self) -> float:
+        return self.now
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        if self._over or (self._held and self._frozen is None):
+            return 0
+        timers = self._timers
+        while timers and timers[0][2] is None:
+            heapq.heappop(timers)
+        due = min(deadline, timers[0][0]) if timers else deadline
+        if due == math.inf:
+            raise RuntimeError("every task waits, and nothing is due")
+        self.now = now = max(self.now, due)
+        while timers and timers[0][0] <= now:
+            _, _, callback, arguments = heapq.heappop(timers)
+            if callback is not None:
+                try:
+                    callback(*arguments)
+                except Exception as error:
+                    self._on_error(error)
+        return 0
+
+    def shuffle(self, batch: list[Task]) -> None:
+        if self._frozen is not None:
+            frozen = partial(_is_below, self._frozen())
+            self._held += filter(frozen, batch)
+            batch[:] = itertools.filterfalse(frozen, batch)
+        elif self._held:
+            batch += self._held
+            self._held.clear()
+        if batch:
+            self.now += _BATCH_S
+            if len(batch) > 1:
+                self._random.shuffle(batch)
+
+
+def _is_below(root: Task | None, task: Task) -> bool:
+    while task is not root and task.parent_nursery is not None:
+        task = task.parent_nursery.parent_task
+    return task is root

@@ -1,0 +1,81 @@
+"""IP packets: as values between hosts, and as bytes for WireGuard and the captures.
+
+Nothing in the model can damage a packet outside WireGuard's own authentication, so checksums are left zero.
+"""
+
+import struct
+from functools import lru_cache
+from ipaddress import ip_address
+
+import msgspec
+
+from vpnlab.peers.network import Address
+
+TCP, UDP = 6, 17
+FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
+
+_IPV4 = struct.Struct("!BxH4xBB2x4s4s")
+_IPV6 = struct.Struct("!B3xHBB16s16s")
+_UDP = struct.Struct("!HHH2x")
+# Always with 12 bytes of options, as Linux's segments are: one SACK block, which may be empty.
+_TCP = struct.Struct("!HHIIBBH4x4sII")
+_SACK_OPTION = b"\1\1\5\x0a"
+_HOPS = 64
+
+
+class Packet(msgspec.Struct, gc=False):
+    protocol: int
+    source: Address
+    destination: Address
+    data: bytes = b""
+    flags: int = 0
+    seq: int = 0
+    ack: int = 0
+    sack_start: int = 0
+    sack_end: int = 0
+
+
+def segment_bytes(mtu: int, address: str) -> int:
+    """The most data that one TCP segment to `address` holds."""
+    return mtu - _TCP.size - (_IPV6 if ":" in address else _IPV4).size
+
+
+def encode(packet: Packet) -> bytes:
+    (source, source_port), (destination, port), data = packet.source, packet.destination, packet.data
+    if packet.protocol == TCP:
+        head = _TCP.pack(
+            source_port, port, packet.seq, packet.ack, _TCP.size << 2, packet.flags, 0xFFFF,
+            _SACK_OPTION, packet.sack_start, packet.sack_end,
+        )  # fmt: skip
+    else:
+        head = _UDP.pack(source_port, port, _UDP.size + len(data))
+    size = len(head) + len(data)
+    if ":" in destination:
+        return _IPV6.pack(0x60, size, packet.protocol, _HOPS, _packed(source), _packed(destination)) + head + data
+    return (
+        _IPV4.pack(0x45, _IPV4.size + size, _HOPS, packet.protocol, _packed(source), _packed(destination)) + head + data
+    )
+
+
+def decode(data: bytes) -> Packet:
+    """Of what `encode` made."""
+    if data[0] == 0x45:
+        start, protocol, source, destination = _IPV4.size, data[9], _text(data[12:16]), _text(data[16:20])
+    else:
+        start, protocol, source, destination = _IPV6.size, data[6], _text(data[8:24]), _text(data[24:40])
+    if protocol == UDP:
+        source_port, port, _ = _UDP.unpack_from(data, start)
+        return Packet(UDP, (source, source_port), (destination, port), data[start + _UDP.size :])
+    source_port, port, seq, ack, _, flags, _, _, sack_start, sack_end = _TCP.unpack_from(data, start)
+    body = data[start + _TCP.size :]
+    return Packet(TCP, (source, source_port), (destination, port), body, flags, seq, ack, sack_start, sack_end)
+
+
+@lru_cache(maxsize=1024)
+def _packed(address: str) -> bytes:
+    return ip_address(address).packed
+
+
+@lru_cache(maxsize=1024)
+def _text(packed: bytes) -> str:
+    return str(ip_address(packed))
