@@ -1,1 +1,55 @@
 """Break a WireGuard tunnel on purpose, and see with evidence whether the client held up."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vpnlab.api.async_lab import AsyncLab, AsyncProgram, open_async_lab, run_case_async
+    from vpnlab.api.cases import assert_passed, run_case
+    from vpnlab.api.errors import Inconclusive, LabError, StepFailed
+    from vpnlab.api.lab import Lab, open_lab
+    from vpnlab.api.program import Program
+    from vpnlab.faults.errors import HostError, InputError
+    from vpnlab.verdict import Check, LeakWindow, Verdict
+
+__all__ = [
+    "AsyncLab",
+    "AsyncProgram",
+    "Check",
+    "HostError",
+    "Inconclusive",
+    "InputError",
+    "Lab",
+    "LabError",
+    "LeakWindow",
+    "Program",
+    "StepFailed",
+    "Verdict",
+    "assert_passed",
+    "open_async_lab",
+    "open_lab",
+    "run_case",
+    "run_case_async",
+]
+
+# Each is imported when it is first used: the probe, the reference client and every pytest run import this package.
+_HOMES = {
+    "api.async_lab": ("AsyncLab", "AsyncProgram", "open_async_lab", "run_case_async"),
+    "api.cases": ("assert_passed", "run_case"),
+    "api.errors": ("Inconclusive", "LabError", "StepFailed"),
+    "api.lab": ("Lab", "open_lab"),
+    "api.program": ("Program",),
+    "faults.errors": ("HostError", "InputError"),
+    "verdict": ("Check", "LeakWindow", "Verdict"),
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"vpnlab.{module}"), name)
+        raise AttributeError(f"module 'vpnlab' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

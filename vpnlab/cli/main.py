@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from vpnlab.cli import browse, doctor, hunt, relay, run
+from vpnlab.cli import browse, doctor, hunt, relay, run, shell
 from vpnlab.faults.errors import HostError, InputError
 from vpnlab.reports.text import plain
 
@@ -39,6 +39,7 @@ for command in (
     doctor.doctor,
     relay.relay,
     relay.ctl,
+    shell.shell,
     hunt.hunt,
     hunt.triage,
 ):

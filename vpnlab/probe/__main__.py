@@ -15,8 +15,9 @@ import msgspec
 
 from vpnlab.peers.linux.sockets import KernelNetwork
 from vpnlab.peers.network import Address
+from vpnlab.probe.children import Children
 from vpnlab.probe.fetch import Way
-from vpnlab.probe.messages import Command, Mode, Quit, Report, Spray
+from vpnlab.probe.messages import Command, Kill, Launch, Mode, Quit, Report, Spray
 from vpnlab.probe.pipes import read_lines
 from vpnlab.probe.program import run_probe
 
@@ -61,10 +62,18 @@ async def main(folder: Path) -> None:
             return Sprayer(_resolvers, report)
 
         mode, proxy = _proxy()
+        children = Children()
 
         def on_other(command: Command) -> None:
             if isinstance(command, Spray | Quit) and mode == "routes":
                 sprayer().aim(command.aims if isinstance(command, Spray) else ())
+            match command:
+                case Launch():
+                    children.launch(command.id, Path(command.folder))
+                case Kill():
+                    children.kill(command.id, command.signal)
+                case Quit():
+                    children.end()
 
         way = Way(network=KernelNetwork(), mode=mode, proxy=proxy, resolvers=_resolvers, random=Random())
         await run_probe(way, _commands(folder / "commands"), report, on_other)

@@ -59,7 +59,21 @@ class Quit(Message, frozen=True, kw_only=True, tag="quit"):
     pass
 
 
-Command = Fetch | Spray | Abandon | Quit
+class Launch(Message, frozen=True, kw_only=True, tag="launch"):
+    """Run a user's program. The order is in `folder`, as it may be too long for one write to a pipe."""
+
+    id: int
+    folder: str
+
+
+class Kill(Message, frozen=True, kw_only=True, tag="kill"):
+    """Signal the process group of a launched program."""
+
+    id: int
+    signal: int
+
+
+Command = Fetch | Spray | Abandon | Quit | Launch | Kill
 
 
 class ProgramStarted(Message, frozen=True, kw_only=True, tag="program.start"):

@@ -1,0 +1,57 @@
+"""Running one whole case, and asserting on a verdict."""
+
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Unpack
+
+from msgspec import structs
+
+from vpnlab.api.errors import Inconclusive
+from vpnlab.api.options import Options, StrPath, choose_job
+from vpnlab.faults.errors import InputError, suggest
+from vpnlab.job import Job
+from vpnlab.reports.explain import explain
+from vpnlab.reports.text import one_line
+from vpnlab.running import open_batch
+from vpnlab.verdict import CHECKS, Verdict
+
+
+def run_case(case: StrPath, *, model: bool = False, out: StrPath | None = None, **options: Unpack[Options]) -> Verdict:
+    """Run a built-in case or a case file, and judge it. The recording is kept only with `out`."""
+    with running_case(choose_job(case, options, model=model), out) as verdict:
+        return as_kept(verdict.result(), out)
+
+
+@contextmanager
+def running_case(job: Job, out: StrPath | None) -> Iterator[Future[Verdict]]:
+    with tempfile.TemporaryDirectory(prefix="vpnlab-") as scratch, open_batch([job], Path(out or scratch)) as batch:
+        yield batch.verdicts[0]
+
+
+def as_kept(verdict: Verdict, out: StrPath | None) -> Verdict:
+    return verdict if out else structs.replace(verdict, recording=None)
+
+
+def assert_passed(verdict: Verdict, *checks: str) -> None:
+    """Raise unless the case, or each of the named checks, has the result `pass`.
+
+    A failure is an AssertionError. Anything else that is no pass is `Inconclusive`.
+    """
+    __tracebackhide__ = True
+    require_checks(checks)
+    results = {name: verdict.checks[name].result for name in checks} or {"the case": verdict.result}
+    if "fail" in results.values():
+        raise AssertionError(f"{verdict.case} via {verdict.via}:\n{explain(verdict)}")
+    for name, result in results.items():
+        if result != "pass":
+            detail = verdict.checks[name].detail if checks else verdict.happened
+            raise Inconclusive(f"{name} is {result}: {one_line(detail)}")
+
+
+def require_checks(checks: tuple[str, ...]) -> None:
+    for name in checks:
+        if name not in CHECKS:
+            raise InputError(f"There is no check {name!r:.80}. {suggest(name, CHECKS)}")

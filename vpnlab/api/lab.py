@@ -1,0 +1,221 @@
+"""A live world, driven from a test."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from math import inf
+from pathlib import Path
+from typing import Literal, Unpack
+
+from msgspec import structs
+
+from vpnlab.api.cases import assert_passed, require_checks
+from vpnlab.api.errors import Inconclusive, LabError, StepFailed
+from vpnlab.api.options import Options, StrPath, choose_job
+from vpnlab.api.program import DEFAULT_TIMEOUT_S, Program, launch
+from vpnlab.api.session import Session
+from vpnlab.events import Broke, Missed
+from vpnlab.faults.catalog import parse_spec
+from vpnlab.faults.errors import InputError
+from vpnlab.faults.steps import Do, Inject, Step, Wait, read_step
+from vpnlab.faults.tables import Place
+from vpnlab.faults.units import Duration
+from vpnlab.job import Job
+from vpnlab.judge.judge import judge
+from vpnlab.judge.leak import find_leaks
+from vpnlab.judge.story import Story
+from vpnlab.judge.windows import leak_windows
+from vpnlab.output import replacing
+from vpnlab.probe.messages import DOMAIN
+from vpnlab.recording import Recording, parse_recording
+from vpnlab.relay.events import Overflow
+from vpnlab.reports.explain import explain
+from vpnlab.reports.text import one_line
+from vpnlab.runner.workload import ROUND_TRIPS
+from vpnlab.setup import make_setup
+from vpnlab.verdict import LeakWindow, Verdict
+
+Awaited = Literal["worked", "ended", "handshake", "session", "effect", "data", "finished", "peers", "exit"]
+
+URL = f"http://app.{DOMAIN}/"
+"""The probe never asks for this name, so no connection of a user's can stand in for one of its own in a record."""
+
+_PLAIN_CASE = "steady"
+_FLUSH_S = 0.25
+"""The witnesses report every 0.1 s."""
+
+
+def live_job(case: StrPath | None, options: Options) -> Job:
+    """The job of `case`, or of a plain tunnel, made live."""
+    job = choose_job(_PLAIN_CASE if case is None else case, options)
+    if reason := job.why_unsupported():
+        raise InputError(f"The case {job.case.id} cannot be run with the client {job.client.name}: {reason}.")
+    if case is None:
+        plain = structs.replace(job.case, id="live", title="Faults on command", suite="", must="Every check holds.")
+        job = replace(job, case=plain)
+    # A known failure is about the case's own steps.
+    return replace(job, live=True, client=structs.replace(job.client, known_failures={}))
+
+
+@contextmanager
+def open_lab(
+    case: StrPath | None = None, *, recording: StrPath | None = None, **options: Unpack[Options]
+) -> Iterator["Lab"]:
+    """A world whose client is not started yet. `case` gives the tunnel's settings; its steps are not taken."""
+    with running_lab(Session(live_job(case, options)), recording) as lab:
+        yield lab
+
+
+@contextmanager
+def running_lab(session: Session, recording: StrPath | None) -> Iterator["Lab"]:
+    lab = Lab(session, recording)
+    try:
+        session.begin()
+        session.wait_until_up()
+        yield lab
+    finally:
+        lab.close()
+
+
+class Lab:
+    """Made by `open_lab`, or by the fixture `lab`. Steps are taken one at a time; programs run beside them."""
+
+    def __init__(self, session: Session, recording: StrPath | None) -> None:
+        self._session = session
+        self._path = None if recording is None else Path(recording).absolute()
+        self._verdict: Verdict | None = None
+        self._saved = False
+        self.url = URL
+        """Of the web server behind the tunnel, by name."""
+        self.address = make_setup(session.job).plan.targets[0]
+        """Of the same server."""
+
+    def start(self, *, wait: bool = True) -> None:
+        """Start the client, and wait until requests work through its tunnel. If they do not, the lab ends."""
+        self._take(Do(do="start"))
+        if wait and (problem := self._session.take(Wait(wait="worked"))):
+            # The client's log and its exit code, which say why, are recorded only when the case ends.
+            raise StepFailed(
+                f"The tunnel did not come up, and the lab has ended: {problem}.\n{explain(self.verdict())}"
+            )
+
+    def inject(self, fault: str) -> None:
+        """Turn on a fault, written as on the command line: `silence`, `loss:rate=0.3`."""
+        self._take(Inject(fault=parse_spec(fault)))
+
+    def lift(self, kind: str = "all") -> None:
+        self.step(lift=kind)
+
+    def wait(self, event: Awaited, count: int = 1, *, within: float | None = None) -> None:
+        """Raises StepFailed after `within` seconds, which by default follow from the client's bounds."""
+        self.step(wait=event, count=count, **({} if within is None else {"within": f"{within:f}s"}))
+
+    def step(self, **keys: object) -> None:
+        """Take any step, with the keys of a case file: `step(hold="2s")`, `step(request="download")`."""
+        self._take(read_step(keys, Place("step")))
+
+    def spawn(
+        self, command: Sequence[StrPath], *, input: str | bytes = b"", env: Mapping[str, str] | None = None
+    ) -> Program:
+        """Start a program where the client puts its programs. `env` is added to their variables."""
+        state = launch(self._session, command, {"VPNLAB_URL": self.url, **(env or {})}, input)
+        return Program(self._session, state, [os.fspath(word) for word in command])
+
+    def run(
+        self,
+        command: Sequence[StrPath],
+        *,
+        input: str | bytes = b"",
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT_S,
+    ) -> subprocess.CompletedProcess[str]:
+        """Run a program to its end. After `timeout` it is killed, and subprocess.TimeoutExpired is raised."""
+        program = self.spawn(command, input=input, env=env)
+        try:
+            return program.wait(timeout)
+        finally:
+            program.kill()
+
+    def leaks(self) -> list[LeakWindow]:
+        """What has leaked so far. Raises Inconclusive in place of an empty list that would prove nothing."""
+        if self._session.ended:
+            check = self.verdict().checks["leak"]
+            if check.result not in ("pass", "fail"):
+                raise Inconclusive(f"leak is {check.result}: {one_line(check.detail)}")
+            return list(check.windows)
+        self.step(hold=f"{_FLUSH_S}s")
+        story = Story(self._recording())
+        if leaks := sorted(find_leaks(story), key=lambda leak: leak.at):
+            return leak_windows(story, leaks)
+        if doubt := next(_doubts_so_far(story), None):
+            raise Inconclusive(f"No leak was seen, but {doubt}.")
+        return []
+
+    def verdict(self) -> Verdict:
+        """End the programs and the client in good order, and judge all that happened. The lab is then over."""
+        if self._verdict is None:
+            with suppress(LabError):  # the judge says so, if the lab has broken
+                self._let_faults_show()
+            self._session.finish()
+            self._save()
+            verdict = judge(self._recording(), str(self._path) if self._path else None)
+            self._verdict = structs.replace(verdict, repro=_shell_command(self._session.job))
+        return self._verdict
+
+    def assert_passed(self, *checks: str) -> None:
+        """`vpnlab.assert_passed` on the verdict, which ends the lab."""
+        __tracebackhide__ = True
+        require_checks(checks)
+        assert_passed(self.verdict(), *checks)
+
+    def close(self) -> None:
+        """End everything at once, and judge nothing."""
+        self._session.close()
+        self._save()
+
+    def _take(self, step: Step) -> None:
+        __tracebackhide__ = True
+        if problem := self._session.take(step):
+            raise StepFailed(problem)
+
+    def _let_faults_show(self) -> None:
+        """Requests that worked before a fault say nothing about it, so wait for one that began under it to end."""
+        if self._session.ended:
+            return
+        story = Story(self._recording())
+        since = max((episode.in_force for episode in story.episodes if episode.off == inf), default=None)
+        ended = (attempt for attempt in story.attempts if attempt.end and attempt.request.purpose == "page")
+        if story.carried and since is not None and not any(attempt.began >= since for attempt in ended):
+            slowness_s = ROUND_TRIPS * sum(episode.round_trip_s for episode in story.episodes if episode.off == inf)
+            limit_s = story.bounds.request_s + slowness_s + story.recording.case.workload.every_s + 1
+            self._session.take(Wait(wait="ended", at_most_s=Duration(min(limit_s, Duration.most))))
+
+    def _recording(self) -> Recording:
+        return parse_recording(self._session.lines(), "the lab's recording")
+
+    def _save(self) -> None:
+        if self._path and not self._saved and (lines := self._session.lines()):
+            self._saved = True
+            with replacing(self._path) as file:
+                file.writelines(lines)
+
+
+def _doubts_so_far(story: Story) -> Iterator[str]:
+    recording = story.recording
+    if broke := recording.first(Broke):
+        yield f"the lab broke: {broke.error}"
+    if not story.carried and not story.blocked:
+        yield "the client has carried no traffic yet"
+    if recording.first(Missed) or recording.first(Overflow):
+        yield "the witnesses lost packets"
+    for episode in story.episodes:
+        if not episode.met:
+            yield f"the fault {episode.fault.spec} has met no traffic"
+
+
+def _shell_command(job: Job) -> str:
+    arguments = job.arguments[1:] if job.case.id == "live" else job.arguments
+    return shlex.join(["vpnlab", "shell", *arguments, "--via", job.via, "--seed", str(job.seed)])

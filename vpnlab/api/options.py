@@ -1,0 +1,38 @@
+"""The keyword arguments that choose a client and a world, and the job that they make."""
+
+import os
+from typing import TypedDict, get_args
+
+from vpnlab.faults.errors import InputError, suggest
+from vpnlab.job import Job, PeerKind
+from vpnlab.selection import Selection
+
+StrPath = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    client: StrPath | None
+    config: StrPath | None
+    via: str | None
+    peer: PeerKind
+    seed: int | None
+
+
+def choose_job(case: StrPath, options: Options, *, model: bool = False) -> Job:
+    """With no `via`, the first that the case can use."""
+    for name in options:
+        if name not in Options.__annotations__:
+            raise TypeError(f"There is no option {name!r}. {suggest(name, Options.__annotations__)}")
+    client, config, peer = options.get("client"), options.get("config"), options.get("peer", "builtin")
+    if peer not in get_args(PeerKind):
+        raise InputError(f"There is no peer {peer!r:.80}. {suggest(peer, get_args(PeerKind))}")
+    selection = Selection(
+        cases=[os.fspath(case)],
+        clients=[] if client is None else [os.fspath(client)],
+        config=None if config is None else os.fspath(config),
+        via=options.get("via"),
+        peer=peer,
+        seed=options.get("seed"),
+        model=model,
+    )
+    return selection.jobs()[0]

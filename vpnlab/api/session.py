@@ -1,0 +1,186 @@
+"""The caller's side of a live world. One thread owns the world from start to end, and any thread may use it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, cast
+
+import msgspec
+
+from vpnlab.api.errors import LabError
+from vpnlab.batch import require_host
+from vpnlab.events import Broke, Sentinel
+from vpnlab.faults.errors import HostError
+from vpnlab.faults.steps import Step
+from vpnlab.job import Job
+from vpnlab.probe import orders
+from vpnlab.recording import decode_event
+from vpnlab.world.launcher import Channel, Launcher
+
+_WATCHDOG_S = 120
+"""A lab that takes this long to be built, or to end, is taken to be stuck."""
+
+_decode_reply = msgspec.json.Decoder(orders.Reply).decode
+
+
+@dataclass
+class ProgramState:
+    id: int
+    started: bool = False
+    output: list[orders.Output] = field(default_factory=list)
+    end: orders.Ended | None = None
+
+
+@dataclass
+class _AsStep:
+    """An order, in the form in which a channel takes a step."""
+
+    order: orders.Order
+
+    def table(self) -> Any:
+        return msgspec.to_builtins(self.order)
+
+
+class Session:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._changed = threading.Condition()
+        self._sending = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="vpnlab", daemon=True)
+        self._channel: Channel | None = None
+        self._lines: list[bytes] = []
+        self._problems: list[str | None] = []
+        self._programs: dict[int, ProgramState] = {}
+        self._step_numbers, self._program_ids = count(), count(1)
+        self._error: Exception | None = None
+        self._up = self._finishing = self._killed = self._over = False
+
+    def begin(self) -> None:
+        require_host([self.job])
+        self._thread.start()
+
+    def wait_until_up(self) -> None:
+        if not self.wait(lambda: self._up, _WATCHDOG_S):
+            raise LabError(f"The lab was not built within {_WATCHDOG_S} s.")
+
+    def kill(self) -> None:
+        """Returns at once. The thread then cleans up by itself."""
+        with self._changed:
+            self._killed = True
+            if self._channel:
+                self._channel.kill()
+
+    def close(self) -> None:
+        self.kill()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def finish(self) -> None:
+        """End the programs and the client in good order, after the step that is under way."""
+        with self._sending:
+            if not self._finishing and self._channel and not self._over:
+                self._finishing = True
+                self._send(None)
+        self._thread.join(_WATCHDOG_S + self.job.client.bounds.exit_s)
+        self.close()
+
+    def lines(self) -> list[bytes]:
+        """The recording so far."""
+        with self._changed:
+            return self._lines.copy()
+
+    @property
+    def ended(self) -> bool:
+        return self._finishing or self._over
+
+    def take(self, step: Step) -> str | None:
+        """Returns what went wrong, if anything did."""
+        with self._sending:
+            self._require_open()
+            number = next(self._step_numbers)
+            self._send(step)
+        self.wait(lambda: len(self._problems) > number)
+        return self._problems[number]
+
+    def launch(self, order: orders.Start) -> ProgramState:
+        with self._sending:
+            self._require_open()
+            state = ProgramState(next(self._program_ids))
+            self._programs[state.id] = state
+            self._send(_AsStep(msgspec.structs.replace(order, id=state.id)))
+        return state
+
+    def signal(self, program: ProgramState, number: int) -> None:
+        with self._sending:
+            if not self.ended and program.end is None:
+                self._send(_AsStep(orders.Signal(id=program.id, number=number)))
+
+    def wait(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        """False if the time ran out. Raises if the world ends first."""
+        with self._changed:
+            self._changed.wait_for(lambda: condition() or self._over, timeout_s)
+            if condition():
+                return True
+            if self._over:
+                raise self._why_ended()
+            return False
+
+    def _require_open(self) -> None:
+        if self.ended:
+            raise self._why_ended()
+
+    def _why_ended(self) -> Exception:
+        return self._error or LabError("The lab has ended." + " Its verdict ends it." * self._finishing)
+
+    def _send(self, message: Step | _AsStep | None) -> None:
+        assert self._channel
+        try:
+            self._channel.send_step(cast(Step | None, message))
+        except OSError:
+            self._channel.kill()  # whoever waits for the answer learns of it when the thread ends
+
+    def _run(self) -> None:
+        try:
+            with Launcher() as launcher:
+                channel = launcher.open(self.job)
+                try:
+                    with self._changed:
+                        self._channel = channel
+                        if self._killed:
+                            return
+                    for line in channel.lines():
+                        with self._changed:
+                            self._note(line)
+                            self._changed.notify_all()
+                finally:
+                    with self._changed:
+                        channel.close()
+        except Exception as error:
+            self._error = error
+        finally:
+            with self._changed:
+                self._over = True
+                self._changed.notify_all()
+
+    def _note(self, line: bytes) -> None:
+        if not line.endswith(b"\n"):  # the lab was killed in the middle of it
+            return
+        if not line.startswith(orders.REPLY_PREFIX):
+            self._lines.append(line)
+            if line.startswith((b'{"type":"lab.error"', b'{"type":"capture.sentinel"')):
+                match decode_event(line):
+                    case Sentinel():
+                        self._up = True
+                    case Broke(error=error, host=host) if self._error is None:
+                        self._error = HostError(error) if host else LabError(f"The lab broke: {error}")
+            return
+        match reply := _decode_reply(line):
+            case orders.StepDone():
+                self._problems.append(reply.problem)
+            case orders.Started():
+                self._programs[reply.id].started = True
+            case orders.Output():
+                self._programs[reply.id].output.append(reply)
+            case orders.Ended():
+                self._programs.pop(reply.id).end = reply

@@ -1,0 +1,125 @@
+"""A user's programs, as children of the probe: they get its namespaces and its proxy variables.
+
+Each has a folder with its `order`, its `input`, and named pipes for `stdout`, `stderr` and `status`. On the last,
+the probe writes `Started` and `Ended`. If it closes with no `Ended`, the probe was killed.
+"""
+
+import asyncio
+import fcntl
+import os
+import signal
+import subprocess
+import termios
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from vpnlab.peers.linux.namespaces import call_libc, die_with_parent
+from vpnlab.probe.orders import STREAMS, Ended, Start, Started
+from vpnlab.probe.orphans import silence_orphaned_sockets
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+
+
+@dataclass
+class _Child:
+    id: int
+    process: subprocess.Popen[bytes]
+    status: BinaryIO
+
+
+class Children:
+    def __init__(self) -> None:
+        self._running: dict[int, _Child] = {}
+        self._used = False
+
+    def launch(self, id: int, folder: Path) -> None:
+        if not self._used:
+            self._used = True
+            # What a program leaves behind stays under the probe, and so is not taken for the client's.
+            call_libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        order = msgspec.json.decode((folder / "order").read_bytes(), type=Start)
+        status = (folder / "status").open("wb", buffering=0)
+        try:
+            process = _spawn(order, folder)
+        except OSError as error:
+            with status:
+                _tell(status, Ended(id=id, problem=f"it cannot be run: {error.strerror}"))
+        else:
+            self._running[process.pid] = _Child(id, process, status)
+            _tell(status, Started(id=id))
+
+    def kill(self, id: int, number: int) -> None:
+        for pid in (pid for pid, child in self._running.items() if child.id == id):
+            with suppress(ProcessLookupError):
+                os.killpg(pid, number)
+
+    def end(self) -> None:
+        """Leave no process, and no socket that could still send."""
+        if not self._used:
+            return
+        while pids := _own_children():  # each round makes orphans of the next generation
+            for pid in pids:
+                os.kill(pid, signal.SIGKILL)
+            for pid in pids:
+                self._note(*os.waitpid(pid, 0))
+        silence_orphaned_sockets()
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self._note(*ended)
+
+    def _note(self, pid: int, wait_status: int) -> None:
+        if child := self._running.pop(pid, None):
+            child.process.returncode = os.waitstatus_to_exitcode(wait_status)
+            with child.status:
+                _tell(child.status, Ended(id=child.id, code=child.process.returncode))
+
+
+def _spawn(order: Start, folder: Path) -> subprocess.Popen[bytes]:
+    def prepare() -> None:
+        die_with_parent()
+        for number in _KEYBOARD_SIGNALS:  # a caller in the background passes them on ignored
+            signal.signal(number, signal.SIG_DFL)
+        if order.terminal:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+    with ExitStack() as stack:
+
+        def opened(path: Path | str, flags: int) -> int:
+            stack.callback(os.close, fd := os.open(path, flags))
+            return fd
+
+        if order.terminal:
+            stdin = stdout = stderr = opened(order.terminal, os.O_RDWR | os.O_NOCTTY)
+        else:
+            stdin = opened(folder / "input", os.O_RDONLY)
+            stdout, stderr = (opened(folder / stream, os.O_WRONLY) for stream in STREAMS)
+        return subprocess.Popen(
+            order.command,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            env={**os.environb, **order.variables},
+            start_new_session=True,
+            preexec_fn=prepare,
+        )
+
+
+def _tell(status: BinaryIO, news: Started | Ended) -> None:
+    status.write(msgspec.json.encode(news) + b"\n")
+
+
+def _own_children() -> list[int]:
+    pids = []
+    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            pids.append(pid)
+    return pids

@@ -1,0 +1,59 @@
+"""From the plugin's settings to the jobs that become tests."""
+
+from collections import Counter
+
+import pytest
+
+from vpnlab.clients.library import REFERENCE
+from vpnlab.faults.errors import InputError
+from vpnlab.job import Job
+from vpnlab.pytest_plugin import settings
+from vpnlab.reports.text import plain
+from vpnlab.selection import Selection
+
+MAX_SEED = 2**53
+MAX_HUNT_CASES = 100_000
+
+
+def name_of(job: Job) -> str:
+    return f"{job.case.id}[{job.via}]"
+
+
+def choose_jobs(config: pytest.Config, seed: int) -> list[Job]:
+    try:
+        jobs = _choose(config, seed)
+    except InputError as error:
+        raise pytest.UsageError(f"vpnlab: {plain(str(error))}") from None
+    if not jobs:
+        raise pytest.UsageError("vpnlab: no case is chosen. Name some with --vpnlab-suite or --vpnlab-cases.")
+    for name, count in Counter(map(name_of, jobs)).items():
+        if count > 1:
+            raise pytest.UsageError(f"vpnlab: {count} cases would be the test {name}. Give each its own id.")
+    return jobs
+
+
+def _choose(config: pytest.Config, seed: int) -> list[Job]:
+    client, wg_config, hunt = (settings.text(config, name) for name in ("client", "config", "hunt"))
+    selection = Selection(
+        cases=settings.texts(config, "cases"),
+        suites=settings.texts(config, "suite"),
+        clients=[] if client is None else [client],
+        config=wg_config,
+        via=settings.text(config, "via"),
+        seed=seed,
+        model=settings.model(config),
+    )
+    if hunt is None:
+        return selection.jobs()
+    from vpnlab.hunt.generator import hunt_jobs
+
+    first, colon, second = hunt.partition(":")
+    if not colon:
+        raise InputError(f"--vpnlab-hunt is {hunt!r:.80}, but must be SEED:CASES, such as 7:100.")
+    if selection.via is not None:
+        raise InputError("A hunt's cases take turns through the client's vias, so leave out --vpnlab-via.")
+    hunt_seed = settings.parse_number(first, "the SEED of --vpnlab-hunt", 0, MAX_SEED)
+    numbers = range(settings.parse_number(second, "the CASES of --vpnlab-hunt", 1, MAX_HUNT_CASES))
+    client = client or ("wg-quick" if wg_config else REFERENCE)
+    hunted = hunt_jobs(hunt_seed, numbers, client=client, model=selection.model, config=wg_config)
+    return [*(selection.jobs() if selection.cases or selection.suites else ()), *hunted]

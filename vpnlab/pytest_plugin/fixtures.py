@@ -1,0 +1,54 @@
+"""The fixtures that give a live world."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from vpnlab.pytest_plugin import settings
+
+if TYPE_CHECKING:
+    from vpnlab import AsyncLab, Lab
+
+
+@pytest.fixture
+def vpnlab_lab(request: pytest.FixtureRequest) -> Iterator["Lab"]:
+    """A live world whose client is not started yet. The marker vpnlab_options changes its options."""
+    from vpnlab import HostError, InputError, open_lab
+
+    config = request.config
+    options: dict[str, Any] = {name: settings.text(config, name) for name in ("client", "config", "via")}
+    options["seed"] = settings.number(config, "seed", 0, 2**53)
+    options["recording"] = settings.out(config) / "recordings" / "live" / _file_name(request.node)
+    for marker in reversed(list(request.node.iter_markers("vpnlab_options"))):
+        options |= dict(zip(["case"], marker.args, strict=bool(marker.args))) | dict(marker.kwargs)
+    with ExitStack() as stack:
+        try:
+            with chdir(config.invocation_params.dir):  # where the paths start, whatever other fixtures have done
+                lab = stack.enter_context(open_lab(**options))
+        except (InputError, HostError) as error:
+            raise pytest.fail.Exception(f"vpnlab: {error}", pytrace=False) from None
+        yield lab
+
+
+@pytest.fixture
+def async_lab(vpnlab_lab: "Lab") -> "AsyncLab":
+    """The lab, for a test under asyncio or trio."""
+    from vpnlab import AsyncLab
+
+    return AsyncLab(vpnlab_lab)
+
+
+class ShortName:
+    @pytest.fixture
+    def lab(self, vpnlab_lab: "Lab") -> "Lab":
+        """A live world whose client is not started yet. If the project has a `lab` of its own, use `vpnlab_lab`."""
+        return vpnlab_lab
+
+
+def _file_name(test: pytest.Item) -> str:
+    name = re.sub(r"[^\w.-]", "_", test.name, flags=re.ASCII)[:100]
+    return f"{name}.{zlib.crc32(test.nodeid.encode(errors='replace')):08x}.jsonl"

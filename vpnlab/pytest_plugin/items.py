@@ -1,0 +1,68 @@
+"""A case and a via as a test."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from vpnlab.job import Job
+from vpnlab.pytest_plugin.choice import name_of
+from vpnlab.reports.explain import explain
+from vpnlab.reports.text import one_line
+from vpnlab.verdict import Verdict
+
+PARENT = "vpnlab"
+PREFIX = f"{PARENT}::"
+"""Of the tests' ids."""
+
+Await = Callable[["CaseItem"], Verdict]
+
+
+class CheckFailed(AssertionError):
+    pass
+
+
+class Cases(pytest.Collector):
+    def __init__(self, *, jobs: Sequence[Job], verdict_of: Await, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._jobs = jobs
+        self._verdict_of = verdict_of
+
+    def collect(self) -> Iterator["CaseItem"]:
+        for job in self._jobs:
+            yield CaseItem.from_parent(self, name=name_of(job), job=job, verdict_of=self._verdict_of)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, job: Job, verdict_of: Await, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self.job = job
+        self.verdict: Verdict | None = None
+        self._verdict_of = verdict_of
+        self.add_marker("vpnlab")
+        if (reason := job.client.known_failure(job.case.id, job.via)) is not None:
+            # `raises` keeps an inconclusive run an error.
+            reason = f"known failure: {one_line(reason)}"
+            self.add_marker(pytest.mark.xfail(reason=reason, strict=True, raises=CheckFailed))
+
+    def setup(self) -> None:
+        """The case is awaited here, because only in a setup is what goes wrong an error, and not a failure."""
+        if self.config.getoption("setuponly", False):
+            return
+        self.verdict = verdict = self._verdict_of(self)
+        if verdict.result == "inconclusive":
+            pytest.fail(explain(verdict), pytrace=False)
+        if verdict.result == "unsupported":
+            raise pytest.skip.Exception(one_line(verdict.happened), _use_item_location=True)
+
+    def runtest(self) -> None:
+        assert self.verdict
+        if self.verdict.result != "pass":
+            raise CheckFailed(f"{one_line(self.verdict.happened)}\n\n{explain(self.verdict)}")
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        return str(excinfo.value) if isinstance(excinfo.value, CheckFailed) else super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.config.rootpath / PARENT, 0, self.name
