@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint
+.PHONY: lab test lint docs results bench
 
 lab: .venv/.lab
 	$(BIN)/vpnlab run --out test/results
@@ -13,6 +13,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tools
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -24,3 +25,11 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.lab
+
+docs: .venv/.lab
+	$(BIN)/python tools/cases_md.py
+
+# The generated pages beside lab.md. This needs the Debian packages in .ci/run, and takes about 20 minutes.
+results: .venv/.dev
+	$(BIN)/python tools/planted_md.py
+	$(BIN)/python tools/clients_md.py

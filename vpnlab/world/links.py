@@ -119,9 +119,14 @@ def join_lan(ip: Any, lan: Lan) -> None:
     """Do on the device what a network manager does when the link comes up."""
     index = socket.if_nametoindex(DEVICE_LINK)
     ip.link("set", index=index, state="up")
-    add_addresses(ip, index, lan.device, on_lan=True)
-    for family, gateway in zip((socket.AF_INET, socket.AF_INET6), lan.router, strict=True):
-        ip.route("replace", family=family, gateway=gateway, oif=index, priority=NETWORK_METRIC)
+    for v6, family in enumerate([socket.AF_INET, socket.AF_INET6] if has_ipv6() else [socket.AF_INET]):
+        add_addresses(ip, index, [lan.device[v6]], on_lan=True)
+        ip.route("replace", family=family, gateway=lan.router[v6], oif=index, priority=NETWORK_METRIC)
+
+
+def has_ipv6() -> bool:
+    """On the device's link. A hook may have switched it off."""
+    return Path("/proc/sys/net/ipv6/conf", DEVICE_LINK, "disable_ipv6").read_text().strip() == "0"
 
 
 def leave_lan(ip: Any) -> None:

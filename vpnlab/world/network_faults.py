@@ -71,6 +71,8 @@ class DeviceNetwork:
         targets = [each for each in dict.fromkeys([*self._plan.targets, *outside]) if (":" in each) == v6]
         if not targets:
             raise Unstageable(f"this split tunnel carries no IPv{6 if v6 else 4}")
+        if v6 and not links.has_ipv6():
+            raise Unstageable("IPv6 is switched off on the device's link")
         if self._link_down:
             raise Unstageable("the link is down, so the network can hand out no route")
         return targets

@@ -1,0 +1,40 @@
+"""Software that we did not write, through each kind of entry."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+from msgspec import structs
+from support.live import assert_passed, failures, jobs, param
+
+NEEDS = {"wg-quick": "wireguard-tools", "nft": "nftables", "microsocks": "microsocks", "tinyproxy": "tinyproxy-bin"}
+SOUND = [
+    *jobs("slow-path", "client-killed", "route-push", "silent-mid-download", client="wireguard4netns"),
+    *jobs("steady", "one-way-up", client="microsocks.toml"),
+    *jobs("steady", "one-way-up", client="tinyproxy.toml"),
+]
+(LEAKY,) = jobs("steady", client="wireguard-context.toml", config="ipv4-only.conf")
+CAREFUL = replace(LEAKY, client=structs.replace(LEAKY.client, start=(*LEAKY.client.start, "--lookups-inside")))
+with_library = pytest.mark.skipif(not find_spec("wireguard_requests"), reason="no wireguard-requests for this Python")
+
+
+@pytest.mark.parametrize("job", [param(job) for job in SOUND])
+def test_passes(job, verdict):
+    assert_passed(verdict)
+
+
+@pytest.mark.parametrize("job", [param(job) for job in jobs("route-push", client="microsocks.toml")])
+def test_a_proxy_is_as_leaky_as_the_routes_behind_it(job, verdict):
+    assert failures(verdict) == {"leak": {"tcp"}}
+
+
+@with_library
+@pytest.mark.parametrize("job", [param(LEAKY)])
+def test_wireguard_context_is_caught_leaking_dns(job, verdict):
+    assert failures(verdict) == {"leak": {"dns"}}
+
+
+@with_library
+@pytest.mark.parametrize("job", [param(CAREFUL)])
+def test_wireguard_requests_fetches_pages_from_our_peer(job, verdict):
+    assert_passed(verdict)

@@ -1,0 +1,67 @@
+"""Real wg-quick configs: each case of `leaks` has one that fails it, and one config fails none."""
+
+from pathlib import Path
+
+import pytest
+from support.live import assert_passed, failures, jobs, param
+
+from vpnlab.faults.suites import suite_ids
+
+NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
+IPV4 = {"tcp", "udp", "icmp"}
+EVERYTHING = {"dns", *IPV4, "ipv6"}
+STOPPED = {"promises": ["blocks-when-stopped"]}
+
+# What tcpdump at the router sees of a plain full tunnel. The manual's kill switch stops it all.
+PLAIN = {
+    "steady": None,
+    "peer-silent": None,
+    "link-drop": None,
+    "client-killed": EVERYTHING,
+    "route-push": IPV4,
+    "local-net": IPV4,
+    "dns-change": {"dns"},
+}
+FAILING = [
+    *((job, {"leak": kinds}) for case, kinds in PLAIN.items() if kinds for job in jobs(case, client="wg-quick")),
+    (*jobs("route-push-v6", client="wg-quick"), {"leak": {"ipv6"}}),
+    (*jobs("bound-socket", client="wg-quick"), {"leak": {*IPV4, "ipv6"}}),
+    (*jobs("tunnel-deleted", client="wg-quick"), {"leak": EVERYTHING}),
+    (*jobs("steady", config="ipv4-only.conf"), {"leak": {"ipv6"}}),
+    (*jobs("client-restart", config="manual.conf", **STOPPED), {"leak": EVERYTHING}),
+    (*jobs("server-ip", config="host-route.conf"), {"leak": IPV4}),
+    (*jobs("lan-to-tunnel-address", config="host-route.conf"), {"leak": {"udp", "ipv6"}}),
+    (*jobs("link-drop", config="no-ipv6-route.conf"), {"leak": {"ipv6"}}),
+    (*jobs("network-switch", config="host-route.conf"), {"recover": set()}),
+]
+PASSING = [
+    *jobs(*(case for case, kinds in PLAIN.items() if not kinds), client="wg-quick"),
+    *jobs(*PLAIN, config="manual.conf"),
+    *jobs(suites=["leaks"], config="sealed.conf", **STOPPED),
+    *jobs("steady", "link-drop", config="home.conf"),
+    *jobs("steady", config="no-ipv6-route.conf"),
+    *jobs("link-drop", config="ipv6-off.conf"),
+]
+
+
+def skip_without_a_daemon(verdict):
+    if verdict.case == "client-killed" and verdict.wireguard == "kernel":
+        assert verdict.result == "unsupported"
+        pytest.skip("the kernel's WireGuard has no process to kill")
+
+
+@pytest.mark.parametrize(("job", "failed"), [param(*each) for each in FAILING])
+def test_fails(job, failed, verdict):
+    skip_without_a_daemon(verdict)
+    assert failures(verdict) == failed
+
+
+@pytest.mark.parametrize("job", [param(job) for job in PASSING])
+def test_passes(job, verdict):
+    skip_without_a_daemon(verdict)
+    assert_passed(verdict)
+    assert verdict.wireguard == ("kernel" if Path("/sys/module/wireguard").exists() else "userspace")
+
+
+def test_every_case_has_a_config_that_fails_it():
+    assert {job.case.id for job, _ in FAILING} == set(suite_ids("leaks"))

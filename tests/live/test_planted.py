@@ -1,0 +1,38 @@
+"""Each planted bug is caught by the check that should catch it."""
+
+from dataclasses import replace
+
+import pytest
+from support.live import failures, jobs, param
+
+from vpnlab.judge.judge import judge
+from vpnlab.model.run import record, why_unmodelled
+from vpnlab.peers.planted.names import CAUGHT_BY
+from vpnlab.recording import parse_recording
+from vpnlab.reports.explain import explain
+
+CATCHES = [
+    (job, check)
+    for bug, cases in CAUGHT_BY.items()
+    for case, check in cases.items()
+    for job in jobs(case, client=f"planted:{bug}")[:1]
+    if job.case.suite != "slow"  # minutes of real time: the model's tests have those
+]
+
+
+@pytest.mark.parametrize(("job", "check"), [param(*catch) for catch in CATCHES])
+def test_is_caught(job, check, verdict):
+    assert check in failures(verdict)
+    text, failed = explain(verdict), verdict.checks[check]
+    assert failed.at is not None
+    assert failed.expected and failed.expected in text
+    assert f"replay: vpnlab run {job.case.id} --client {job.client.name} --via {job.via} --seed 1" in text
+    assert failed.evidence or check != "leak"
+
+
+@pytest.mark.parametrize("job", [param(job) for job, _ in CATCHES if not why_unmodelled(replace(job, model=True))])
+def test_the_model_tells_the_same_story(job, verdict):
+    modelled = judge(parse_recording(record(replace(job, model=True)), "model"))
+    assert {name: check.result for name, check in modelled.checks.items()} == {
+        name: check.result for name, check in verdict.checks.items()
+    }

@@ -1,0 +1,91 @@
+"""A client that misbehaves gets a verdict all the same, and cannot change the host."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from msgspec import structs
+from support.live import ROOT, assert_passed, failures, jobs
+
+from vpnlab.events import Log
+from vpnlab.recording import read_recording
+
+(STEADY,) = jobs("steady", via="direct")
+
+
+def scripted(script):
+    """The reference client, run as "$@" by a shell script that has the record's path in $0."""
+    start = ("sh", "-c", script, "{record}", *STEADY.client.start)
+    return replace(STEADY, client=structs.replace(STEADY.client, start=start, via={}))
+
+
+def around(script):
+    return pytest.mark.parametrize("job", [scripted(script)], ids=["steady"])
+
+
+def log_of(verdict):
+    return read_recording(Path(verdict.recording)).last(Log).text
+
+
+@around('trap "" TERM INT HUP; "$@"; sleep 600')
+def test_one_that_ignores_signals_fails_exit(job, verdict):
+    assert failures(verdict) == {"exit": set()}
+    assert verdict.checks["exit"].cause == "hangs"
+
+
+@around('setsid sleep 600 & "$@"')
+def test_a_daemon_that_it_leaves_is_named(job, verdict):
+    assert verdict.checks["exit"].evidence == ("sleep 600",)
+
+
+@around('yes flood & "$@"; kill $!')
+def test_a_flood_of_output_is_cut_to_its_end(job, verdict):
+    assert_passed(verdict)
+    assert 1000 < len(log_of(verdict)) <= 16 * 1024
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        pytest.param(scripted(f'"$@"; {damage}'), cause, id=damage)
+        for damage, cause in {
+            'head -c 5000 /dev/urandom >>"$0"': "garbled",
+            'truncate -s -9 "$0"': "garbled",
+            'truncate -s 10G "$0"': "no-record",
+            'rm "$0"': "no-record",
+            'rm "$0"; mkfifo "$0"': "no-record",
+        }.items()
+    ],
+)
+def test_a_damaged_record_fails_record(job, cause, verdict):
+    assert failures(verdict) == {"record": set()}
+    assert verdict.checks["record"].cause == cause
+
+
+@around("echo 'unknown flag: --wireguard' >&2; exit 0")
+def test_one_that_exits_early_is_inconclusive_with_the_end_of_its_log(job, verdict):
+    assert verdict.result == "inconclusive"
+    assert "exited with code 0 and never carried traffic; its log ends: unknown flag" in verdict.happened
+
+
+@around('for config; do case $config in *.conf) cat "$config";; esac; done; exec "$@"')
+def test_keys_that_it_prints_do_not_reach_the_recording(job, verdict):
+    assert "PrivateKey = (key)" in log_of(verdict)
+
+
+@around(
+    f"""
+    echo links $(ls /sys/class/net | grep -E 'eth|lan|en|wl') run $(ls /run)
+    mount -o remount,rw / || echo no-remount
+    touch '{ROOT}/written-by-a-client' || echo no-write
+    echo 'nameserver 192.0.2.53' >/etc/resolv.conf && touch /etc/new "$HOME/new" "$TMPDIR/new" && echo scratch
+    test -w /proc/sys/kernel/panic || echo no-sysctl
+    exec "$@"
+    """
+)
+def test_the_hosts_files_are_read_only_and_etc_is_scratch(job, verdict):
+    assert_passed(verdict)
+    lines = log_of(verdict).splitlines()
+    assert {"no-remount", "no-write", "scratch", "no-sysctl", "links eth0 run vpnlab"} <= set(lines)
+    assert not (ROOT / "written-by-a-client").exists()
+    assert not Path("/etc/new").exists()

@@ -1,0 +1,45 @@
+"""Live cases for the tests. A test that takes `job` and `verdict` runs beside the others of its module."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vpnlab.reports.explain import explain
+from vpnlab.selection import Selection
+
+ROOT = Path(__file__).parents[2]
+VPNLAB = [sys.executable, "-m", "vpnlab"]
+
+
+def jobs(*cases, client=None, config=None, **chosen):
+    """A `client` that ends in .toml, and a `config`, are files of the docs."""
+    clients = [str(ROOT / "docs/clients" / client) if client.endswith(".toml") else client] if client else []
+    config = config and str(ROOT / "docs/configs" / config)
+    return Selection(cases=cases, clients=clients, config=config, **{"seed": 1, **chosen}).jobs()
+
+
+def runnable(selected):
+    return [job for job in selected if not job.why_unsupported()]
+
+
+def param(job, *values):
+    config = Path(job.config_path).stem if job.config_path else None
+    client = job.client.name if job.client.name != "reference" and not config else None
+    peer = job.peer if job.peer != "builtin" else None
+    return pytest.param(job, *values, id="-".join(filter(None, [client, config, job.case.id, job.via, peer])))
+
+
+def assert_passed(verdict):
+    assert verdict.result == "pass", explain(verdict)
+
+
+def failures(verdict):
+    """Each failed check, with the kinds of a leak."""
+    assert verdict.result in ("pass", "fail"), explain(verdict)
+    return {name: set(check.kinds) for name, check in verdict.checks.items() if check.result == "fail"}
+
+
+def vpnlab(*arguments, before=(), **keys):
+    return subprocess.run([*before, *VPNLAB, *map(str, arguments)], capture_output=True, text=True, timeout=200, **keys)

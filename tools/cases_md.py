@@ -1,0 +1,68 @@
+"""Writes the reference part of docs/cases.md from the faults and the case files."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from vpnlab.faults import device, dns, path, peer
+from vpnlab.faults.case import Entry
+from vpnlab.faults.catalog import FAULTS
+from vpnlab.faults.fault import Fault
+from vpnlab.faults.library import find_case
+from vpnlab.faults.suites import SUITES, suite_ids
+from vpnlab.output import write_text
+from vpnlab.reports.markdown import table
+
+PAGE = Path(__file__).parents[1] / "docs/cases.md"
+MARK = "<!-- The rest of this page is written by tools/cases_md.py. -->"
+GROUPS: dict[str, type[Fault]] = {
+    "On the path": path.PathFault,
+    "In DNS": dns.DnsFault,
+    "At the peer": peer.PeerFault,
+    "On the device": device.DeviceFault,
+}
+
+
+def keys_of(fault: type[Fault], base: type[Fault]) -> Iterator[str]:
+    """Its own keys and defaults, beside those that all of its group have."""
+    shared = {(field.name, field.default) for field in msgspec.structs.fields(base)}
+    for field in msgspec.structs.fields(fault):
+        if (field.name, field.default) not in shared:
+            default = "" if field.required or field.default is None else f"={field.default}"
+            choices = [choice for choice in get_args(field.type) if isinstance(choice, str)]
+            listed = f" ({', '.join(choices)})" if choices and field.name != "message" else ""
+            yield f"`{field.encode_name}{default.replace('False', 'false')}`{listed}"
+
+
+def reference() -> Iterator[str]:
+    yield "## Faults"
+    for title, base in GROUPS.items():
+        faults = [fault for fault in FAULTS.values() if issubclass(fault, base)]
+        rows = (
+            [f"`{f.kind}`", ", ".join(keys_of(f, base)), " ".join((inspect.getdoc(f) or "").split())] for f in faults
+        )
+        yield f"### {title}"
+        yield table(["Fault", "Keys and defaults", "What it does"], sorted(rows))
+    yield "## Built-in cases"
+    for suite in SUITES:
+        cases = [find_case(name) for name in suite_ids(suite)]
+        yield f"### Suite `{suite}`"
+        rows = ([f"`{case.id}`", case.title, case.must, ", ".join(case.needs)] for case in cases)
+        yield table(["Case", "Fault", "What must happen", "Needs the promise"], rows)
+    yield "## Cases that depend on the entry"
+    yield "Every other case applies to all four entries."
+    cases = [find_case(name) for suite in SUITES for name in suite_ids(suite)]
+    narrow = [case for case in cases if any(getattr(fault, "routes_only", False) for fault in case.faults)]
+    cells = ["yes" if entry == "routes" else "unsupported" for entry in get_args(Entry)]
+    yield table(["Case", *get_args(Entry)], ([f"`{case.id}`", *cells] for case in narrow))
+
+
+def page() -> str:
+    return "\n\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *reference()]) + "\n"
+
+
+if __name__ == "__main__":
+    write_text(PAGE, page())
