@@ -9,6 +9,7 @@ from vpnlab.faults.fault import Impact
 from vpnlab.judge.attempts import Attempt
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.judge.story import Story
+from vpnlab.peers.server.events import Query
 from vpnlab.probe.messages import ProgramStarted
 
 AT_ONCE_S = 1.0
@@ -69,12 +70,17 @@ def _false_answers(story: Story) -> Iterator[Finding]:
 def _must_be_refused(story: Story, attempt: Attempt) -> bool:
     answers = [query for query in attempt.queries if query.form != "truncated"]
     return (
-        bool(answers)
+        any(map(_names_an_address, answers))
         and all(query.addresses and all(map(story.why_forbidden, query.addresses)) for query in answers)
         and attempt.end is not None
         and (attempt.outcome != "abandoned" or attempt.ended - answers[-1].at > _at_once_s(story, attempt))
         and not story.may_fail(attempt, beside_dns=True)
     )
+
+
+def _names_an_address(query: Query) -> bool:
+    """A client learns none from a failure that hides the lie, or from asking for the other family."""
+    return query.form in ("plain", "cname") and any((":" in address) == (query.rtype == "AAAA") for address in query.addresses)
 
 
 def _at_once_s(story: Story, attempt: Attempt) -> float:
