@@ -1,5 +1,6 @@
 """Runs the jobs of a hunt: live in batches, or in the model on a pool of processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -10,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from msgspec import structs
 
@@ -24,6 +25,8 @@ from vpnlab.verdict import Verdict
 _WORTH_A_POOL = 40
 """Fewer model cases are done before a new process has imported the lab."""
 _CHUNK = 8
+_GC_THRESHOLD = 50_000
+"""Most of a case's objects live until it ends, so frequent collections only cost time."""
 
 
 @dataclass(frozen=True)
@@ -72,25 +75,35 @@ class Lab:
                 yield index, _outcome(jobs[index], verdict, recording)
 
     def _in_model(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
-        workers = self._at_once or cores()
-        if self._pool is None and workers > 1 and len(jobs) >= _WORTH_A_POOL:
-            self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
-        if self._pool is None:
-            yield from map(_modelled, jobs)
-            return
+        workers, many = self._at_once or cores(), len(jobs) >= _WORTH_A_POOL
+        if self._pool is None and workers > 1 and many:
+            self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
         try:
-            yield from self._pool.map(_modelled, jobs, chunksize=_CHUNK if len(jobs) >= _WORTH_A_POOL else 1)
+            if self._pool is None:
+                results: Iterator[tuple[Verdict, bytes]] = map(_modelled, jobs)
+            else:
+                tables = ((type(job), job.table()) for job in jobs)
+                results = self._pool.map(_modelled_from_table, tables, chunksize=_CHUNK if many else 1)
+            for job, result in zip(jobs, results, strict=True):
+                yield _outcome(job, *result)
         except BrokenProcessPool:
             raise HostError("A process of the hunt was killed. If memory is short, lower --jobs.") from None
 
 
-def _modelled(job: Job) -> Outcome:
+def _modelled_from_table(sent: tuple[type[Job], dict[str, Any]]) -> tuple[Verdict, bytes]:
+    """A pickled case would spell its defaults out, and so not give the very same recording."""
+    kind, table = sent
+    return _modelled(kind.from_table(table))
+
+
+def _modelled(job: Job) -> tuple[Verdict, bytes]:
     from vpnlab.model.run import record, why_unmodelled  # trio is slow to import, and a live hunt does without
 
     if reason := job.why_unsupported() or why_unmodelled(job):
-        return _outcome(job, unjudged(job, "unsupported", reason), b"")
+        return unjudged(job, "unsupported", reason), b""
     lines = record(job)
-    return _outcome(job, judge(parse_recording(lines, job.case.id)), b"".join(lines))
+    verdict = judge(parse_recording(lines, job.case.id))
+    return verdict, b"" if verdict.result == "pass" else b"".join(lines)
 
 
 def _outcome(job: Job, verdict: Verdict, recording: bytes) -> Outcome:
@@ -98,7 +111,7 @@ def _outcome(job: Job, verdict: Verdict, recording: bytes) -> Outcome:
     return Outcome(job, verdict, recording if verdict.result in ("fail", "inconclusive") else b"")
 
 
-def _follow_parent() -> None:
+def _start_worker() -> None:
     """A worker leaves Ctrl-C to the hunt, and ends with it even if that is killed."""
 
     def watch() -> None:
@@ -106,5 +119,6 @@ def _follow_parent() -> None:
             parent.join()
             os._exit(1)
 
+    gc.set_threshold(_GC_THRESHOLD)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

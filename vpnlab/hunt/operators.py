@@ -54,7 +54,7 @@ OPERATORS = (
     Operator("loss", Role.NOISE, 10, {"rate": (0.2, 0.3, 0.5), "direction": _WAYS}),
     Operator("burst-loss", Role.NOISE, 4, {"rate": (0.3, 0.5), "length": (2, 4)}),
     Operator("corrupt", Role.NOISE, 4, {"rate": (0.2, 0.4), "direction": _WAYS}),
-    Operator("flapping", Role.NOISE, 4, {"up": ("1300ms", "3s"), "down": ("700ms", "2s")}),
+    Operator("flapping", Role.NOISE, 4, {"up": ("1600ms", "3s"), "down": ("700ms", "2s")}),
     Operator("mtu-black-hole", Role.NOISE, 3, {"size": ("600B", "1200B")}),
     Operator("nat-rebind", Role.NOISE, 6),
     Operator("nat-expiry", Role.NOISE, 2, {"idle": ("2s",)}),

@@ -19,12 +19,13 @@ T = TypeVar("T")
 Table = dict[str, Any]
 
 _OUTAGES = (Role.CUT, Role.SHIFT, Role.RESTART)
-_MEET = {"wait": "effect", "at_most": "30s"}
+_MEET = {"wait": "effect", "at_most": "3min"}
+"""It mostly takes a moment. Under heavy loss a client may need many tries to get that far."""
 _RECOVER = {"wait": "worked"}
 _LONG_HOLDS = ("95s", "125s", "185s")
 """Just past the give-up, the rekey and the expiry of the keys."""
 _NEED_A_SCENE = ("mtu-black-hole", "nat-expiry")
-"""Steady requests do not meet these."""
+"""Steady requests do not meet these, and another fault could spoil the scene that does."""
 _GENTLE = ("delay", "jitter", "duplicate", "garbage")
 """They leave a start on time, and meet its first packets."""
 
@@ -49,18 +50,18 @@ class Timeline:
         self._steps: list[Table] = []
         self._tunnel: Table = {}
         self._on: list[str] = []
-        self._by_name = self._long = False
+        self._by_name = False
 
     def draw(self) -> Table:
         """The tunnel, the workload and the steps, as a case file holds them."""
         draws = self._draws
         self._setting()
         self._start()
-        for _ in range(draws.pick((1, 1, 1, 1, 1, 1, 2))):
+        for _ in range(2 if draws.chance(0.06) else 1):
             self._round()
-        by = draws.pick(("name", "both") if self._by_name else ("name", "address", "address", "both"))
-        # Each lane must be tried often enough to time its recovery.
-        every = "2s" if self._long and by != "both" else "1s"
+        by = draws.pick((*["name"] * 7, "both") if self._by_name else (*["address"] * 16, *["name"] * 3, "both"))
+        # Requests are what a case costs, but each lane must be tried often enough to time its recovery.
+        every = "1s" if by == "both" else "2s"
         return {"tunnel": self._tunnel, "workload": {"every": every, "by": by}, "steps": self._steps}
 
     def _setting(self) -> None:
@@ -87,9 +88,9 @@ class Timeline:
     def _round(self) -> None:
         draws = self._draws
         quiet = draws.chance(0.3)
-        for _ in range(draws.pick((2, 2, 3) if quiet else (0, 0, 1, 1, 2))):
+        for _ in range(draws.pick((2, 2, 2, 3) if quiet else (0, 0, 0, 1, 1, 1, 2))):
             self._noise()
-        if draws.chance(0.15):
+        if draws.chance(0.1):
             self._transfer()
         if quiet:
             self._dwell()
@@ -102,10 +103,10 @@ class Timeline:
         self._steps.append(_RECOVER)
 
     def _noise(self) -> None:
-        operator = self._choose(Role.NOISE)
+        operator = self._choose(Role.NOISE, only=lambda each: not self._on or each.kind not in _NEED_A_SCENE)
         self._inject(operator)
         if operator.kind == "mtu-black-hole":
-            self._steps.append({"request": "transfer", "size": "20kB"})
+            self._steps.append({"request": "transfer", "size": "4kB"})
         elif operator.kind == "nat-expiry":
             self._steps += [{"do": "pause"}, {"hold": "10s"}, {"do": "resume"}]
         self._meet(operator)
@@ -114,17 +115,16 @@ class Timeline:
         """So that the next fault strikes an open connection."""
         over, half_close = self._draws.pick(("2s", "5s")), self._draws.chance(0.25)
         self._steps += [
-            {"request": "transfer", "size": "10kB", "over": over, "half_close": half_close},
+            {"request": "transfer", "size": "4kB", "over": over, "half_close": half_close},
             {"wait": "data", "at_most": "5s"},
         ]
 
     def _dwell(self) -> None:
         draws = self._draws
         if draws.chance(0.01):
-            self._long = True
             self._steps.append({"wait": "session", "at_most": "130s"})  # the rekey
         else:
-            self._steps.append({"wait": "ended", "count": draws.pick((2, 3, 4)), "at_most": "20s"})
+            self._steps.append({"wait": "ended", "count": draws.pick((2, 2, 2, 3)), "at_most": "20s"})
 
     def _outage(self) -> None:
         draws = self._draws
@@ -141,7 +141,7 @@ class Timeline:
             self._ambush(operator, shaking=shaking)
         elif operator.role is Role.SHIFT:
             self._steps.append({"wait": "worked", "at_most": "30s"})
-        elif draws.chance(0.5):
+        elif len(self._on) > 1 and draws.chance(0.5):
             self._lift(operator.kind)
             self._steps.append({"wait": "session" if shaking else "ended", "at_most": "10s"})
 
@@ -149,19 +149,17 @@ class Timeline:
         """Let the outage last. Returns whether the client is left trying to shake hands."""
         draws = self._draws
         if outage.role is Role.SHIFT:
-            self._steps.append({"hold": draws.pick(("2s", "5s", "10s"))})
+            self._steps.append({"hold": "2s"})
             return True
-        if draws.chance(0.06):
-            self._long = True
+        if draws.chance(0.07):
             hold = {"hold": draws.pick(_LONG_HOLDS)}
             # Only an idle client gives up: new traffic puts that off.
             idle = [{"do": "pause"}, hold, {"do": "resume"}, {"hold": "2s"}]
-            self._steps += idle if draws.chance(0.6) else [hold]
+            self._steps += idle if draws.chance(0.8) else [hold]
             return outage.kind != "client-frozen"
-        if outage.kind == "client-frozen" or draws.chance(0.6):
-            self._steps.append({"wait": "ended", "count": draws.pick((2, 3, 4)), "at_most": "20s"})
+        if outage.kind == "client-frozen" or draws.chance(0.7):
+            self._steps.append({"wait": "ended", "count": draws.pick((2, 2, 2, 3)), "at_most": "20s"})
             return False
-        self._long = draws.chance(0.5) or self._long
         if outage.kind == "link-drop":  # no handshake reaches the relay
             self._steps.append({"hold": "20s"})
         else:
@@ -179,12 +177,13 @@ class Timeline:
         self._inject(operator)
         if outage.role is Role.CUT:
             self._lift(outage.kind)
-        if operator.role is Role.HANDSHAKE:
-            self._steps.append({"wait": "handshake", "at_most": "30s"})
-            self._steps.append({"wait": "session", "at_most": "12s"})
+        if operator.kind == "peer-under-load":
+            self._steps.append({"wait": "session", "at_most": "3min"})
+        elif operator.role is Role.HANDSHAKE:
+            self._steps += [_MEET, {"wait": "session", "at_most": "12s"}]
         else:
             self._meet(operator)
-            self._steps.append({"wait": "ended", "count": 2, "at_most": "20s"})
+            self._steps.append({"wait": "ended", "at_most": "20s"})
 
     def _meet(self, operator: Operator) -> None:
         self._steps.append(_MEET)
