@@ -1,0 +1,88 @@
+name: Nightly
+
+on:
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+# Two runs at once could each file the same finding.
+concurrency:
+  group: nightly
+
+jobs:
+  # Set the repository variable VPNLAB_FILE_ISSUES to true to run `triage-and-file` in its place.
+  triage:
+    if: vars.VPNLAB_FILE_ISSUES != 'true'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Allow user namespaces
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make .venv/.lab
+      - run: .venv/bin/vpnlab triage --model --out test/results/model
+      - if: ${{ !cancelled() }}
+        run: .venv/bin/vpnlab triage --out test/results/live
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: triage
+          path: test/results/*/
+
+  triage-and-file:
+    if: vars.VPNLAB_FILE_ISSUES == 'true'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    permissions:
+      contents: read
+      issues: write
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Allow user namespaces
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make .venv/.lab
+      - run: .venv/bin/vpnlab triage --create --model --out test/results/model
+        env:
+          GH_TOKEN: ${{ github.token }}
+      - if: ${{ !cancelled() }}
+        run: .venv/bin/vpnlab triage --create --out test/results/live
+        env:
+          GH_TOKEN: ${{ github.token }}
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: triage
+          path: test/results/*/
+
+  slow:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Allow user namespaces
+        run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make .venv/.lab
+      - run: .venv/bin/vpnlab run --suite slow
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: slow
+          path: test/results/
