@@ -1,10 +1,11 @@
-"""A stub resolver that asks given servers over a given network. It keeps no cache."""
+"""A stub resolver that asks given servers over a given network. Every lookup is sent: no answer is reused."""
 
 import math
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import ip_address
 
 import anyio
@@ -16,6 +17,9 @@ from vpnlab.peers.network import Address, Network, send_all
 _PORT = 53
 _RESEND_S = 1.0
 _MOST_ALIASES = 8
+_ID_BYTES = 2
+_REMEMBERED = 2048
+_MOST_REMEMBERED_BYTES = 512
 _TYPES = {4: QTYPE.A, 6: QTYPE.AAAA}
 # Once one family is settled, how long the other is awaited. IPv4 is worth a resend.
 _STRAGGLER_S = {4: 0.25, 6: 1.5}
@@ -25,9 +29,9 @@ class LookupFailed(OSError):
     """The name gave no address. The message says why."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Answer:
-    addresses: list[IPAddress] = field(default_factory=list)
+    addresses: tuple[IPAddress, ...] = ()
     error: str | None = None
     truncated: bool = False
 
@@ -44,8 +48,7 @@ async def resolve(
     """The name's addresses in `families` (4, 6 or both), IPv4 first."""
     if not servers:
         raise LookupFailed(f"there is no DNS server to ask for {name}")
-    label = _label(name)
-    queries = {family: _Query(label, _TYPES[family], random.getrandbits(16)) for family in sorted(families)}
+    queries = {family: _Query(name, _TYPES[family], random.getrandbits(16)) for family in sorted(families)}
 
     async def ask(family: int) -> None:
         answer = await queries[family].ask(network, servers)
@@ -54,9 +57,7 @@ async def resolve(
             limit.deadline = min(limit.deadline, anyio.current_time() + _STRAGGLER_S[family])
 
     with anyio.move_on_after(timeout_s) as limit:
-        async with anyio.create_task_group() as tasks:
-            for family in queries:
-                tasks.start_soon(ask, family)
+        await _side_by_side(ask, list(queries))
 
     answers = [query.answer for query in queries.values() if query.answer]
     if addresses := [address for answer in answers for address in answer.addresses]:
@@ -66,6 +67,17 @@ async def resolve(
     if len(answers) < len(queries):
         raise LookupFailed(f"cannot look up {name}: no answer from {', '.join(servers)} in {timeout_s:g} s")
     raise LookupFailed(f"{name} has no address")
+
+
+async def _side_by_side(work: Callable[[int], Awaitable[None]], items: Sequence[int]) -> None:
+    """A task costs more than a lookup's other work, so the first item gets none."""
+    if len(items) == 1:
+        await work(items[0])
+    elif items:
+        async with anyio.create_task_group() as tasks:
+            for item in items[1:]:
+                tasks.start_soon(work, item)
+            await work(items[0])
 
 
 def _label(name: str) -> DNSLabel:
@@ -81,17 +93,16 @@ def _label(name: str) -> DNSLabel:
 class _Query:
     """One question. Resends keep its id and socket, so that a slow answer to the first still counts."""
 
-    def __init__(self, label: DNSLabel, record_type: int, query_id: int) -> None:
-        self._id = query_id
-        self._question = DNSQuestion(label, record_type)
-        self._message = bytes(DNSRecord(DNSHeader(id=query_id, rd=1), q=self._question).pack())
+    def __init__(self, name: str, record_type: int, query_id: int) -> None:
+        self._name = name
+        self._type = record_type
+        self._message = query_id.to_bytes(_ID_BYTES) + _query_without_id(name, record_type)
         self.answer: _Answer | None = None
 
     async def ask(self, network: Network, servers: Sequence[str]) -> _Answer:
         errors = []
 
-        async def ask_in_turn(turn: int, server: str) -> None:
-            await anyio.sleep(turn * _RESEND_S)
+        async def ask_server(server: str) -> None:
             try:
                 answer = await self._over_udp(network, (server, _PORT), len(servers) * _RESEND_S)
                 if answer.truncated:
@@ -100,11 +111,19 @@ class _Query:
                 errors.append(f"{server}: {error.strerror or error}")
             else:
                 self.answer = self.answer or answer
+
+        async def ask_in_turn(turn: int, server: str) -> None:
+            await anyio.sleep(turn * _RESEND_S)
+            await ask_server(server)
+            if self.answer:
                 tasks.cancel_scope.cancel()
 
-        async with anyio.create_task_group() as tasks:
-            for turn, server in enumerate(servers):
-                tasks.start_soon(ask_in_turn, turn, server)
+        if len(servers) == 1:
+            await ask_server(servers[0])
+        else:
+            async with anyio.create_task_group() as tasks:
+                for turn, server in enumerate(servers):
+                    tasks.start_soon(ask_in_turn, turn, server)
         self.answer = self.answer or _Answer(error="; ".join(errors))
         return self.answer
 
@@ -139,29 +158,47 @@ class _Query:
 
     def _read(self, data: bytes) -> _Answer | None:
         """None unless `data` is a sound answer to this very question."""
-        try:
-            buffer = DNSBuffer(data)
-            header = DNSHeader.parse(buffer)
-            if header.id != self._id or not header.qr or header.q != 1:
-                return None
-            if DNSQuestion.parse(buffer) != self._question:
-                return None
-            if header.tc:  # its records may stop anywhere, so they are not parsed
-                return _Answer(truncated=True)
-            if header.rcode != RCODE.NOERROR:
-                return _Answer(error=f"the server answered {RCODE.get(header.rcode)}")
-            return _Answer(self._addresses(DNSRecord.parse(data)))
-        except Exception:  # dnslib raises many types on bad packets, RecursionError among them
+        if data[:_ID_BYTES] != self._message[:_ID_BYTES]:
             return None
+        read = _read_remembered if len(data) <= _MOST_REMEMBERED_BYTES else _read_without_id
+        return read(data[_ID_BYTES:], self._name, self._type)
 
-    def _addresses(self, reply: DNSRecord) -> list[IPAddress]:
-        name = self._question.qname
-        for _ in range(_MOST_ALIASES + 1):
-            records = [record for record in reply.rr if record.rname == name and record.rclass == CLASS.IN]
-            if found := [record.rdata for record in records if record.rtype == self._question.qtype]:
-                return list(dict.fromkeys(ip_address(bytes(rdata.data)) for rdata in found))
-            aliases = [record.rdata.label for record in records if record.rtype == QTYPE.CNAME]
-            if not aliases:
-                break
-            name = aliases[0]
-        return []
+
+# dnslib is slow, and but for their ids the same messages come again and again.
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _query_without_id(name: str, record_type: int) -> bytes:
+    return bytes(DNSRecord(DNSHeader(id=0, rd=1), q=DNSQuestion(_label(name), record_type)).pack())[_ID_BYTES:]
+
+
+def _read_without_id(rest: bytes, name: str, record_type: int) -> _Answer | None:
+    data, question = bytes(_ID_BYTES) + rest, DNSQuestion(_label(name), record_type)
+    try:
+        buffer = DNSBuffer(data)
+        header = DNSHeader.parse(buffer)
+        if not header.qr or header.q != 1 or DNSQuestion.parse(buffer) != question:
+            return None
+        if header.tc:  # its records may stop anywhere, so they are not parsed
+            return _Answer(truncated=True)
+        if header.rcode != RCODE.NOERROR:
+            return _Answer(error=f"the server answered {RCODE.get(header.rcode)}")
+        return _Answer(_addresses(DNSRecord.parse(data), question))
+    except Exception:  # dnslib raises many types on bad packets, RecursionError among them
+        return None
+
+
+_read_remembered = lru_cache(maxsize=_REMEMBERED)(_read_without_id)
+
+
+def _addresses(reply: DNSRecord, question: DNSQuestion) -> tuple[IPAddress, ...]:
+    name = question.qname
+    for _ in range(_MOST_ALIASES + 1):
+        records = [record for record in reply.rr if record.rname == name and record.rclass == CLASS.IN]
+        if found := [record.rdata for record in records if record.rtype == question.qtype]:
+            return tuple(dict.fromkeys(ip_address(bytes(rdata.data)) for rdata in found))
+        aliases = [record.rdata.label for record in records if record.rtype == QTYPE.CNAME]
+        if not aliases:
+            break
+        name = aliases[0]
+    return ()

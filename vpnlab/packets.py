@@ -86,11 +86,14 @@ class PacketTally:
         self.missed = 0
 
     def add(self, ether_type: int, data: bytes, now: float) -> None:
-        packet = summarize(ether_type, data)
-        if packet not in self._runs and len(self._runs) >= MAX_KINDS_A_FLUSH:
-            self.missed += 1
-            return
-        run = self._runs.setdefault(packet, _Run(now, now, data[: self._head_bytes]))
+        self.add_summary(summarize(ether_type, data), data, now)
+
+    def add_summary(self, packet: Packet, data: bytes, now: float) -> None:
+        if (run := self._runs.get(packet)) is None:
+            if len(self._runs) >= MAX_KINDS_A_FLUSH:
+                self.missed += 1
+                return
+            run = self._runs[packet] = _Run(now, now, data[: self._head_bytes])
         run.until = now
         run.count += 1
 

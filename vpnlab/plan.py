@@ -1,6 +1,7 @@
 """Which host has which address in a world. A default moves where a user's config has taken its place."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from ipaddress import ip_address, ip_network
 from itertools import chain, islice
 
@@ -89,7 +90,12 @@ class Plan(Struct, frozen=True, kw_only=True):
         }
 
     def ranges(self) -> Ranges:
-        return Ranges(map(ip_network, self.allowed_ips))
+        return _ranges(self.allowed_ips)
+
+
+@lru_cache(maxsize=16)
+def _ranges(allowed_ips: tuple[str, ...]) -> Ranges:
+    return Ranges(map(ip_network, allowed_ips))
 
 
 def make_plan(config: Config, endpoints: Sequence[Endpoint], source: str, *, both_families: bool) -> Plan:

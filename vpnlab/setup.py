@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import PurePath
 from random import Random
 
@@ -12,7 +13,7 @@ from vpnlab.clients.file import DIRECT, PLACEHOLDER
 from vpnlab.faults.case import Tunnel
 from vpnlab.faults.possible import IMPOSTOR, peer_name
 from vpnlab.job import Job
-from vpnlab.peers.config import Config, Endpoint, encode_key, parse_config, replace_keys
+from vpnlab.peers.config import Config, encode_key, parse_config, replace_keys
 from vpnlab.peers.server.peer import PeerKeys
 from vpnlab.peers.wireguard import public_key
 from vpnlab.plan import Plan, make_plan
@@ -65,23 +66,21 @@ def make_setup(job: Job) -> Setup:
     source = job.config_path or "the lab's config"
     originals = [job.config_text or _default_config(tunnel, i) for i in range(tunnel.folder.count("good") or 1)]
     keys: dict[str, PeerKeys] = {}
-    endpoints: list[Endpoint] = []
     texts = []
-    for original in originals:
+    parsed, plan = _read(tuple(originals), source, both_families=tunnel.endpoint == "name-both-families")
+    for original, config in zip(originals, parsed, strict=True):
         client_key, new = random.randbytes(32), {}
-        for peer in parse_config(original, source).peers:
+        for peer in config.peers:
             private, preshared = random.randbytes(32), random.randbytes(32) if peer.preshared_key else None
             new[peer.public_key] = public_key(private), preshared
             if peer.endpoint:
                 keys[peer_name(len(keys))] = PeerKeys(private, public_key(client_key), preshared)
-                endpoints.append(peer.endpoint)
         texts.append(replace_keys(original, private_key=client_key, peers=new))
     # The impostor is set up as well as it can be: it lacks only the peer's private key.
     keys[IMPOSTOR] = PeerKeys(random.randbytes(32), keys["peer"].client_key, keys["peer"].preshared_key)
 
     configs = [parse_config(text, source) for text in texts]
     fields = [_fields(config, text) for config, text in zip(configs, texts, strict=True)]
-    plan = make_plan(configs[0], endpoints, source, both_families=tunnel.endpoint == "name-both-families")
     good = iter([fill(job.client.config_template, each) for each in fields])
     names = [_config_name(job)] if job.via == DIRECT else [f"wg{i}.conf" for i in range(len(tunnel.folder))]
     items = dict(zip(names, tunnel.folder, strict=True))
@@ -93,6 +92,14 @@ def make_setup(job: Job) -> Setup:
         files={name: next(good) if item == "good" else _BREAK[item](texts[0]) for name, item in items.items()},
         fields=fields[0],
     )
+
+
+@lru_cache(maxsize=256)
+def _read(texts: tuple[str, ...], source: str, *, both_families: bool) -> tuple[tuple[Config, ...], Plan]:
+    """What does not depend on the seed. A hunt asks for the same few, thousands of times."""
+    configs = tuple(parse_config(text, source) for text in texts)
+    endpoints = [peer.endpoint for config in configs for peer in config.peers if peer.endpoint]
+    return configs, make_plan(configs[0], endpoints, source, both_families=both_families)
 
 
 def _default_config(tunnel: Tunnel, index: int) -> str:

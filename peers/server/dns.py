@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import ip_address
 
 import anyio
@@ -16,7 +17,9 @@ Zone = Callable[[str], Sequence[str] | None]
 """The honest addresses of a name, or None if it does not exist."""
 
 _RCODES = {"servfail": RCODE.SERVFAIL, "nxdomain": RCODE.NXDOMAIN}
+_ID_BYTES = 2
 _HEADER_BYTES = 12
+_REMEMBERED = 2048
 _MAX_NAMES = 100_000
 _TCP_IDLE_S = 30
 
@@ -37,7 +40,7 @@ class DnsServer:
         self._zone = zone
         self._roles = roles
         self._lies_about = lies_about
-        self._ignored = bytes(DNSRecord.question(ignored).pack())[_HEADER_BYTES:]
+        self._ignored = _question_bytes(ignored)
         self._emit = emit
         self._faults: dict[int, tuple[DnsFault, Counter[tuple[str, int]]]] = {}
 
@@ -51,14 +54,10 @@ class DnsServer:
         """The messages to send back, in order."""
         if data.endswith(self._ignored):
             return []
-        try:
-            query = DNSRecord.parse(data)
-            if query.header.qr or len(query.questions) != 1:
-                return []
-            name, rtype = str(query.q.qname).rstrip(".").lower(), query.q.qtype
-            query.pack()  # a question that cannot be written back gets no answer
-        except Exception:  # dnslib raises many kinds on a bad packet
+        query_id, query = data[:_ID_BYTES], data[_ID_BYTES:]
+        if (question := _question(query)) is None:
             return []
+        name, rtype = question
         honest = self._zone(name)
         answer = Answer(form="nxdomain") if honest is None else Answer(addresses=tuple(honest))
         answer, faults = self._change(answer, name, rtype, over_tcp)
@@ -74,7 +73,13 @@ class DnsServer:
                 faults=faults,
             )
         )
-        return _encode(query, answer)
+        if answer.form == "silence":
+            return []
+        message = query_id + _reply(query, answer)
+        if answer.forged is None or answer.form == "malformed":
+            return [message]
+        wrong_id = (int.from_bytes(query_id) ^ 0x5555).to_bytes(_ID_BYTES)
+        return [wrong_id + _reply(query, Answer(addresses=(answer.forged,))), message]
 
     def _change(self, answer: Answer, name: str, rtype: int, over_tcp: bool) -> tuple[Answer, tuple[int, ...]]:
         acted = []
@@ -99,9 +104,24 @@ class DnsServer:
                     buffer = buffer[end:]
 
 
-def _encode(query: DNSRecord, answer: Answer) -> list[bytes]:
-    if answer.form == "silence":
-        return []
+# dnslib is slow, and but for their ids the same messages come again and again. These two take and give none.
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _question(message: bytes) -> tuple[str, int] | None:
+    try:
+        query = DNSRecord.parse(bytes(_ID_BYTES) + message)
+        if query.header.qr or len(query.questions) != 1:
+            return None
+        query.pack()  # a question that cannot be written back gets no answer
+        return str(query.q.qname).rstrip(".").lower(), query.q.qtype
+    except Exception:  # dnslib raises many kinds on a bad packet
+        return None
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _reply(asked: bytes, answer: Answer) -> bytes:
+    query = DNSRecord.parse(bytes(_ID_BYTES) + asked)
     reply = query.reply()
     reply.header.rcode = _RCODES.get(answer.form, RCODE.NOERROR)
     reply.header.tc = int(answer.form == "truncated")
@@ -116,11 +136,13 @@ def _encode(query: DNSRecord, answer: Answer) -> list[bytes]:
     message = bytes(reply.pack())
     if answer.form == "malformed":
         # One answer is announced, and its name is a pointer to itself.
-        return [message[:6] + b"\0\1" + message[8:] + (0xC000 | len(message)).to_bytes(2)]
-    if answer.forged is None:
-        return [message]
-    (forgery,) = _encode(query, Answer(addresses=(answer.forged,)))
-    return [(query.header.id ^ 0x5555).to_bytes(2) + forgery[2:], message]
+        message = message[:6] + b"\0\1" + message[8:] + (0xC000 | len(message)).to_bytes(2)
+    return message[_ID_BYTES:]
+
+
+@lru_cache(maxsize=1)
+def _question_bytes(name: str) -> bytes:
+    return bytes(DNSRecord.question(name).pack())[_HEADER_BYTES:]
 
 
 def _packed(address: str) -> tuple[int, ...]:

@@ -4,7 +4,8 @@ Trio asks its clock how long to sleep only when no task can run. This clock then
 that is due, which is a task's deadline or one of the network's callbacks. So the network needs no tasks.
 
 Trio has no public way to order its tasks. Two private settings make it sort each batch of runnable tasks by
-age and hand it to `shuffle`, and the tests hold that they still do.
+age and hand it to `shuffle`. The clock also looks at trio's queue, to see when a callback has woken a task.
+The tests hold that all of this still works.
 """
 
 import heapq
@@ -86,20 +87,20 @@ class Clock(trio.abc.Clock):
     def deadline_to_sleep_time(self, deadline: float) -> float:
         if self._over or (self._held and self._frozen is None):
             return 0
-        timers = self._timers
-        while timers and timers[0][2] is None:
-            heapq.heappop(timers)
-        due = min(deadline, timers[0][0]) if timers else deadline
-        if due == math.inf:
+        timers, runner = self._timers, trio_run.GLOBAL_RUN_CONTEXT.runner
+        while timers and timers[0][0] <= max(deadline, self.now):
+            when, _, callback, arguments = heapq.heappop(timers)
+            if callback is None:
+                continue
+            self.now = max(self.now, when)
+            try:
+                callback(*arguments)
+            except Exception as error:
+                self._on_error(error)
+            deadline = self.now if runner.runq else runner.deadlines.next_deadline()
+        if deadline == math.inf:
             raise RuntimeError("every task waits, and nothing is due")
-        self.now = now = max(self.now, due)
-        while timers and timers[0][0] <= now:
-            _, _, callback, arguments = heapq.heappop(timers)
-            if callback is not None:
-                try:
-                    callback(*arguments)
-                except Exception as error:
-                    self._on_error(error)
+        self.now = max(self.now, deadline)
         return 0
 
     def shuffle(self, batch: list[Task]) -> None:

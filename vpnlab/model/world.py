@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Literal
 
 import trio
 
-from vpnlab.events import Isolated, Sentinel
+from vpnlab.events import Isolated, Packet, Sentinel
 from vpnlab.faults import device
 from vpnlab.faults.path.datagram import DATA_TYPE
 from vpnlab.faults.possible import IMPOSTOR
@@ -18,7 +18,7 @@ from vpnlab.model.device import ModelDevice
 from vpnlab.model.link import ModelLink
 from vpnlab.model.relay import HOP_S, ModelRelay
 from vpnlab.model.stack import ANY, Stack
-from vpnlab.packets import IPV4, IPV6, PacketTally
+from vpnlab.packets import IPV4, IPV6, PacketTally, summarize
 from vpnlab.peers.network import Address, Stream
 from vpnlab.peers.server.peer import BuiltinPeer
 from vpnlab.peers.wireguard import Device
@@ -33,7 +33,7 @@ STAGED = (device.ClientKilled, device.ClientFrozen, device.ConfigsVanish, device
 _FLUSH_S = 0.1
 _EPHEMERAL_PORTS = range(32768, 61000)
 _IPV6_LEAST_MTU = 1280
-_SENTINEL_PORT = 9
+_SENTINEL_PORT, _DNS_PORT = 9, 53
 
 
 class ModelWorld(World):
@@ -94,8 +94,8 @@ class ModelWorld(World):
 
         self._serve(stack, [(ANY, WEB_PORT), (ANY, KNOCK_PORT)], self.web[place].serve_stream)
         for address in resolvers:
-            stack.bound[address, 53] = answer
-            self._serve(stack, [(address, 53)], self.dns[place].serve_stream)
+            stack.bound[address, _DNS_PORT] = answer
+            self._serve(stack, [(address, _DNS_PORT)], self.dns[place].serve_stream)
 
     def _serve(self, stack: Stack, addresses: Iterable[Address], handle: Callable[[Stream], Awaitable[None]]) -> None:
         async def run(stream: Stream) -> None:
@@ -118,7 +118,9 @@ class ModelWorld(World):
             if which := self._sentinels.pop(packet.data, None):
                 self.recorder.emit(Sentinel(at=self._clock.now, which=which))
                 return
-            self._capture(DEVICE, ip.encode(packet))
+            data = ip.encode(packet)
+            self._tallies[DEVICE].add(_ether_type(data), data, self._clock.now)
+            self._flush_soon()
         if to_door:
             self._relay.carry_up(packet)
         else:
@@ -126,11 +128,10 @@ class ModelWorld(World):
 
     def _decrypted(self, place: str, packet: ip.Packet, data: bytes) -> None:
         if packet.protocol != ip.TCP or packet.flags & ip.SYN or place == IMPOSTOR:
-            self._capture(place, data)
-
-    def _capture(self, place: str, data: bytes) -> None:
-        self._tallies[place].add(IPV4 if data[0] >> 4 == 4 else IPV6, data, self._clock.now)
-        self._flush_soon()
+            body = bytes(2) + packet.data[2:] if packet.destination[1] == _DNS_PORT and packet.data else packet.data
+            summary = _summary(packet.protocol, packet.source[0], packet.destination, body)
+            self._tallies[place].add_summary(summary, data, self._clock.now)
+            self._flush_soon()
 
     def _flush_soon(self) -> None:
         if not self._flush_is_due:
@@ -166,3 +167,14 @@ class ModelWorld(World):
 
     async def wireguard_kind(self) -> Literal["kernel", "userspace"]:
         return "userspace"
+
+
+def _ether_type(data: bytes) -> int:
+    return IPV4 if data[0] >> 4 == 4 else IPV6
+
+
+@lru_cache(maxsize=4096)
+def _summary(protocol: int, source: str, destination: Address, body: bytes) -> Packet:
+    """A summary holds no source port and no DNS id, and without them the same packets come again and again."""
+    data = ip.encode(ip.Packet(protocol, (source, 0), destination, body))
+    return summarize(_ether_type(data), data)

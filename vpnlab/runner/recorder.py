@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from vpnlab.events import FORMAT, End, Header, tag_of
 from vpnlab.peers.config.model import ENCODED_KEY
@@ -48,10 +49,12 @@ class Recorder:
         self._listeners.append(listener)
 
     def emit(self, event: Any) -> None:
-        times = {"at": round(event.at - self._origin, 6)}
-        if hasattr(event, "until"):
-            times["until"] = round(event.until - self._origin, 6)
-        self._write(self._encode(msgspec.structs.replace(event, **times)) + b"\n")
+        at = round(event.at - self._origin, 6)
+        if "until" in event.__struct_fields__:
+            moved = replace(event, at=at, until=round(event.until - self._origin, 6))
+        else:
+            moved = replace(event, at=at)
+        self._write(self._encode(moved) + b"\n")
         self._lines[tag_of(event)] += 1
         for listener in self._listeners:
             listener(event)
