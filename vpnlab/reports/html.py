@@ -59,6 +59,7 @@ def write_html(results: Results, path: Path) -> None:
         autoescape=True,
         finalize=lambda value: plain(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
+        optimized=False,  # folding constants takes longer than it saves
         trim_blocks=True,
         lstrip_blocks=True,
     )

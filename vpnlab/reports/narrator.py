@@ -10,7 +10,6 @@ from vpnlab import events
 from vpnlab.faults.errors import InputError
 from vpnlab.judge.attempts import Attempt
 from vpnlab.judge.exit import describe_code
-from vpnlab.judge.findings import counted
 from vpnlab.judge.leak import find_leaks
 from vpnlab.judge.story import Story
 from vpnlab.judge.windows import GAP_S, Leak
@@ -25,6 +24,7 @@ REQUESTS_A_SECOND = 20
 Line = tuple[float, str, str]
 """The time, the lane and the words."""
 
+_HOW = {"around": "around the tunnel", "forbidden": "to a forbidden address", "impostor": "read by the impostor"}
 _STOPS = {
     "program": "is to end with its program",
     "command": "is stopped by its stop command",
@@ -145,7 +145,9 @@ class Narrator:
         """The judge's own rules say what is a leak. A stream of like packets is told once."""
         like: object = event
         if isinstance(event, events.Captured):
-            like = event.place, event.packet, len(self._lies)
+            # Each request asks for a new name, which matters only outside the tunnel.
+            packet = event.packet if event.place == "device" else msgspec.structs.replace(event.packet, name=None)
+            like = event.place, packet, len(self._lies)
         elif isinstance(event, Connection):
             if event.place == "router":  # the capture tells of it
                 return
@@ -156,6 +158,5 @@ class Narrator:
         for leak in self._judged[like]:
             stream = leak.kind, leak.destination
             if event.at - self._leaked_at.get(stream, -inf) > GAP_S:
-                packets = counted(event.count if isinstance(event, events.Captured) else leak.packets, "packet")
-                yield event.at, "LEAK", f"{leak.evidence.partition('; bytes')[0]} ({leak.how}, {packets} so far)"
+                yield event.at, "LEAK", f"{_HOW.get(leak.how, leak.how)}: {leak.evidence.partition('; bytes')[0]}"
             self._leaked_at[stream] = getattr(event, "until", event.at)

@@ -142,7 +142,7 @@ def _fate(attempt: Attempt) -> tuple[str, str]:
     if attempt.worked:
         return "answered", "dot"
     if attempt.outcome == "complete":
-        return "not by the peer", "diamond"
+        return "from elsewhere", "diamond"
     return ("failed", "cross") if attempt.failed else ("still waiting", "ring")
 
 
@@ -162,8 +162,8 @@ def _leaks(check: Check) -> list[Row]:
             inside = [window for window in windows if start <= window.start <= end]
             places = list(dict.fromkeys(window.destination for window in inside))
             packets = counted(sum(window.packets for window in inside), "packet")
-            label = f"{packets} to {places[0]}" + f" and {len(places) - 1} more" * (len(places) > 1)
-            marks.append(Mark("leak", start, end, f"{label}, {start:.2f} to {end:.2f} s", label))
+            whither = ", ".join(places[:3]) + f" and {len(places) - 3} more" * (len(places) > 3)
+            marks.append(Mark("leak", start, end, f"{packets} to {whither}, {start:.2f} to {end:.2f} s", packets))
         rows.append(Row(kind, _labelled_once(marks)))
     return rows
 

@@ -40,7 +40,7 @@ class Tap:
         self._spool = spool
         self._origin_ns = time.time_ns() - int((time.monotonic() - origin) * 1e9)
         self._size_bytes = 0
-        self._limits = [
+        self._limits: list[tuple[int, list[list[Match]], str]] = [
             (DATA_BYTES, _TUNNEL_DATA, "the tunnel's data messages are left out"),
             (MOST_BYTES, [[]], "all frames are left out"),
         ]
