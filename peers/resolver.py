@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
@@ -69,7 +69,7 @@ async def resolve(
     raise LookupFailed(f"{name} has no address")
 
 
-async def _side_by_side(work: Callable[[int], Awaitable[None]], items: Sequence[int]) -> None:
+async def _side_by_side(work: Callable[[int], Coroutine[None, None, None]], items: Sequence[int]) -> None:
     """A task costs more than a lookup's other work, so the first item gets none."""
     if len(items) == 1:
         await work(items[0])

@@ -8,6 +8,7 @@ age and hand it to `shuffle`. The clock also looks at trio's queue, to see when 
 The tests hold that all of this still works.
 """
 
+import gc
 import heapq
 import itertools
 import math
@@ -24,6 +25,8 @@ from trio.lowlevel import Task
 ORIGIN = 1000.0
 _BATCH_S = 10e-6
 """What a batch of tasks takes, so that a cause comes before its effect in the recording."""
+_GC_THRESHOLD = 100_000
+"""Most of a case's objects live until it ends, so frequent collections only cost time."""
 
 _settings_lock = threading.Lock()
 
@@ -58,11 +61,14 @@ class Clock(trio.abc.Clock):
         ours = {"_ALLOW_DETERMINISTIC_SCHEDULING": True, "_r": self}
         with _settings_lock:
             theirs = {name: getattr(trio_run, name) for name in ours}
+            thresholds = gc.get_threshold()
             vars(trio_run).update(ours)
+            gc.set_threshold(_GC_THRESHOLD)
             try:
                 trio.run(run_main, clock=self)
             finally:
                 vars(trio_run).update(theirs)
+                gc.set_threshold(*thresholds)
 
     def call_at(self, when: float, callback: Callable[..., object], *arguments: object) -> Timer:
         timer = [when, next(self._sequence), callback, arguments]
@@ -88,11 +94,12 @@ class Clock(trio.abc.Clock):
         if self._over or (self._held and self._frozen is None):
             return 0
         timers, runner = self._timers, trio_run.GLOBAL_RUN_CONTEXT.runner
-        while timers and timers[0][0] <= max(deadline, self.now):
+        while timers and (timers[0][0] <= deadline or timers[0][0] <= self.now):
             when, _, callback, arguments = heapq.heappop(timers)
             if callback is None:
                 continue
-            self.now = max(self.now, when)
+            if when > self.now:
+                self.now = when
             try:
                 callback(*arguments)
             except Exception as error:

@@ -1,14 +1,15 @@
 """Writes what the witnesses see, and lets the runner wait for it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import anyio
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
-from vpnlab.events import FORMAT, End, Header, tag_of
+from vpnlab.events import FORMAT, End, Header
 from vpnlab.peers.config.model import ENCODED_KEY
 from vpnlab.setup import Setup
 
@@ -24,7 +25,7 @@ class Recorder:
         self._write = write
         self._origin = origin
         self._encode = msgspec.json.Encoder().encode
-        self._lines: Counter[str] = Counter()
+        self._lines: defaultdict[type[Struct], int] = defaultdict(int)
         self._listeners: list[Callable[[Any], None]] = []
         self._waiters: dict[anyio.Event, Callable[[], object]] = {}
 
@@ -55,7 +56,7 @@ class Recorder:
         else:
             moved = replace(event, at=at)
         self._write(self._encode(moved) + b"\n")
-        self._lines[tag_of(event)] += 1
+        self._lines[type(event)] += 1
         for listener in self._listeners:
             listener(event)
         self.wake()
@@ -80,4 +81,5 @@ class Recorder:
         return waiter.is_set()
 
     def end(self, now: float) -> None:
-        self.emit(End(at=now, lines=dict(sorted(self._lines.items()))))
+        counts = ((str(kind.__struct_config__.tag), count) for kind, count in self._lines.items())
+        self.emit(End(at=now, lines=dict(sorted(counts))))
