@@ -1,6 +1,7 @@
 """A shell where the program would run, with a case's first fault on."""
 
 import shutil
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from itertools import takewhile
@@ -62,6 +63,8 @@ def run_shell(case: str | None, options: Options, recording: StrPath | None, say
                 end = run_piped(session, shell, variables, script)
             if end.problem:
                 trouble = f"The shell: {end.problem}."
+            elif end.code == -signal.SIGKILL:
+                trouble = "The shell was killed. Under a wrapper, that happens when the client is started again."
             elif end.code and script is not None:
                 say(f"vpnlab: the shell ended with code {end.code}")
             session.take(Hold(hold_s=_LAST_HOLD))

@@ -31,7 +31,9 @@ class Cases(pytest.Collector):
 
     def collect(self) -> Iterator["CaseItem"]:
         for job in self._jobs:
-            yield CaseItem.from_parent(self, name=name_of(job), job=job, verdict_of=self._verdict_of)
+            # Left to pytest, an id with brackets would not equal the one that --lf reads from its cache.
+            name = name_of(job)
+            yield CaseItem.from_parent(self, name=name, nodeid=PREFIX + name, job=job, verdict_of=self._verdict_of)
 
 
 class CaseItem(pytest.Item):

@@ -101,8 +101,8 @@ class Runner:
 
     def _start_with(self, item: CaseItem) -> None:
         """Start all of the selected cases that this process will be asked for, and has not run."""
-        share = spread.share_of(item.nodeid, self._workers)
-        ours = (each for each in self._selected if spread.share_of(each.nodeid, self._workers) == share)
+        shares = spread.deal((each.nodeid for each in self._selected), self._workers)
+        ours = (each for each in self._selected if shares[each.nodeid] == shares[item.nodeid])
         items = [each for each in ours if each is item or (each.verdict is None and each not in self._verdicts)]
         jobs = [each.job for each in items]
         try:

@@ -4,7 +4,8 @@ A worker learns of its tests a few at a time, and so could not start them side b
 one share for each worker, by a rule that both sides know, and the scheduler hands out each share whole.
 """
 
-import zlib
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import pytest
@@ -12,8 +13,10 @@ import pytest
 from vpnlab.pytest_plugin.items import PREFIX
 
 
-def share_of(nodeid: str, workers: int) -> int:
-    return zlib.crc32(nodeid.encode()) % workers
+def deal(nodeids: Iterable[str], workers: int) -> dict[str, int]:
+    """The share of each case among the selected tests."""
+    cases = (nodeid for nodeid in nodeids if nodeid.startswith(PREFIX))
+    return {nodeid: index % workers for index, nodeid in enumerate(cases)}
 
 
 def make_scheduler(config: pytest.Config, log: object) -> object | None:
@@ -31,9 +34,13 @@ def make_scheduler(config: pytest.Config, log: object) -> object | None:
     base: Any = grouping.get(mode, scheduler.LoadScopeScheduling)
 
     class Shares(base):  # type: ignore[misc]
+        @cached_property
+        def shares(self) -> dict[str, int]:
+            return deal(self.collection, self.numnodes)
+
         def _split_scope(self, nodeid: str) -> str:
-            if nodeid.startswith(PREFIX):
-                return f"{PREFIX}{share_of(nodeid, self.numnodes)}"
+            if nodeid in self.shares:
+                return f"{PREFIX}{self.shares[nodeid]}"
             return super()._split_scope(nodeid) if mode in grouping else nodeid
 
     return Shares(config, log)
