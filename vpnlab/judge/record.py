@@ -100,7 +100,11 @@ def _mismatches(story: Story, record: ClientRecord, attempts: list[Attempt]) -> 
     ended = [(attempt, attempt.end) for attempt in attempts if attempt.end]
     for attempt, end in sorted(ended, key=lambda pair: _leniency(story, *pair)):
         candidates = unclaimed[attempt.request.host, attempt.request.port]
-        index = next((i for i, told in enumerate(candidates) if not _contradiction(story, attempt, end, told)), None)
+        fits = ((i, _bytes(told)) for i, told in enumerate(candidates) if not _contradiction(story, attempt, end, told))
+        if end.stage == "read" and not _got_everything(story, attempt, end):
+            # Many counts would do for it, so it takes the one that is of least use to the requests after it.
+            fits = (fit for fit in sorted(fits, key=lambda fit: (fit[1][1], -fit[1][0])))
+        index = next((i for i, _ in fits), None)
         if index is not None:
             del candidates[index]
         elif not candidates:
@@ -114,10 +118,15 @@ def _mismatches(story: Story, record: ClientRecord, attempts: list[Attempt]) -> 
             yield failed(cause, expected, seen, attempt.ended, [told.lines[-1], attempt])
 
 
-def _leniency(story: Story, attempt: Attempt, end: Fetched) -> tuple[int, int]:
+def _leniency(story: Story, attempt: Attempt, end: Fetched) -> tuple[int, float, int]:
     if end.stage == "read":
-        return (0, 0) if _got_everything(story, attempt, end) else (1, -end.bytes_down)
-    return (2 if end.outcome in ("refused", "error") else 3), 0
+        return (0, 0, 0) if _got_everything(story, attempt, end) else (1, _sent_down(attempt), end.bytes_up)
+    return (2 if end.outcome in ("refused", "error") else 3), 0, 0
+
+
+def _sent_down(attempt: Attempt) -> float:
+    sent = attempt.served.size_bytes if attempt.served else 0
+    return inf if sent is None else sent
 
 
 def _got_everything(story: Story, attempt: Attempt, end: Fetched) -> bool:
@@ -146,8 +155,7 @@ def _contradiction(story: Story, attempt: Attempt, end: Fetched, told: Told) -> 
     if _got_everything(story, attempt, end):
         right = (up, down) == (end.bytes_up, end.bytes_down)
     else:
-        sent = attempt.served.size_bytes if attempt.served else 0
-        right = up <= end.bytes_up and end.bytes_down <= down <= (inf if sent is None else sent)
+        right = up <= end.bytes_up and end.bytes_down <= down <= _sent_down(attempt)
     program = f"the program sent {end.bytes_up:,} and got {end.bytes_down:,}"
     return None if right else ("wrong-bytes", f"the record has {up:,} bytes up and {down:,} down, but {program}")
 
