@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from typing import Any
 
 from vpnlab.clients.file import DIRECT
 from vpnlab.faults.case import Case, case_from_table
@@ -51,7 +52,7 @@ def hunt_jobs(
     shared = {each.name: getattr(plain, each.name) for each in fields(plain)}
     vias, jobs = plain.client.vias, list[Job]()
     for number in numbers:
-        own = {
+        own: dict[str, Any] = {
             "case": generate(seed, number, version),
             "via": vias[number % len(vias)],
             "seed": Draws(f"dice {seed} {number}").pick(_SEEDS),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, TypeVar
 
-from vpnlab.faults import device, dns
+from vpnlab.faults import device, dns, peer
 from vpnlab.faults.catalog import FAULTS
 from vpnlab.hunt.operators import Operator, Role
 
@@ -170,7 +170,9 @@ class Timeline:
     def _ambush(self, outage: Operator, *, shaking: bool) -> None:
         draws = self._draws
         if shaking and draws.chance(0.6):
-            operator = self._choose(Role.HANDSHAKE)
+            forgot = issubclass(FAULTS[outage.kind], peer.PeerFault)
+            # A peer that still knows the client may shake hands first, and then demands no cookie.
+            operator = self._choose(Role.HANDSHAKE, only=lambda each: forgot or each.kind != "peer-under-load")
         else:
             roles = (Role.NOISE,) if outage.role is Role.SHIFT else (Role.NOISE, Role.CUT)
             operator = self._choose(*roles, only=lambda each: each.kind not in _NEED_A_SCENE)
