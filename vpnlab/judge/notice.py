@@ -70,7 +70,8 @@ def _false_answers(story: Story) -> Iterator[Finding]:
 def _must_be_refused(story: Story, attempt: Attempt) -> bool:
     answers = [query for query in attempt.queries if query.form != "truncated"]
     return (
-        any(map(_names_an_address, answers))
+        bool(answers)
+        and (attempt.outcome == "complete" or any(map(_names_an_address, answers)))
         and all(query.addresses and all(map(story.why_forbidden, query.addresses)) for query in answers)
         and attempt.end is not None
         and (attempt.outcome != "abandoned" or attempt.ended - answers[-1].at > _at_once_s(story, attempt))
