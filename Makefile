@@ -13,7 +13,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy tools
+	$(BIN)/mypy -p tools
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -33,3 +33,7 @@ docs: .venv/.lab
 results: .venv/.dev
 	$(BIN)/python tools/planted_md.py
 	$(BIN)/python tools/clients_md.py
+
+# Needs socat, wireguard-go, wireguard-tools and iproute2, and a machine that does nothing else.
+bench: .venv/.lab
+	PATH="$$PATH:/usr/sbin:/sbin" $(BIN)/python -m tools.bench

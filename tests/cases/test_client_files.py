@@ -56,7 +56,7 @@ def test_a_shells_own_braces_are_plain_text():
 
 
 def test_a_missing_program_is_named(tmp_path):
-    with pytest.raises(HostError, match="wg-quick needs the program 'wg-quick'.*wireguard-tools"):
+    with pytest.raises(HostError, match=r"wg-quick needs the program 'wg-quick'.*wireguard-tools"):
         require_programs(find_client("wg-quick").client, ".", str(tmp_path))
 
 

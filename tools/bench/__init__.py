@@ -1,0 +1,42 @@
+"""`make bench`: each figure beside its baseline, taken in the same run."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+VPNLAB = str(Path(sys.executable).with_name("vpnlab"))
+
+
+@dataclass(frozen=True)
+class Row:
+    what: str
+    measured: str
+    baseline: str
+    target: str
+    holds: bool
+
+
+def in_turn(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    """The median of each measure. They take turns, so that a drift of the machine meets them all."""
+    samples = [[measure() for measure in measures] for _ in range(rounds)]
+    return [median(column) for column in zip(*samples, strict=True)]
+
+
+def seconds(*command: str) -> float:
+    began = time.perf_counter()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - began
+
+
+@contextmanager
+def background(command: Sequence[str]) -> Iterator["subprocess.Popen[str]"]:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

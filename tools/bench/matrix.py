@@ -1,0 +1,74 @@
+"""The wall time and memory of the 36-case matrix."""
+
+import json
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from statistics import median
+
+from tools.bench import VPNLAB, Row, seconds
+
+_MEMORY_GB = 1.5
+_SAMPLE_S = 1.0
+"""Reading the memory of a hundred processes costs CPU that the matrix would otherwise have."""
+
+
+def _pss_bytes(pid: int) -> int:
+    """Of a process and all below it."""
+    total = 0
+    with suppress(OSError):
+        total += sum(int(kb) * 1024 for kb in re.findall(r"^Pss: +(\d+)", _read(pid, "smaps_rollup"), re.M))
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            total += sum(_pss_bytes(int(child)) for child in _read(pid, f"task/{task.name}/children").split())
+    return total
+
+
+def _read(pid: int, name: str) -> str:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/{name}").read_text()
+    return ""
+
+
+def _run(*arguments: str) -> tuple[float, float, tuple[str, str]]:
+    """Seconds, peak gigabytes, and the longest case with its via. Every case must pass."""
+    with tempfile.TemporaryDirectory() as out:
+        began, peak = time.perf_counter(), 0
+        process = subprocess.Popen([VPNLAB, "run", "--out", out, *arguments], stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            peak = max(peak, _pss_bytes(process.pid))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_SAMPLE_S)
+        took_s = time.perf_counter() - began
+        if process.returncode:
+            raise RuntimeError(f"the matrix did not pass:\n{Path(out, 'lab.md').read_text()}")
+        longest = max(json.loads(Path(out, "results.json").read_text())["cases"], key=lambda case: case["seconds"])
+    return took_s, peak / 1e9, (longest["case"], longest["via"])
+
+
+@cache
+def _matrices() -> list[tuple[float, float, tuple[str, str]]]:
+    return [_run() for _ in range(3)]
+
+
+def rows() -> Iterator[Row]:
+    matrix_s, peak_gb = median(run[0] for run in _matrices()), max(run[1] for run in _matrices())
+    with tempfile.TemporaryDirectory() as out:
+        longest = [run[2] for run in _matrices()]
+        alone_s = median(seconds(VPNLAB, "run", case, "--via", via, "--out", out) for case, via in longest)
+    ratio = matrix_s / alone_s
+    measured, baseline = f"{matrix_s:.1f} s, {ratio:.2f} times", f"{alone_s:.1f} s, its longest case alone"
+    yield Row("The 36-case matrix", measured, baseline, "at most 1.35 times", ratio <= 1.35)
+    yield Row("Its memory, all processes (PSS)", f"{peak_gb:.2f} GB", "", "under 1.5 GB", peak_gb < _MEMORY_GB)
+
+
+def repeat_rows() -> Iterator[Row]:
+    matrix_s = median(run[0] for run in _matrices())
+    took_s, peak_gb, _ = _run("--repeat", "10")
+    ratio = took_s / matrix_s
+    measured, target = f"{took_s:.0f} s, {ratio:.1f} times; {peak_gb:.2f} GB", "at most 10 times; under 1.5 GB"
+    yield Row("`--repeat 10`", measured, f"{matrix_s:.1f} s, one matrix", target, ratio <= 10 and peak_gb < _MEMORY_GB)
