@@ -3,7 +3,9 @@
 msgspec checks each value. This module walks the keys, so that an error can name the nearest valid one.
 """
 
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -51,14 +53,27 @@ def read_bytes(path: Path, *, most_bytes: int = MAX_FILE_BYTES) -> bytes:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_bytes(path).decode("utf-8-sig"))
+        text = read_bytes(path).decode("utf-8-sig")
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
     except ValueError as error:
-        raise InputError(f"{path}: not valid TOML: {error}.") from None
+        raise InputError(f"{path}: not valid TOML: {error}.{_hint(text, str(error))}") from None
     except RecursionError:
         raise InputError(f"{path}: its values are nested too deeply.") from None
+
+
+def _hint(text: str, error: str) -> str:
+    """The line itself is not quoted, as it may hold a key."""
+    if re.search(r"(?im)^\s*\[Interface\]", text) and not re.search(r"(?m)^entry\b", text):
+        return " It looks like a WireGuard config, which goes after --config."
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        found = text.replace("\r\n", "\n").split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if found and not (found.isascii() and found.isalnum()):
+            names = {"\r": "a carriage return with no line feed", "\t": "a tab"}
+            return f" The character there is {names.get(found) or unicodedata.name(found, ascii(found)).lower()}."
+    return ""
 
 
 def read_struct(cls: type[S], table: object, place: Place, *, from_text: bool = False) -> S:
