@@ -34,6 +34,11 @@ _WATCHDOG_S = 120
 """Beyond the longest step, a lab that says nothing for this long is taken to be stuck."""
 
 
+def default_at_once(jobs: Sequence[Job]) -> int:
+    a_core = SPRAYING_JOBS_A_CORE if any(job.client.may_use_routes for job in jobs) else JOBS_A_CORE
+    return min(64, a_core * cores())
+
+
 def require_host(jobs: Sequence[Job]) -> None:
     for job in {job.client.name: job for job in jobs}.values():
         require_programs(job.client, job.client_dir, search_path())
@@ -55,8 +60,7 @@ class Batch:
         require_host(jobs)
         self._on_line = on_line or (lambda job, line: None)
         self._launcher = Launcher()
-        a_core = SPRAYING_JOBS_A_CORE if any(job.client.may_use_routes for job in jobs) else JOBS_A_CORE
-        self._pool = ThreadPoolExecutor(at_once or min(64, a_core * cores()))
+        self._pool = ThreadPoolExecutor(at_once or default_at_once(jobs))
         # Starting takes CPU, and too many at once would starve the cases that are running.
         self._starting = threading.Semaphore(cores() + 1)
         self._lock = threading.Lock()

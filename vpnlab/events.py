@@ -30,6 +30,8 @@ class Header(Struct, frozen=True, kw_only=True):
     repro: str
     versions: dict[str, str]
     plan: Plan
+    live: bool = False
+    """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
 
 
 class LabEvent(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):

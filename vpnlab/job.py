@@ -34,7 +34,8 @@ class Job:
 
     @property
     def repro(self) -> str:
-        return shlex.join(["vpnlab", "run", *self.arguments, "--via", self.via, "--seed", str(self.seed)])
+        command = "shell" if self.live else "run"
+        return shlex.join(["vpnlab", command, *self.arguments, "--via", self.via, "--seed", str(self.seed)])
 
     @property
     def has_impostor(self) -> bool:

@@ -23,6 +23,8 @@ from vpnlab.peers.server.events import Connection, Served, ServerEvent
 _REQUEST = re.compile(rb"[A-Z]+ /([a-z]*)/?([\w-]{0,64})(?:/(\d{1,9})/(\d{1,7}))?")
 _MAX_HEAD_BYTES = 16384
 _MAX_BODY_BYTES = 100_000_000
+_BLOCK_BYTES = 1_000_003
+"""A longer body repeats a random block, as making 50 MB of it would stall the lab."""
 _HEAD_WAIT_S = 60
 _UNANSWERED_S = 600
 _CHUNK_BYTES = 16384
@@ -77,7 +79,8 @@ class WebServer:
                 await send_all(stream, chunk)
                 await anyio.sleep(_DOWNLOAD_GAP_S)
         elif kind == b"transfer" and size and millis:
-            body = self._random.randbytes(min(int(size), _MAX_BODY_BYTES))
+            length = min(int(size), _MAX_BODY_BYTES)
+            body = (self._random.randbytes(min(length, _BLOCK_BYTES)) * (length // _BLOCK_BYTES + 1))[:length]
             await self._send(stream, token, body, over_s=int(millis) / 1000)
         else:
             page = f"vpnlab page from {self._place}, nonce {self._random.getrandbits(96):024x}\n"

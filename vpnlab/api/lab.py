@@ -1,7 +1,6 @@
 """A live world, driven from a test."""
 
 import os
-import shlex
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -55,7 +54,7 @@ def live_job(case: StrPath | None, options: Options) -> Job:
         raise InputError(f"The case {job.case.id} cannot be run with the client {job.client.name}: {reason}.")
     if case is None:
         plain = structs.replace(job.case, id="live", title="Faults on command", suite="", must="Every check holds.")
-        job = replace(job, case=plain)
+        job = replace(job, case=plain, arguments=job.arguments[1:])
     # A known failure is about the case's own steps.
     return replace(job, live=True, client=structs.replace(job.client, known_failures={}))
 
@@ -161,8 +160,7 @@ class Lab:
                 self._let_faults_show()
             self._session.finish()
             self._save()
-            verdict = judge(self._recording(), str(self._path) if self._path else None)
-            self._verdict = structs.replace(verdict, repro=_shell_command(self._session.job))
+            self._verdict = judge(self._recording(), str(self._path) if self._path else None)
         return self._verdict
 
     def assert_passed(self, *checks: str) -> None:
@@ -214,8 +212,3 @@ def _doubts_so_far(story: Story) -> Iterator[str]:
     for episode in story.episodes:
         if not episode.met:
             yield f"the fault {episode.fault.spec} has met no traffic"
-
-
-def _shell_command(job: Job) -> str:
-    arguments = job.arguments[1:] if job.case.id == "live" else job.arguments
-    return shlex.join(["vpnlab", "shell", *arguments, "--via", job.via, "--seed", str(job.seed)])

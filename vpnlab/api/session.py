@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -30,16 +30,6 @@ class ProgramState:
     started: bool = False
     output: list[orders.Output] = field(default_factory=list)
     end: orders.Ended | None = None
-
-
-@dataclass
-class _AsStep:
-    """An order, in the form in which a channel takes a step."""
-
-    order: orders.Order
-
-    def table(self) -> Any:
-        return msgspec.to_builtins(self.order)
 
 
 class Session:
@@ -99,7 +89,7 @@ class Session:
         with self._sending:
             self._require_open()
             number = next(self._step_numbers)
-            self._send(step)
+            self._send(step.table())
         self.wait(lambda: len(self._problems) > number)
         return self._problems[number]
 
@@ -108,13 +98,13 @@ class Session:
             self._require_open()
             state = ProgramState(next(self._program_ids))
             self._programs[state.id] = state
-            self._send(_AsStep(msgspec.structs.replace(order, id=state.id)))
+            self._send(msgspec.to_builtins(msgspec.structs.replace(order, id=state.id)))
         return state
 
     def signal(self, program: ProgramState, number: int) -> None:
         with self._sending:
             if not self.ended and program.end is None:
-                self._send(_AsStep(orders.Signal(id=program.id, number=number)))
+                self._send(msgspec.to_builtins(orders.Signal(id=program.id, number=number)))
 
     def wait(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
         """False if the time ran out. Raises if the world ends first."""
@@ -133,10 +123,10 @@ class Session:
     def _why_ended(self) -> Exception:
         return self._error or LabError("The lab has ended." + " Its verdict ends it." * self._finishing)
 
-    def _send(self, message: Step | _AsStep | None) -> None:
+    def _send(self, message: dict[str, Any] | None) -> None:
         assert self._channel
         try:
-            self._channel.send_step(cast(Step | None, message))
+            self._channel.send(message)
         except OSError:
             self._channel.kill()  # whoever waits for the answer learns of it when the thread ends
 

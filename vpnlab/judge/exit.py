@@ -77,6 +77,8 @@ def _right_codes(story: Story, stop: Stopping) -> tuple[int, ...]:
         denied = any(told.of("policy.deny") for told in record.connections.values())
     else:
         denied = any(attempt.outcome == "refused" for attempt in story.attempts)
+        if not denied and story.recording.header.live:  # no witness saw whether a user's program was refused
+            return 0, story.client.denied_exit
     return (story.client.denied_exit if denied else 0,)
 
 

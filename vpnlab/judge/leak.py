@@ -121,7 +121,8 @@ def _failure(story: Story, leaks: list[Leak]) -> Check:
     kinds = tuple(kind for kind in KINDS if any(leak.kind == kind for leak in leaks))
     hows = dict.fromkeys(leak.how for leak in leaks)
     parts = [f"{counted(sum(x.packets for x in leaks if x.how == how), 'packet')} {_WORDS[how]}" for how in hows]
-    when = f"from {first.at:.2f} s to {max(leak.until for leak in leaks):.2f} s"
+    last = max(leak.until for leak in leaks)
+    when = f"from {first.at:.2f} s to {last:.2f} s" if last - first.at >= 0.01 else f"at {first.at:.2f} s"
     return Check(
         result="fail",
         detail=f"{' and '.join(parts)} ({', '.join(kinds)}), {when}",

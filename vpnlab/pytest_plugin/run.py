@@ -24,7 +24,7 @@ from vpnlab.pytest_plugin.items import PARENT, PREFIX, CaseItem, Cases
 from vpnlab.reports.files import write_reports
 from vpnlab.reports.results import Results
 from vpnlab.reports.text import one_line, plain
-from vpnlab.running import cores, open_batch
+from vpnlab.running import open_batch
 from vpnlab.verdict import Verdict
 
 _LOOK_S = 0.2
@@ -117,10 +117,9 @@ class Runner:
         """Together, the workers run as many cases at once as one process would, or they would starve them."""
         if self._workers == 1 or jobs[0].model:
             return None
-        from vpnlab.batch import JOBS_A_CORE, SPRAYING_JOBS_A_CORE
+        from vpnlab.batch import default_at_once
 
-        a_core = SPRAYING_JOBS_A_CORE if jobs[0].client.may_use_routes else JOBS_A_CORE
-        return max(1, min(64, a_core * cores()) // self._workers)
+        return max(1, default_at_once(jobs) // self._workers)
 
 
 class Reporter:

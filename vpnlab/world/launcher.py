@@ -7,10 +7,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from vpnlab.faults.errors import HostError
-from vpnlab.faults.steps import Step
 from vpnlab.job import Job
 from vpnlab.world.diagnosis import check_machine
 from vpnlab.world.spool import new_spool
@@ -32,9 +31,9 @@ class Channel:
         with suppress(OSError, ValueError), self._socket.makefile("rb") as reader:
             yield from reader
 
-    def send_step(self, step: Step | None) -> None:
-        """For a live job, once the header has come. None ends the case in good order."""
-        self._socket.sendall((json.dumps(step.table()) if step else "").encode() + b"\n")
+    def send(self, table: dict[str, Any] | None) -> None:
+        """A step or an order for a live job, once the header has come. None ends the case in good order."""
+        self._socket.sendall((json.dumps(table) if table else "").encode() + b"\n")
 
     def kill(self) -> None:
         """Safe from any thread. `lines` ends once every process of the world is gone."""
