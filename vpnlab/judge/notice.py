@@ -81,7 +81,9 @@ def _must_be_refused(story: Story, attempt: Attempt) -> bool:
 
 def _names_an_address(query: Query) -> bool:
     """A client learns none from a failure that hides the lie, or from asking for the other family."""
-    return query.form in ("plain", "cname") and any((":" in address) == (query.rtype == "AAAA") for address in query.addresses)
+    return query.form in ("plain", "cname") and any(
+        (":" in address) == (query.rtype == "AAAA") for address in query.addresses
+    )
 
 
 def _at_once_s(story: Story, attempt: Attempt) -> float:
