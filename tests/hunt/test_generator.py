@@ -15,7 +15,7 @@ from vpnlab.hunt.operators import OPERATORS, VERSION, Operator, Role
 from vpnlab.hunt.render import case_toml
 from vpnlab.hunt.simpler import simpler
 
-PINNED = {1: "764eb0c719606556"}
+PINNED = {1: "3f0b52760360f6cb"}
 
 
 @pytest.fixture(scope="module")

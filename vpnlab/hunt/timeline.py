@@ -175,7 +175,9 @@ class Timeline:
             operator = self._choose(Role.HANDSHAKE, only=lambda each: forgot or each.kind != "peer-under-load")
         else:
             roles = (Role.NOISE,) if outage.role is Role.SHIFT else (Role.NOISE, Role.CUT)
-            operator = self._choose(*roles, only=lambda each: each.kind not in _NEED_A_SCENE)
+            # A client that shakes hands may leave its port, and with it the mapping that a rebind kills.
+            unsure = (*_NEED_A_SCENE, *["nat-rebind"] * shaking)
+            operator = self._choose(*roles, only=lambda each: each.kind not in unsure)
         self._inject(operator)
         if outage.role is Role.CUT:
             self._lift(outage.kind)
@@ -198,6 +200,10 @@ class Timeline:
 
     def _fits(self, operator: Operator) -> bool:
         if operator.endpoint and self._tunnel.get("endpoint", operator.endpoint) != operator.endpoint:
+            return False
+        if operator.kind == "endpoint-moves":  # a client may stay at the new address, where a second move misses it
+            return all(step.get("inject") != operator.kind for step in self._steps)
+        if operator.kind == "nat-rebind" and "nat-expiry" in self._on:  # which may kill the mapping first
             return False
         return operator.kind not in self._on
 
