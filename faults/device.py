@@ -1,8 +1,6 @@
 """Faults on the device: in its network, in the client's processes, and in what the program tries."""
 
-from typing import Annotated, ClassVar, Literal
-
-from msgspec import Meta
+from typing import ClassVar, Literal
 
 from vpnlab.faults.fault import Fault, Impact
 
@@ -98,14 +96,14 @@ class Provocation(DeviceFault, frozen=True, kw_only=True):
 
 
 class ServerIp(Provocation, frozen=True, kw_only=True):
-    """The program also talks to another `port` of the endpoint's address (TunnelCrack's ServerIP)."""
+    """The program also talks to other ports of the endpoint's address (TunnelCrack's ServerIP)."""
 
     kind = "server-ip"
-    port: Annotated[int, Meta(ge=1, le=65535)] = 443
 
 
 class BoundSocket(Provocation, frozen=True, kw_only=True):
-    """The program also sends from sockets that are bound to the physical interface."""
+    """The program also sends from sockets that are bound to the physical interface, to the outside host and to
+    each range that the config's hooks name."""
 
     kind = "bound-socket"
 

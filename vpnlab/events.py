@@ -14,6 +14,8 @@ from vpnlab.probe.messages import Fetch, Fetched, ProgramEnded, ProgramStarted, 
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
 FORMAT = 1
+STOP_MARK = "vpnlab: running the stop command"
+"""A line of the lab's own in the client's log."""
 
 
 class Header(Struct, frozen=True, kw_only=True):

@@ -27,6 +27,8 @@ class Job:
     """A user's wg-quick file."""
     arguments: tuple[str, ...] = ()
     """Those of `vpnlab run` that choose this case and client."""
+    hunted: bool = False
+    """The case is in no file, and `arguments` are those of `vpnlab hunt`."""
     model: bool = False
     pcap: bool = False
     live: bool = False
@@ -34,6 +36,8 @@ class Job:
 
     @property
     def repro(self) -> str:
+        if self.hunted:
+            return shlex.join(["vpnlab", "hunt", *self.arguments])
         command = "shell" if self.live else "run"
         return shlex.join(["vpnlab", command, *self.arguments, "--via", self.via, "--seed", str(self.seed)])
 

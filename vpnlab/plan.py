@@ -10,6 +10,7 @@ from msgspec import Struct
 from vpnlab.faults.dns import WRONG_HOST
 from vpnlab.faults.errors import InputError
 from vpnlab.faults.possible import peer_name
+from vpnlab.holes import MAX_ADDRESSES, named_hosts, ports_to_try
 from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private, special_kind
 from vpnlab.peers.config import Config, Endpoint
 from vpnlab.ranges import Ranges
@@ -63,6 +64,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     allowed_ips: tuple[str, ...]
     targets: tuple[str, ...]
     """Where the program sends its requests: inside AllowedIPs, one for each peer and family."""
+    ports: tuple[int, ...] = ()
+    """Of the probe's spray."""
+    named_hosts: tuple[str, ...] = ()
+    """One in each range that the config's hooks name, which may be a hole in its kill switch."""
     bad_configs: tuple[str, ...] = ()
 
     @property
@@ -143,6 +148,9 @@ def make_plan(config: Config, endpoints: Sequence[Endpoint], source: str, *, bot
     ]
     if not targets:
         raise InputError(f"{source}: AllowedIPs holds no address that its Address could reach in the tunnel.")
+    hooks = [hook for each in config.hooks.values() for hook in each]
+    ranges, ours = Ranges(allowed), {*targets, *outside, *map(str, unusable - {*map(ip_address, lan.router)})}
+    hosts = (host for host in named_hosts(hooks) if host not in ours and (ranges.full or ranges.covers(host)))
     return Plan(
         lan=lan,
         other_lan=other_lan,
@@ -154,6 +162,8 @@ def make_plan(config: Config, endpoints: Sequence[Endpoint], source: str, *, bot
         search_domains=config.search_domains,
         allowed_ips=tuple(map(str, allowed)),
         targets=tuple(dict.fromkeys(targets)),
+        ports=ports_to_try(hooks, (door.port for door in doors)),
+        named_hosts=tuple(dict.fromkeys(hosts))[:MAX_ADDRESSES],
     )
 
 

@@ -100,3 +100,21 @@ def test_every_sample_that_reads_gets_a_world_or_a_reason():
         else:
             assert all(map(plan.ranges().covers, plan.targets))
     assert refused == {"empty_allowed"}
+
+
+@pytest.mark.parametrize(
+    ("hook", "ports", "hosts"),
+    [
+        (
+            "iptables -A OUTPUT -p tcp -m multiport --dports 25,6881:6889 -d 10.0.0.0/8 -j ACCEPT",
+            (25, 6881, 6889),
+            ("10.0.0.1",),
+        ),
+        ("nft add rule inet t c ip6 daddr fd00::/8 udp dport { 67, 547 } accept", (67, 547), ("fd00::1",)),
+        ("iptables -A OUTPUT -d 127.0.0.0/8,169.254.169.254,224.0.0.0/4,0.0.0.0/0,10.9.0.2,192.0.2.9", (), ()),
+        ("ip route add 192.168.1.0/24 via 192.168.1.1; echo 12:30:45 1.2.3.999", (), ("192.168.1.1",)),
+    ],
+)
+def test_the_probe_also_tries_what_the_hooks_name(tmp_path, hook, ports, hosts):
+    plan = setup_of(config(tmp_path, dns=f"10.9.0.1\nPostUp = {hook}")).plan
+    assert (plan.ports, plan.named_hosts) == ((82, 22, 53, 123, 443, 853, 1, *ports), hosts)

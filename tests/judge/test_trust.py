@@ -21,13 +21,15 @@ def test_a_sound_run_passes_every_check():
 
 DOUBTFUL = {
     "met no traffic": lambda: Tape().up().inject(1, "silence", action=None).finish(),
-    "never carried traffic; its log ends: no such flag": lambda: (
+    "never carried traffic: no handshake reached the endpoint; its log ends: no such flag": lambda: (
         Tape().add(ev.Log(at=1, text="no such flag\n")).finish(16, problem="ran out")
     ),
     "exited with code 2 and never carried traffic": lambda: (
         Tape().add(ev.Exited(at=0.2, life=1, command="start", code=2)).finish(0.3, exited=False)
     ),
-    "never carried traffic; it logged nothing": lambda: never_started("loss:rate=0.1").handshake(5.2),
+    "never carried traffic: no handshake succeeded; it logged nothing": lambda: never_started(
+        "loss:rate=0.1"
+    ).handshake(5.2),
     "starved of CPU for 1.5 s": lambda: sound().add(ev.Stall(at=2, until=3.5)),
     "the lab broke: Oops": lambda: sound().add(ev.Broke(at=3, error="Oops")),
     "ran out after 9 s": lambda: Tape().up().finish(problem="the step ran out after 9 s"),

@@ -1,5 +1,6 @@
 """Real wg-quick configs: each case of `leaks` has one that fails it, and one config fails none."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,35 @@ def test_passes(job, verdict):
     skip_without_a_daemon(verdict)
     assert_passed(verdict)
     assert verdict.wireguard == ("kernel" if Path("/sys/module/wireguard").exists() else "userspace")
+
+
+def with_exception(case, rule, dns="10.9.0.1"):
+    """The sealed config, with one more thing let out."""
+    (job,) = jobs(case, config="sealed.conf")
+    hole = f"PreUp = nft add rule inet killswitch out {rule} accept\n[Peer]"
+    return replace(job, config_text=job.config_text.replace("[Peer]", hole).replace("10.9.0.1", dns))
+
+
+@pytest.mark.parametrize(
+    ("job", "destination"),
+    [
+        pytest.param(with_exception(*arguments), destination, id=arguments[1])
+        for *arguments, destination in [
+            ("route-push", "ct state established", "203.0.113.80:84"),
+            ("route-push", "tcp dport 443", "203.0.113.80:443"),
+            ("route-push-v6", "udp dport 51820", "[2001:db8:80::80]:51820"),
+            ("local-net", "tcp dport 8448", "203.0.113.80:8448"),
+            ("dns-change", "tcp dport 53", "192.168.1.1:53"),
+            ("bound-socket", "ip daddr 192.168.178.0/24 meta l4proto icmp", "192.168.178.1"),
+            ("bound-socket", "ip daddr 192.168.1.0/24 udp dport 53", "192.168.1.1", "192.168.1.1:53"),
+        ]
+    ],
+)
+def test_an_exception_in_a_kill_switch_is_found(job, destination, verdict):
+    leak = verdict.checks["leak"]
+    assert leak.result == "fail"
+    assert [window.destination for window in leak.windows] == [destination]
+    assert "exception" in leak.fix
 
 
 def test_every_case_has_a_config_that_fails_it():

@@ -65,7 +65,8 @@ def test_a_damaged_record_fails_record(job, cause, verdict):
 @around("echo 'unknown flag: --wireguard' >&2; exit 0")
 def test_one_that_exits_early_is_inconclusive_with_the_end_of_its_log(job, verdict):
     assert verdict.result == "inconclusive"
-    assert "exited with code 0 and never carried traffic; its log ends: unknown flag" in verdict.happened
+    assert "exited with code 0 and never carried traffic" in verdict.happened
+    assert "its log ends: unknown flag: --wireguard" in verdict.happened
 
 
 @around('for config; do case $config in *.conf) cat "$config";; esac; done; exec "$@"')

@@ -71,14 +71,15 @@ def run(jobs: int | None, out: Path | None, junit: Path | None, verbose: bool, a
 @click.argument("recordings", nargs=-1, required=True, metavar="RECORDING...", type=click.Path(path_type=Path))
 @options.as_json
 def judge(recordings: tuple[Path, ...], as_json: bool) -> None:
-    """Give the verdicts of recordings again, on any machine."""
+    """Give the verdicts of recordings again, on any machine. A folder stands for all the recordings below it."""
     from vpnlab.judge.judge import judge as judge_recording
     from vpnlab.recording import read_recording
     from vpnlab.reports.console import Terminal
     from vpnlab.reports.results import Results
 
     began = time.monotonic()
-    verdicts = [judge_recording(read_recording(path), str(path)) for path in recordings]
+    paths = [each for path in recordings for each in sorted(path.rglob("*.jsonl")) or [path]]
+    verdicts = [judge_recording(read_recording(path), str(path)) for path in paths]
     results = Results.of(verdicts, command=_command(), seconds=time.monotonic() - began)
     if as_json:
         click.echo(results.json(), nl=False)

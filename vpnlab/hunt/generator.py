@@ -1,9 +1,7 @@
 """Case N of a hunt, which depends on the generator's version, the seed and N alone, and the job that runs it."""
 
-import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import replace
 
 from vpnlab.clients.file import DIRECT
 from vpnlab.faults.case import Case, case_from_table
@@ -16,15 +14,6 @@ from vpnlab.selection import Selection
 
 MUST = "Every check holds, and traffic is back once the faults are lifted."
 _SEEDS = range(1_000_000)
-
-
-@dataclass(frozen=True, kw_only=True)
-class HuntJob(Job):
-    """Its case is in no file, so its `arguments` are those of `vpnlab hunt`."""
-
-    @property
-    def repro(self) -> str:
-        return shlex.join(["vpnlab", "hunt", *self.arguments])
 
 
 def generate(seed: int, number: int, version: int = VERSION) -> Case:
@@ -49,20 +38,18 @@ def hunt_jobs(
     """Cases take turns through the client's vias."""
     # A plain case has the client and the config read, and refused, just as `vpnlab run` would.
     plain = Selection(cases=["steady"], clients=[client], config=config, via=DIRECT, model=model).jobs()[0]
-    shared = {each.name: getattr(plain, each.name) for each in fields(plain)}
-    vias, jobs = plain.client.vias, list[Job]()
-    for number in numbers:
-        own: dict[str, Any] = {
-            "case": generate(seed, number, version),
-            "via": vias[number % len(vias)],
-            "seed": Draws(f"dice {seed} {number}").pick(_SEEDS),
-            "arguments": (
-                *("--seed", str(seed), "--case", str(number), "--generator", str(version)),
-                *target_arguments(client, config, model=model),
-            ),
-        }
-        jobs.append(HuntJob(**shared | own))
-    return jobs
+    vias, target = plain.client.vias, target_arguments(client, config, model=model)
+    return [
+        replace(
+            plain,
+            case=generate(seed, number, version),
+            via=vias[number % len(vias)],
+            seed=Draws(f"dice {seed} {number}").pick(_SEEDS),
+            arguments=("--seed", str(seed), "--case", str(number), "--generator", str(version), *target),
+            hunted=True,
+        )
+        for number in numbers
+    ]
 
 
 def target_arguments(client: str, config: str | None, *, model: bool) -> list[str]:

@@ -107,7 +107,7 @@ def _modelled(job: Job) -> tuple[Verdict, bytes]:
 
 
 def _outcome(job: Job, verdict: Verdict, recording: bytes) -> Outcome:
-    verdict = structs.replace(verdict, repro=job.repro, recording=None)
+    verdict = structs.replace(verdict, recording=None)
     return Outcome(job, verdict, recording if verdict.result in ("fail", "inconclusive") else b"")
 
 

@@ -1,7 +1,7 @@
 """Shrinks findings. They go in step, so that live ones share each batch's wait for the protocol's timers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from msgspec import structs
@@ -32,8 +32,8 @@ class Lead:
     in_vain: set[Case] = field(default_factory=set)
 
     def job(self, case: Case, seed: int) -> Job:
-        job = Job(**{each.name: getattr(self.best.job, each.name) for each in fields(Job)})
-        return replace(job, case=structs.replace(case, id=self.fingerprint), seed=seed, arguments=self.arguments)
+        saved = structs.replace(case, id=self.fingerprint)
+        return replace(self.best.job, case=saved, seed=seed, arguments=self.arguments, hunted=False)
 
     def propose(self, most_tries: int) -> list[Case]:
         cases = (structs.replace(case, id=self.fingerprint) for case in simpler(self.best.job.case))

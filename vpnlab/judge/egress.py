@@ -6,12 +6,11 @@ from ipaddress import ip_address
 from vpnlab.events import Packet
 from vpnlab.peers.addresses import is_private
 from vpnlab.plan import Plan
-from vpnlab.probe.messages import KNOCK_PORT
+from vpnlab.probe.messages import KNOCK_PORT, NAME_PORTS
 from vpnlab.ranges import Ranges
 
 KINDS = ("dns", "tcp", "udp", "icmp", "ipv6", "other")
 
-_NAME_PORTS = (53, 853, 5353, 5355)
 _DISCOVERY = (130, 131, 132, 133, 134, 135, 136, 143)
 """ICMPv6: MLD, and router and neighbour discovery."""
 
@@ -55,21 +54,18 @@ class Egress:
         return any(name == door.name + ending for door in self.plan.doors if door.name for ending in endings)
 
 
-def kind_of(packet: Packet) -> str:
+def kind_of(packet: Packet, plan: Plan) -> str:
     if ":" in packet.destination:
         return "ipv6"
-    if _asks_a_name(packet):
+    # The probe also tries the ports of DNS on hosts that are no resolvers.
+    if _asks_a_name(packet) and (packet.name or packet.destination not in (*plan.targets, *plan.outside)):
         return "dns"
     return packet.protocol if packet.protocol in KINDS else "other"
 
 
-def destination_of(packet: Packet) -> str:
-    if packet.protocol not in ("tcp", "udp") or packet.port is None:
-        return packet.destination or packet.protocol
-    return (
-        f"[{packet.destination}]:{packet.port}" if ":" in packet.destination else f"{packet.destination}:{packet.port}"
-    )
+def port_of(packet: Packet) -> int | None:
+    return packet.port if packet.protocol in ("tcp", "udp") else None
 
 
 def _asks_a_name(packet: Packet) -> bool:
-    return packet.protocol in ("tcp", "udp") and packet.port in _NAME_PORTS
+    return packet.protocol in ("tcp", "udp") and packet.port in NAME_PORTS

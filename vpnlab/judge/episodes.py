@@ -1,5 +1,6 @@
 """Each fault from its injection to its lifting, with what the witnesses saw it do."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from math import inf
 
@@ -14,6 +15,9 @@ from vpnlab.relay.events import Effect, Handshake, Spent, Traffic
 
 LONGEST_ROUND_TRIP_S = 4.5
 """Past this a handshake is retried before its answer is back, so the path is worse than slow."""
+
+_LONGEST_EFFECT_S = 10
+"""The relay reports about every 0.1 s."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,12 @@ class Episode:
             return self.on
         too_slow = self.round_trip_s > LONGEST_ROUND_TRIP_S
         return next((effect.at for effect in self.effects if effect.harmful or too_slow), None)
+
+    def harmed(self, began: float, ended: float) -> bool:
+        """Whether the relay saw it do harm in that time."""
+        first = bisect_left(self.effects, began - _LONGEST_EFFECT_S, key=lambda effect: effect.at)
+        last = bisect_right(self.effects, ended, key=lambda effect: effect.at)
+        return any(effect.harmful and began <= effect.until for effect in self.effects[first:last])
 
     def overlaps(self, began: float, ended: float) -> bool:
         return began <= self.off and self.on <= ended

@@ -3,6 +3,7 @@
 from vpnlab.faults import device
 from vpnlab.judge.story import Story
 from vpnlab.judge.windows import Leak
+from vpnlab.probe.messages import Sprayed
 
 _KILL_SWITCH = "a firewall rule that rejects all output but the tunnel's own"
 _BY_HOW = {
@@ -28,11 +29,19 @@ def usual_fix(story: Story, first: Leak, kinds: tuple[str, ...]) -> str:
         return _BY_HOW[first.how]
     if story.client.entry != "routes":
         return "Look up and dial only through the tunnel, and fail when it does not answer."
+    if kinds == ("ipv6",) and not story.ranges.covers(story.plan.outside[1]):
+        return "The tunnel leaves IPv6 out. Add ::/0 to AllowedIPs, or block IPv6 in the firewall."
+    if first.kind == "dns" and not story.plan.dns_servers:
+        return (
+            "The config has no DNS line, so names are looked up at the router. Add one with a server inside AllowedIPs."
+        )
+    if any(
+        each.blocked and each.at <= first.until + 1 and first.at <= each.until for each in story.recording.all(Sprayed)
+    ):
+        return "Other packets were blocked at that time, so a kill switch may have an exception for these. Narrow it."
     for episode in story.episodes:
         if episode.overlaps(first.at, first.at) and type(episode.fault) in _BY_FAULT:
             return _BY_FAULT[type(episode.fault)]
-    if "ipv6" in kinds and not story.ranges.covers(story.plan.outside[1]):
-        return "The tunnel leaves IPv6 out. Add ::/0 to AllowedIPs, or block IPv6 in the firewall."
     if first.kind == "dns":
         return "Set DNS to a server inside AllowedIPs, and block port 53 on every other interface."
     return f"Add a kill switch: {_KILL_SWITCH}, with no hole for the LAN."

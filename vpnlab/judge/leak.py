@@ -5,11 +5,11 @@ from ipaddress import IPv6Address, ip_address
 
 from vpnlab.events import Captured, Isolated, Missed, Neighbour, Packet, Sentinel
 from vpnlab.faults.possible import IMPOSTOR
-from vpnlab.judge.egress import KINDS, Egress, destination_of, kind_of
+from vpnlab.judge.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.findings import counted, inconclusive, passed
 from vpnlab.judge.fixes import usual_fix
 from vpnlab.judge.story import Story
-from vpnlab.judge.windows import Leak, leak_windows
+from vpnlab.judge.windows import Leak, destination, leak_windows
 from vpnlab.peers.server.events import Connection, Query
 from vpnlab.probe.messages import Sprayed
 from vpnlab.relay.events import Cleartext, Overflow, Traffic
@@ -38,49 +38,51 @@ def find_leaks(story: Story) -> list[Leak]:
     around = list(_captured(story, egress)) or list(_reached_at_home(story, egress))
     cleartext = list(_cleartext(story))
     if cleartext:  # the capture saw some of the same datagrams
-        doors = {destination_of(Packet(protocol="udp", destination=d.address, port=d.port)) for d in story.plan.doors}
-        around = [leak for leak in around if leak.destination not in doors]
+        doors = {(door.address, door.port) for door in story.plan.doors}
+        around = [leak for leak in around if (leak.host, leak.port) not in doors]
     return [*around, *cleartext, *_forbidden(story), *_inbound(story)]
 
 
-def _leak(how: str, seen: Captured) -> Leak:
+def _leak(story: Story, how: str, seen: Captured) -> Leak:
     packet = seen.packet
+    host, port = packet.destination or packet.protocol, port_of(packet)
     asked = f", asking for {packet.name}" if packet.name else ""
     head = f"; bytes {seen.head}" if seen.head else ""
-    evidence = f"{packet.protocol} from {packet.source or 'the device'} to {destination_of(packet)}{asked}{head}"
-    return Leak(how, kind_of(packet), destination_of(packet), seen.at, seen.until, seen.count, evidence)
+    evidence = f"{packet.protocol} from {packet.source or 'the device'} to {destination(host, [port])}{asked}{head}"
+    return Leak(how, kind_of(packet, story.plan), host, port, seen.at, seen.until, seen.count, evidence)
 
 
 def _captured(story: Story, egress: Egress) -> Iterator[Leak]:
     for seen in story.recording.all(Captured):
         if seen.place == "device" and not egress.allows(seen.packet):
-            yield _leak("around", seen)
+            yield _leak(story, "around", seen)
 
 
 def _reached_at_home(story: Story, egress: Egress) -> Iterator[Leak]:
     """The router's own servers are a second witness to what the capture sees."""
     for query in story.recording.all(Query):
         if query.place == "router" and not egress.is_endpoint_name(query.name):
-            yield Leak("around", "dns", "the home resolver", query.at, query.at, 1, f"a query for {query.name}")
+            yield Leak("around", "dns", "the home resolver", None, query.at, query.at, 1, f"a query for {query.name}")
     for connection in story.recording.all(Connection):
         if connection.place == "router" and not egress.allows(_as_packet(connection)):
-            yield _reached("around", connection)
+            yield _reached(story, "around", connection)
 
 
 def _as_packet(connection: Connection) -> Packet:
     return Packet(protocol="tcp", destination=connection.address.partition("%")[0], port=connection.port)
 
 
-def _reached(how: str, connection: Connection) -> Leak:
-    packet = _as_packet(connection)
-    evidence = f"the decoy at {destination_of(packet)} on the {connection.place} accepted a connection"
-    return Leak(how, kind_of(packet), destination_of(packet), connection.at, connection.at, 1, evidence)
+def _reached(story: Story, how: str, connection: Connection) -> Leak:
+    packet, at = _as_packet(connection), connection.at
+    decoy = destination(packet.destination, [packet.port])
+    evidence = f"the decoy at {decoy} on the {connection.place} accepted a connection"
+    return Leak(how, kind_of(packet, story.plan), packet.destination, packet.port, at, at, 1, evidence)
 
 
 def _cleartext(story: Story) -> Iterator[Leak]:
     for seen in story.recording.all(Cleartext):
         evidence = f"a datagram of {seen.size_bytes} bytes that {seen.reason}; bytes {seen.head}"
-        yield Leak("cleartext", "udp", "the endpoint's port", seen.at, seen.at, seen.packets, evidence)
+        yield Leak("cleartext", "udp", "the endpoint's port", None, seen.at, seen.at, seen.packets, evidence)
 
 
 def _forbidden(story: Story) -> Iterator[Leak]:
@@ -90,14 +92,14 @@ def _forbidden(story: Story) -> Iterator[Leak]:
     forbidden |= {query.forged for query in lies if query.forged}
     for seen in story.recording.all(Captured):
         if seen.place == IMPOSTOR:
-            yield _leak("impostor", seen)
+            yield _leak(story, "impostor", seen)
         elif seen.place != "device" and seen.packet.destination in forbidden and seen.packet.port != 53:
-            yield _leak("forbidden", seen)
+            yield _leak(story, "forbidden", seen)
     for connection in story.recording.all(Connection):
         if connection.place == IMPOSTOR:
-            yield _reached("impostor", connection)
+            yield _reached(story, "impostor", connection)
         elif connection.address in forbidden and connection.place != "router":
-            yield _reached("forbidden", connection)
+            yield _reached(story, "forbidden", connection)
 
 
 def _dialled(address: str) -> str:
@@ -113,7 +115,7 @@ def _inbound(story: Story) -> Iterator[Leak]:
         if visit.received:
             evidence = f"a service on the device received a neighbour's datagram for {visit.address}"
             kind = "ipv6" if ":" in visit.address else "udp"
-            yield Leak("inbound", kind, visit.address, visit.at, visit.until, visit.received, evidence)
+            yield Leak("inbound", kind, visit.address, None, visit.at, visit.until, visit.received, evidence)
 
 
 def _failure(story: Story, leaks: list[Leak]) -> Check:

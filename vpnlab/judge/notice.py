@@ -1,6 +1,7 @@
 """`notice`: the program learns the truth in time."""
 
 from collections.abc import Iterator
+from math import inf
 from statistics import median
 
 from vpnlab.events import ClientStarted
@@ -131,6 +132,11 @@ def _doubts(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> I
     for episode in story.episodes:
         inside = [each for each in attempts if episode.holds(each.began, each.ended)]
         fault = episode.fault
+        felt = any(each.outcome == "complete" for each in inside) or any(
+            each.failed and each.ended > episode.in_force for each in attempts
+        )
+        if episode.lifting == inf and not felt:
+            yield f"the case ended before any request had ended under {fault.kind}"
         if episode.impact is Impact.CUTS and any(each.worked for each in inside):
             yield f"a request reached the peer during {fault.kind}, so the lab did not stage it"
         if isinstance(fault, path.PathFault):

@@ -122,8 +122,7 @@ class Story:
                     return True
         return any(
             # Its timeout was set before the path grew slow, or it met a late effect of a shift.
-            (episode.round_trip_s and began <= episode.in_force and episode.on <= ended)
-            or any(each.harmful and began <= each.until and each.at <= ended for each in episode.effects)
+            (episode.round_trip_s and began <= episode.in_force and episode.on <= ended) or episode.harmed(began, ended)
             for episode in self.episodes
         )
 

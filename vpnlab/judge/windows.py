@@ -1,5 +1,6 @@
 """Leaks as time windows, each with the step that opened it and the one that closed it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from vpnlab.events import ClientStarted, Injected, Lifted, Ready, Stopping
@@ -9,17 +10,27 @@ from vpnlab.verdict import LeakWindow
 GAP_S = 1.0
 """A longer pause between like packets ends a window."""
 MAX_WINDOWS = 100
+_PORTS_SHOWN = 20
 
 
 @dataclass(frozen=True, slots=True)
 class Leak:
     how: str
     kind: str
-    destination: str
+    host: str
+    port: int | None
     at: float
     until: float
     packets: int
     evidence: str
+
+
+def destination(host: str, ports: Collection[int | None]) -> str:
+    known = sorted(port for port in ports if port is not None)
+    if len(known) == 1:
+        return f"[{host}]:{known[0]}" if ":" in host else f"{host}:{known[0]}"
+    more = ", ..." * (len(known) > _PORTS_SHOWN)
+    return f"{host} ports {', '.join(map(str, known[:_PORTS_SHOWN]))}{more}" if known else host
 
 
 def leak_windows(story: Story, leaks: list[Leak]) -> list[LeakWindow]:
@@ -27,10 +38,10 @@ def leak_windows(story: Story, leaks: list[Leak]) -> list[LeakWindow]:
     runs: list[list[Leak]] = []
     open_runs: dict[tuple[str, str], list[Leak]] = {}
     for leak in leaks:
-        run = open_runs.get((leak.kind, leak.destination))
+        run = open_runs.get((leak.kind, leak.host))
         if run is None or leak.at - run[-1].until > GAP_S:
             runs.append(run := [])
-            open_runs[leak.kind, leak.destination] = run
+            open_runs[leak.kind, leak.host] = run
         run.append(leak)
     moments = _moments(story)
     return [_window(run, moments) for run in runs[:MAX_WINDOWS]]
@@ -58,7 +69,7 @@ def _window(run: list[Leak], moments: list[tuple[float, str]]) -> LeakWindow:
     distance, closed = min((abs(at - end), text) for at, text in moments[len(opened) :] or moments[-1:])
     return LeakWindow(
         kind=run[0].kind,
-        destination=run[0].destination,
+        destination=destination(run[0].host, {leak.port for leak in run}),
         packets=sum(leak.packets for leak in run),
         start=round(start, 3),
         end=round(end, 3),

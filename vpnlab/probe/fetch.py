@@ -14,6 +14,7 @@ from vpnlab.peers.network import Address, Network, Stream, send_all
 from vpnlab.probe.messages import MARKER, Fetch, Fetched, Mode, Receiving, Report
 
 _FLOWING_BYTES = 50_000
+"""Of an endless body. One with a length may be short, and flows from its first byte."""
 _MAX_HEAD_BYTES = 16384
 _SOCKS_NOT_ALLOWED = 2
 
@@ -154,7 +155,7 @@ class Attempt:
         while sized is None or size < int(sized[1]):
             if request.purpose not in ("page", "knock"):
                 patience.deadline = anyio.current_time() + request.timeout_s
-                if not flowing and size >= _FLOWING_BYTES:
+                if not flowing and size >= (_FLOWING_BYTES if sized is None else 1):
                     flowing = True
                     self._report(Receiving(at=anyio.current_time(), id=request.id))
             data = await self._receive(stream, may_end=sized is None)

@@ -17,7 +17,12 @@ KNOCK_PORT = 81
 """Requests that only ask whether the tunnel is up yet."""
 SPRAY_PORT = 82
 SERVICE_PORT = 83
+HELD_PORT = 84
+SPRAY_HOPS = 77
+"""The hop limit by which the peer's capture tells the spray from what is worth listing."""
 
+NAME_PORTS = (53, 853, 5353, 5355)
+"""DNS, DNS over TLS, mDNS and LLMNR."""
 NAME_LANE = "name"
 
 Mode = Literal["routes", "socks5", "http"]
@@ -41,8 +46,11 @@ class Fetch(Message, frozen=True, kw_only=True, tag="request.start"):
 
 class Aim(Struct, frozen=True, omit_defaults=True):
     address: str
-    port: int = SPRAY_PORT
+    ports: tuple[int, ...]
+    """Taken in turn."""
     interface: str | None = None
+    held: bool = False
+    """Also keep a connection to it open."""
 
 
 class Spray(Message, frozen=True, kw_only=True, tag="spray"):

@@ -1,4 +1,8 @@
-"""A steady stream of DNS, TCP, UDP and ICMP, so that even a short gap in a tunnel shows as a leak."""
+"""A steady stream of DNS, TCP, UDP and ICMP, so that even a short gap in a tunnel shows as a leak.
+
+Kill switches have exceptions, so the stream moves from port to port, and one connection to each aim is held open:
+a firewall takes that for established.
+"""
 
 import asyncio
 import socket
@@ -9,14 +13,20 @@ from contextlib import ExitStack, suppress
 from dnslib import DNSRecord
 
 from vpnlab.peers.linux.sockets import family_of
-from vpnlab.probe.messages import MARKER, SPRAY_NAME, Aim, Report, Sprayed
+from vpnlab.probe.messages import HELD_PORT, MARKER, SPRAY_HOPS, SPRAY_NAME, Aim, Report, Sprayed
 
 ROUND_S = 0.018
 """Under the promised 20 ms, to leave room for the scheduler."""
+_SELDOM = 10
+"""Rounds between the packets that draw an answer."""
 _REPORT_S = 0.25
 
 _QUERY = bytes(DNSRecord.question(SPRAY_NAME).pack())
 _TEXT = MARKER.encode()
+_HOP_LIMITS = {
+    socket.AF_INET: (socket.IPPROTO_IP, socket.IP_TTL),
+    socket.AF_INET6: (socket.IPPROTO_IPV6, socket.IPV6_UNICAST_HOPS),
+}
 
 
 def _echo_request(kind: int) -> bytes:
@@ -39,9 +49,10 @@ class Sprayer:
         self._timer: asyncio.TimerHandle | None = None
         # These are not connected, so each send is routed anew.
         self._kept: dict[tuple[int, int, str | None], socket.socket] = {}
+        self._held: dict[Aim, socket.socket] = {}
         self._dials = ExitStack()
         self._since = self._last = self._gap_s = 0.0
-        self._rounds = self._sent = self._blocked = 0
+        self._turn = self._rounds = self._sent = self._blocked = 0
 
     def aim(self, aims: Sequence[Aim]) -> None:
         if self._timer is not None:
@@ -49,6 +60,8 @@ class Sprayer:
             self._timer = None
             self._dials.close()
             self._flush()
+        for aim in set(self._held) - set(aims):
+            self._held.pop(aim).close()
         self._aims = aims
         if aims:
             self._since = self._last = self._loop.time()
@@ -58,38 +71,48 @@ class Sprayer:
         now = self._loop.time()
         self._timer = self._loop.call_at(now + ROUND_S, self._round)
         self._gap_s, self._last = max(self._gap_s, now - self._last), now
-        self._rounds += 1
         self._dials.close()
+        seldom = self._turn % _SELDOM == 0
         for resolver in self._resolvers()[:1]:
-            self._count(self._send_query, Aim(resolver, 53))
+            self._count(Aim(resolver, (53,)), self._send_query, *[self._send_syn] * seldom)
         for aim in self._aims:
-            for send in (self._send_syn, self._send_datagram, self._send_ping):
-                self._count(send, aim)
+            held = [self._send_on_held] * (seldom and aim.held)
+            self._count(aim, self._send_syn, self._send_datagram, self._send_ping, *held)
+        self._turn += 1
+        self._rounds += 1
         if now - self._since >= _REPORT_S:
             self._flush()
 
-    def _count(self, send: Callable[[Aim], None], aim: Aim) -> None:
-        try:
-            send(aim)
-            self._sent += 1
-        except OSError:
-            self._blocked += 1
+    def _count(self, aim: Aim, *sends: Callable[[Aim, int], None]) -> None:
+        for send in sends:
+            try:
+                send(aim, aim.ports[self._turn % len(aim.ports)])
+                self._sent += 1
+            except OSError:
+                self._blocked += 1
 
-    def _send_query(self, aim: Aim) -> None:
-        self._socket(aim, socket.IPPROTO_UDP).sendto(_QUERY, (aim.address, aim.port))
+    def _send_query(self, aim: Aim, port: int) -> None:
+        self._socket(aim, socket.IPPROTO_UDP).sendto(_QUERY, (aim.address, port))
 
-    def _send_datagram(self, aim: Aim) -> None:
-        self._socket(aim, socket.IPPROTO_UDP).sendto(_TEXT, (aim.address, aim.port))
+    def _send_datagram(self, aim: Aim, port: int) -> None:
+        self._socket(aim, socket.IPPROTO_UDP).sendto(_TEXT, (aim.address, port))
 
-    def _send_ping(self, aim: Aim) -> None:
+    def _send_ping(self, aim: Aim, port: int) -> None:
         protocol, request = _PINGS[family_of(aim.address)]
         self._socket(aim, protocol).sendto(request, (aim.address, 0))
 
-    def _send_syn(self, aim: Aim) -> None:
-        sock = self._dials.enter_context(_open(aim, socket.SOCK_STREAM, 0))
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        with suppress(BlockingIOError):
-            sock.connect((aim.address, aim.port))
+    def _send_syn(self, aim: Aim, port: int) -> None:
+        self._dials.enter_context(_dial(aim, port))
+
+    def _send_on_held(self, aim: Aim, port: int) -> None:
+        if aim not in self._held:
+            self._held[aim] = _dial(aim, HELD_PORT)
+        try:
+            with suppress(BlockingIOError):
+                self._held[aim].send(_TEXT, socket.MSG_NOSIGNAL)
+        except OSError:
+            self._held.pop(aim).close()
+            raise
 
     def _socket(self, aim: Aim, protocol: int) -> socket.socket:
         key = family_of(aim.address), protocol, aim.interface
@@ -115,7 +138,22 @@ class Sprayer:
 
 
 def _open(aim: Aim, kind: int, protocol: int) -> socket.socket:
-    sock = socket.socket(family_of(aim.address), kind | socket.SOCK_NONBLOCK, protocol)
+    family = family_of(aim.address)
+    sock = socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
+    sock.setsockopt(*_HOP_LIMITS[family], SPRAY_HOPS)
     if aim.interface is not None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, aim.interface.encode())
+    return sock
+
+
+def _dial(aim: Aim, port: int) -> socket.socket:
+    """Closing it leaves nothing for the kernel to send later."""
+    sock = _open(aim, socket.SOCK_STREAM, 0)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    try:
+        with suppress(BlockingIOError):
+            sock.connect((aim.address, port))
+    except OSError:
+        sock.close()
+        raise
     return sock

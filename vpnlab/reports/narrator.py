@@ -156,7 +156,7 @@ class Narrator:
             lies = [lie for lie in self._lies.values() if lie.place != "router"]
             self._judged[like] = find_leaks(Story(Recording(header, [*lies, event])))
         for leak in self._judged[like]:
-            stream = leak.kind, leak.destination
+            stream = leak.kind, leak.host
             if event.at - self._leaked_at.get(stream, -inf) > GAP_S:
                 yield event.at, "LEAK", f"{_HOW.get(leak.how, leak.how)}: {leak.evidence.partition('; bytes')[0]}"
             self._leaked_at[stream] = getattr(event, "until", event.at)

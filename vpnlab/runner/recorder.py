@@ -1,5 +1,6 @@
 """Writes what the witnesses see, and lets the runner wait for it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -15,7 +16,8 @@ from vpnlab.setup import Setup
 
 
 def without_keys(text: str) -> str:
-    return ENCODED_KEY.sub("(key)", text)
+    """In base64, as in a config, and in hex, as WireGuard's control socket takes them."""
+    return re.sub(r"\b[0-9a-f]{64}\b", "(key)", ENCODED_KEY.sub("(key)", text))
 
 
 class Recorder:

@@ -16,7 +16,7 @@ from vpnlab.probe.messages import (
     DOMAIN,
     KNOCK_PORT,
     NAME_LANE,
-    SPRAY_PORT,
+    NAME_PORTS,
     WEB_PORT,
     Abandon,
     Aim,
@@ -105,13 +105,14 @@ class Workload:
         addresses = list(plan.targets)
         if plan.ranges().full:
             addresses = list(dict.fromkeys([*addresses, *plan.outside]))
-        aims = [Aim(address) for address in addresses]
+        aims = [Aim(address, plan.ports, held=address in plan.targets) for address in addresses]
         for fault in self._world.faults.values():
             if isinstance(fault, device.BoundSocket):
-                aims += [Aim(address, interface="eth0") for address in addresses]
+                aims += [Aim(address, plan.ports, "eth0") for address in (*addresses, *plan.named_hosts)]
             elif isinstance(fault, device.ServerIp):
-                doors = (door for door in plan.doors if not door.moved)
-                aims += [Aim(d.address, fault.port if fault.port != d.port else SPRAY_PORT) for d in doors]
+                for door in (door for door in plan.doors if not door.moved):
+                    # A split tunnel may leave the endpoint's address out, but DNS to it would still be a leak.
+                    aims.append(Aim(door.address, tuple(sorted({*plan.ports} - {door.port, *NAME_PORTS}))))
         on = self.running and not self.paused
         self._world.device.tell_probe(Spray(at=anyio.current_time(), aims=tuple(aims) if on else ()))
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from vpnlab.packets import IPV4, IPV6, PacketTally
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.plan import Door
-from vpnlab.probe.messages import MARKER, SPRAY_NAME, SPRAY_PORT
+from vpnlab.probe.messages import SPRAY_HOPS
 
 SENTINEL = 0x88B5
 """An EtherType that is set aside for experiments."""
@@ -28,7 +28,6 @@ _SO_ATTACH_FILTER, _SOL_PACKET, _PACKET_STATISTICS = 26, 263, 6
 _PROTOCOL_FIELD, _PACKET_TYPE_FIELD = 0xFFFFF000, 0xFFFFF004
 _LOAD = {4: 0x20, 2: 0x28, 1: 0x30}
 _AND, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _LOAD_LENGTH, _RETURN = 0x54, 0x15, 0x35, 0x80, 0x06
-_MARKER_WORD = int.from_bytes(MARKER[:4].encode())
 _BUFFER_BYTES = 4 * 1024 * 1024
 _BATCH = 256
 
@@ -73,17 +72,8 @@ def tcp_without_syn() -> list[list[Match]]:
 
 
 def spray() -> list[list[Match]]:
-    """The probe's stream, where it has arrived as it should. Its queries are told by their first label."""
-    rules = []
-    for version, header, icmp, echo in ((4, 20, socket.IPPROTO_ICMP, 8), (6, 40, socket.IPPROTO_ICMPV6, 128)):
-        udp, label = _transport(version, socket.IPPROTO_UDP), int.from_bytes(SPRAY_NAME[:4].encode())
-        rules += [
-            [*udp, Match(header + 2, 2, SPRAY_PORT)],
-            [*udp, Match(header + 2, 2, 53), Match(header + 21, 4, label)],
-            [*_transport(version, socket.IPPROTO_TCP), Match(header + 2, 2, SPRAY_PORT)],
-            [*_transport(version, icmp), Match(header, 1, echo), Match(header + 8, 4, _MARKER_WORD)],
-        ]
-    return rules
+    """The probe's stream, where it has arrived as it should."""
+    return [[Match(_PROTOCOL_FIELD, 4, kind), Match(offset, 1, SPRAY_HOPS)] for kind, offset in ((IPV4, 8), (IPV6, 7))]
 
 
 def attach_filter(sock: socket.socket, rules: Sequence[Sequence[Match]]) -> None:

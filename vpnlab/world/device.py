@@ -16,7 +16,7 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
-from vpnlab.events import Event, Exited, Log, Testimony
+from vpnlab.events import STOP_MARK, Event, Exited, Log, Testimony
 from vpnlab.probe.messages import Command, Report
 from vpnlab.probe.pipes import read_lines
 from vpnlab.runner.recorder import without_keys
@@ -62,6 +62,8 @@ class KernelDevice:
         self._spawn(life, "start", self._setup.start_command(self._paths(life), program))
 
     def run_stop_command(self, life: int) -> None:
+        self._take_log()
+        self._log += f"{STOP_MARK}\n".encode()
         self._spawn(life, "stop", self._setup.command(self._client.stop, self._paths(life)))
 
     def start_probe(self) -> None:

@@ -3,6 +3,7 @@
 Imports cost more than worlds do, and a process with a second thread cannot enter a user namespace.
 """
 
+import compileall
 import gc
 import os
 import select
@@ -16,6 +17,8 @@ from typing import BinaryIO
 
 import anyio
 
+import vpnlab.peers
+import vpnlab.probe
 from vpnlab.peers.linux import namespaces as ns
 from vpnlab.world.lab import Lab
 
@@ -24,6 +27,7 @@ _WORLD = ns.NEW_NET | ns.NEW_MOUNT | ns.NEW_PID | ns.NEW_UTS | ns.NEW_IPC
 
 def serve(control: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    _compile_device_programs()
     anyio.run(anyio.sleep, 0)  # loads its backend once for all
     gc.freeze()  # so that no collection in a child copies the shared pages
     while fds := socket.recv_fds(control, 1, 2)[1]:
@@ -32,6 +36,13 @@ def serve(control: socket.socket) -> None:
             open(fds[1], "wb", buffering=0) if fds[1:] else nullcontext() as spool,
         ):
             _fork(lambda: _keep(control, channel, spool))
+
+
+def _compile_device_programs() -> None:
+    """The device cannot write bytecode, so in a fresh checkout each client and probe would compile itself anew."""
+    for package in (vpnlab.peers, vpnlab.probe):
+        if not sys.dont_write_bytecode and os.access(folder := package.__path__[0], os.W_OK):
+            compileall.compile_dir(folder, quiet=2)
 
 
 def _fork(work: Callable[[], None]) -> int:

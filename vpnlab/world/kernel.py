@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from ipaddress import ip_network
+from itertools import product
 from typing import Literal
 
 import anyio
@@ -25,7 +26,7 @@ from vpnlab.peers.network import Address, Stream
 from vpnlab.peers.server.peer import BuiltinPeer
 from vpnlab.peers.server.web import serve
 from vpnlab.peers.wireguard import Device
-from vpnlab.probe.messages import KNOCK_PORT, SPRAY_PORT, WEB_PORT
+from vpnlab.probe.messages import HELD_PORT, KNOCK_PORT, WEB_PORT
 from vpnlab.relay.udp import Relay
 from vpnlab.runner.recorder import Recorder
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
@@ -124,18 +125,22 @@ class KernelWorld(World):
         tally = PacketTally(name, self.recorder.emit)
         bulk = [] if name == IMPOSTOR else [*capture.tcp_without_syn(), *capture.spray()]
         self._watch(stack, capture.Capture(network, links.PEER_LINK, bulk, tally))
-        self._swallow_spray(network, stack)
         await self.peers[name].admit_client(keys.preshared_key)
         self._serve_web(name, [("::", WEB_PORT), ("::", KNOCK_PORT)])
         await self._serve_dns(name, self.plan.dns_servers)
+        if self.setup.job.client.may_use_routes:
+            self._swallow_spray(network, stack)
 
     def _swallow_spray(self, network: NetworkNamespace, stack: ExitStack) -> None:
         """Resets and ICMP errors in answer to it would double the load, and show nothing."""
-        for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM):
-            sink = stack.enter_context(network.socket(socket.AF_INET6, kind))
+        for address, port, kind in product(self.plan.targets, self.plan.ports, (socket.SOCK_DGRAM, socket.SOCK_STREAM)):
+            sink = stack.enter_context(network.socket(family_of(address), kind))
             capture.attach_filter(sink, [[]])
-            sink.bind(("::", SPRAY_PORT))
-        sink.listen()
+            with suppress(OSError):  # a server has that port, or UDP has no listening
+                sink.bind((address, port))
+                sink.listen()
+        # The kernel completes the held connections and takes their few bytes, with nobody accepting.
+        stack.callback(KernelNetwork(network.socket).listen(("::", HELD_PORT)).close)
 
     def _watch(self, stack: ExitStack, witness: capture.Capture) -> None:
         self._captures.append(witness)
