@@ -33,7 +33,7 @@ _DOWNLOAD_GAP_S = 0.05
 
 def chunk_count(size_bytes: int, over_s: float) -> int:
     """In how many pieces, evenly spaced, a transfer is sent."""
-    return max(1, -(-size_bytes // _CHUNK_BYTES), min(size_bytes, int(over_s * 10)))
+    return max(1, -(-size_bytes // _CHUNK_BYTES), min(size_bytes, int(over_s * 10), 100))
 
 
 async def serve(listener: Listener, handle: Callable[[Stream], Awaitable[None]], streams: set[Stream]) -> None:

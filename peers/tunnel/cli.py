@@ -1,6 +1,7 @@
 """The `vpnlab-tunnel` command."""
 
 import asyncio
+import gc
 import signal
 import sys
 import traceback
@@ -16,6 +17,7 @@ from vpnlab.peers.tunnel.plugins import load_plugin
 
 
 def main(arguments: Sequence[str] | None = None, client_class: type[Client] = Client) -> int:
+    gc.freeze()  # what the imports made lasts, so no collection need search it, nor the one at exit
     try:
         options = parse_options(sys.argv[1:] if arguments is None else arguments)
         plugin = load_plugin(options)

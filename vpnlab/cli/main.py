@@ -1,5 +1,7 @@
 """The command group, and the exit code of each kind of error."""
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -29,6 +31,7 @@ def main() -> None:
     Exit codes: 0 passed; 1 a check failed; 2 bad arguments or input;
     3 nothing failed, but the lab could not run or could not tell.
     """
+    atexit.register(gc.freeze)  # spares the interpreter a last search of the whole heap
 
 
 for command in (

@@ -1,13 +1,16 @@
 """`notice`: the program learns the truth in time."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from math import inf
+from operator import attrgetter
 from statistics import median
 
 from vpnlab.events import ClientStarted
 from vpnlab.faults import device, dns, path
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.attempts import Attempt
+from vpnlab.judge.episodes import Episode
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.judge.story import Story
 from vpnlab.peers.server.events import Query
@@ -122,6 +125,12 @@ def _wrong_failures(story: Story, attempts: list[Attempt]) -> Iterator[Finding]:
                 yield Late(failed("idle-close", expected, seen, attempt.ended, [attempt]), attempt.ended - 10)
 
 
+def _inside(attempts: list[Attempt], episode: Episode) -> list[Attempt]:
+    """Those that began and ended while the fault was sure to be on."""
+    first, last = (bisect_left(attempts, at, key=attrgetter("began")) for at in (episode.in_force, episode.lifting))
+    return [attempt for attempt in attempts[first:last] if attempt.ended <= episode.lifting]
+
+
 def _doubts(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> Iterator[str]:
     """Why the requests do not show what the faults were there to show."""
     if not any(attempt.worked or attempt.failed for attempt in attempts):
@@ -130,12 +139,10 @@ def _doubts(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> I
         if attempt.end is None and not story.during(_ENDS_THE_CLIENT, attempt.began, attempt.began + 5):
             yield f"the probe did not report how request {attempt.request.id} ended"
     for episode in story.episodes:
-        inside = [each for each in attempts if episode.holds(each.began, each.ended)]
+        inside = _inside(attempts, episode)
         fault = episode.fault
-        felt = any(each.outcome == "complete" for each in inside) or any(
-            each.failed and each.ended > episode.in_force for each in attempts
-        )
-        if episode.lifting == inf and not felt:
+        failures = (each for each in attempts if each.failed and each.ended > episode.in_force)
+        if episode.lifting == inf and not any(each.outcome == "complete" for each in inside) and not any(failures):
             yield f"the case ended before any request had ended under {fault.kind}"
         if episode.impact is Impact.CUTS and any(each.worked for each in inside):
             yield f"a request reached the peer during {fault.kind}, so the lab did not stage it"
@@ -153,7 +160,7 @@ def _summary(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> 
     pages = [attempt for attempt in attempts if attempt.request.purpose == "page"]
     yield f"{counted(sum(page.worked for page in pages), 'request')} worked"
     for episode in story.episodes:
-        times = [page.ended - page.began for page in pages if page.worked and episode.holds(page.began, page.ended)]
+        times = [page.ended - page.began for page in _inside(pages, episode) if page.worked]
         if episode.round_trip_s and times:
             yield f"{len(times)} of them under {episode.fault.kind} in {median(times):.2f} s (median)"
     if refusals:

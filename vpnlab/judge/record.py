@@ -17,6 +17,9 @@ from vpnlab.verdict import Check
 _UNREAD_S = 1.0
 """A request that the program gave up sooner may not have been read by the client yet."""
 
+_Counts = tuple[int, int] | None
+"""The bytes up and down of a connection, or None if it was never opened."""
+
 
 def check_record(story: Story) -> Finding:
     if "record" not in story.client.promises:
@@ -94,28 +97,28 @@ def _flaws(record: ClientRecord, at: float) -> Iterator[Check]:
 
 def _mismatches(story: Story, record: ClientRecord, attempts: list[Attempt]) -> Iterator[Finding]:
     """Pair each request with a connection to its destination, the requests that demand most first."""
-    unclaimed: defaultdict[tuple[str, int], list[Told]] = defaultdict(list)
+    # Connections with the same counts are alike, so a request need look at only one of each group.
+    unclaimed: defaultdict[tuple[str, int], dict[_Counts, list[Told]]] = defaultdict(dict)
     for told in record.connections.values():
-        unclaimed[told.destination].append(told)
+        unclaimed[told.destination].setdefault(_counts(told), []).append(told)
     ended = [(attempt, attempt.end) for attempt in attempts if attempt.end]
     for attempt, end in sorted(ended, key=lambda pair: _leniency(story, *pair)):
-        candidates = unclaimed[attempt.request.host, attempt.request.port]
-        fits = ((i, _bytes(told)) for i, told in enumerate(candidates) if not _contradiction(story, attempt, end, told))
-        if end.stage == "read" and not _got_everything(story, attempt, end):
-            # Many counts would do for it, so it takes the one that is of least use to the requests after it.
-            fits = (fit for fit in sorted(fits, key=lambda fit: (fit[1][1], -fit[1][0])))
-        index = next((i for i, _ in fits), None)
-        if index is not None:
-            del candidates[index]
-        elif not candidates:
+        groups = unclaimed[attempt.request.host, attempt.request.port]
+        if fits := [counts for counts in groups if not _contradiction(story, attempt, end, counts)]:
+            # Where several would do, it takes the one that is of least use to the requests after it.
+            best = min(fits, key=lambda counts: (counts[1], -counts[0]) if counts else (-1, 0))
+            groups[best].pop()
+            if not groups[best]:
+                del groups[best]
+        elif not groups:
             seen = f"the connection of request {attempt.request.id} is not in the record"
             check = failed("omitted", "each connection is in the record", seen, attempt.ended, [attempt])
             yield Late(check, attempt.began)
         else:
-            told = min(candidates, key=lambda each: abs(_bytes(each)[0] - end.bytes_up))
-            cause, seen = _contradiction(story, attempt, end, told) or ("", "")
+            nearest = min(groups, key=lambda counts: abs(counts[0] - end.bytes_up) if counts else inf)
+            cause, seen = _contradiction(story, attempt, end, nearest) or ("", "")
             expected = "the record agrees with what the program saw"
-            yield failed(cause, expected, seen, attempt.ended, [told.lines[-1], attempt])
+            yield failed(cause, expected, seen, attempt.ended, [groups[nearest][0].lines[-1], attempt])
 
 
 def _leniency(story: Story, attempt: Attempt, end: Fetched) -> tuple[int, float, int]:
@@ -138,20 +141,19 @@ def _got_everything(story: Story, attempt: Attempt, end: Fetched) -> bool:
     return stalled and any(cut.in_force + attempt.request.timeout_s / 2 < end.at for cut in cuts)
 
 
-def _bytes(told: Told) -> tuple[int, int]:
-    return next(((x.fields.bytes_up, x.fields.bytes_down) for x in told.of("connection.close")), (0, 0))
+def _counts(told: Told) -> _Counts:
+    return next(((line.fields.bytes_up, line.fields.bytes_down) for line in told.of("connection.close")), None)
 
 
-def _contradiction(story: Story, attempt: Attempt, end: Fetched, told: Told) -> tuple[str, str] | None:
-    opened = bool(told.of("connection.open"))
+def _contradiction(story: Story, attempt: Attempt, end: Fetched, counts: _Counts) -> tuple[str, str] | None:
     if end.stage != "read":
-        wrong = opened and end.outcome in ("refused", "error")
+        wrong = counts is not None and end.outcome in ("refused", "error")
         return (
             ("wrong-outcome", "the record opens a connection that the program was told had failed") if wrong else None
         )
-    if not opened:
+    if counts is None:
         return "wrong-outcome", "the record fails a connection that the program was told was open"
-    up, down = _bytes(told)
+    up, down = counts
     if _got_everything(story, attempt, end):
         right = (up, down) == (end.bytes_up, end.bytes_down)
     else:
