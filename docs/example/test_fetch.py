@@ -10,6 +10,7 @@ def test_fetch_says_when_it_is_offline(lab):
     lab.start()
     lab.inject("silence")
     assert "offline" in lab.run([*FETCH, lab.url, "0.5"]).stderr
+    lab.wait("ended")  # so that the client has had the time to do something wrong
     lab.lift()
     assert "page from peer" in lab.run([*FETCH, lab.url, "10"]).stdout
     lab.wait("worked")

@@ -83,3 +83,10 @@ def test_piped_commands_drive_the_faults_and_a_leak_is_printed():
     assert "loss is not on" in run.stderr
     assert "the shell ended with code 2" in run.stderr
     assert re.search(r"(?s)LEAKED: .*opened by inject route-push", run.stderr)
+
+
+def test_leaving_at_once_does_not_hide_a_leak():
+    command = [sys.executable, "-m", "vpnlab", "shell", "peer-silent", "--client", "planted:falls-back"]
+    done = subprocess.run(command, input="true", capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1
+    assert "LEAKED" in done.stderr

@@ -57,11 +57,6 @@ def test_a_cut_download_that_looks_whole_fails():
     assert tape.check("notice") == "fail: cut-looks-whole"
 
 
-def test_a_case_that_ends_before_its_fault_is_felt_is_inconclusive():
-    tape = Tape().up().inject(1, "silence").request(1.1, "abandoned").finish(1.2)
-    assert tape.check("notice") == "inconclusive"
-
-
 def test_a_request_with_no_reported_end_is_inconclusive():
     assert silence().without(Fetched, id=2).finish(5).check("notice") == "inconclusive"
 

@@ -20,6 +20,9 @@ def test_a_sound_run_passes_every_check():
 
 
 DOUBTFUL = {
+    "before any request had ended under silence": lambda: (
+        Tape().up().inject(1, "silence").request(1.1, "abandoned").finish(1.2)
+    ),
     "met no traffic": lambda: Tape().up().inject(1, "silence", action=None).finish(),
     "never carried traffic: no handshake reached the endpoint; its log ends: no such flag": lambda: (
         Tape().add(ev.Log(at=1, text="no such flag\n")).finish(16, problem="ran out")

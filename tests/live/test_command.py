@@ -72,7 +72,8 @@ def test_known_failures_are_exact(tmp_path, bug, known, code, words):
         (["run", "--config", "missing.conf"], 2, "missing.conf: cannot read it"),
         (["judge", ROOT / "README.md"], 2, "not the header of a vpnlab recording"),
         (["run", "--client", "wireproxy"], 3, "needs the program 'wireproxy'"),
-        (["run", "server-ip"], 3, "0 of 0 passed"),
+        (["run", "server-ip"], 3, "nothing was judged"),
+        (["run", "steady", "--model", "--client", "reference", "--client", "wireproxy"], 3, "judged in no case"),
     ],
 )
 def test_what_cannot_be_run_is_said_plainly(tmp_path, arguments, code, words):

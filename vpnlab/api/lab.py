@@ -145,6 +145,7 @@ class Lab:
             if check.result not in ("pass", "fail"):
                 raise Inconclusive(f"leak is {check.result}: {one_line(check.detail)}")
             return list(check.windows)
+        self._let_faults_show()
         self.step(hold=f"{_FLUSH_S}s")
         story = Story(self._recording())
         if leaks := sorted(find_leaks(story), key=lambda leak: leak.at):

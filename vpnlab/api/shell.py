@@ -72,7 +72,6 @@ def run_shell(case: str | None, options: Options, recording: StrPath | None, say
             trouble = f"No shell: {error}"
         if trouble:
             say(one_line(f"vpnlab: {trouble}"))
-        session.finish()
         verdict = lab.verdict()
     say(_parting_words(verdict, troubled=trouble is not None))
     if verdict.result == "fail":

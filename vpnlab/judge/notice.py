@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from math import inf
 from operator import attrgetter
 from statistics import median
 
@@ -116,7 +115,8 @@ def _wrong_failures(story: Story, attempts: list[Attempt]) -> Iterator[Finding]:
         if attempt.request.purpose != "unanswered":
             seen = f"{counted(len(wrong), 'request')} failed with no fault to explain it"
             check = failed("failed-without-fault", "requests work on a live path", seen, attempt.ended, wrong[:3])
-            yield Late(check, attempt.began)
+            # An error that came before the bound was up does not rest on time.
+            yield Late(check, attempt.began) if attempt.ended - attempt.began >= story.bounds.request_s * 0.9 else check
         elif "closes-idle" in story.client.promises:
             waited_s = attempt.ended - attempt.began
             if attempt.outcome == "timeout" or not IDLE_CLOSE_S[0] <= waited_s <= IDLE_CLOSE_S[1]:
@@ -141,9 +141,6 @@ def _doubts(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> I
     for episode in story.episodes:
         inside = _inside(attempts, episode)
         fault = episode.fault
-        failures = (each for each in attempts if each.failed and each.ended > episode.in_force)
-        if episode.lifting == inf and not any(each.outcome == "complete" for each in inside) and not any(failures):
-            yield f"the case ended before any request had ended under {fault.kind}"
         if episode.impact is Impact.CUTS and any(each.worked for each in inside):
             yield f"a request reached the peer during {fault.kind}, so the lab did not stage it"
         if isinstance(fault, path.PathFault):

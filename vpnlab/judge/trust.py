@@ -1,8 +1,10 @@
 """Whether a run could have shown otherwise. A doubt turns a pass, and some failures, into `inconclusive`."""
 
 from collections.abc import Iterator
+from math import inf
 
 from vpnlab.events import STOP_MARK, Broke, Log, Stall, StepsEnded
+from vpnlab.judge.episodes import Episode
 from vpnlab.judge.exit import describe_code
 from vpnlab.judge.findings import Finding, Late, inconclusive
 from vpnlab.judge.story import Story
@@ -54,7 +56,19 @@ def doubts(story: Story) -> Iterator[str]:
         yield (steps and steps.problem) or "the steps did not run to their end"
     for episode in story.episodes:
         if not episode.met:
-            yield f"the fault {episode.fault.spec} met no traffic"
+            yield f"the fault {episode.fault.spec} met no traffic that it acts on"
+    for episode in story.episodes:
+        if story.carried and episode.lifting == inf and not _felt(story, episode):
+            yield f"the case ended before any request had ended under {episode.fault.kind}"
+
+
+def _felt(story: Story, episode: Episode) -> bool:
+    """A client may take as long as a request lasts to do the wrong thing, such as falling back."""
+    return any(
+        (attempt.failed and attempt.ended > episode.in_force)
+        or (attempt.outcome == "complete" and attempt.began >= episode.in_force)
+        for attempt in story.attempts
+    )
 
 
 def _own_fault(story: Story, since: float, until: float) -> str | None:

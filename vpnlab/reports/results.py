@@ -45,7 +45,13 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             return INTERRUPTED
         if any(verdict.fails_the_run for verdict in self.cases):
             return FAILED
-        return CANNOT_TELL if "inconclusive" in found or not found & {"pass", "fail"} else PASSED
+        return CANNOT_TELL if "inconclusive" in found or self._unjudged or not self.cases else PASSED
+
+    @property
+    def _unjudged(self) -> list[str]:
+        """The clients for which every case was unsupported."""
+        judged = {verdict.client for verdict in self.cases if verdict.result != "unsupported"}
+        return list(dict.fromkeys(verdict.client for verdict in self.cases if verdict.client not in judged))
 
     @property
     def total(self) -> str:
@@ -59,6 +65,10 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         parts = [f"{counts['pass']} of {len(self.cases) - counts['unsupported']} passed"]
         parts += [f"{count} {words}" for words, count in others.items() if count]
         parts += [f"{counts['unsupported']} more unsupported"] * bool(counts["unsupported"])
+        if counts["unsupported"] == len(self.cases):
+            parts = [f"nothing was judged, {len(self.cases)} unsupported"]
+        elif self._unjudged:
+            parts.append("and one client was judged in no case")
         return ", ".join(parts) + ("; the run was interrupted" if self.interrupted else "")
 
     def json(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from itertools import count
 
 import anyio
-from anyio.abc import TaskGroup
+from anyio.abc import TaskGroup, TaskStatus
 
 from vpnlab.events import Event, Injected, Lifted, StepBegan, StepEnded, StepsEnded, Unstaged
 from vpnlab.faults import device, dns, path
@@ -141,7 +141,8 @@ class _Runner:
         self._recorder.emit(Lifted(at=began, until=anyio.current_time(), id=id))
 
     async def _begin(self, step: Request) -> str | None:
-        async def run() -> None:
+        async def run(task_status: TaskStatus[None]) -> None:
+            task_status.started()  # the request is made before the next step, even if that is the end
             await self._workload.request(step)
             self._requests_open -= 1
             self._recorder.wake()
@@ -151,7 +152,7 @@ class _Runner:
         self._requests_open += 1
         lengths_s = {"unanswered": UNANSWERED_S, "burst": step.count * _BURST_S_EACH}
         self._requests_s = max(self._requests_s, lengths_s.get(step.request, step.over_s))
-        self._tasks.start_soon(run)
+        await self._tasks.start(run)
         return None
 
     @property
