@@ -5,7 +5,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -19,6 +19,7 @@ from vpnlab.output import replacing
 from vpnlab.recording import parse_recording
 from vpnlab.reports.pcapng import write_pcapng
 from vpnlab.running import OnLine, cores, recording_paths, unjudged
+from vpnlab.turns import Turns
 from vpnlab.verdict import Verdict
 from vpnlab.world.diagnosis import search_path
 from vpnlab.world.launcher import Channel, Launcher
@@ -28,7 +29,6 @@ JOBS_A_CORE = 14
 SPRAYING_JOBS_A_CORE = 4
 """Unless its program uses the device's routes, and so sends hundreds of packets a second."""
 
-_STARTING_S = 1.5
 _STARTED = re.compile(rb'\{"type":"(?:client\.ready|relay\.effect|client\.gone)"')
 _WATCHDOG_S = 120
 """Beyond the longest step, a lab that says nothing for this long is taken to be stuck."""
@@ -61,8 +61,7 @@ class Batch:
         self._on_line = on_line or (lambda job, line: None)
         self._launcher = Launcher()
         self._pool = ThreadPoolExecutor(at_once or default_at_once(jobs))
-        # Starting takes CPU, and too many at once would starve the cases that are running.
-        self._starting = threading.Semaphore(cores() + 1)
+        self._turns = Turns(cores() + 1)
         self._lock = threading.Lock()
         self._channels: set[Channel] = set()
         self._stopped = False
@@ -85,7 +84,7 @@ class Batch:
     def _run(self, job: Job, path: Path) -> Verdict:
         if reason := job.why_unsupported():
             return unjudged(job, "unsupported", reason)
-        with self._turn() as started:
+        with self._turns.take() as started:
             with self._lock:
                 if self._stopped:
                     return unjudged(job, "inconclusive", "the run was interrupted before this case")
@@ -104,24 +103,6 @@ class Batch:
         if (broke := recording.first(Broke)) and broke.host:
             raise HostError(broke.error)
         return judge(recording, str(path))
-
-    @contextmanager
-    def _turn(self) -> Iterator[Callable[[], None]]:
-        """Wait for a turn to start. It lasts until the client is up, or at most a moment."""
-        self._starting.acquire()
-        once = threading.Lock()
-
-        def release() -> None:
-            if once.acquire(blocking=False):
-                self._starting.release()
-
-        timer = threading.Timer(_STARTING_S, release)
-        timer.start()
-        try:
-            yield release
-        finally:
-            timer.cancel()
-            release()
 
 
 def _keep_frames(job: Job, channel: Channel, path: Path) -> None:

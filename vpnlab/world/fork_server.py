@@ -70,6 +70,7 @@ def _keep(control: socket.socket, channel: socket.socket, spool: BinaryIO | None
 
     def run() -> None:
         ns.die_with_parent()
+        os.setsid()  # Linux shares CPU out by session: together, all labs would get no more than one client
         lab.run(callers_network)
 
     pid = _fork(run)

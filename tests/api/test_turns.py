@@ -1,0 +1,66 @@
+import os
+import queue
+import threading
+from contextlib import ExitStack
+
+from vpnlab.turns import Turns, idle_s
+
+
+class Machine:
+    """Each look at it waits for the test's answer."""
+
+    def __init__(self):
+        self.looks = queue.Queue()
+
+    def look(self, over):
+        self.looks.put(answer := queue.Queue())
+        return answer.get(timeout=30)
+
+    def answer(self, spare):
+        self.looks.get(timeout=30).put(spare)
+
+
+def second_start(turns):
+    started = threading.Event()
+
+    def start():
+        with turns.take():
+            started.set()
+
+    threading.Thread(target=start).start()
+    return started
+
+
+def test_a_start_keeps_its_turn_on_a_busy_machine_until_there_is_cpu_to_spare():
+    machine = Machine()
+    turns = Turns(1, machine.look)
+    with turns.take():
+        second = second_start(turns)
+        for _ in range(10):
+            machine.answer(False)
+        assert not second.is_set()
+        machine.answer(True)
+        assert second.wait(30)
+    machine.answer(True)
+
+
+def test_a_machine_that_is_always_busy_still_lets_the_next_case_start():
+    turns = Turns(1, lambda over: False)
+    with turns.take():
+        assert second_start(turns).wait(30)
+
+
+def test_a_case_that_is_up_or_has_ended_gives_its_turn_back():
+    turns = Turns(2, lambda over: not over.wait(60))
+    with ExitStack() as first, turns.take() as up:
+        first.enter_context(turns.take())
+        first.close()
+        with turns.take():
+            up()
+            assert second_start(turns).wait(30)
+
+
+def test_idle_time_counts_only_the_cores_that_may_be_used(monkeypatch):
+    assert idle_s() > 0
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set())
+    assert idle_s() == 0
