@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without bytecode each client and probe compiles itself anew, which adds a third to the CPU time of a run.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: lab test lint docs results bench
 
