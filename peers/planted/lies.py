@@ -15,6 +15,8 @@ from vpnlab.peers.tunnel.tunnel import Tunnel
 from vpnlab.peers.wireguard import HandshakeCompleted, HandshakeStarted, Notice
 
 _MOST_PAGE_BYTES = 65536
+_PAGE_KEPT_S = 5
+"""A stale answer that met the end of a case would, by chance, fail `record` too."""
 
 
 class SwallowsErrors(Client):
@@ -37,9 +39,10 @@ class FakesSuccess(Client):
     """Answers from a stale page."""
 
     last_page = b""
+    kept_until = 0.0
 
     async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
-        with anyio.move_on_after(PATIENCE_S if self.last_page else None):
+        with anyio.move_on_after(PATIENCE_S if anyio.current_time() < self.kept_until else None):
             return _Remembered(await super().dial(tunnel, address, port), self)
         return _Replayed(self.last_page)
 
@@ -110,6 +113,7 @@ class _Remembered:
             self._page += data
             if self._page and not data:
                 self._client.last_page = self._page
+                self._client.kept_until = anyio.current_time() + _PAGE_KEPT_S
         return data
 
     async def send(self, data: bytes) -> int:
