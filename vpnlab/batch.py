@@ -75,7 +75,7 @@ class Batch:
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._stopped = True
+            self._stopped = self._turns.closed = True
             for channel in self._channels:
                 channel.kill()
         self._pool.shutdown()

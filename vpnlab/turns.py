@@ -11,6 +11,9 @@ _LOOK_S = 0.5
 _LOOKS = 30
 """A machine that other work keeps busy slows the starts, and does not stop them."""
 _SPARE_CORES = 0.25
+_MOST_QUEUED_A_CORE = 3
+"""A client's bounds run from its start, so it must get a fair part of a core then."""
+_SAMPLES, _SAMPLE_S, _QUEUE_LOOKS = 5, 0.01, 200
 
 
 def idle_s() -> float:
@@ -27,10 +30,28 @@ def has_spare_cpu(over: threading.Event) -> bool:
     return idle_s() - idle > _SPARE_CORES * (time.monotonic() - began)
 
 
+def is_swamped() -> bool:
+    """Whether far more tasks want to run, over a moment, than the machine has cores."""
+    queued = 0
+    for _ in range(_SAMPLES):
+        time.sleep(_SAMPLE_S)
+        queued += int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1  # less this thread
+    return queued / _SAMPLES > _MOST_QUEUED_A_CORE * (os.cpu_count() or 1)
+
+
 class Turns:
-    def __init__(self, at_once: int, look: Callable[[threading.Event], bool] = has_spare_cpu) -> None:
+    def __init__(
+        self,
+        at_once: int,
+        look: Callable[[threading.Event], bool] = has_spare_cpu,
+        swamped: Callable[[], bool] = is_swamped,
+    ) -> None:
         self._free = threading.Semaphore(at_once)
+        self._first_in_line = threading.Lock()
         self._look = look
+        self._swamped = swamped
+        self.closed = False
+        """Once set, nobody waits for the machine any more."""
 
     @contextmanager
     def take(self) -> Iterator[Callable[[], None]]:
@@ -39,7 +60,11 @@ class Turns:
         It also ends once there is CPU to spare, because the case then waits for something else. A time limit alone
         would not do: on a slow machine each start that overran would let in another, and slow the rest further.
         """
-        self._free.acquire()
+        with self._first_in_line:
+            self._free.acquire()
+            for _ in range(_QUEUE_LOOKS):
+                if self.closed or not self._swamped():
+                    break
         over = threading.Event()
         threading.Thread(target=self._hold, args=[over]).start()
         try:

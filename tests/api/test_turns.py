@@ -3,6 +3,8 @@ import queue
 import threading
 from contextlib import ExitStack
 
+import pytest
+
 from vpnlab.turns import Turns, idle_s
 
 
@@ -20,6 +22,10 @@ class Machine:
         self.looks.get(timeout=30).put(spare)
 
 
+def calm():
+    return False
+
+
 def second_start(turns):
     started = threading.Event()
 
@@ -33,7 +39,7 @@ def second_start(turns):
 
 def test_a_start_keeps_its_turn_on_a_busy_machine_until_there_is_cpu_to_spare():
     machine = Machine()
-    turns = Turns(1, machine.look)
+    turns = Turns(1, machine.look, calm)
     with turns.take():
         second = second_start(turns)
         for _ in range(10):
@@ -45,13 +51,13 @@ def test_a_start_keeps_its_turn_on_a_busy_machine_until_there_is_cpu_to_spare():
 
 
 def test_a_machine_that_is_always_busy_still_lets_the_next_case_start():
-    turns = Turns(1, lambda over: False)
+    turns = Turns(1, lambda over: False, calm)
     with turns.take():
         assert second_start(turns).wait(30)
 
 
 def test_a_case_that_is_up_or_has_ended_gives_its_turn_back():
-    turns = Turns(2, lambda over: not over.wait(60))
+    turns = Turns(2, lambda over: not over.wait(60), calm)
     with ExitStack() as first, turns.take() as up:
         first.enter_context(turns.take())
         first.close()
@@ -64,3 +70,12 @@ def test_idle_time_counts_only_the_cores_that_may_be_used(monkeypatch):
     assert idle_s() > 0
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set())
     assert idle_s() == 0
+
+
+@pytest.mark.parametrize(("swamped_for", "closed", "looks"), [(7, False, 8), (1000, False, 200), (1000, True, 0)])
+def test_a_start_waits_a_bounded_time_while_the_machine_is_swamped(swamped_for, closed, looks):
+    seen = []
+    turns = Turns(1, lambda over: True, lambda: seen.append(1) or len(seen) <= swamped_for)
+    turns.closed = closed
+    with turns.take():
+        assert len(seen) == looks
