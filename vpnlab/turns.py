@@ -11,7 +11,7 @@ _LOOK_S = 0.5
 _LOOKS = 30
 """A machine that other work keeps busy slows the starts, and does not stop them."""
 _SPARE_CORES = 0.25
-_MOST_QUEUED_A_CORE = 3
+_MOST_QUEUED_A_CORE = 2
 """A client's bounds run from its start, so it must get a fair part of a core then."""
 _SAMPLES, _SAMPLE_S, _QUEUE_LOOKS = 5, 0.01, 200
 
