@@ -8,8 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 lab: .venv/.lab
 	$(BIN)/vpnlab run --out test/results
 
+# Two workers, so that one computes while the other waits. A file stays whole, since its cases share one batch.
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
