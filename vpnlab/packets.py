@@ -9,7 +9,7 @@ import dpkt
 from msgspec import structs
 
 from vpnlab.events import Captured, Event, Missed, Packet
-from vpnlab.faults.path import message_of
+from vpnlab.faults.path.datagram import HANDSHAKES, message_of
 from vpnlab.probe.messages import MARKER
 
 IPV4, IPV6, ARP = 0x0800, 0x86DD, 0x0806
@@ -47,11 +47,17 @@ def _summarize_ip(ip: Any) -> Packet:
     if protocol == "udp":
         payload = bytes(body.data)
         name = _asked_name(payload) if body.dport == 53 else None
-        return structs.replace(packet, port=body.dport, name=name, wireguard=message_of(payload) is not None)
+        return structs.replace(packet, port=body.dport, name=name, wireguard=_is_wireguard(payload))
     if protocol in ("icmp", "icmp6"):
         quotes = _quoted_source(ip.v, bytes(body)[8:]) if (protocol, body.type) in _ICMP_ERRORS else None
         return structs.replace(packet, port=body.type, quotes=quotes)
     return packet
+
+
+def _is_wireguard(payload: bytes) -> bool:
+    """A run of equal-sized messages sent with UDP_SEGMENT crosses a veth as one frame. Each must be well formed."""
+    size = next((size for head, size in HANDSHAKES if payload.startswith(head)), len(payload))
+    return size > 0 and all(message_of(payload[start : start + size]) for start in range(0, len(payload), size))
 
 
 def _asked_name(payload: bytes) -> str | None:

@@ -1,4 +1,5 @@
 import dpkt
+import pytest
 from dnslib import DNSRecord
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,6 +29,26 @@ def test_summaries():
     assert summarize(IPV4, ip(b"a vpnlab-probe", offset=9)) == Packet(
         protocol="udp", fragment=True, marked=True, **ENDS
     )
+
+
+RESPONSE = b"\2\0\0\0" + bytes(88)
+
+
+@pytest.mark.parametrize(
+    ("payload", "wireguard"),
+    [
+        (RESPONSE * 20, True),
+        (RESPONSE * 2 + b"\4\0\0\0" + bytes(28), True),
+        (RESPONSE + b"x" * 92, False),
+        (RESPONSE + b"x" * 92 + RESPONSE, False),
+        (RESPONSE * 2 + b"x", False),
+        (RESPONSE[:-1], False),
+        (b"", False),
+    ],
+    ids=range(7),
+)
+def test_handshakes_sent_as_one_run_are_wireguard_only_if_each_is(payload, wireguard):
+    assert summarize(IPV4, udp(7, payload)) == Packet(protocol="udp", port=7, wireguard=wireguard, **ENDS)
 
 
 @given(
