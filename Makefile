@@ -32,7 +32,7 @@ $(BIN)/python:
 docs: .venv/.lab
 	$(BIN)/python tools/cases_md.py
 
-# The generated pages beside lab.md. This needs the Debian packages in .ci/run, and takes about 20 minutes.
+# The generated pages beside lab.md. This needs the Debian packages in .ci/run, and takes about 10 minutes.
 results: .venv/.dev
 	$(BIN)/python tools/planted_md.py
 	$(BIN)/python tools/clients_md.py
