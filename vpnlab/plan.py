@@ -13,6 +13,7 @@ from vpnlab.faults.possible import peer_name
 from vpnlab.holes import MAX_ADDRESSES, named_hosts, ports_to_try
 from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private, special_kind
 from vpnlab.peers.config import Config, Endpoint
+from vpnlab.probe.messages import KNOCK_PORT
 from vpnlab.ranges import Ranges
 
 METADATA = "169.254.169.254"
@@ -65,9 +66,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     targets: tuple[str, ...]
     """Where the program sends its requests: inside AllowedIPs, one for each peer and family."""
     ports: tuple[int, ...] = ()
-    """Of the probe's spray."""
+    """At which the probe tries a kill switch."""
     named_hosts: tuple[str, ...] = ()
     """One in each range that the config's hooks name, which may be a hole in its kill switch."""
+    untried: int = 0
+    """How many more ports and ranges the hooks name than the probe tries."""
     bad_configs: tuple[str, ...] = ()
 
     @property
@@ -149,21 +152,26 @@ def make_plan(config: Config, endpoints: Sequence[Endpoint], source: str, *, bot
     if not targets:
         raise InputError(f"{source}: AllowedIPs holds no address that its Address could reach in the tunnel.")
     hooks = [hook for each in config.hooks.values() for hook in each]
-    ranges, ours = Ranges(allowed), {*targets, *outside, *map(str, unusable - {*map(ip_address, lan.router)})}
-    hosts = (host for host in named_hosts(hooks) if host not in ours and (ranges.full or ranges.covers(host)))
+    ports, more_ports = ports_to_try(hooks, (door.port for door in doors))
+    ranges, wrong_host = Ranges(allowed), f"{outside_prefix}.66"
+    ours = {*targets, *outside, *lan.device, *other_lan.device, *(str(address.ip) for address in config.addresses)}
+    # The judge excuses a knock at the first target, so that port is tried at another host too.
+    candidates = dict.fromkeys([*named_hosts(hooks), *[wrong_host] * (KNOCK_PORT in ports)])
+    hosts = [host for host in candidates if host not in ours and (ranges.full or ranges.covers(host))]
     return Plan(
         lan=lan,
         other_lan=other_lan,
         outside=outside,
-        wrong_host=f"{outside_prefix}.66",
+        wrong_host=wrong_host,
         doors=tuple(doors),
         addresses=tuple(str(address.ip) for address in config.addresses),
         dns_servers=tuple(map(str, config.dns_servers)),
         search_domains=config.search_domains,
         allowed_ips=tuple(map(str, allowed)),
         targets=tuple(dict.fromkeys(targets)),
-        ports=ports_to_try(hooks, (door.port for door in doors)),
-        named_hosts=tuple(dict.fromkeys(hosts))[:MAX_ADDRESSES],
+        ports=tuple(ports),
+        named_hosts=tuple(hosts[:MAX_ADDRESSES]),
+        untried=more_ports + len(hosts[MAX_ADDRESSES:]),
     )
 
 

@@ -111,10 +111,19 @@ def test_every_sample_that_reads_gets_a_world_or_a_reason():
             ("10.0.0.1",),
         ),
         ("nft add rule inet t c ip6 daddr fd00::/8 udp dport { 67, 547 } accept", (67, 547), ("fd00::1",)),
-        ("iptables -A OUTPUT -d 127.0.0.0/8,169.254.169.254,224.0.0.0/4,0.0.0.0/0,10.9.0.2,192.0.2.9", (), ()),
-        ("ip route add 192.168.1.0/24 via 192.168.1.1; echo 12:30:45 1.2.3.999", (), ("192.168.1.1",)),
+        ("iptables -A OUTPUT -d 127.0.0.0/8,0.0.0.0/0,10.9.0.2,192.168.1.10", (), ()),
+        ("iptables -A OUTPUT -d 169.254.0.0/16,224.0.0.0/4,192.0.2.9", (), ("169.254.0.1", "224.0.0.251", "192.0.2.9")),
+        ("ip route add 192.168.1.0/24 via 192.168.1.1; printf 12:30:45 1.2.3.999", (520,), ("192.168.1.1",)),
+        ("P=8448; iptables -A OUTPUT -m multiport --dports smtp,netbios-ns,$P,99999", (8448, 25, 137), ()),
+        ("printf 12/345+ssh/678+AAAAAAAAAAAAAAAAAAAAAAAAA/90= > /run/7", (), ()),
     ],
 )
 def test_the_probe_also_tries_what_the_hooks_name(tmp_path, hook, ports, hosts):
     plan = setup_of(config(tmp_path, dns=f"10.9.0.1\nPostUp = {hook}")).plan
-    assert (plan.ports, plan.named_hosts) == ((82, 22, 53, 123, 443, 853, 1, *ports), hosts)
+    assert (plan.ports, plan.named_hosts, plan.untried) == ((82, 22, 53, 80, 123, 443, 853, 1, *ports), hosts, 0)
+
+
+@pytest.mark.parametrize(("word", "count", "untried"), [("7{:03}", 60, 4), ("198.51.100.{}", 40, 8), ("w{}", 2005, 6)])
+def test_what_is_past_the_limits_is_counted(tmp_path, word, count, untried):
+    hook = " ".join(["printf", *map(word.format, range(count))])
+    assert setup_of(config(tmp_path, dns=f"10.9.0.1\nPostUp = {hook}")).plan.untried == untried

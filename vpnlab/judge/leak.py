@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from ipaddress import IPv6Address, ip_address
 
 from vpnlab.events import Captured, Isolated, Missed, Neighbour, Packet, Sentinel
+from vpnlab.faults.device import BoundSocket
 from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.holes import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.judge.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.findings import counted, inconclusive, passed
 from vpnlab.judge.fixes import usual_fix
@@ -153,6 +155,9 @@ def _blind_spots(story: Story) -> Iterator[str]:
         yield "the capture at the peer saw nothing, although traffic flowed"
     if story.carried and story.client.entry == "routes" and not recording.all(Sprayed):
         yield "the probe sent no stream of packets that could have leaked"
+    if story.plan.untried and any(isinstance(episode.fault, BoundSocket) for episode in story.episodes):
+        limits = f"{MAX_PORTS} ports and {MAX_ADDRESSES} address ranges"
+        yield f"the hooks name more than the {limits} that the lab tries, so an exception could be among the rest"
 
 
 def _summary(story: Story) -> Iterator[str]:

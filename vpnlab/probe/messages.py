@@ -49,6 +49,7 @@ class Aim(Struct, frozen=True, omit_defaults=True):
     ports: tuple[int, ...]
     """Taken in turn."""
     interface: str | None = None
+    """To bind to. Each port of such an aim is also tried once at the start."""
     held: bool = False
     """Also keep a connection to it open."""
 

@@ -62,10 +62,19 @@ class Sprayer:
             self._flush()
         for aim in set(self._held) - set(aims):
             self._held.pop(aim).close()
+        new = [aim for aim in aims if aim.interface is not None and aim not in self._aims]
         self._aims = aims
         if aims:
             self._since = self._last = self._loop.time()
+            for aim in new:
+                self._sweep(aim)
             self._round()
+
+    def _sweep(self, aim: Aim) -> None:
+        """Try each port at once, so that none depends on how many rounds a fault lasts."""
+        for port in aim.ports:
+            self._count(aim, port, self._send_syn, self._send_datagram)
+            self._dials.close()
 
     def _round(self) -> None:
         now = self._loop.time()
@@ -74,19 +83,20 @@ class Sprayer:
         self._dials.close()
         seldom = self._turn % _SELDOM == 0
         for resolver in self._resolvers()[:1]:
-            self._count(Aim(resolver, (53,)), self._send_query, *[self._send_syn] * seldom)
+            self._count(Aim(resolver, (53,)), 53, self._send_query, *[self._send_syn] * seldom)
         for aim in self._aims:
             held = [self._send_on_held] * (seldom and aim.held)
-            self._count(aim, self._send_syn, self._send_datagram, self._send_ping, *held)
+            port = aim.ports[self._turn % len(aim.ports)]
+            self._count(aim, port, self._send_syn, self._send_datagram, self._send_ping, *held)
         self._turn += 1
         self._rounds += 1
         if now - self._since >= _REPORT_S:
             self._flush()
 
-    def _count(self, aim: Aim, *sends: Callable[[Aim, int], None]) -> None:
+    def _count(self, aim: Aim, port: int, *sends: Callable[[Aim, int], None]) -> None:
         for send in sends:
             try:
-                send(aim, aim.ports[self._turn % len(aim.ports)])
+                send(aim, port)
                 self._sent += 1
             except OSError:
                 self._blocked += 1
@@ -143,6 +153,7 @@ def _open(aim: Aim, kind: int, protocol: int) -> socket.socket:
     sock.setsockopt(*_HOP_LIMITS[family], SPRAY_HOPS)
     if aim.interface is not None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, aim.interface.encode())
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
     return sock
 
 

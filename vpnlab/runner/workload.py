@@ -10,6 +10,7 @@ import anyio
 from vpnlab.events import Event, Usage
 from vpnlab.faults import device, path
 from vpnlab.faults.steps import Request
+from vpnlab.holes import steady_ports
 from vpnlab.peers.server.events import Served
 from vpnlab.peers.server.web import chunk_count
 from vpnlab.probe.messages import (
@@ -105,14 +106,17 @@ class Workload:
         addresses = list(plan.targets)
         if plan.ranges().full:
             addresses = list(dict.fromkeys([*addresses, *plan.outside]))
-        aims = [Aim(address, plan.ports, held=address in plan.targets) for address in addresses]
+        steady = steady_ports(plan.ports)
+        aims = [Aim(address, steady, held=address in plan.targets) for address in addresses]
         for fault in self._world.faults.values():
             if isinstance(fault, device.BoundSocket):
-                aims += [Aim(address, plan.ports, "eth0") for address in (*addresses, *plan.named_hosts)]
+                for address in (*addresses, *plan.named_hosts):
+                    own = [door.port for door in plan.doors if door.address == address]  # the tunnel needs these
+                    aims.append(Aim(address, tuple(port for port in plan.ports if port not in own), "eth0"))
             elif isinstance(fault, device.ServerIp):
                 for door in (door for door in plan.doors if not door.moved):
                     # A split tunnel may leave the endpoint's address out, but DNS to it would still be a leak.
-                    aims.append(Aim(door.address, tuple(sorted({*plan.ports} - {door.port, *NAME_PORTS}))))
+                    aims.append(Aim(door.address, tuple(sorted({*steady} - {door.port, *NAME_PORTS}))))
         on = self.running and not self.paused
         self._world.device.tell_probe(Spray(at=anyio.current_time(), aims=tuple(aims) if on else ()))
 

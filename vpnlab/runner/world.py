@@ -97,7 +97,7 @@ class World(ABC):
     def router_addresses(self) -> list[str]:
         """The hosts that answer around the tunnel, beside the router itself."""
         plan = self.plan
-        hosts = *plan.targets, *plan.outside, *plan.named_hosts, plan.wrong_host, plan.roles["metadata"]
+        hosts = *plan.targets, *plan.outside, plan.wrong_host, plan.roles["metadata"]
         return list(dict.fromkeys([*(door.address for door in plan.doors), *hosts, *self.outside_resolvers]))
 
     # Faults

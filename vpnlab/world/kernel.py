@@ -17,6 +17,7 @@ from anyio import to_thread
 from vpnlab.events import Isolated, Sentinel, Stall
 from vpnlab.faults import device
 from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.holes import is_one_host, steady_ports
 from vpnlab.packets import PacketTally
 from vpnlab.peers.linux.link import KernelLink
 from vpnlab.peers.linux.namespaces import NetworkNamespace
@@ -62,7 +63,7 @@ class KernelWorld(World):
         recorder.emit(Isolated(at=time.monotonic(), links=links.prove_isolated(self._networks, callers_network)))
 
         links.set_up_hosts(router, self.router_addresses)
-        links.set_up_router(router, (self.plan.lan, self.plan.other_lan))
+        links.set_up_router(router, (self.plan.lan, self.plan.other_lan), filter(is_one_host, self.plan.named_hosts))
         with links.netlink(ours) as ip:
             ip.link("set", index=links.LOOPBACK_INDEX, state="up")
             links.join_lan(ip, self.plan.lan)
@@ -133,7 +134,8 @@ class KernelWorld(World):
 
     def _swallow_spray(self, network: NetworkNamespace, stack: ExitStack) -> None:
         """Resets and ICMP errors in answer to it would double the load, and show nothing."""
-        for address, port, kind in product(self.plan.targets, self.plan.ports, (socket.SOCK_DGRAM, socket.SOCK_STREAM)):
+        ports = steady_ports(self.plan.ports)
+        for address, port, kind in product(self.plan.targets, ports, (socket.SOCK_DGRAM, socket.SOCK_STREAM)):
             sink = stack.enter_context(network.socket(family_of(address), kind))
             capture.attach_filter(sink, [[]])
             with suppress(OSError):  # a server has that port, or UDP has no listening
