@@ -1,7 +1,7 @@
 """One UDP socket that reads and writes in batches, and owns up to what it loses.
 
-A system call for each datagram is most of a relay's cost. On Linux, `UDP_GRO` lets one read bring a run of
-equal-sized datagrams, and `UDP_SEGMENT` lets one write send such a run. Callers see single datagrams.
+A system call for each datagram is most of a relay's cost. On Linux, one read brings many datagrams, and
+`UDP_GRO` and `UDP_SEGMENT` keep a run of equal-sized ones in one piece. Callers see single datagrams.
 """
 
 import contextlib
@@ -12,10 +12,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from vpnlab.faults.path import Address
+from vpnlab.relay.bulk import MESSAGES_A_READ, BulkReader, split
 
 LINUX = sys.platform == "linux"
 
-READS_A_BATCH = 64
+DATAGRAMS_A_TURN = 64
 _BUFFER_BYTES = 4 * 1024 * 1024
 _MOST_DATAGRAM_BYTES = 65535
 _MOST_RUN_BYTES = 65000
@@ -46,35 +47,23 @@ class Port:
             with contextlib.suppress(OSError):  # before Linux 5.0
                 sock.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
                 self._offload = True
+        self._bulk = BulkReader(sock) if self._offload else None
 
-    def receive(self, reads: int = READS_A_BATCH) -> Iterator[tuple[Address, list[bytes]]]:
+    def receive(self, most: int = DATAGRAMS_A_TURN) -> Iterator[tuple[Address, list[bytes]]]:
         """What is waiting, in order, as runs from one sender each."""
-        batch: list[bytes] = []
-        last_sender: Address = ("", 0)
-        recvmsg = self.sock.recvmsg
-        for read in range(reads):
+        # A plain read is the quickest way for a lone datagram, so even Linux begins with one.
+        for _ in range(1 if self._bulk else most):
             try:
-                data, ancillary, _, sender = recvmsg(_MOST_DATAGRAM_BYTES, _ANCILLARY_BYTES)
+                data, ancillary, _, sender = self.sock.recvmsg(_MOST_DATAGRAM_BYTES, _ANCILLARY_BYTES)
             except BlockingIOError:
-                break
+                return
             except OSError:  # an ICMP error about an earlier datagram
                 continue
-            if batch and sender != last_sender:
-                yield last_sender, batch
-                batch = []
-            last_sender = sender
-            for level, kind, value in ancillary:
-                if (level, kind) == (socket.IPPROTO_UDP, _UDP_GRO):
-                    size = int.from_bytes(value, sys.byteorder)
-                    batch += [data[start : start + size] for start in range(0, len(data), size)]
-                    break
-            else:
-                batch.append(data)
-            if read == 0:  # a lone datagram need not wait for the read that finds no second one
-                yield sender, batch
-                batch = []
-        if batch:
-            yield last_sender, batch
+            yield sender, split(data, int.from_bytes(ancillary[0][2], sys.byteorder)) if ancillary else [data]
+        for _ in range(most // MESSAGES_A_READ):
+            if not self._bulk or not (runs := self._bulk.read()):
+                return
+            yield from runs
 
     def send(self, batch: Sequence[bytes], to: Address | None) -> None:
         """Send in order. `to` is None on a connected socket."""
