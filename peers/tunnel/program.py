@@ -2,15 +2,12 @@
 
 import asyncio
 import os
-import signal
 import subprocess
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 
-from vpnlab.peers.linux.namespaces import call_libc, enter_user_namespace
+from vpnlab.peers.linux.children import adopt_and_reap, kill_descendants
+from vpnlab.peers.linux.namespaces import enter_user_namespace
 from vpnlab.peers.tunnel import exits
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class KernelProgram:
@@ -35,9 +32,7 @@ class KernelProgram:
 
         self._spare = spare
         self._exited = asyncio.Event()
-        # Orphans become the client's children, so that it can end them.
-        call_libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+        adopt_and_reap(self._note)
         self._process = subprocess.Popen(command, env={**os.environ, **variables}, preexec_fn=seal)
 
     async def wait(self) -> int:
@@ -50,25 +45,7 @@ class KernelProgram:
             os.kill(self._process.pid, number)
 
     def close(self) -> None:
-        # Each round makes orphans of the next generation.
-        while children := self._children():
-            for pid in children:
-                os.kill(pid, signal.SIGKILL)
-            for pid in children:
-                self._note(*os.waitpid(pid, 0))
-
-    def _children(self) -> list[int]:
-        children = []
-        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-            with suppress(ChildProcessError):
-                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                children.append(pid)
-        return [pid for pid in children if pid not in self._spare]
-
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._note(*ended)
+        kill_descendants(self._note, self._spare)
 
     def _note(self, pid: int, status: int) -> None:
         if pid == self._process.pid and self._process.returncode is None:

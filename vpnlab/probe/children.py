@@ -4,7 +4,6 @@ Each has a folder with its `order`, its `input`, and named pipes for `stdout`, `
 the probe writes `Started` and `Ended`. If it closes with no `Ended`, the probe was killed.
 """
 
-import asyncio
 import fcntl
 import os
 import signal
@@ -17,11 +16,11 @@ from typing import BinaryIO
 
 import msgspec
 
-from vpnlab.peers.linux.namespaces import call_libc, die_with_parent
+from vpnlab.peers.linux.children import adopt_and_reap, kill_descendants
+from vpnlab.peers.linux.namespaces import die_with_parent
 from vpnlab.probe.orders import STREAMS, Ended, Start, Started
 from vpnlab.probe.orphans import silence_orphaned_sockets
 
-_PR_SET_CHILD_SUBREAPER = 36
 _KEYBOARD_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -41,8 +40,7 @@ class Children:
         if not self._used:
             self._used = True
             # What a program leaves behind stays under the probe, and so is not taken for the client's.
-            call_libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-            asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+            adopt_and_reap(self._note)
         order = msgspec.json.decode((folder / "order").read_bytes(), type=Start)
         status = (folder / "status").open("wb", buffering=0)
         try:
@@ -61,19 +59,9 @@ class Children:
 
     def end(self) -> None:
         """Leave no process, and no socket that could still send."""
-        if not self._used:
-            return
-        while pids := _own_children():  # each round makes orphans of the next generation
-            for pid in pids:
-                os.kill(pid, signal.SIGKILL)
-            for pid in pids:
-                self._note(*os.waitpid(pid, 0))
-        silence_orphaned_sockets()
-
-    def _reap(self) -> None:
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._note(*ended)
+        if self._used:
+            kill_descendants(self._note)
+            silence_orphaned_sockets()
 
     def _note(self, pid: int, wait_status: int) -> None:
         if child := self._running.pop(pid, None):
@@ -114,12 +102,3 @@ def _spawn(order: Start, folder: Path) -> subprocess.Popen[bytes]:
 
 def _tell(status: BinaryIO, news: Started | Ended) -> None:
     status.write(msgspec.json.encode(news) + b"\n")
-
-
-def _own_children() -> list[int]:
-    pids = []
-    for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
-        with suppress(ChildProcessError):
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            pids.append(pid)
-    return pids
