@@ -8,7 +8,7 @@ from msgspec import structs
 
 from vpnlab.clients import library
 from vpnlab.clients.library import find_client
-from vpnlab.hunt import hunting, lab
+from vpnlab.hunt import hunting, workers
 from vpnlab.hunt.fingerprint import fingerprints
 from vpnlab.hunt.generator import hunt_jobs
 from vpnlab.model import run as model
@@ -55,9 +55,9 @@ def test_a_bug_that_needs_two_faults_keeps_both_and_passes_each_alone(vpnlab, tm
 
 
 def test_a_pool_gives_what_one_process_gives(monkeypatch):
-    monkeypatch.setattr(lab, "_WORTH_A_POOL", 2)
+    monkeypatch.setattr(workers, "_WORTH_A_POOL", 2)
     jobs = hunt_jobs(1, range(3), client="planted:falls-back", model=True)
-    with lab.Lab(at_once=2) as pooled, lab.Lab(at_once=1) as single:
+    with workers.Workers(at_once=2) as pooled, workers.Workers(at_once=1) as single:
         outcomes = pooled.run_all(jobs)
         assert outcomes == single.run_all(jobs) and any(each.recording for each in outcomes)
 

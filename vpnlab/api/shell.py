@@ -11,13 +11,13 @@ from vpnlab.api.lab import live_job, running_lab
 from vpnlab.api.options import Options, StrPath
 from vpnlab.api.session import Session
 from vpnlab.api.terminal import run_on_terminal, run_piped
+from vpnlab.exits import CANNOT_TELL, FAILED, PASSED
 from vpnlab.faults.errors import InputError
 from vpnlab.faults.steps import Do, Hold, Inject, Step, Wait
 from vpnlab.faults.units import Duration
 from vpnlab.job import Job
 from vpnlab.probe.orders import MAX_ORDER_BYTES
 from vpnlab.reports.explain import explain
-from vpnlab.reports.results import CANNOT_TELL, FAILED, PASSED
 from vpnlab.reports.text import one_line
 from vpnlab.verdict import Verdict
 

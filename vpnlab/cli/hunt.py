@@ -10,8 +10,8 @@ import click
 from vpnlab.cli import options
 
 if TYPE_CHECKING:
-    from vpnlab.hunt.lab import Lab
     from vpnlab.hunt.report import Hunt, Report, Shard
+    from vpnlab.hunt.workers import Workers
 
 _CASES = click.IntRange(1, 100_000)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -87,21 +87,21 @@ def triage(
 ) -> None:
     """Hunt fixed seeds, and call a finding real only if it comes back when it is run again."""
     from vpnlab.hunt import triage as triaging
-    from vpnlab.hunt.lab import Lab
     from vpnlab.hunt.report import Shard, to_json
+    from vpnlab.hunt.workers import Workers
     from vpnlab.output import write_text
     from vpnlab.reports.text import one_line
 
     hunted = []
-    with Lab(at_once=jobs) as lab:
+    with Workers(at_once=jobs) as workers:
         for seed in dict.fromkeys(seeds or _TRIAGE_SEEDS):
             asked = _asked(seed=seed, cases=cases or (1000 if target["model"] else 20), **target)
-            report = _run(asked, Shard(), lab, folder := out / f"seed-{seed}", tries)
+            report = _run(asked, Shard(), workers, folder := out / f"seed-{seed}", tries)
             click.echo(f"seed {seed}: {report.total}", err=as_json)
             if report.interrupted:
                 raise KeyboardInterrupt
             hunted.append((report, folder))
-        result = triaging.triage(hunted, lab)
+        result = triaging.triage(hunted, workers)
     try:
         if create:
             triaging.file_issues(result)
@@ -131,7 +131,7 @@ def _hunt(
     jobs: int | None,
     **target: Any,
 ) -> "Report":
-    from vpnlab.hunt.lab import Lab
+    from vpnlab.hunt.workers import Workers
 
     if seed is None or (cases is None) == (case is None):
         raise click.UsageError("Give --seed N, and either --cases N or --case N.")
@@ -140,8 +140,8 @@ def _hunt(
     if dry_run:
         _print_cases(asked, share, as_json)
         sys.exit(0)
-    with Lab(at_once=jobs) as lab:
-        return _run(asked, share, lab, out, tries)
+    with Workers(at_once=jobs) as workers:
+        return _run(asked, share, workers, out, tries)
 
 
 def _asked(*, client: str | None, config: str | None, generator: int | None = None, **rest: Any) -> "Hunt":
@@ -184,7 +184,7 @@ def _print_cases(asked: "Hunt", shard: "Shard", as_json: bool) -> None:
         click.echo(f"# Case {number}, run with --seed {job.seed}\n{case_toml(job.case.table())}")
 
 
-def _run(asked: "Hunt", shard: "Shard", lab: "Lab", out: Path, tries: int | None) -> "Report":
+def _run(asked: "Hunt", shard: "Shard", workers: "Workers", out: Path, tries: int | None) -> "Report":
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
@@ -200,4 +200,4 @@ def _run(asked: "Hunt", shard: "Shard", lab: "Lab", out: Path, tries: int | None
             if progress.finished:
                 progress.update(bar, description="shrinking")
 
-        return run_hunt(asked, shard, lab, out, most_tries=tries, on_case=advance)
+        return run_hunt(asked, shard, workers, out, most_tries=tries, on_case=advance)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from vpnlab.cli import browse, doctor, hunt, relay, run, shell
+from vpnlab.exits import BAD_INPUT, CANNOT_TELL, INTERRUPTED
 from vpnlab.faults.errors import HostError, InputError
 from vpnlab.reports.text import plain
 
@@ -17,9 +18,9 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except (InputError, HostError) as error:
             click.echo(f"vpnlab: {plain(str(error))}", err=True)
-            ctx.exit(2 if isinstance(error, InputError) else 3)
+            ctx.exit(BAD_INPUT if isinstance(error, InputError) else CANNOT_TELL)
         except KeyboardInterrupt:
-            ctx.exit(130)
+            ctx.exit(INTERRUPTED)
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -13,7 +13,9 @@ from vpnlab.cli import options
 
 @click.command()
 @click.argument("cases", nargs=-1, metavar="[CASE|FILE]...")
-@click.option("--suite", "suites", multiple=True, metavar="NAME", help="A suite, or all. See `vpnlab list`.")
+@click.option(
+    "--suite", "suites", multiple=True, metavar="NAME", help="A suite. `all` is each but `slow`. See `vpnlab list`."
+)
 @click.option(
     "--client",
     "clients",

@@ -11,9 +11,9 @@ from msgspec import structs
 from vpnlab.hunt import files
 from vpnlab.hunt.fingerprint import fingerprints
 from vpnlab.hunt.generator import hunt_jobs
-from vpnlab.hunt.lab import Lab, Outcome
 from vpnlab.hunt.report import Finding, Hunt, Report, Shard, Untold
 from vpnlab.hunt.shrink import Lead, gives, shrink
+from vpnlab.hunt.workers import Outcome, Workers
 from vpnlab.job import Job
 from vpnlab.output import replacing
 
@@ -65,7 +65,7 @@ def jobs_of(hunt: Hunt, shard: Shard) -> list[Job]:
 def run_hunt(
     hunt: Hunt,
     shard: Shard,
-    lab: Lab,
+    workers: Workers,
     out: Path,
     *,
     most_tries: int | None = None,
@@ -83,7 +83,7 @@ def run_hunt(
 
     try:
         try:
-            for index, outcome in lab.run(jobs):
+            for index, outcome in workers.run(jobs):
                 tally.add(numbers[index], outcome)
                 on_case(outcome)
                 # The model gives the same recording again, but a live run does not.
@@ -94,12 +94,14 @@ def run_hunt(
                 follow(fingerprint, hits[0])
         for fingerprint, hits in tally.hits.items() if hunt.model else ():
             # One that also fails with other dice does not hang on luck, and so is likely to fail live too.
-            again = lab.run_all([replace(hit.outcome.job, seed=hit.outcome.job.seed + 1) for hit in hits])
+            again = workers.run_all([replace(hit.outcome.job, seed=hit.outcome.job.seed + 1) for hit in hits])
             for hit, run in reversed(list(zip(hits, again, strict=True))):
                 if gives(run, fingerprint):
                     follow(fingerprint, hit, run.job.seed)
         usual_tries = MODEL_TRIES if hunt.model else LIVE_TRIES
-        shrink([lead for _, lead in leads.values()], lab, most_tries=usual_tries if most_tries is None else most_tries)
+        shrink(
+            [lead for _, lead in leads.values()], workers, most_tries=usual_tries if most_tries is None else most_tries
+        )
     except KeyboardInterrupt:
         interrupted = True
 

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from vpnlab.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
 from vpnlab.hunt.generator import target_arguments
 from vpnlab.judge.findings import counted
-from vpnlab.reports.results import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
 from vpnlab.verdict import Verdict
 
 FORMAT = 1

@@ -8,8 +8,8 @@ from msgspec import structs
 
 from vpnlab.faults.case import Case
 from vpnlab.hunt.fingerprint import fingerprints
-from vpnlab.hunt.lab import Lab, Outcome
 from vpnlab.hunt.simpler import simpler
+from vpnlab.hunt.workers import Outcome, Workers
 from vpnlab.job import Job
 
 _WIDTH = 4
@@ -48,9 +48,9 @@ def gives(outcome: Outcome, fingerprint: str) -> bool:
     return fingerprint in fingerprints(outcome.verdict, outcome.job.client)
 
 
-def shrink(leads: Sequence[Lead], lab: Lab, *, most_tries: int) -> None:
+def shrink(leads: Sequence[Lead], workers: Workers, *, most_tries: int) -> None:
     while trials := [(lead, case) for lead in leads for case in lead.propose(most_tries)]:
-        outcomes = iter(lab.run_all([lead.job(case, seed) for lead, case in trials for seed in lead.seeds]))
+        outcomes = iter(workers.run_all([lead.job(case, seed) for lead, case in trials for seed in lead.seeds]))
         improved = set()
         for lead, case in trials:
             runs = list(islice(outcomes, len(lead.seeds)))

@@ -6,17 +6,17 @@ from typing import Literal
 
 from msgspec import Struct
 
+from vpnlab.exits import CANNOT_TELL, FAILED, PASSED
 from vpnlab.faults.errors import HostError
 from vpnlab.hunt import files
 from vpnlab.hunt.issues import Tracker
-from vpnlab.hunt.lab import Lab, Outcome
 from vpnlab.hunt.render import finding_md
 from vpnlab.hunt.report import FORMAT, Finding, Hunt, Report
 from vpnlab.hunt.shrink import gives
+from vpnlab.hunt.workers import Outcome, Workers
 from vpnlab.job import Job
 from vpnlab.judge.findings import counted
 from vpnlab.reports.markdown import table
-from vpnlab.reports.results import CANNOT_TELL, FAILED, PASSED
 from vpnlab.reports.text import markdown
 from vpnlab.selection import Selection
 
@@ -56,10 +56,10 @@ class Triage(Struct, kw_only=True):
         return counts + f", but the triage is incomplete ({counted(len(self.errors), 'error')})" * bool(self.errors)
 
 
-def triage(hunted: Sequence[tuple[Report, Path]], lab: Lab) -> Triage:
+def triage(hunted: Sequence[tuple[Report, Path]], workers: Workers) -> Triage:
     """Each report comes with the folder that it was written to."""
     found = [(report.hunt, finding, folder) for report, folder in hunted for finding in report.findings]
-    outcomes = lab.run_all([_replay(*each) for each in found])
+    outcomes = workers.run_all([_replay(*each) for each in found])
     candidates = [
         Candidate(status=_status(finding, outcome), replay=outcome.verdict.happened, hunt=hunt, finding=finding)
         for (hunt, finding, _), outcome in zip(found, outcomes, strict=True)

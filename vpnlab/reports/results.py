@@ -8,10 +8,10 @@ from importlib.metadata import version
 
 import msgspec
 
+from vpnlab.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
 from vpnlab.verdict import Verdict
 
 FORMAT = 1
-PASSED, FAILED, BAD_INPUT, CANNOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 class Results(msgspec.Struct, frozen=True, kw_only=True):

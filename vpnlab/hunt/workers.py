@@ -37,7 +37,7 @@ class Outcome:
     """Empty if the case passed or did not run."""
 
 
-class Lab:
+class Workers:
     """Use it in a `with` block, which owns the processes."""
 
     def __init__(self, *, at_once: int | None = None) -> None:
