@@ -24,8 +24,8 @@ from vpnlab.verdict import Verdict
 from vpnlab.world.diagnosis import search_path
 from vpnlab.world.launcher import Channel, Launcher
 
-JOBS_A_CORE = 14
-"""A case mostly waits for protocol timers."""
+JOBS_A_CORE = 10
+"""A case mostly waits for protocol timers, so memory sets this: each takes about 70 MB."""
 SPRAYING_JOBS_A_CORE = 4
 """Unless its program uses the device's routes, and so sends hundreds of packets a second."""
 
