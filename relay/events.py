@@ -5,7 +5,7 @@ import msgspec
 from vpnlab.faults.path import Direction, HandshakeMessage
 
 
-class PathEvent(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
+class PathEvent(msgspec.Struct, frozen=True, gc=False, kw_only=True, tag_field="type"):
     at: float
 
 

@@ -1,7 +1,8 @@
 """The lines of a recording: those of the lab itself, and the union with the other witnesses'.
 
 `at` is when a thing began and `until` when it was over. Renaming a tag or a field, or adding a field with no
-default, changes the recording's format.
+default, changes the recording's format. Events form no cycles, and `gc=False` keeps the collector from walking a
+long recording again and again.
 """
 
 from typing import Any, Literal
@@ -36,7 +37,7 @@ class Header(Struct, frozen=True, kw_only=True):
     """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
 
 
-class LabEvent(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+class LabEvent(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
     at: float
 
 

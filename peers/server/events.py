@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class ServerEvent(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+class ServerEvent(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
     at: float
     place: str
 

@@ -1,8 +1,9 @@
 """Each request of the probe, joined with what the servers saw of it."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from math import inf
+
+from msgspec import Struct
 
 from vpnlab.peers.server.events import Query, Served
 from vpnlab.probe.messages import Fetch, Fetched, lane_of, token_of
@@ -17,8 +18,7 @@ _ENDINGS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Attempt:
+class Attempt(Struct, frozen=True, gc=False):
     request: Fetch
     end: Fetched | None
     served: Served | None

@@ -10,7 +10,7 @@ import msgspec
 OUTCOMES = ("connection.open", "connection.error", "policy.deny")
 
 
-class Fields(msgspec.Struct, frozen=True):
+class Fields(msgspec.Struct, frozen=True, gc=False):
     """Empty keys are left out of a record, so each has its empty value as the default."""
 
     host: str = ""
@@ -29,8 +29,7 @@ class _Envelope(msgspec.Struct, frozen=True):
     fields: msgspec.Raw = msgspec.Raw(b"{}")
 
 
-@dataclass(frozen=True, slots=True)
-class Line:
+class Line(msgspec.Struct, frozen=True, gc=False):
     number: int
     text: str
     type: str

@@ -29,7 +29,7 @@ Mode = Literal["routes", "socks5", "http"]
 Purpose = Literal["knock", "page", "download", "transfer", "unanswered"]
 
 
-class Message(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+class Message(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
     at: float
 
 
