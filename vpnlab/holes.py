@@ -21,7 +21,7 @@ _STEADY_PORTS = 16
 _MAX_WORDS = 2000
 _MDNS_GROUPS = (ip_address("224.0.0.251"), ip_address("ff02::fb"))
 _ADDRESS = re.compile(r"(?<![\w.:])(?:\d+(?:\.\d+){3}|[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7})(?:/\d{1,3})?")
-_WORD = re.compile(r"(?<![\w+/.])(?:\d{1,5}|[a-z][a-z\d-]{1,30})(?![\w+/=.])", re.ASCII)
+_WORD = re.compile(r"(?<![\w+/.])(\d{1,5}|[a-z][a-z\d-]{1,30})(?:/tcp|/udp)?(?![\w+/=.])", re.ASCII)
 """Never a piece of a path, or of a key in base64."""
 
 

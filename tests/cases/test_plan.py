@@ -115,6 +115,7 @@ def test_every_sample_that_reads_gets_a_world_or_a_reason():
         ("iptables -A OUTPUT -d 169.254.0.0/16,224.0.0.0/4,192.0.2.9", (), ("169.254.0.1", "224.0.0.251", "192.0.2.9")),
         ("ip route add 192.168.1.0/24 via 192.168.1.1; printf 12:30:45 1.2.3.999", (520,), ("192.168.1.1",)),
         ("P=8448; iptables -A OUTPUT -m multiport --dports smtp,netbios-ns,$P,99999", (8448, 25, 137), ()),
+        ("ufw allow out 8448/tcp; open --port=6000-6010/udp", (8448, 6000, 6010), ()),
         ("printf 12/345+ssh/678+AAAAAAAAAAAAAAAAAAAAAAAAA/90= > /run/7", (), ()),
     ],
 )
