@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without bytecode each client and probe compiles itself anew, which adds a third to the CPU time of a run.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test lint docs results bench
+.PHONY: lab test test-pythons lint docs results bench
 
 lab: .venv/.lab
 	$(BIN)/vpnlab run --out test/results
@@ -11,6 +11,10 @@ lab: .venv/.lab
 # Two workers, so that one computes while the other waits. A file stays whole, since its cases share one batch.
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Needs micromamba. Each environment is made in .pythons/, and runs a few live cases with --pcap and one in the model.
+test-pythons:
+	tools/test_pythons.sh
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

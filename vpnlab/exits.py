@@ -1,3 +1,19 @@
-"""The exit codes of the `vpnlab` command."""
+"""The exit codes of the `vpnlab` command, and words for how other processes ended."""
+
+import os
+import traceback
 
 PASSED, FAILED, BAD_INPUT, CANNOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def describe_code(code: int) -> str:
+    return f"code {code}" if code >= 0 else f"signal {-code}"
+
+
+def describe_crash(error: BaseException) -> str:
+    """The exception and where it was raised, on one line."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    where = ", ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames)
+    return f"{type(error).__name__}: {error} ({where})"

@@ -21,10 +21,12 @@ _OWN_NETWORK = "/proc/thread-self/ns/net"
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def call_libc(name: str, *arguments: object) -> None:
-    if getattr(_libc, name)(*arguments) == -1:
+def call_libc(name: str, *arguments: object) -> int:
+    """Also for the calls that `os` has only if Python was built against a recent C library."""
+    if (result := getattr(_libc, name)(*arguments)) == -1:
         number = ctypes.get_errno()
         raise OSError(number, f"{name}: {os.strerror(number)}")
+    return int(result)
 
 
 def enter_user_namespace(others: int = 0, *, as_root: bool = True) -> None:

@@ -2,3 +2,6 @@
 
 It starts once for each case, so it imports little.
 """
+
+CRASH_PREFIX = b"crashed: "
+"""Begins a last report that is plain text, so that the client is not blamed for the probe's own failure."""

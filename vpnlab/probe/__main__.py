@@ -2,83 +2,19 @@
 
 import asyncio
 import os
-import re
 import sys
-from collections.abc import AsyncIterator
-from functools import cache
 from pathlib import Path
-from random import Random
-from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
-import msgspec
-
-from vpnlab.peers.linux.sockets import KernelNetwork
-from vpnlab.peers.network import Address
-from vpnlab.probe.children import Children
-from vpnlab.probe.fetch import Way
-from vpnlab.probe.messages import Command, Kill, Launch, Mode, Quit, Report, Spray
-from vpnlab.probe.pipes import read_lines
-from vpnlab.probe.program import run_probe
-
-if TYPE_CHECKING:
-    from vpnlab.probe.spray import Sprayer
-
-
-def _proxy() -> tuple[Mode, Address | None]:
-    for name in ("ALL_PROXY", "all_proxy", "HTTP_PROXY", "http_proxy"):
-        url = urlsplit(os.environ.get(name, ""))
-        if url.hostname and url.port:
-            host = "127.0.0.1" if url.hostname == "localhost" else url.hostname
-            return "socks5" if url.scheme.startswith("socks") else "http", (host, url.port)
-    return "routes", None
-
-
-def _resolvers() -> list[str]:
-    """Those that the device's settings name at this moment."""
-    try:
-        settings = Path("/etc/resolv.conf").read_text(errors="replace")
-    except OSError:
-        settings = ""
-    return re.findall(r"(?m)^nameserver\s+([0-9a-fA-F:.]+)", settings) or ["127.0.0.1"]
-
-
-async def _commands(path: Path) -> AsyncIterator[Command]:
-    decoder = msgspec.json.Decoder(Command)
-    async for line in read_lines(os.open(path, os.O_RDONLY)):
-        yield decoder.decode(line)
-
-
-async def main(folder: Path) -> None:
-    with (folder / "reports").open("wb", buffering=0) as reports:
-
-        def report(message: Report) -> None:
-            reports.write(msgspec.json.encode(message) + b"\n")
-
-        @cache
-        def sprayer() -> "Sprayer":
-            from vpnlab.probe.spray import Sprayer
-
-            return Sprayer(_resolvers, report)
-
-        mode, proxy = _proxy()
-        children = Children()
-
-        def on_other(command: Command) -> None:
-            if isinstance(command, Spray | Quit) and mode == "routes":
-                sprayer().aim(command.aims if isinstance(command, Spray) else ())
-            match command:
-                case Launch():
-                    children.launch(command.id, Path(command.folder))
-                case Kill():
-                    children.kill(command.id, command.signal)
-                case Quit():
-                    children.end()
-
-        way = Way(network=KernelNetwork(), mode=mode, proxy=proxy, resolvers=_resolvers, random=Random())
-        await run_probe(way, _commands(folder / "commands"), report, on_other)
-
+from vpnlab.exits import describe_crash
+from vpnlab.probe import CRASH_PREFIX
 
 if __name__ == "__main__":
-    asyncio.run(main(Path(sys.argv[1])))
+    folder = Path(sys.argv[1])
+    try:
+        from vpnlab.probe.process import main  # a failed import is a crash too
+
+        asyncio.run(main(folder))
+    except Exception as error:
+        (folder / "reports").write_bytes(CRASH_PREFIX + ascii(describe_crash(error))[1:-1].encode() + b"\n")
+        raise
     os._exit(0)  # at once: the client's time to exit runs from the probe's last report

@@ -7,9 +7,9 @@ from math import inf
 import msgspec
 
 from vpnlab import events
+from vpnlab.exits import describe_code
 from vpnlab.faults.errors import InputError
 from vpnlab.judge.attempts import Attempt
-from vpnlab.judge.exit import describe_code
 from vpnlab.judge.leak import find_leaks
 from vpnlab.judge.story import Story
 from vpnlab.judge.windows import GAP_S, Leak

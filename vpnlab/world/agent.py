@@ -8,12 +8,13 @@ import select
 import signal
 import site
 import socket
-import traceback
+import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 import msgspec
 
+from vpnlab.exits import describe_crash
 from vpnlab.peers.linux import namespaces
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.world.diagnosis import search_path
@@ -26,7 +27,7 @@ _NOT_FOUND, _CANNOT_RUN = 127, 126
 class _Spawn(msgspec.Struct):
     id: int
     command: list[bytes]
-    environment: dict[str, str]
+    environment: dict[bytes, bytes]
 
 
 class Agent:
@@ -44,16 +45,20 @@ class Agent:
         greetings = [self.channel.recv(1000).decode() for _ in range(2)]
         if errors := [text for text in greetings if text != "ready" and not text.isdigit()]:
             number, _, text = errors[0].partition(" ")
-            raise OSError(int(number or 0), text)
+            raise OSError(int(number or 0), text or "the device's first process was killed")
         self.pid = int(min(greetings))
         self.network = NetworkNamespace(os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY))
 
     def spawn(self, id: int, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self.channel.send(msgspec.json.encode(_Spawn(id, list(map(os.fsencode, command)), dict(environment))))
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+        self.channel.send(msgspec.json.encode(_Spawn(id, list(map(os.fsencode, command)), variables)))
 
     def read_exit(self) -> tuple[int, int]:
         """The id and the exit code of a command, once `channel` is readable."""
-        return msgspec.json.decode(self.channel.recv(100), type=tuple[int, int])
+        if not (message := self.channel.recv(1000)).startswith(b"["):
+            cause = message.decode(errors="replace").partition(" ")[2] or "it was killed"
+            raise RuntimeError(f"the device's first process ended: {cause}")
+        return msgspec.json.decode(message, type=tuple[int, int])
 
 
 def _become_agent(channel: socket.socket, log: int) -> NoReturn:
@@ -73,9 +78,10 @@ def _become_agent(channel: socket.socket, log: int) -> NoReturn:
             _serve(channel)
     except OSError as error:
         channel.send(f"{error.errno or 0} {error.strerror}".encode())
-    except BaseException:
-        traceback.print_exc()
-    os._exit(0)
+    except BaseException as error:
+        channel.send(f"0 {describe_crash(error)}".encode(errors="replace"))
+    finally:
+        os._exit(0)
 
 
 def _set_environment() -> None:
@@ -94,32 +100,31 @@ def _set_environment() -> None:
 def _serve(channel: socket.socket) -> None:
     wake, woken = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # PID 1 gets no signal that it does not handle
+    # PID 1 gets no signal that it does not handle, and its children must not inherit an ignored one, as under nohup.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
     signal.set_wakeup_fd(woken, warn_on_full_buffer=False)
-    ids: dict[int, int] = {}
+    running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
     while True:
         readable, _, _ = select.select([channel.fileno(), wake], [], [])
         if wake in readable:
             os.read(wake, 4096)
             while ended := _reap():
-                if ended[0] in ids:
-                    channel.send(msgspec.json.encode((ids.pop(ended[0]), ended[1])))
+                if ended[0] in running:
+                    id, process = running.pop(ended[0])
+                    process.returncode = ended[1]  # or `subprocess` would go on waiting for that process id
+                    channel.send(msgspec.json.encode((id, process.returncode)))
         if channel.fileno() in readable:
             if not (message := channel.recv(_MESSAGE_BYTES)):
                 return
             spawn = msgspec.json.decode(message, type=_Spawn)
             try:
-                ids[_start(spawn)] = spawn.id
+                process = subprocess.Popen(spawn.command, env=os.environb | spawn.environment, start_new_session=True)
+                running[process.pid] = spawn.id, process
             except OSError as error:
                 os.write(2, b"vpnlab: cannot run %b: %b\n" % (spawn.command[0], str(error.strerror).encode()))
                 code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
                 channel.send(msgspec.json.encode((spawn.id, code)))
-
-
-def _start(spawn: _Spawn) -> int:
-    defaults = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    environment = {**os.environ, **spawn.environment}
-    return os.posix_spawnp(spawn.command[0], spawn.command, environment, setsid=True, setsigdef=defaults)
 
 
 def _reap() -> tuple[int, int] | None:

@@ -53,6 +53,7 @@ def _fork(work: Callable[[], None]) -> int:
             work()
     except BaseException:
         traceback.print_exc()
+        os._exit(1)
     finally:
         os._exit(0)
 
@@ -73,13 +74,21 @@ def _keep(control: socket.socket, channel: socket.socket, spool: BinaryIO | None
         os.setsid()  # Linux shares CPU out by session: together, all labs would get no more than one client
         lab.run(callers_network)
 
-    pid = _fork(run)
-    poll = select.poll()
-    poll.register(os.pidfd_open(pid), select.POLLIN)
-    poll.register(channel, select.POLLRDHUP)
-    poll.poll()
-    os.kill(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
+    try:
+        lab_ended, lab_lives = os.pipe()  # the pipe hangs up when the lab, which holds the other end, is gone
+        pid = _fork(run)
+        os.close(lab_lives)
+        poll = select.poll()
+        poll.register(lab_ended, select.POLLIN)
+        poll.register(channel, select.POLLRDHUP)
+        caller_left = channel.fileno() in dict(poll.poll())
+        os.kill(pid, signal.SIGKILL)
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except Exception as error:
+        lab.cannot_build(error)
+        return
+    if code and not caller_left:
+        lab.died(code)
 
 
 if __name__ == "__main__":

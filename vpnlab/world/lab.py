@@ -2,21 +2,20 @@
 
 import asyncio
 import json
-import os
 import platform
 import socket
 import time
-import traceback
 from importlib.metadata import version
 from typing import Any, BinaryIO
 
 from vpnlab.events import Broke
+from vpnlab.exits import describe_code, describe_crash
 from vpnlab.faults.errors import HostError
 from vpnlab.job import Job
 from vpnlab.runner.recorder import Recorder, without_keys
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.setup import make_setup
-from vpnlab.world.diagnosis import diagnose
+from vpnlab.world.diagnosis import check_machine, diagnose
 from vpnlab.world.kernel import KernelWorld
 from vpnlab.world.live import live_steps
 from vpnlab.world.tap import Tap
@@ -36,13 +35,14 @@ class Lab:
 
     def run(self, callers_network: int) -> None:
         try:
+            check_machine()  # again, because a user namespace may have taken away the right to open /dev/net/tun
             world = KernelWorld(self._setup, self._recorder, callers_network, self._tap)
         except Exception as error:
             self.cannot_build(error)
             return
         try:
             asyncio.run(self._run(world))
-        except Exception as error:
+        except BaseException as error:
             self._broke(error)
         self._recorder.end(time.monotonic())
 
@@ -50,6 +50,11 @@ class Lab:
         message = str(error) if isinstance(error, HostError) else diagnose(error)
         self._recorder.emit(Broke(at=time.monotonic(), error=message, host=True))
         self._recorder.end(time.monotonic())
+
+    def died(self, code: int) -> None:
+        """For the keeper to say, when the lab could not."""
+        self._channel.sendall(b"\n")  # it may have left half a line
+        self._recorder.emit(Broke(at=time.monotonic(), error=f"its process ended with {describe_code(code)}"))
 
     async def _run(self, world: KernelWorld) -> None:
         def on_error(_: object, context: dict[str, Any]) -> None:
@@ -62,9 +67,4 @@ class Lab:
             await run_steps(world, live_steps(self._channel, world) if job.live else each(job.case.steps))
 
     def _broke(self, error: BaseException) -> None:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        frames = traceback.extract_tb(error.__traceback__)[-3:]
-        where = ", ".join(f"{os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames)
-        text = without_keys(f"{type(error).__name__}: {error} ({where})")
-        self._recorder.emit(Broke(at=time.monotonic(), error=text))
+        self._recorder.emit(Broke(at=time.monotonic(), error=without_keys(describe_crash(error))))

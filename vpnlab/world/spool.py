@@ -1,12 +1,14 @@
 """How frames and keys get from the lab to its caller: as entries in a file in memory, which both have open."""
 
 import enum
-import os
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+from vpnlab.peers.linux.namespaces import call_libc
+
 _HEAD = struct.Struct("<BQI")
+_MFD_CLOEXEC = 1
 
 
 class Kind(enum.IntEnum):
@@ -22,8 +24,8 @@ class Entry(NamedTuple):
     data: bytes
 
 
-def new_spool() -> BinaryIO:
-    return open(os.memfd_create("vpnlab-pcap"), "rb")
+def memory_file() -> BinaryIO:
+    return open(call_libc("memfd_create", b"vpnlab", _MFD_CLOEXEC), "rb")
 
 
 def write_entry(spool: BinaryIO, entry: Entry) -> None:
