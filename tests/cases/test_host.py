@@ -16,6 +16,8 @@ from vpnlab.world.links import why_not_isolated
         (Machine(tun_error=errno.ENOENT), "modprobe tun"),
         (Machine(tun_error=errno.EACCES), "chmod 666 /dev/net/tun"),
         (Machine(tun_error=errno.ENOENT, in_container=True), "--device /dev/net/tun"),
+        (Machine(tun_error=errno.EACCES, in_container=True), "chmod 666 /dev/net/tun"),
+        (Machine(tun_error=errno.EPERM, in_container=True), "--device /dev/net/tun"),
         (Machine(has_ipv6=False), "no IPv6"),
     ],
 )

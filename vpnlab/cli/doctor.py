@@ -1,6 +1,5 @@
 """`vpnlab doctor`."""
 
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -8,27 +7,24 @@ import click
 
 from vpnlab.faults.errors import HostError
 
-_OPTIONAL = {
-    "wg-quick": "--config and --client wg-quick (package wireguard-tools)",
-    "wireguard-go": "--peer wireguard-go, and wg-quick on a kernel without WireGuard",
-    "nft": "wg-quick's own rules (package nftables)",
-    "iptables": "most kill switches",
-}
-
 
 @click.command()
 def doctor() -> None:
-    """Build a real world and send a request through it, or say why this machine cannot."""
-    from vpnlab.batch import Batch
+    """Build a real world, try a request and the firewall tools in it, or say why this machine cannot."""
+    from vpnlab.events import Log
+    from vpnlab.recording import read_recording
     from vpnlab.reports.explain import explain
+    from vpnlab.running import open_batch
     from vpnlab.selection import Selection
-    from vpnlab.world.diagnosis import search_path
+    from vpnlab.world.doctor import findings, with_trials
 
+    (steady,) = Selection(cases=["steady"], via="direct").jobs()
     with tempfile.TemporaryDirectory() as out:
-        with Batch(Selection(cases=["steady"], via="direct").jobs(), Path(out)) as batch:
-            verdict = batch.verdicts[0].result()
-        if verdict.result != "pass":
-            raise HostError(f"A world was built, but the reference client did not pass in it.\n{explain(verdict)}")
+        with open_batch([steady, with_trials(steady)], Path(out)) as batch:
+            plain, trials = (verdict.result() for verdict in batch.verdicts)
+        if plain.result != "pass" or trials.recording is None:
+            raise HostError(f"A world was built, but the reference client did not pass in it.\n{explain(plain)}")
+        log = "".join(each.text for each in read_recording(Path(trials.recording)).all(Log))
     click.echo("ok       built a sealed world, and the reference client's requests went through its tunnel")
-    for program, use in _OPTIONAL.items():
-        click.echo(f"{'ok' if shutil.which(program, path=search_path()) else 'missing':<9}{program}, for {use}")
+    for line in findings(log):
+        click.echo(line)

@@ -57,10 +57,11 @@ def check_machine(machine: Machine | None = None) -> None:
         )
     if machine.tun_error:
         fix = "Load the driver with `sudo modprobe tun`."
-        if machine.in_container:
-            fix = f"Start the container with {_DOCKER_FLAGS}."
-        elif machine.tun_error in (errno.EACCES, errno.EPERM):
+        # The file's mode gives EACCES, in a container too. A container's rules for devices give EPERM.
+        if machine.tun_error == errno.EACCES or (machine.tun_error == errno.EPERM and not machine.in_container):
             fix = f"Run `sudo chmod 666 {TUN}`, which is what most systems set."
+        elif machine.in_container:
+            fix = f"Start the container with {_DOCKER_FLAGS}."
         raise HostError(f"Cannot open {TUN}: {os.strerror(machine.tun_error)}. {fix}")
     if not machine.has_ipv6:
         raise HostError("This kernel has no IPv6, so IPv6 leaks could not be seen. Boot without ipv6.disable=1.")
