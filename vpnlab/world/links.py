@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -138,8 +138,11 @@ def leave_lan(ip: Any) -> None:
     ip.flush_addr(index=index)
 
 
-def links_of(ip: Any) -> list[tuple[int, str | None]]:
-    """The index and kind of each link that is up, beside the loopback and the device's own."""
-    own = (LOOPBACK_INDEX, *(index for index, name in socket.if_nameindex() if name == DEVICE_LINK))
-    links = (link for link in ip.get_links() if link["index"] not in own and link["flags"] & _IFF_UP)
-    return [(link["index"], link.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND")) for link in links]
+def tunnel_links(ip: Any, addresses: Collection[str]) -> dict[int, str]:
+    """The index and kind of the client's interfaces. Other links that a hook made, such as a dead end, are not its."""
+    links = {link["index"]: link for link in ip.get_links() if link["flags"] & _IFF_UP}
+    kinds = {index: link.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND") for index, link in links.items()}
+    # A TUN has a carrier only while a process holds it open.
+    able = {i: k for i, k in kinds.items() if k == "wireguard" or (k == "tun" and links[i].get_attr("IFLA_CARRIER"))}
+    addressed = {each["index"] for each in ip.get_addr() if each.get_attr("IFA_ADDRESS") in addresses}
+    return {index: kind for index, kind in able.items() if index in addressed} or able

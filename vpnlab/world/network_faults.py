@@ -39,10 +39,11 @@ class DeviceNetwork:
                     self.lan = self._plan.other_lan if on else self._plan.lan
                     self._reconnect(ip)
                 case device.TunnelDeleted() if on:
-                    if not (tunnels := links.links_of(ip)):
+                    if not (tunnels := links.tunnel_links(ip, self._plan.addresses)):
                         raise Unstageable("the client has no interface on the device to remove")
-                    for index, _ in tunnels:
-                        ip.link("del", index=index)
+                    for index in tunnels:
+                        if ip.link_lookup(index=index):  # a client may remove its second link when it loses the first
+                            ip.link("del", index=index)
 
     def raise_link(self) -> None:
         with netlink(self._network) as ip:
@@ -50,7 +51,7 @@ class DeviceNetwork:
 
     def has_kernel_wireguard(self) -> bool:
         with netlink(self._network) as ip:
-            return any(kind == "wireguard" for _, kind in links.links_of(ip))
+            return "wireguard" in links.tunnel_links(ip, self._plan.addresses).values()
 
     def route_to_device(self, address: str) -> None:
         """Let the router hand packets for `address` to the device, without asking who has it."""
