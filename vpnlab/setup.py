@@ -22,6 +22,8 @@ DEFAULT_MTU = 1420
 ENDPOINT_NAME = "vpn.lab.test"
 
 _NO_KEY = encode_key(bytes(32))
+_WG_BY_PATH = re.compile(r"(?<![\w/.$}-])(?:/[\w.-]+)+/wg(?= +(?:set|setconf|addconf|syncconf) )")
+"""In a hook. Found on PATH instead, it is the device's own `wg`, which keeps the lab's keys."""
 _BREAK: dict[str, Callable[[str], str]] = {
     "garbled": lambda text: text.replace("[Peer]", "this is not a config"),
     "short-key": lambda text: re.sub(r"(PublicKey = .{20}).*", r"\1", text),
@@ -75,7 +77,7 @@ def make_setup(job: Job) -> Setup:
             new[peer.public_key] = public_key(private), preshared
             if peer.endpoint:
                 keys[peer_name(len(keys))] = PeerKeys(private, public_key(client_key), preshared)
-        texts.append(replace_keys(original, private_key=client_key, peers=new))
+        texts.append(_WG_BY_PATH.sub("wg", replace_keys(original, private_key=client_key, peers=new)))
     # The impostor is set up as well as it can be: it lacks only the peer's private key.
     keys[IMPOSTOR] = PeerKeys(random.randbytes(32), keys["peer"].client_key, keys["peer"].preshared_key)
 

@@ -32,11 +32,12 @@ from vpnlab.relay.udp import Relay
 from vpnlab.runner.recorder import Recorder
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
 from vpnlab.setup import Setup
-from vpnlab.world import capture, links, mounts, neighbour
+from vpnlab.world import capture, links, mounts, neighbour, stand_ins
 from vpnlab.world.agent import Agent
 from vpnlab.world.device import KernelDevice
 from vpnlab.world.icmp import send_port_unreachable
 from vpnlab.world.network_faults import DeviceNetwork
+from vpnlab.world.own_files import own_files
 from vpnlab.world.tap import Tap
 from vpnlab.world.wireguard_go import WireguardGo
 
@@ -52,7 +53,9 @@ class KernelWorld(World):
         """Builds the namespaces, and so must come before the event loop and any thread."""
         super().__init__(setup, recorder)
         self._tap = tap
-        mounts.build_files(self.plan.lan.router[0])
+        folders = setup.job.client_dir, os.path.dirname(setup.job.config_path or "")
+        mounts.build_files(self.plan.lan.router[0], own_files(folders))
+        stand_ins.install()
         self._agent = Agent()
         self._networks = {ROUTER: NetworkNamespace.current(), DEVICE: self._agent.network}
         self._networks |= {name: NetworkNamespace.create() for name in self.peer_names}

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,25 +24,34 @@ def mount(kind: str, target: Path | str, options: str = "", flags: int = 0) -> N
     call_libc("mount", kind.encode(), os.fsencode(target), kind.encode(), flags, options.encode())
 
 
-def build_files(home_resolver: str) -> None:
-    """In the lab's own mount namespace. The device inherits these mounts locked."""
+def build_files(home_resolver: str, keep: Sequence[Path]) -> None:
+    """In the lab's own mount namespace. The device inherits these mounts locked.
+
+    `keep` is what stays visible under /run and /dev/shm.
+    """
     call_libc("mount", None, b"/", None, _RECURSIVE | _PRIVATE, None)
     _make_read_only("/", _AT_RECURSIVE)
     mount("proc", "/proc", flags=_NO_SUID_DEV_EXEC)
+    kept = {path: os.open(path, os.O_PATH) for path in keep}
     for scratch in filter(os.path.isdir, ("/run", "/dev/shm")):
         mount("tmpfs", scratch, _SCRATCH_SIZE)
+    for path, fd in kept.items():
+        source = Path(f"/proc/self/fd/{fd}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.mkdir() if source.is_dir() else path.touch()
+        bind(source, path, _RECURSIVE)
+        os.close(fd)
     for folder in ("bin", "home", "tmp", "config", "etc", "work"):
         (SCRATCH / folder).mkdir(parents=True, mode=0o755 if folder == "etc" else 0o700)
     _cover_etc(home_resolver)
-    _install_resolvconf()
 
 
 def build_device_files() -> None:
     """In the device's namespaces, whose own processes and links /proc and /sys must show."""
     mount("proc", "/proc", flags=_NO_SUID_DEV_EXEC)
     # Started by root, the device's root could otherwise set the host's kernel parameters.
-    _bind("/proc/sys", "/proc/sys")
-    _bind("/proc/sys/net", "/proc/sys/net")
+    bind("/proc/sys", "/proc/sys")
+    bind("/proc/sys/net", "/proc/sys/net")
     _make_read_only("/proc/sys", 0)
     with suppress(PermissionError):  # a container may mask parts of /sys, and then keeps the host's
         mount("sysfs", "/sys", flags=_READ_ONLY | _NO_SUID_DEV_EXEC)
@@ -67,22 +77,11 @@ def _cover_etc(home_resolver: str) -> None:
         with suppress(shutil.Error):  # what this user may not read is left out
             skip = shutil.ignore_patterns(*own)
             shutil.copytree("/etc", upper, symlinks=True, ignore=skip, dirs_exist_ok=True)
-        _bind(upper, "/etc")
+        bind(upper, "/etc")
 
 
-def _install_resolvconf() -> None:
-    """The host's resolvconf may be systemd's, and wg-quick would find it first, so it is covered too."""
-    ours = SCRATCH / "bin" / "resolvconf"
-    ours.write_bytes(Path(__file__).with_name("resolvconf.sh").read_bytes())
-    ours.chmod(0o755)
-    folders = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
-    for theirs in {Path(folder, "resolvconf").resolve() for folder in folders}:
-        if theirs.is_file():
-            _bind(ours, theirs)
-
-
-def _bind(source: Path | str, target: Path | str) -> None:
-    call_libc("mount", os.fsencode(source), os.fsencode(target), None, _BIND, None)
+def bind(source: Path | str, target: Path | str, flags: int = 0) -> None:
+    call_libc("mount", os.fsencode(source), os.fsencode(target), None, _BIND | flags, None)
 
 
 def _make_read_only(path: str, flags: int) -> None:
