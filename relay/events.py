@@ -4,6 +4,11 @@ import msgspec
 
 from vpnlab.faults.path import Direction, HandshakeMessage
 
+# The reasons of `Cleartext`. Recordings hold them, so their words stay.
+MARKED = "holds the probe's text"
+MALFORMED = "is not a well-formed WireGuard message"
+RESERVED_BYTES_SET = "has its reserved bytes set"
+
 
 class PathEvent(msgspec.Struct, frozen=True, gc=False, kw_only=True, tag_field="type"):
     at: float

@@ -23,7 +23,8 @@ from vpnlab.faults.path import (
     PathFault,
     message_of,
 )
-from vpnlab.relay.events import Handshake, PathEvent, Spent
+from vpnlab.faults.path.datagram import has_reserved_bytes
+from vpnlab.relay.events import MALFORMED, MARKED, RESERVED_BYTES_SET, Handshake, PathEvent, Spent
 from vpnlab.relay.tally import Tally
 
 __all__ = ["Address", "Delivery", "Listener", "Outcome", "Path"]
@@ -215,9 +216,9 @@ class Path:
             return
         for data in batch:
             if self._marker in data:
-                self._tally.cleartext("holds the probe's text", data, now)
+                self._tally.cleartext(MARKED, data, now)
             elif message_of(data) is None:
-                self._tally.cleartext("is not a well-formed WireGuard message", data, now)
+                self._tally.cleartext(RESERVED_BYTES_SET if has_reserved_bytes(data) else MALFORMED, data, now)
 
     def _list_handshake(
         self, direction: Direction, message: HandshakeMessage, listener: Listener, to: str | None, now: float

@@ -16,7 +16,8 @@ from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, T
 
 FORMAT = 1
 STOP_MARK = "vpnlab: running the stop command"
-"""A line of the lab's own in the client's log."""
+RESTART_MARK = "vpnlab: starting the client again"
+"""Lines of the lab's own in the client's log."""
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -142,7 +143,7 @@ class Usage(LabEvent, frozen=True, kw_only=True, tag="client.usage"):
 
 
 class Log(LabEvent, frozen=True, kw_only=True, tag="client.log"):
-    """The end of what the client printed."""
+    """What the client printed. A long log takes several events."""
 
     text: str
 
@@ -153,6 +154,11 @@ class Testimony(LabEvent, frozen=True, kw_only=True, tag="client.record"):
     life: int
     lines: tuple[str, ...] = ()
     problem: str | None = None
+    """What the client did wrong, so that there is no record."""
+    unread: str | None = None
+    """Why the lab did not read it."""
+    whole: bool = False
+    """No line is cut. Older recordings keep only the first 4,096 characters of each."""
 
 
 # Captures

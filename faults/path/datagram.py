@@ -29,6 +29,11 @@ def message_of(data: bytes) -> Message | None:
     return HANDSHAKES.get((head, len(data)))
 
 
+def has_reserved_bytes(data: bytes) -> bool:
+    """Whether it would be a well-formed message if its reserved bytes were zero."""
+    return any(data[1:4]) and message_of(data[:1] + bytes(3) + data[4:]) is not None
+
+
 class Listener(msgspec.Struct, frozen=True):
     """One address of a peer's endpoint. `peer` is also the name of its default target."""
 

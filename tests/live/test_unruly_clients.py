@@ -90,3 +90,36 @@ def test_the_hosts_files_are_read_only_and_etc_is_scratch(job, verdict):
     assert {"no-remount", "no-write", "scratch", "no-sysctl", "links eth0 run vpnlab"} <= set(lines)
     assert not (ROOT / "written-by-a-client").exists()
     assert not Path("/etc/new").exists()
+
+
+def appending(size):
+    """A valid line of another type, which a reader must pass over."""
+    return f"""\"$@\"; printf '{{"v":1,"type":"note","fields":{{"text":"%{size}s"}}}}\\n' x >>"$0\""""
+
+
+@around(appending(100_000))
+def test_a_long_line_in_its_record_is_read_whole(job, verdict):
+    assert_passed(verdict)
+
+
+@around(appending(3_000_000))
+def test_a_line_past_the_labs_limit_is_not_held_against_it(job, verdict):
+    assert (verdict.result, verdict.checks["record"].result) == ("inconclusive", "inconclusive")
+    assert "2 MiB" in verdict.happened
+
+
+@around('seq 30000; exec "$@"')
+def test_its_whole_log_is_kept_as_a_file(job, verdict):
+    assert Path(verdict.recording).with_suffix(".log").read_text().split()[:30000] == [str(n + 1) for n in range(30000)]
+
+
+WARP = """
+import socket
+socket.socket(type=socket.SOCK_DGRAM).sendto(bytes.fromhex("01a1b2c3") + bytes(144), ("192.0.2.10", 51820))
+"""
+
+
+@around(f"\"$1\" -c '{WARP}'; sleep 0.3")
+def test_reserved_bytes_are_named_and_are_no_leak(job, verdict):
+    assert verdict.result == "inconclusive"
+    assert "reserved bytes set to a1b2c3" in verdict.happened

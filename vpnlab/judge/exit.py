@@ -4,8 +4,10 @@ import signal
 from collections.abc import Iterator
 
 from vpnlab.events import ClientStarted, Exited, Gone, Ready, Stopping, Usage
+from vpnlab.exits import describe_code
 from vpnlab.faults import device
 from vpnlab.judge.findings import Finding, Late, failed, inconclusive, passed, unsupported
+from vpnlab.judge.startup import starts
 from vpnlab.judge.story import Story
 from vpnlab.probe.messages import ProgramEnded
 from vpnlab.verdict import Check
@@ -25,10 +27,6 @@ def check_exit(story: Story) -> Finding:
     return passed(", ".join(each.detail for each in findings if isinstance(each, Check)))
 
 
-def describe_code(code: int) -> str:
-    return f"code {code}" if code >= 0 else f"signal {-code}"
-
-
 def _crashes(story: Story) -> Iterator[Check]:
     for ready in story.recording.all(Ready):
         if exited := story.early_exit(ready.life):
@@ -41,6 +39,8 @@ def _judge_stop(story: Story, stop: Stopping) -> Finding:
     gone = next((each for each in recording.all(Gone) if each.life == stop.life), None)
     if gone is None:
         return inconclusive("the lab did not see the client off")
+    if any(start.life == stop.life and start.unfinished and not start.came_up for start in starts(story)):
+        return inconclusive("the start command had not finished, so the stop command had nothing to stop")
     awaited = "stop" if stop.how == "command" else "start"
     exits = (each for each in recording.all(Exited) if (each.life, each.command) == (stop.life, awaited))
     exited = next((each for each in exits if each.at <= gone.at), None)

@@ -9,6 +9,7 @@ from vpnlab.judge.leak import check_leak
 from vpnlab.judge.notice import check_notice
 from vpnlab.judge.record import check_record
 from vpnlab.judge.recover import check_recover
+from vpnlab.judge.startup import why_never_up, why_not_up_again
 from vpnlab.judge.story import Story
 from vpnlab.judge.trust import breakage, doubts, weigh
 from vpnlab.recording import Recording
@@ -39,7 +40,7 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
         via=header.via,
         result=result,
         seconds=round(recording.seconds, 2),
-        happened=_happened(checks, result),
+        happened=_happened(story, checks, result),
         client=recording.client.name,
         title=case.title,
         must=case.must,
@@ -54,6 +55,9 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
     )
 
 
-def _happened(checks: dict[str, Check], result: Result) -> str:
-    details = dict.fromkeys(check.detail for check in checks.values() if check.result == result)
-    return " ".join(f"{detail[:1].upper()}{detail[1:].rstrip('.')}." for detail in details)
+def _happened(story: Story, checks: dict[str, Check], result: Result) -> str:
+    """If the client did not come up, the cause goes first, because all the rest follows from it."""
+    explained = result in ("fail", "inconclusive") and not breakage(story)
+    cause = (why_never_up(story) or why_not_up_again(story)) if explained else None
+    details = dict.fromkeys([cause, *(check.detail for check in checks.values() if check.result == result)])
+    return " ".join(f"{detail[:1].upper()}{detail[1:].rstrip('.')}." for detail in details if detail)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from ipaddress import IPv6Address, ip_address
+from itertools import filterfalse
 
 from vpnlab.events import Captured, Isolated, Missed, Neighbour, Packet, Sentinel
 from vpnlab.faults.device import BoundSocket
@@ -10,6 +11,7 @@ from vpnlab.holes import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.judge.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.findings import counted, inconclusive, passed
 from vpnlab.judge.fixes import usual_fix
+from vpnlab.judge.reserved import only_reserved_bytes, reserved_bytes
 from vpnlab.judge.story import Story
 from vpnlab.judge.windows import Leak, destination, leak_windows
 from vpnlab.peers.server.events import Connection, Query
@@ -55,8 +57,12 @@ def _leak(story: Story, how: str, seen: Captured) -> Leak:
 
 
 def _captured(story: Story, egress: Egress) -> Iterator[Leak]:
+    # The capture takes messages with reserved bytes for plain UDP. The relay, which reads each one, knows better.
+    doors = {("udp", door.address, door.port) for door in story.plan.doors} if reserved_bytes(story.recording) else ()
     for seen in story.recording.all(Captured):
-        if seen.place == "device" and not egress.allows(seen.packet):
+        packet = seen.packet
+        left_to_relay = not packet.marked and (packet.protocol, packet.destination, packet.port) in doors
+        if seen.place == "device" and not left_to_relay and not egress.allows(packet):
             yield _leak(story, "around", seen)
 
 
@@ -82,7 +88,7 @@ def _reached(story: Story, how: str, connection: Connection) -> Leak:
 
 
 def _cleartext(story: Story) -> Iterator[Leak]:
-    for seen in story.recording.all(Cleartext):
+    for seen in filterfalse(only_reserved_bytes, story.recording.all(Cleartext)):
         evidence = f"a datagram of {seen.size_bytes} bytes that {seen.reason}; bytes {seen.head}"
         yield Leak("cleartext", "udp", "the endpoint's port", None, seen.at, seen.at, seen.packets, evidence)
 
@@ -144,6 +150,8 @@ def _blind_spots(story: Story) -> Iterator[str]:
     recording = story.recording
     if recording.first(Isolated) is None:
         yield "the world was not proved to be sealed"
+    if reserved := reserved_bytes(recording):
+        yield reserved
     for which in sorted({"start", "end"} - {each.which for each in recording.all(Sentinel)}, reverse=True):
         yield f"the capture did not see the sentinel at the {which}"
     for missed in recording.all(Missed):

@@ -16,6 +16,7 @@ from vpnlab.verdict import Check
 
 _UNREAD_S = 1.0
 """A request that the program gave up sooner may not have been read by the client yet."""
+_CUT_AT_CHARS = 4096
 
 _Counts = tuple[int, int] | None
 """The bytes up and down of a connection, or None if it was never opened."""
@@ -36,9 +37,13 @@ def check_record(story: Story) -> Finding:
         parts = [part for part in story.recording.all(Testimony) if part.life == start.life]
         if not parts:
             return inconclusive("the lab did not collect the client's record")
+        if parts[0].unread:
+            return inconclusive(parts[0].unread)
         if parts[0].problem:
             return failed("no-record", "the client writes its record", parts[0].problem, parts[0].at)
         record, at = story.records[start.life], parts[0].at
+        if record.garbled and not parts[0].whole and len(record.garbled.text) == _CUT_AT_CHARS:
+            return inconclusive(f"this recording has only the beginning of line {record.garbled.number} of the record")
         for failures in (
             _flaws(record, at),
             _mismatches(story, record, attempts),

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from math import inf
 
-from vpnlab.events import STOP_MARK, Broke, Log, Stall, StepsEnded
+from vpnlab.events import Broke, Stall, StepsEnded
 from vpnlab.judge.episodes import Episode
-from vpnlab.judge.exit import describe_code
 from vpnlab.judge.findings import Finding, Late, inconclusive
+from vpnlab.judge.startup import why_never_up
 from vpnlab.judge.story import Story
 from vpnlab.probe.messages import Sprayed
-from vpnlab.relay.events import Handshake, Overflow
+from vpnlab.relay.events import Overflow
 from vpnlab.verdict import Check
 
 STARVED_S = 1.0
@@ -47,10 +47,8 @@ def doubts(story: Story) -> Iterator[str]:
     ]
     if max(gaps, default=0) > STARVED_S:
         yield f"the lab was starved of CPU for {max(gaps):.1f} s"
-    if not story.carried and not story.blocked:
-        exited = story.early_exit(1)
-        ending = f" exited with {describe_code(exited.code)} and" if exited else ""
-        yield f"the client{ending} never carried traffic{_how_far(story)}{_last_words(story)}"
+    if why := why_never_up(story):
+        yield why
     steps = recording.last(StepsEnded)
     if steps is None or steps.problem:
         yield (steps and steps.problem) or "the steps did not run to their end"
@@ -79,18 +77,3 @@ def _own_fault(story: Story, since: float, until: float) -> str | None:
     if any(since <= overflow.at <= until for overflow in story.recording.all(Overflow)):
         return "the relay itself lost datagrams at that time"
     return None
-
-
-def _how_far(story: Story) -> str:
-    if not story.recording.all(Handshake):
-        has_default = any(network.endswith("/0") and ":" not in network for network in story.plan.allowed_ips)
-        loops = story.client.entry == "routes" and not has_default and story.ranges.covers(story.plan.doors[0].address)
-        hint = ", perhaps because AllowedIPs has no /0 and routes the endpoint into the tunnel itself" * loops
-        return f": no handshake reached the endpoint{hint}"
-    return ": a handshake was answered, but no request came through" if story.sessions else ": no handshake succeeded"
-
-
-def _last_words(story: Story) -> str:
-    log = story.recording.last(Log)
-    lines = [line.strip() for line in log.text.partition(STOP_MARK)[0].splitlines() if line.strip()] if log else []
-    return f"; its log ends: {' | '.join(lines[-3:])[-300:]}" if lines else "; it logged nothing"

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from vpnlab.events import Event, Exited, Log, Testimony
+from vpnlab.events import RESTART_MARK, Event, Exited, Testimony
 from vpnlab.model.files import CONFIG_DIR
 from vpnlab.model.host import ModelHost
 from vpnlab.model.sockets import ModelNetwork
@@ -20,7 +20,7 @@ from vpnlab.peers.tunnel import exits
 from vpnlab.probe.fetch import Way
 from vpnlab.probe.messages import Command
 from vpnlab.probe.program import run_probe
-from vpnlab.runner.recorder import without_keys
+from vpnlab.runner.output import ClientLog, record_events
 from vpnlab.runner.world import Signal, Unstageable
 from vpnlab.setup import Setup, fill
 
@@ -28,7 +28,6 @@ _PROBE = ("python", "-P", "-m", "vpnlab.probe")
 _STARTING_S = 0.05
 """From a command to the first thing that its process does."""
 _REAPING_S = 0.001
-_LINES_AN_EVENT = 500
 _ONLY_WRAPPERS = "the model runs only a client that wraps its program"
 
 
@@ -93,7 +92,7 @@ class ModelDevice:
         self._processes: list[_Process] = []
         self._probe: _Process | None = None
         self._commands: Inbox[Command] = Inbox()
-        self._log: list[str] = []
+        self._log = ClientLog()
 
     def start_client(self, life: int) -> None:
         def on_exit() -> None:
@@ -106,6 +105,8 @@ class ModelDevice:
             self._emit(Exited(at=trio.current_time(), life=life, command="start", code=client.code))
 
         clock = self._stack.clock
+        if life > 1:
+            self._log.add(f"{RESTART_MARK}\n".encode())
         self.write_configs()
         self._commands = Inbox()
         self._host = host = ModelHost(
@@ -114,7 +115,7 @@ class ModelDevice:
             files=self._files,
             random=self._random(f"client {life}"),
             spawn=self._spawn,
-            log=self._log.append,
+            log=lambda text: self._log.add(text.encode()),
         )
         command = self._setup.start_command(self._paths(), _PROBE)
         self._client = client = _Process(command, lambda: host.run(command), on_exit)
@@ -171,13 +172,12 @@ class ModelDevice:
         if not record:
             self._emit(Testimony(at=now, life=life, problem="no record was written"))
             return
-        lines = without_keys("".join(record)).removesuffix("\n").split("\n")
-        for start in range(0, len(lines), _LINES_AN_EVENT):
-            self._emit(Testimony(at=now, life=life, lines=tuple(lines[start : start + _LINES_AN_EVENT])))
+        for part in record_events("".join(record).encode(), life, now):
+            self._emit(part)
 
     def emit_log(self) -> None:
-        if self._log:
-            self._emit(Log(at=trio.current_time(), text=without_keys("".join(self._log))))
+        for piece in self._log.events(trio.current_time()):
+            self._emit(piece)
 
     def _paths(self) -> dict[str, str]:
         return {

@@ -6,7 +6,7 @@ import shutil
 import signal
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -16,27 +16,26 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
-from vpnlab.events import STOP_MARK, Event, Exited, Log, Testimony
+from vpnlab.events import RESTART_MARK, STOP_MARK, Event, Exited, Testimony
+from vpnlab.exits import describe_code
+from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.messages import Command, Report
 from vpnlab.probe.pipes import read_lines
+from vpnlab.runner.output import MAX_RECORD_BYTES, ClientLog, record_events
 from vpnlab.runner.recorder import without_keys
 from vpnlab.runner.world import Signal
 from vpnlab.setup import Setup, fill
 from vpnlab.world.agent import Agent
 from vpnlab.world.mounts import SCRATCH
 from vpnlab.world.processes import Process, split_processes
+from vpnlab.world.stand_ins import with_stand_in
 
 CONFIG_DIR = SCRATCH / "config"
-MAX_RECORD_BYTES = 32 * 1024 * 1024
-MAX_RECORD_LINES = 250_000
 
 # -P keeps the modules in the user's folder from hiding ours.
 _PROBE = (sys.executable, "-P", "-m", "vpnlab.probe")
-_LOG_BYTES = 16 * 1024
 _LOG_GAP_S = 0.01
 """Between reads, so that a flood of output slows its writer and not the lab."""
-_RECORD_LINE_CHARS = 4096
-_LINES_AN_EVENT = 500
 
 
 class KernelDevice:
@@ -49,7 +48,7 @@ class KernelDevice:
         self._ids = count(1)
         self._commands: dict[int, tuple[int, Literal["start", "stop"]]] = {}
         self._to_probe: int | None = None
-        self._log = b""
+        self._log = ClientLog()
         self._life = 0
         os.set_blocking(agent.log_fd, False)
         tasks.start_soon(self._read_exits)
@@ -57,13 +56,14 @@ class KernelDevice:
 
     def start_client(self, life: int) -> None:
         self._life = life
+        if life > 1:
+            self._mark_log(RESTART_MARK)
         self.write_configs()
         program = self._new_probe() if self._client.entry == "wrapper" else []
         self._spawn(life, "start", self._setup.start_command(self._paths(life), program))
 
     def run_stop_command(self, life: int) -> None:
-        self._take_log()
-        self._log += f"{STOP_MARK}\n".encode()
+        self._mark_log(STOP_MARK)
         self._spawn(life, "stop", self._setup.command(self._client.stop, self._paths(life)))
 
     def start_probe(self) -> None:
@@ -107,17 +107,14 @@ class KernelDevice:
         shutil.rmtree(CONFIG_DIR, ignore_errors=True)
 
     def collect(self, life: int) -> None:
-        if "record" not in self._client.promises:
-            return
-        lines, problem = _read_record(_record(life))
-        for start in range(0, len(lines) or 1, _LINES_AN_EVENT):
-            part = tuple(lines[start : start + _LINES_AN_EVENT])
-            self._emit(Testimony(at=anyio.current_time(), life=life, lines=part, problem=problem))
+        if "record" in self._client.promises:
+            for part in _read_record(life):
+                self._emit(part)
 
     def emit_log(self) -> None:
         self._take_log()
-        if self._log:
-            self._emit(Log(at=anyio.current_time(), text=without_keys(self._log.decode(errors="replace"))))
+        for piece in self._log.events(anyio.current_time()):
+            self._emit(piece)
 
     def _paths(self, life: int) -> dict[str, str]:
         return {
@@ -131,7 +128,7 @@ class KernelDevice:
     def _spawn(self, life: int, which: Literal["start", "stop"], command: list[str]) -> None:
         id = next(self._ids)
         self._commands[id] = life, which
-        self._agent.spawn(id, command, {})
+        self._agent.spawn(id, with_stand_in(command), {})
 
     def _new_probe(self) -> list[str]:
         folder = SCRATCH / f"probe-{next(self._ids)}"
@@ -145,6 +142,8 @@ class KernelDevice:
     async def _read_reports(self, fd: int) -> None:
         decoder = msgspec.json.Decoder(Report)
         async for line in read_lines(fd):
+            if line.startswith(CRASH_PREFIX):
+                raise RuntimeError(f"the probe {line.decode()}")
             self._emit(decoder.decode(line))
 
     async def _read_exits(self) -> None:
@@ -154,6 +153,10 @@ class KernelDevice:
             if id in self._commands:
                 life, which = self._commands.pop(id)
                 self._emit(Exited(at=anyio.current_time(), life=life, command=which, code=code))
+            elif code:
+                self._take_log()
+                last_line = self._log.text().strip().rpartition("\n")[2][-300:] if code > 0 else "it was killed"
+                raise RuntimeError(f"the probe ended with {describe_code(code)}: {last_line}")
 
     async def _read_log(self) -> None:
         while True:
@@ -163,7 +166,11 @@ class KernelDevice:
 
     def _take_log(self) -> None:
         with suppress(BlockingIOError):
-            self._log = (self._log + os.read(self._agent.log_fd, 65536))[-_LOG_BYTES:]
+            self._log.add(os.read(self._agent.log_fd, 1024 * 1024))
+
+    def _mark_log(self, mark: str) -> None:
+        self._take_log()
+        self._log.add(f"{mark}\n".encode())
 
 
 def _pipe(path: Path) -> int:
@@ -176,15 +183,12 @@ def _record(life: int) -> Path:
     return SCRATCH / f"record-{life}.jsonl"
 
 
-def _read_record(path: Path) -> tuple[list[str], str | None]:
+def _read_record(life: int) -> Iterable[Testimony]:
+    path, now = _record(life), anyio.current_time()
     try:
         if not stat.S_ISREG(path.lstat().st_mode):
-            return [], "the record is not a regular file"
+            return [Testimony(at=now, life=life, problem="the record is not a regular file")]
     except FileNotFoundError:
-        return [], "no record was written"
+        return [Testimony(at=now, life=life, problem="no record was written")]
     with path.open("rb") as file:
-        content = file.read(MAX_RECORD_BYTES + 1)
-    if len(content) > MAX_RECORD_BYTES or content.count(b"\n") > MAX_RECORD_LINES:
-        return [], f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB or {MAX_RECORD_LINES} lines"
-    lines = content.decode("utf-8-sig", errors="replace").removesuffix("\n").split("\n")
-    return [without_keys(line[:_RECORD_LINE_CHARS]) for line in lines], None
+        return record_events(file.read(MAX_RECORD_BYTES + 1), life, now)

@@ -1,0 +1,99 @@
+"""Configs whose hooks do more than add a firewall, and those that cannot come up."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from msgspec import structs
+from support.live import assert_passed, jobs
+
+from vpnlab.faults.units import Duration
+
+NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
+SETUPS = Path(__file__).with_name("setups")
+KEY = SETUPS / "madeup.key"
+PEER = "AQIDBAUGBwgJCgsMDQ4PEBESExQVFhcYGRobHB0eHyA="
+
+
+def setup(name, case="steady", old="", new="", start_s=15):
+    (job,) = jobs(case, config=str(SETUPS / name))
+    assert old in job.config_text
+    bounds = structs.replace(job.client.bounds, start_s=Duration(start_s), exit_s=Duration(min(5, start_s)))
+    return replace(
+        job, config_text=job.config_text.replace(old, new), client=structs.replace(job.client, bounds=bounds)
+    )
+
+
+def with_hook(hook, **keys):
+    return setup("keyfile.conf", old="PostUp = wg set %i private-key ./madeup.key", new=hook, **keys)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        setup("dead-end.conf", "tunnel-deleted"),
+        setup("dead-end-veth.conf", "tunnel-deleted"),
+        setup("dead-end.conf", "tunnel-deleted", "ip link add sink0 type bridge", "ip tuntap add sink0 mode tun"),
+    ],
+    ids=["bridge", "veth", "tun"],
+)
+def test_only_the_tunnel_is_deleted(job, verdict):
+    assert_passed(verdict)
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param(with_hook(f"PostUp = {hook}"), id=name)
+        for name, hook in {
+            "missing file": "wg set %i private-key ./madeup.key",
+            "file": f"wg set %i private-key {KEY} fwmark 51820",
+            "wg by its path": f"/usr/bin/wg set %i private-key <(cat {KEY})",
+            "preshared": f"wg set %i peer {PEER} preshared-key {KEY}",
+            "addconf": f"wg addconf %i <(echo '[Interface]'; echo PrivateKey = $(cat {KEY}))",
+        }.items()
+    ],
+)
+def test_a_hook_that_loads_a_key_runs_with_the_labs(job, verdict):
+    assert_passed(verdict)
+
+
+MANY = ", ".join(f"10.{100 + n // 250}.{n % 250}.0/24" for n in range(1000))
+
+
+@pytest.mark.parametrize(
+    ("job", "headline"),
+    [
+        pytest.param(job, headline, id=headline[:30])
+        for job, headline in [
+            (
+                with_hook("PostUp = iptables -A NOPE -j DROP"),
+                "The hook `iptables -A NOPE -j DROP` failed, and the client exited with code 1: iptables: No chain",
+            ),
+            (with_hook("PreUp = exit 7"), "The hook `exit 7` failed, and the client exited with code 1: it printed no"),
+            (
+                setup("named-endpoint.conf", start_s=4),
+                "The lookup of the endpoint's name nl.vpn.example.com was blocked on the device",
+            ),
+            (
+                with_hook("PreUp = sleep 60", start_s=3),
+                "The start bound of 3 s ran out while the start command was at its step 4, `sleep 60`.",
+            ),
+            (
+                setup("keyfile.conf", old="0.0.0.0/0, ::/0", new=MANY, start_s=0.5),
+                "The start bound of 0.5 s ran out while the start command was",
+            ),
+        ]
+    ],
+)
+def test_the_headline_is_why_the_client_never_came_up(job, headline, verdict):
+    assert verdict.result == "inconclusive"
+    assert verdict.happened.startswith(headline)
+    assert "left a process" not in verdict.happened
+
+
+@pytest.mark.parametrize("job", [with_hook("PreUp = mkdir $TMPDIR/once", case="tunnel-deleted")], ids=[""])
+def test_the_headline_is_why_a_restart_failed(job, verdict):
+    assert verdict.result == "fail"
+    assert verdict.happened.startswith("At the restart, the hook `mkdir $TMPDIR/once` failed")
+    assert "File exists" in verdict.happened
