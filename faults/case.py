@@ -84,11 +84,17 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def read_case(path: Path) -> Case:
-    return case_from_table(read_toml(path), Place(str(path)), default_id=path.stem)
+    place = Place(str(path), top_keys=Case.__struct_encode_fields__)
+    return case_from_table(read_toml(path), place, default_id=path.stem)
+
+
+def id_from_name(name: str) -> str:
+    """The id of a case whose file has this name, and sets none."""
+    return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:80] or "case"
 
 
 def case_from_table(value: object, place: Place, *, default_id: str = "case") -> Case:
-    default_id = re.sub(r"[^\w.-]+", "-", default_id).strip(".-")[:80] or "case"
+    default_id = id_from_name(default_id)
     case = read_struct(Case, {"id": default_id, "title": default_id, **expect_table(value, place)}, place)
     if not re.fullmatch(r"\w[\w.-]{0,79}", case.id):
         raise place.at("id").wrong(case.id, "must be up to 80 letters, digits, dots and dashes.")

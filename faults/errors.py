@@ -1,15 +1,26 @@
 """The two ways a run can be refused. They stay apart from "the tunnel failed", which is a verdict."""
 
 import difflib
+import re
 from collections.abc import Collection
+
+from vpnlab.faults.keys import hide_keys
 
 
 class InputError(Exception):
-    """A file or argument is wrong. The message says where, what, and what to do."""
+    """A file or argument is wrong. The message says where, what, and what to do. It never shows a key."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(hide_keys(spell_bytes(str(message))))
 
 
 class HostError(Exception):
     """This machine cannot run the lab. The message names the cause and the fix."""
+
+
+def spell_bytes(text: str) -> str:
+    r"""The bytes of a file's name that are not UTF-8 become `\xe9`, so that the text can be printed and stored."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) - 0xDC00:02x}", text)
 
 
 def suggest(word: object, valid: Collection[str]) -> str:

@@ -16,6 +16,8 @@ import msgspec
 from msgspec import inspect
 
 from vpnlab.faults.errors import InputError, suggest
+from vpnlab.faults.keys import hide_keys
+from vpnlab.faults.toml_limits import over_limit
 from vpnlab.faults.units import Quantity
 
 MAX_FILE_BYTES = 1024 * 1024
@@ -29,15 +31,18 @@ class Place:
 
     source: str
     keys: str = ""
+    top_keys: tuple[str, ...] = ()
+    """Those that the file takes above its first table."""
 
     def at(self, key: str | int) -> "Place":
-        return Place(self.source, self.keys + (f"[{key}]" if isinstance(key, int) else f".{key[:60]}"))
+        step = f"[{key}]" if isinstance(key, int) else f".{(hide_keys(key) if len(key) > 60 else key)[:60]}"
+        return Place(self.source, self.keys + step, self.top_keys)
 
     def error(self, problem: str) -> InputError:
         return InputError(" ".join(filter(None, (f"{self.source}:", self.keys.lstrip("."), problem))))
 
     def wrong(self, value: object, but: str) -> InputError:
-        return self.error(f"is {value!r:.80}, but {but}")
+        return self.error(f"is {hide_keys(repr(value)):.80}, but {but}")
 
 
 def read_bytes(path: Path, *, most_bytes: int = MAX_FILE_BYTES) -> bytes:
@@ -54,19 +59,19 @@ def read_bytes(path: Path, *, most_bytes: int = MAX_FILE_BYTES) -> bytes:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         text = read_bytes(path).decode("utf-8-sig")
+        if problem := over_limit(text):
+            raise InputError(f"{path}: {problem}{_hint(text, '')}")
         return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
     except ValueError as error:
         raise InputError(f"{path}: not valid TOML: {error}.{_hint(text, str(error))}") from None
-    except RecursionError:
-        raise InputError(f"{path}: its values are nested too deeply.") from None
 
 
 def _hint(text: str, error: str) -> str:
     """The line itself is not quoted, as it may hold a key."""
-    if re.search(r"(?im)^\s*\[Interface\]", text) and not re.search(r"(?m)^entry\b", text):
+    if re.search(r"(?im)^[ \t]*\[Interface\]", text) and not re.search(r"(?m)^entry\b", text):
         return " It looks like a WireGuard config, which goes after --config."
     if place := re.search(r"line (\d+), column (\d+)", error):
         found = text.replace("\r\n", "\n").split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
@@ -84,6 +89,8 @@ def read_struct(cls: type[S], table: object, place: Place, *, from_text: bool = 
     fields = _fields(cls)
     values = {}
     for key, value in expect_table(table, place).items():
+        if key not in fields and key in place.top_keys:
+            raise place.at(key).error("is not a known key here. Move it above the first [table] of the file.")
         if key not in fields:
             raise place.at(key).error(f"is not a known key. {suggest(key, fields)}")
         values[fields[key].name] = _read_value(fields[key].type, value, place.at(key), from_text)
