@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from vpnlab.peers.config import values
+from vpnlab.peers.config.hooks import split_comment
 from vpnlab.peers.config.model import ENCODED_KEY, HOOKS, encode_key
 from vpnlab.peers.config.reader import peer_key
 from vpnlab.peers.config.syntax import ANDROID_KEYS, Line, Section, split_sections
@@ -15,6 +16,7 @@ def replace_keys(text: str, *, private_key: bytes, peers: Mapping[bytes, tuple[b
 
     `peers` maps every peer's public key to a new one, and to a preshared key for where it had one.
     Comments go, as they may hold old keys, and so does what the reader forgives but wg-quick does not.
+    A hook stays whole, with any `#` in it.
     """
     sections = split_sections(text, "config")
     private = encode_key(private_key)
@@ -53,9 +55,15 @@ def _rewritten(line: Line, keys: dict[str, str | None], renamed: dict[str, str],
     if line.key in ANDROID_KEYS:
         return None
     if line.key in HOOKS:
-        # As in `wg set %i private-key <(echo KEY)`, where the file need not have a PrivateKey line.
-        sets_private = "private-key" in line.value
-        return ENCODED_KEY.sub(lambda old: renamed.get(old[0], private if sets_private else old[0]), line.text)
+        return _rekeyed_hook(line, renamed, private)
     if line.key in _LISTS and not all(item.strip() for item in line.value.split(",")):
         return f"{line.key} = {', '.join(items)}" if (items := values.items(line)) else None
     return line.text
+
+
+def _rekeyed_hook(line: Line, renamed: dict[str, str], private: str) -> str:
+    command, comment = split_comment(line.value)
+    # As in `wg set %i private-key <(echo KEY)`, where the file need not have a PrivateKey line.
+    sets_private = "private-key" in command
+    command = ENCODED_KEY.sub(lambda old: renamed.get(old[0], private if sets_private else old[0]), command)
+    return line.text.removesuffix(line.value) + command + ENCODED_KEY.sub("(key)", comment)

@@ -1,14 +1,14 @@
 """A file's text as sections of settings, and the cause when a line is neither.
 
 wg-quick takes its own keys out of [Interface] and passes the rest to wg, which ignores all white space.
-Both cut a line at `#` and ignore letter case. A secret key can turn up anywhere in a damaged file, so an
-error quotes only what cannot be one.
+Both ignore letter case, and cut every line but a hook at `#`. A secret key can turn up anywhere in a damaged
+file, so an error quotes only what cannot be one.
 """
 
 import difflib
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vpnlab.faults.errors import InputError
 from vpnlab.peers.config.model import HOOKS
@@ -30,7 +30,7 @@ _OPENVPN_LINE = re.compile(r"^(client\r?$|remote[ \t]+[^=\s]|dev[ \t]+t(un|ap)|<
 
 @dataclass(frozen=True, repr=False)
 class Line:
-    """`text` is the line less its comment. Only a setting has a `key`, spelled as in the manual."""
+    """`text` is the line less its comment, or all of a hook. Only a setting has a `key`, spelled as in the manual."""
 
     source: str
     number: int
@@ -72,8 +72,12 @@ def split_sections(text: str, source: str) -> list[Section]:
                 line = Line(source, text.count("\n", 0, openvpn.start()) + 1, "")
                 raise line.error("this is an OpenVPN profile. Export a WireGuard config instead.")
             raise _unreadable(line, "this line comes before any section. Start the file with [Interface].")
-        elif (setting := _setting(line, sections[-1].name)).value:
-            sections[-1].settings.append(setting)
+        else:
+            setting = _setting(line, sections[-1].name)
+            if setting.key in HOOKS:
+                setting = replace(setting, text=whole.rstrip(_SPACE), value=whole.partition("=")[2].strip(_SPACE))
+            if setting.value:
+                sections[-1].settings.append(setting)
     return sections
 
 
