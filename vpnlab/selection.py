@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+from vpnlab.arguments import refuse_secrets
 from vpnlab.clients.file import DIRECT, client_from_table
 from vpnlab.clients.library import REFERENCE, Found, find_client
 from vpnlab.faults.case import Case, Promise
-from vpnlab.faults.errors import InputError, suggest
+from vpnlab.faults.errors import InputError, spell_bytes, suggest
+from vpnlab.faults.keys import hide_keys
 from vpnlab.faults.library import find_case
 from vpnlab.faults.suites import suite_ids
 from vpnlab.faults.tables import Place
+from vpnlab.hook_notes import hook_notes
 from vpnlab.job import Job, PeerKind
 from vpnlab.peers.config import parse_config, read_config_text
 from vpnlab.setup import make_setup
@@ -38,14 +41,13 @@ class Selection:
         if self.pcap and self.model:
             raise InputError("The model has no frames to capture. Leave out either --pcap or --model.")
         seed = secrets.randbelow(1_000_000) if self.seed is None else self.seed
-        text = None if self.config is None else read_config_text(Path(self.config))
-        names = dict.fromkeys(self.clients) or ["wg-quick" if self.config else REFERENCE]
-        clients = [self._promising(find_client(name)) for name in names]
+        text, named, found_clients = self._read()
+        clients = [self._promising(found) for found in found_clients]
         if len({found.client.name for found in clients}) < len(clients):
             raise InputError("Two of the clients have the same name. Give each file its own.")
         suites = self.suites or ([] if self.cases else [s for found in clients for s in found.client.suites])
         ids = dict.fromkeys([*self.cases, *(name for suite in suites for name in suite_ids(suite))])
-        cases = {name: find_case(name) for name in ids}
+        cases = {name: named.get(name) or find_case(name) for name in ids}
         once = [
             Job(
                 case=case,
@@ -68,6 +70,31 @@ class Selection:
         elif text is not None:
             parse_config(text, str(self.config))
         return [replace(job, seed=seed + round) for round in range(self.repeat) for job in once]
+
+    def notes(self) -> list[str]:
+        """Warnings about input that is run all the same, but may not be tested as its author meant."""
+        text, _, clients = self._read()
+        notes = hook_notes(text, str(self.config)) if text else []
+        for found in clients:
+            notes += hook_notes(found.client.config_template, f"{found.argument}: config_template")
+            if names := found.unknown_cases:
+                shown = ", ".join(f"{name!r:.90}" for name in names[:10]) + (" and more" if names[10:] else "")
+                notes.append(
+                    f"{found.argument}: known_failures names {shown}, but no such case is built in, in this run or "
+                    "beside that file. Such an entry does nothing here."
+                )
+        return [hide_keys(spell_bytes(note)) for note in notes]
+
+    def _read(self) -> tuple[str | None, dict[str, Case], list[Found]]:
+        """The config's text, the cases that were asked for by name, and the clients."""
+        refuse_secrets([self.config or ""], "The config")
+        refuse_secrets(self.clients, "The client")
+        refuse_secrets(self.cases, "A case")
+        refuse_secrets([*self.suites, *self.promises, self.via or ""])
+        text = None if self.config is None else read_config_text(Path(self.config))
+        cases = {name: find_case(name) for name in self.cases}
+        names = dict.fromkeys(self.clients) or ["wg-quick" if self.config else REFERENCE]
+        return text, cases, [find_client(name, {case.id for case in cases.values()}) for name in names]
 
     def _promising(self, found: Found) -> Found:
         for promise in self.promises:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from vpnlab.arguments import refuse_secrets
 from vpnlab.cli import browse, doctor, hunt, relay, run, shell
 from vpnlab.exits import BAD_INPUT, CANNOT_TELL, INTERRUPTED
 from vpnlab.faults.errors import HostError, InputError
@@ -21,6 +22,10 @@ class _Group(click.Group):
             ctx.exit(BAD_INPUT if isinstance(error, InputError) else CANNOT_TELL)
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        refuse_secrets(args)  # click's own errors repeat what they were given
+        return super().resolve_command(ctx, args)
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -1,12 +1,15 @@
 """Finds clients: the shipped ones and the planted bugs by name, and a user's by path."""
 
+import os
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import structs
 
 from vpnlab.clients.file import Client, client_from_table
+from vpnlab.clients.known_failures import refuse_misplaced, unknown_cases
 from vpnlab.faults.errors import HostError, InputError, suggest
 from vpnlab.faults.tables import Place, read_toml
 from vpnlab.peers.planted.names import CAUGHT_BY
@@ -24,19 +27,26 @@ class Found:
     folder: Path
     argument: str
     """That names it on the command line."""
+    unknown_cases: tuple[str, ...] = ()
+    """The names in its `known_failures` for which no case was found."""
 
 
 def shipped_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
-def find_client(name: str) -> Found:
+def find_client(name: str, run_ids: Collection[str] = ()) -> Found:
+    """`run_ids` are the cases of the run, which `known_failures` may name wherever their files are."""
     if name.startswith(PLANTED):
         return Found(_planted(name.removeprefix(PLANTED)), _FOLDER, name)
     path = _FOLDER / f"{name}.toml" if name in shipped_names() else Path(name)
-    if not path.exists() and path.name == name and not path.suffix:
+    if not os.path.exists(path) and path.name == name and not path.suffix:
         raise InputError(f"There is no client or file {name!r:.100}. {suggest(name, shipped_names())}")
-    return Found(client_from_table(read_toml(path), Place(str(path))), path.absolute().parent, name)
+    table, folder = read_toml(path), path.absolute().parent
+    place = Place(str(path), top_keys=Client.__struct_encode_fields__)
+    refuse_misplaced(table, place, folder, run_ids)
+    client = client_from_table(table, place)
+    return Found(client, folder, name, tuple(unknown_cases(client, place, folder, run_ids)))
 
 
 def require_programs(client: Client, folder: str, search_path: str) -> None:

@@ -1,0 +1,113 @@
+"""Finds the entries of `[known_failures]` that cannot mean what their author meant.
+
+Any name can be an entry, as it may be that of a case in some other file. So only what is plainly a slip is refused.
+This is for a client file that is about to be run: the copy in a recording is read as it is.
+"""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from vpnlab.clients.file import Bounds, Client, Via
+from vpnlab.faults.case import id_from_name
+from vpnlab.faults.errors import InputError, suggest
+from vpnlab.faults.suites import built_in_files
+from vpnlab.faults.tables import Place, read_toml
+from vpnlab.verdict import CHECKS
+
+_FROM_A_HUNT = re.compile(rf"hunt-\d+-\d+|(?:{'|'.join(CHECKS)})-[a-z0-9-]+")
+"""A generated case, or the fingerprint of a finding."""
+_HOMES = {
+    **dict.fromkeys(Via.__struct_encode_fields__, "under its [via.NAME]"),
+    **dict.fromkeys(Bounds.__struct_encode_fields__, "under [bounds]"),
+    **dict.fromkeys(Client.__struct_encode_fields__, "above the first [table] of the file"),
+}
+_MOST_SEARCHED = 500
+"""Of the files beside the client file, and of the names that are compared with every case's."""
+
+
+def refuse_misplaced(table: Mapping[str, Any], place: Place, folder: Path, run_ids: Collection[str]) -> None:
+    """TOML gives a key to the last table above it, so a setting added at the end of a file lands here."""
+    entries = table.get("known_failures")
+    suspects = [name for name in entries if name not in run_ids] if isinstance(entries, dict) else []
+    for name in suspects[:_MOST_SEARCHED]:
+        # No built-in case has `_` in its name, so beside a key that has one, a near miss is a misspelt key.
+        key = name if name in _HOMES else _meant(name, [key for key in _HOMES if "_" in key])
+        if key and name not in _ids_beside(folder):
+            problem = f"is read as the name of a case, as it stands below [known_failures]. Move {key} {_HOMES[key]}."
+            raise place.at("known_failures").at(name).error(problem)
+
+
+def unknown_cases(client: Client, place: Place, folder: Path, run_ids: Collection[str]) -> list[str]:
+    """The names of no case that can be found. A misspelt case or via is refused."""
+    place, vias, ids = place.at("known_failures"), dict.fromkeys(client.vias), {*built_in_files(), *run_ids}
+    unknown = {}
+    for entry in client.known_failures:
+        name, slash, via = entry.partition("/")
+        if slash and via not in vias:
+            raise place.at(entry).error(f"names the via {via!r:.80}, which this client lacks. {suggest(via, vias)}")
+        if name not in ids and not _FROM_A_HUNT.fullmatch(name):
+            unknown[name] = entry
+    if unknown:
+        ids |= _ids_beside(folder)
+    names, candidates = [name for name in unknown if name not in ids], sorted(ids)
+    for name in names[:_MOST_SEARCHED]:
+        if meant := _meant(name, candidates):
+            raise place.at(unknown[name]).error(
+                f"names no case. Did you mean {meant!r}? If it is a case of your own, keep its file beside this one."
+            )
+    return names
+
+
+def _ids_beside(folder: Path) -> set[str]:
+    """Of the case files in the client file's folder, and in `cases` below it."""
+    ids = set()
+    for path in islice(chain(folder.glob("*.toml"), folder.glob("cases/**/*.toml")), _MOST_SEARCHED):
+        with suppress(InputError):
+            if os.path.isfile(path) and "steps" in (table := read_toml(path)):
+                ids.add(str(table.get("id", id_from_name(path.stem))))
+    return ids
+
+
+def _meant(name: str, candidates: Collection[str]) -> str | None:
+    """The candidate that `name` is a slip for. `outage-300s` and `steady-long` are new names, and no slips."""
+    word = _normal(name.removesuffix(".toml"))
+    spellings = {_normal(each): each for each in candidates}
+    if word in spellings or len(word) > 100:
+        return spellings.get(word)
+    digitless = _without_digits(word)
+    for other in spellings:
+        if word.startswith(f"{other}-") or word.endswith(f"-{other}") or digitless == _without_digits(other):
+            return None
+    distances = {}
+    for other, candidate in spellings.items():
+        most = 1 if len(other) < 8 else 2
+        if sorted(word.split("-")) == sorted(other.split("-")) or word.replace("-", "") == other.replace("-", ""):
+            return candidate
+        if abs(len(word) - len(other)) <= most and (edits := _edits(word, other, most)) <= most:
+            distances[candidate] = edits
+    return min(distances, key=distances.__getitem__, default=None)
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[\s_.\u2010-\u2015]", "-", name.strip().lower())
+
+
+def _without_digits(name: str) -> str:
+    return re.sub(r"\d", "", name)
+
+
+def _edits(one: str, other: str, most: int) -> int:
+    """How many letters must be added, dropped, changed or swapped. Any number over `most` stands for "more"."""
+    while one and one[:1] == other[:1]:
+        one, other = one[1:], other[1:]
+    if not (one and other and most):
+        return max(len(one), len(other))
+    rests = [(one[1:], other), (one, other[1:]), (one[1:], other[1:])]
+    if one[:2] == other[1::-1]:
+        rests.append((one[2:], other[2:]))
+    return 1 + min(_edits(*rest, most - 1) for rest in rests)
