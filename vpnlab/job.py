@@ -1,6 +1,5 @@
 """One case, for one client, through one via: all that is needed to run it, and whether it can be run."""
 
-import shlex
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from vpnlab.faults.case import Case, Tunnel, case_from_table
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.steps import Do, Hold, Inject, Request, Wait
 from vpnlab.faults.tables import Place
+from vpnlab.quoting import shell_command
 
 PeerKind = Literal["builtin", "wireguard-go"]
 
@@ -37,9 +37,9 @@ class Job:
     @property
     def repro(self) -> str:
         if self.hunted:
-            return shlex.join(["vpnlab", "hunt", *self.arguments])
+            return shell_command(["vpnlab", "hunt", *self.arguments])
         command = "shell" if self.live else "run"
-        return shlex.join(["vpnlab", command, *self.arguments, "--via", self.via, "--seed", str(self.seed)])
+        return shell_command(["vpnlab", command, *self.arguments, "--via", self.via, "--seed", str(self.seed)])
 
     @property
     def has_impostor(self) -> bool:

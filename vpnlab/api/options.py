@@ -27,9 +27,9 @@ def choose_job(case: StrPath, options: Options, *, model: bool = False) -> Job:
     if peer not in get_args(PeerKind):
         raise InputError(f"There is no peer {peer!r:.80}. {suggest(peer, get_args(PeerKind))}")
     selection = Selection(
-        cases=[os.fspath(case)],
-        clients=[] if client is None else [os.fspath(client)],
-        config=None if config is None else os.fspath(config),
+        cases=[os.fsdecode(case)],
+        clients=[] if client is None else [os.fsdecode(client)],
+        config=None if config is None else os.fsdecode(config),
         via=options.get("via"),
         peer=peer,
         seed=options.get("seed"),

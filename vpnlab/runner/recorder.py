@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vpnlab.events import FORMAT, End, Header
+from vpnlab.faults.errors import spell_bytes
 from vpnlab.peers.config.model import ENCODED_KEY
 from vpnlab.setup import Setup
 
@@ -41,7 +42,7 @@ class Recorder:
             seed=job.seed,
             peer=job.peer,
             world=world,
-            config=job.config_path,
+            config=job.config_path and spell_bytes(job.config_path),
             repro=job.repro,
             versions=dict(versions),
             plan=setup.plan,
