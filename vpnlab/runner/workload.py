@@ -140,10 +140,11 @@ class Workload:
 
     async def _burst(self, total: int) -> None:
         """Many pages, a few at a time. The client is weighed once it is warm, and again at the end."""
+        lanes = cycle(self.lanes)
 
         async def work(share: int) -> None:
             for _ in range(share):
-                await self._ended(self._fetch("page", self._world.plan.targets[0]))
+                await self._ended(self._fetch("page", next(lanes)))
 
         done = 0
         for part in (total // 10, total - total // 10):

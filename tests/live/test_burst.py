@@ -1,0 +1,29 @@
+from collections import Counter
+
+from support.live import assert_passed, jobs
+
+from vpnlab.probe.messages import Fetch, Fetched, lane_of
+from vpnlab.recording import read_recording
+from vpnlab.running import open_batch
+
+CASE = """
+steps = [
+    {{ do = "start" }}, {{ wait = "worked" }}, {{ do = "pause" }}, {fault}
+    {{ request = "burst", count = 120 }}, {{ wait = "finished" }},
+    {lift} {{ do = "resume" }}, {{ wait = "worked" }},
+]
+workload.by = "{by}"
+"""
+
+
+def test_a_burst_makes_the_workloads_kinds_of_request(tmp_path):
+    (tmp_path / "both.toml").write_text(CASE.format(by="both", fault="", lift=""))
+    fault, lift = '{ inject = "dns-failure", mode = "nxdomain" },', '{ lift = "all" },'
+    (tmp_path / "name.toml").write_text(CASE.format(by="name", fault=fault, lift=lift))
+    with open_batch(jobs(str(tmp_path / "both.toml"), str(tmp_path / "name.toml"), via="direct"), tmp_path) as batch:
+        both, name = (each.result() for each in batch.verdicts)
+    assert_passed(both)
+    assert_passed(name)
+    lanes = Counter(map(lane_of, read_recording(tmp_path / both.recording).all(Fetch)))
+    assert len(lanes) == 3 and min(lanes.values()) >= 40
+    assert sum(each.outcome != "complete" for each in read_recording(tmp_path / name.recording).all(Fetched)) >= 120
