@@ -16,6 +16,7 @@ import msgspec
 from vpnlab.faults.catalog import parse_spec
 from vpnlab.faults.errors import HostError, InputError
 from vpnlab.faults.fault import Fault
+from vpnlab.relay.accepting import Acceptor
 
 MAX_REQUEST_BYTES = 4096
 MAX_REPLY_BYTES = 1024 * 1024
@@ -76,24 +77,25 @@ async def serve(path: Path, controlled: Controlled) -> AsyncIterator[None]:
     talks: set[asyncio.Task[None]] = set()
     crashes: list[Exception] = []
 
-    async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def talk(connection: socket.socket) -> None:
         try:
-            await _talk(reader, writer, controlled)
+            reader, writer = await asyncio.open_unix_connection(sock=connection, limit=MAX_REQUEST_BYTES)
+            with contextlib.closing(writer):
+                await _talk(reader, writer, controlled)
         except Exception as error:
             crashes.append(error)
 
-    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        task = asyncio.create_task(talk(reader, writer))
+    def accept(connection: socket.socket) -> None:
+        task = asyncio.create_task(talk(connection))
         talks.add(task)
         task.add_done_callback(talks.discard)
-        task.add_done_callback(lambda _: writer.close())
 
     with _bound(path) as sock:
-        server = await asyncio.start_unix_server(accept, sock=sock, limit=MAX_REQUEST_BYTES)
         try:
-            yield
+            with Acceptor(sock, accept):
+                yield
         finally:
-            server.close()
+            await asyncio.sleep(0)  # a talk that is cancelled before it begins would not close its socket
             for task in talks:
                 task.cancel()
             await asyncio.gather(*talks, return_exceptions=True)

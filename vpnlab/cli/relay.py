@@ -25,10 +25,8 @@ _control_option = click.option(
 @click.option("--seed", default=0, show_default=True, metavar="N", help="Decides each datagram's fate.")
 @click.option(
     "--max-flows",
-    default=256,
     type=click.IntRange(1, 65536),
-    show_default=True,
-    help="The most client addresses.",
+    help="The most client addresses. [default: 256, or as many as `ulimit -n` allows]",
 )
 @click.option("--idle", default="5min", metavar="TIME", show_default=True, help="When an idle flow is closed.")
 @_control_option
@@ -38,7 +36,7 @@ def relay(
     specs: tuple[str, ...],
     others: tuple[str, ...],
     seed: int,
-    max_flows: int,
+    max_flows: int | None,
     idle: str,
     control_socket: Path | None,
 ) -> None:
@@ -47,7 +45,7 @@ def relay(
 
     from vpnlab.faults.catalog import parse_spec
     from vpnlab.faults.units import Duration
-    from vpnlab.relay import control, standalone
+    from vpnlab.relay import control, descriptors, standalone, udp
 
     listen_address = standalone.parse_address(listen, "--listen", least_port=0)
     targets = {standalone.PEER: standalone.parse_address(to, "--to")}
@@ -63,6 +61,9 @@ def relay(
         raise InputError(f"--idle is {idle!r:.100}, but {error}.") from None
     if not idle_s:
         raise InputError("--idle must be more than 0.")
+    flows = descriptors.fit_flows(max_flows, len(targets))
+    if max_flows is None and flows < udp.MAX_FLOWS:
+        click.echo(f"vpnlab: the limit on open files leaves room for only {flows} flows. See `ulimit -n`.", err=True)
     socket_path = control_socket or control.default_socket()
 
     def announce(address: tuple[str, int]) -> None:
@@ -75,7 +76,7 @@ def relay(
             targets=targets,
             faults=faults,
             seed=seed,
-            max_flows=max_flows,
+            max_flows=flows,
             idle_s=idle_s,
             control_socket=socket_path,
             on_ready=announce,
