@@ -5,28 +5,35 @@ that is due, which is a task's deadline or one of the network's callbacks. So th
 
 Trio has no public way to order its tasks. Two private settings make it sort each batch of runnable tasks by
 age and hand it to `shuffle`. The clock also looks at trio's queue, to see when a callback has woken a task.
-The tests hold that all of this still works.
+Any release of trio may change these, so they are tried once before the first case.
 """
 
 import gc
 import heapq
 import itertools
 import math
+import sys
 import threading
 from collections.abc import Awaitable, Callable
-from functools import partial
+from functools import cache, partial
 from random import Random
 from typing import Any
 
 import trio
-from trio._core import _run as trio_run
 from trio.lowlevel import Task
+
+from vpnlab.faults.errors import HostError
+
+trio_run: Any = sys.modules.get("trio._core._run")
 
 ORIGIN = 1000.0
 _BATCH_S = 10e-6
 """What a batch of tasks takes, so that a cause comes before its effect in the recording."""
 _GC_THRESHOLD = 100_000
 """Most of a case's objects live until it ends, so frequent collections only cost time."""
+
+_SETTINGS = ("_ALLOW_DETERMINISTIC_SCHEDULING", "_r", "GLOBAL_RUN_CONTEXT")
+_TESTED_TRIO = "0.35"
 
 _settings_lock = threading.Lock()
 
@@ -122,6 +129,42 @@ class Clock(trio.abc.Clock):
             self.now += _BATCH_S
             if len(batch) > 1:
                 self._random.shuffle(batch)
+
+
+def require_trio() -> None:
+    """Refuse a trio in which the clock could not order the tasks, as its runs would not repeat."""
+    if not (all(hasattr(trio_run, name) for name in _SETTINGS) and _clock_works()):
+        raise HostError(
+            f"The model cannot run on trio {trio.__version__}, which lacks the private settings that order its tasks. "
+            f"Leave out --model, or install a trio that has them: pip install 'trio=={_TESTED_TRIO}.*'."
+        )
+
+
+@cache
+def _clock_works() -> bool:
+    try:
+        first, again, other = map(_order_of_tasks, (1, 1, 2))
+    except Exception:
+        return False
+    return first == again != other
+
+
+def _order_of_tasks(seed: int) -> list[int]:
+    order: list[int] = []
+
+    async def task(number: int) -> None:
+        await trio.sleep(0.001)
+        order.append(number)
+
+    async def main() -> None:
+        async with trio.open_nursery() as tasks:
+            for number in range(12):
+                tasks.start_soon(task, number)
+
+    clock = Clock(Random(seed), lambda error: None)
+    clock.call_at(ORIGIN + 0.0005, order.append, -1)
+    clock.run(main)
+    return order
 
 
 def _is_below(root: Task | None, task: Task) -> bool:

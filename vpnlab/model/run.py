@@ -10,7 +10,7 @@ from vpnlab.events import Broke, Unstaged
 from vpnlab.faults.device import DeviceFault
 from vpnlab.faults.steps import Request
 from vpnlab.job import Job
-from vpnlab.model.clock import ORIGIN, Clock
+from vpnlab.model.clock import ORIGIN, Clock, require_trio
 from vpnlab.model.host import PLANTED_MODULE
 from vpnlab.model.world import STAGED, ModelWorld
 from vpnlab.peers.planted.names import CAUGHT_BY
@@ -50,6 +50,7 @@ def record(job: Job) -> list[bytes]:
         async with world.running():
             await run_steps(world, each(job.case.steps))
 
+    require_trio()
     lines: list[bytes] = []
     setup, recorder = make_setup(job), Recorder(lines.append, ORIGIN)
     clock = Clock(Random(f"{job.seed} scheduler"), broke)
