@@ -3,10 +3,8 @@
 import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -14,11 +12,10 @@ from vpnlab.clients.library import require_programs
 from vpnlab.events import Broke
 from vpnlab.faults.errors import HostError, InputError
 from vpnlab.job import Job
+from vpnlab.job_files import recording_paths, write_job_files
 from vpnlab.judge.judge import judge
-from vpnlab.output import replacing
 from vpnlab.recording import parse_recording
-from vpnlab.reports.pcapng import write_pcapng
-from vpnlab.running import OnLine, cores, recording_paths, unjudged
+from vpnlab.running import OnLine, cores, unjudged
 from vpnlab.turns import Turns
 from vpnlab.verdict import Verdict
 from vpnlab.world.diagnosis import search_path
@@ -52,7 +49,7 @@ class Batch:
     def __init__(
         self,
         jobs: Sequence[Job],
-        out: Path,
+        out: Path | None,
         *,
         at_once: int | None = None,
         on_line: OnLine | None = None,
@@ -65,9 +62,14 @@ class Batch:
         self._lock = threading.Lock()
         self._channels: set[Channel] = set()
         self._stopped = False
-        paths = recording_paths(jobs, out)
+        self.errors: list[str] = []
+        paths = recording_paths(jobs, out) if out else [None for _ in jobs]
         order = sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -jobs[index].expected_s))
-        futures = {index: self._pool.submit(self._run, jobs[index], paths[index]) for index in order}
+        try:
+            futures = {index: self._pool.submit(self._run, jobs[index], paths[index]) for index in order}
+        except BaseException:
+            self.__exit__()
+            raise
         self.verdicts: list[Future[Verdict]] = [futures[index] for index in range(len(jobs))]
 
     def __enter__(self) -> Self:
@@ -81,7 +83,7 @@ class Batch:
         self._pool.shutdown()
         self._launcher.close()
 
-    def _run(self, job: Job, path: Path) -> Verdict:
+    def _run(self, job: Job, path: Path | None) -> Verdict:
         if reason := job.why_unsupported():
             return unjudged(job, "unsupported", reason)
         with self._turns.take() as started:
@@ -90,10 +92,14 @@ class Batch:
                     return unjudged(job, "inconclusive", "the run was interrupted before this case")
                 self._channels.add(channel := self._launcher.open(job))
             try:
-                with replacing(path) as file:
-                    lines = _copied(channel.lines(_silence_s(job)), file.write, started, partial(self._on_line, job))
-                    recording = parse_recording(lines, str(path))
-                _keep_frames(job, channel, path.with_suffix(".pcapng"))
+                lines = []
+                for line in channel.lines(_silence_s(job)):
+                    lines.append(line)
+                    if _STARTED.match(line):
+                        started()
+                    self._on_line(job, line)
+                recording = parse_recording(lines, str(path or job.case.id))
+                kept = write_job_files(path, recording, lines, self.errors, channel.spool)
             except InputError:
                 return unjudged(job, "inconclusive", "the lab ended before it had recorded anything")
             finally:
@@ -102,29 +108,7 @@ class Batch:
                 channel.close()
         if (broke := recording.first(Broke)) and broke.host:
             raise HostError(broke.error)
-        return judge(recording, str(path))
-
-
-def _keep_frames(job: Job, channel: Channel, path: Path) -> None:
-    if channel.spool:
-        write_pcapng(channel.spool, path, job.repro)
-    else:
-        with suppress(OSError):
-            path.unlink()  # an earlier run's, which would pass for this recording's
-
-
-def _copied(
-    lines: Iterator[bytes],
-    write: Callable[[bytes], object],
-    started: Callable[[], None],
-    show: Callable[[bytes], None],
-) -> Iterator[bytes]:
-    for line in lines:
-        write(line)
-        if _STARTED.match(line):
-            started()
-        show(line)
-        yield line
+        return judge(recording, kept)
 
 
 def _silence_s(job: Job) -> float:

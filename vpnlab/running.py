@@ -1,13 +1,13 @@
 """Running many jobs, on the kernel or in the model: the way in, and what both have in common."""
 
 import os
-import re
-from collections import Counter
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol, Self
 
+from vpnlab.faults.errors import HostError, InputError
 from vpnlab.job import Job
 from vpnlab.verdict import CHECKS, Check, Result, Verdict
 
@@ -20,14 +20,18 @@ class Running(Protocol):
 
     verdicts: list[Future[Verdict]]
     """In the order of the jobs. One raises HostError if this machine cannot go on."""
+    errors: list[str]
+    """The files that could not be written so far. Their jobs are judged all the same."""
 
     def __enter__(self) -> Self: ...
 
     def __exit__(self, *_: object) -> None: ...
 
 
-def open_batch(jobs: Sequence[Job], out: Path, *, at_once: int | None = None, on_line: OnLine | None = None) -> Running:
-    """The recordings are written under `out`. Either all of the jobs are for the model, or none is."""
+def open_batch(
+    jobs: Sequence[Job], out: Path | None, *, at_once: int | None = None, on_line: OnLine | None = None
+) -> Running:
+    """The recordings are written under `out`, if any. Either all of the jobs are for the model, or none is."""
     if any(job.model for job in jobs):
         from vpnlab.model.batch import ModelBatch
 
@@ -59,12 +63,8 @@ def unjudged(job: Job, result: Result, reason: str) -> Verdict:
     )
 
 
-def recording_paths(jobs: Sequence[Job], out: Path) -> list[Path]:
-    several = len({job.client.name for job in jobs}) > 1
-    seen: Counter[str] = Counter()
-    names = []
-    for job in jobs:
-        stem = re.sub(r"[^\w.-]", "_", f"{job.client.name}." * several + f"{job.case.id}.{job.via}")
-        seen[stem.lower()] += 1
-        names.append(f"{stem}.jsonl" if seen[stem.lower()] == 1 else f"{stem}.{seen[stem.lower()]}.jsonl")
-    return [out / "recordings" / name for name in names]
+def describe_error(error: BaseException) -> str:
+    """What kept a job or a run from its end. An error that nobody expected comes with its traceback."""
+    if isinstance(error, HostError | InputError):
+        return str(error)
+    return f"The lab crashed:\n{''.join(traceback.format_exception(error)).rstrip()}"

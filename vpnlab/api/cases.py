@@ -1,6 +1,5 @@
 """Running one whole case, and asserting on a verdict."""
 
-import tempfile
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from msgspec import structs
 
 from vpnlab.api.errors import Inconclusive
 from vpnlab.api.options import Options, StrPath, choose_job
-from vpnlab.faults.errors import InputError, suggest
+from vpnlab.faults.errors import HostError, InputError, suggest
 from vpnlab.job import Job
 from vpnlab.reports.explain import explain
 from vpnlab.reports.text import one_line
@@ -27,8 +26,11 @@ def run_case(case: StrPath, *, model: bool = False, out: StrPath | None = None, 
 
 @contextmanager
 def running_case(job: Job, out: StrPath | None) -> Iterator[Future[Verdict]]:
-    with tempfile.TemporaryDirectory(prefix="vpnlab-") as scratch, open_batch([job], Path(out or scratch)) as batch:
+    """A recording that cannot be written is an error, unless that would hide a failed check."""
+    with open_batch([job], Path(out) if out else None) as batch:
         yield batch.verdicts[0]
+    if batch.errors and batch.verdicts[0].result().result != "fail":
+        raise HostError(batch.errors[0])
 
 
 def as_kept(verdict: Verdict, out: StrPath | None) -> Verdict:

@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from vpnlab.cli import options
+from vpnlab.cli.ending import Listing
 from vpnlab.reports.text import one_line
 
 
-@click.command("list")
+@click.command("list", cls=Listing)
 @click.option("--suite", metavar="NAME", help="Only this suite.")
 @options.as_json
 def list_cases(suite: str | None, as_json: bool) -> None:
@@ -35,7 +36,7 @@ def list_cases(suite: str | None, as_json: bool) -> None:
         click.echo("\n".join(f"{row['case']:<27}{row['suite']:<8}{row['title']}" for row in rows))
 
 
-@click.command()
+@click.command(cls=Listing)
 @click.argument("name", metavar="CASE|FILE")
 @options.as_json
 def describe(name: str, as_json: bool) -> None:

@@ -1,16 +1,20 @@
 """`vpnlab hunt` and `vpnlab triage`."""
 
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from vpnlab.cli import options
+from vpnlab.cli.ending import Command, complain
+from vpnlab.exits import CANNOT_TELL, INTERRUPTED, PASSED
+from vpnlab.faults.errors import HostError
+from vpnlab.interrupts import Interrupts
 
 if TYPE_CHECKING:
     from vpnlab.hunt.report import Hunt, Report, Shard
+    from vpnlab.hunt.triage import Triage
     from vpnlab.hunt.workers import Workers
 
 _CASES = click.IntRange(1, 100_000)
@@ -27,7 +31,7 @@ _tries = click.option(
 )
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("shards", nargs=-1, metavar="[--merge FOLDER...]", type=click.Path(path_type=Path))
 @click.option("--seed", type=options.SEED, metavar="N", help="Chooses the cases.")
 @click.option("--cases", type=_CASES, metavar="N", help="Run cases 0 to N-1.")
@@ -43,8 +47,12 @@ _tries = click.option(
 @options.jobs
 @click.option("--out", type=_FOLDER, default="test/results/hunt", show_default=True)
 @options.as_json
-def hunt(shards: tuple[Path, ...], merge: bool, out: Path, as_json: bool, **chosen: Any) -> None:
+@click.pass_obj
+def hunt(
+    interrupts: Interrupts, /, shards: tuple[Path, ...], merge: bool, out: Path, as_json: bool, **chosen: Any
+) -> int:
     """Run generated timelines of combined faults, and shrink and save what fails."""
+    interrupts.hold()  # until the earlier report is gone
     from vpnlab.hunt import files
     from vpnlab.hunt.merge import merge as merge_shards
     from vpnlab.hunt.render import conclusion
@@ -55,16 +63,20 @@ def hunt(shards: tuple[Path, ...], merge: bool, out: Path, as_json: bool, **chos
         raise click.UsageError("--merge and the shards' folders go together: vpnlab hunt --merge FOLDER...")
     if merge and any(value is not None and value is not False for value in chosen.values()):
         raise click.UsageError("--merge takes only --out and --json. The rest is in the shards' reports.")
-    report = merge_shards(shards, out) if merge else _hunt(out, as_json, **chosen)
+    report = merge_shards(shards, out) if merge else _hunt(out, as_json, interrupts, **chosen)
+    if report is None:
+        return PASSED
     for line in conclusion(report):
         click.echo(line, err=as_json)
-    click.echo(one_line(f"Wrote {out / files.SUMMARY}"), err=as_json)
+    if (out / files.SUMMARY).exists():
+        click.echo(one_line(f"Wrote {out / files.SUMMARY}"), err=as_json)
+    complain(report.errors)
     if as_json:
         click.echo(to_json(report), nl=False)
-    sys.exit(report.exit_code)
+    return report.exit_code
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--seed", "seeds", type=options.SEED, multiple=True, metavar="N", help="Repeat it. [default: 1, 2, 3]")
 @click.option("--cases", type=_CASES, metavar="N", help="For each seed. [default: 20 live, 1000 in the model]")
 @_client
@@ -75,7 +87,10 @@ def hunt(shards: tuple[Path, ...], merge: bool, out: Path, as_json: bool, **chos
 @options.jobs
 @click.option("--out", type=_FOLDER, default="test/results/triage", show_default=True)
 @options.as_json
+@click.pass_obj
 def triage(
+    interrupts: Interrupts,
+    /,
     seeds: tuple[int, ...],
     cases: int | None,
     create: bool,
@@ -84,43 +99,77 @@ def triage(
     out: Path,
     as_json: bool,
     **target: Any,
-) -> None:
+) -> int:
     """Hunt fixed seeds, and call a finding real only if it comes back when it is run again."""
+    interrupts.hold()  # until the earlier report is gone
+    from vpnlab.hunt import files
     from vpnlab.hunt import triage as triaging
+    from vpnlab.hunt.hunting import jobs_of
     from vpnlab.hunt.report import Shard, to_json
-    from vpnlab.hunt.workers import Workers
-    from vpnlab.output import write_text
+    from vpnlab.output import noting, write_text
     from vpnlab.reports.text import one_line
+
+    cases = cases or (1000 if target["model"] else 20)
+    hunts = [_asked(seed=seed, cases=cases, **target) for seed in dict.fromkeys(seeds or _TRIAGE_SEEDS)]
+    jobs_of(hunts[0], Shard(1, cases))  # refuses bad input while the earlier reports are still there
+    with files.fresh_triage_folder(out):
+        result, code = _triage(hunts, out, interrupts, as_json, jobs=jobs, tries=tries)
+        if create and code is None:
+            try:
+                with interrupts.allowed():
+                    triaging.file_issues(result)
+            except HostError as error:
+                complain([str(error)])
+                code = CANNOT_TELL
+            except KeyboardInterrupt:
+                result.errors.append("the filing was interrupted")
+        with noting(result.errors):
+            write_text(out / files.TRIAGE_SUMMARY, triaging.triage_md(result))
+        with noting(result.errors):
+            write_text(out / files.TRIAGE_REPORT, to_json(result))
+    for each in result.candidates:
+        click.echo(f"{each.status:<15} {each.finding.fingerprint}, {triaging.filing(each)}", err=as_json)
+        click.echo(f"  replay: {one_line(each.finding.verdict.repro)}", err=as_json)
+    wrote = [f"Wrote {out / files.TRIAGE_SUMMARY}"] * (out / files.TRIAGE_SUMMARY).exists()
+    for line in (*(f"error: {error}" for error in result.errors), result.total, *wrote):
+        click.echo(one_line(line), err=as_json)
+    if as_json:
+        click.echo(to_json(result), nl=False)
+    return code or result.exit_code
+
+
+def _triage(
+    hunts: list["Hunt"], out: Path, interrupts: Interrupts, as_json: bool, *, jobs: int | None, tries: int | None
+) -> tuple["Triage", int | None]:
+    """If it was broken off, the triage holds the hunts so far, and comes with its exit code."""
+    from vpnlab.hunt import triage as triaging
+    from vpnlab.hunt.report import Shard
+    from vpnlab.hunt.workers import Workers
+    from vpnlab.running import describe_error
 
     hunted = []
     with Workers(at_once=jobs) as workers:
-        for seed in dict.fromkeys(seeds or _TRIAGE_SEEDS):
-            asked = _asked(seed=seed, cases=cases or (1000 if target["model"] else 20), **target)
-            report = _run(asked, Shard(), workers, folder := out / f"seed-{seed}", tries)
-            click.echo(f"seed {seed}: {report.total}", err=as_json)
-            if report.interrupted:
-                raise KeyboardInterrupt
-            hunted.append((report, folder))
-        result = triaging.triage(hunted, workers)
-    try:
-        if create:
-            triaging.file_issues(result)
-    finally:
-        write_text(out / "triage.md", triaging.triage_md(result))
-        write_text(out / "triage.json", to_json(result))
-        for each in result.candidates:
-            click.echo(f"{each.status:<15} {each.finding.fingerprint}, {triaging.filing(each)}", err=as_json)
-            click.echo(f"  replay: {one_line(each.finding.verdict.repro)}", err=as_json)
-        for line in (*(f"error: {error}" for error in result.errors), result.total, f"Wrote {out / 'triage.md'}"):
-            click.echo(one_line(line), err=as_json)
-        if as_json:
-            click.echo(to_json(result), nl=False)
-    sys.exit(result.exit_code)
+        try:
+            for asked in hunts:
+                report = _run(asked, Shard(), workers, folder := out / f"seed-{asked.seed}", interrupts, tries)
+                hunted.append((report, folder))
+                click.echo(f"seed {asked.seed}: {report.total}", err=as_json)
+                if report.interrupted:
+                    raise KeyboardInterrupt
+            with interrupts.allowed():
+                return triaging.triage(hunted, workers), None
+        except KeyboardInterrupt:
+            return triaging.triage(hunted, None, ["the triage was interrupted"]), INTERRUPTED
+        except Exception as error:
+            if not hunted:
+                raise
+            return triaging.triage(hunted, None, [describe_error(error)]), CANNOT_TELL
 
 
 def _hunt(
     out: Path,
     as_json: bool,
+    interrupts: Interrupts,
     *,
     seed: int | None,
     cases: int | None,
@@ -130,7 +179,8 @@ def _hunt(
     tries: int | None,
     jobs: int | None,
     **target: Any,
-) -> "Report":
+) -> "Report | None":
+    """A dry run has no report."""
     from vpnlab.hunt.workers import Workers
 
     if seed is None or (cases is None) == (case is None):
@@ -138,10 +188,11 @@ def _hunt(
     asked = _asked(seed=seed, first=case or 0, cases=cases or 1, **target)
     share = _shard(shard or "1/1", asked)
     if dry_run:
-        _print_cases(asked, share, as_json)
-        sys.exit(0)
+        with interrupts.allowed():
+            _print_cases(asked, share, as_json)
+        return None
     with Workers(at_once=jobs) as workers:
-        return _run(asked, share, workers, out, tries)
+        return _run(asked, share, workers, out, interrupts, tries)
 
 
 def _asked(*, client: str | None, config: str | None, generator: int | None = None, **rest: Any) -> "Hunt":
@@ -184,7 +235,9 @@ def _print_cases(asked: "Hunt", shard: "Shard", as_json: bool) -> None:
         click.echo(f"# Case {number}, run with --seed {job.seed}\n{case_toml(job.case.table())}")
 
 
-def _run(asked: "Hunt", shard: "Shard", workers: "Workers", out: Path, tries: int | None) -> "Report":
+def _run(
+    asked: "Hunt", shard: "Shard", workers: "Workers", out: Path, interrupts: Interrupts, tries: int | None
+) -> "Report":
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
@@ -200,4 +253,4 @@ def _run(asked: "Hunt", shard: "Shard", workers: "Workers", out: Path, tries: in
             if progress.finished:
                 progress.update(bar, description="shrinking")
 
-        return run_hunt(asked, shard, workers, out, most_tries=tries, on_case=advance)
+        return run_hunt(asked, shard, workers, out, interrupts, most_tries=tries, on_case=advance)

@@ -7,18 +7,19 @@ from typing import Any
 import click
 
 from vpnlab.cli import browse, doctor, hunt, relay, run, shell
-from vpnlab.exits import BAD_INPUT, CANNOT_TELL, INTERRUPTED
+from vpnlab.cli.ending import tell
+from vpnlab.exits import INTERRUPTED
 from vpnlab.faults.errors import HostError, InputError
-from vpnlab.reports.text import plain
+from vpnlab.streams import guarded_streams
 
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except (InputError, HostError) as error:
-            click.echo(f"vpnlab: {plain(str(error))}", err=True)
-            ctx.exit(BAD_INPUT if isinstance(error, InputError) else CANNOT_TELL)
+        except (InputError, HostError, click.ClickException) as error:
+            with guarded_streams():
+                ctx.exit(tell(error))
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
 
@@ -30,7 +31,8 @@ def main() -> None:
 
     \b
     Exit codes: 0 passed; 1 a check failed; 2 bad arguments or input;
-    3 nothing failed, but the lab could not run or could not tell.
+    3 nothing failed, but the lab could not run or could not tell;
+    128 plus its number after a signal.
     """
     atexit.register(gc.freeze)  # spares the interpreter a last search of the whole heap
 

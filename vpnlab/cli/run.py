@@ -3,15 +3,25 @@
 import shlex
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from vpnlab.cli import options
+from vpnlab.cli.ending import Command, complain
+from vpnlab.faults.errors import InputError
+from vpnlab.interrupts import Interrupts
+
+if TYPE_CHECKING:
+    from vpnlab.job import Job
+    from vpnlab.running import Running
+    from vpnlab.verdict import Verdict
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("cases", nargs=-1, metavar="[CASE|FILE]...")
 @click.option(
     "--suite", "suites", multiple=True, metavar="NAME", help="A suite. `all` is each but `slow`. See `vpnlab list`."
@@ -36,43 +46,82 @@ from vpnlab.cli import options
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Write JUnit XML too.")
 @click.option("-v", "--verbose", is_flag=True, help="Print the timeline as it happens.")
 @options.as_json
-def run(jobs: int | None, out: Path | None, junit: Path | None, verbose: bool, as_json: bool, **chosen: Any) -> None:
+@click.pass_obj
+def run(
+    interrupts: Interrupts,
+    /,
+    jobs: int | None,
+    out: Path | None,
+    junit: Path | None,
+    verbose: bool,
+    as_json: bool,
+    **chosen: Any,
+) -> int:
     """Run cases against a client. With no case, run the client's own suites."""
+    interrupts.hold()  # an import that is broken off cannot be taken up again
     from vpnlab.reports.console import Terminal
-    from vpnlab.reports.files import DEFAULT_OUT, write_reports
+    from vpnlab.reports.files import DEFAULT_OUT, JSON, fresh_folder, write_reports
     from vpnlab.reports.follow import Follower
-    from vpnlab.reports.junit import write_junit
     from vpnlab.reports.results import Results
     from vpnlab.running import open_batch
     from vpnlab.selection import Selection
 
-    began, interrupted, out = time.monotonic(), False, out or DEFAULT_OUT
-    selected = Selection(**chosen).jobs()
+    began, out = time.monotonic(), out or DEFAULT_OUT
+    selection = Selection(**chosen)
+    try:
+        with interrupts.allowed():
+            selected = selection.jobs()
+            notes: Sequence[str] = ()
+    except InputError:
+        raise
+    except BaseException:
+        with fresh_folder(out, junit):  # only a run that is refused leaves the earlier reports
+            raise
     terminal = Terminal(len(selected), stderr=as_json, with_client=len({job.client.name for job in selected}) > 1)
     if chosen["pcap"] and chosen["peer"] == "wireguard-go":
         terminal.say("wireguard-go keeps its session keys to itself, so the tunnel's data stays encrypted in --pcap.")
     follower = Follower(terminal, selected)
-    with open_batch(selected, out, at_once=jobs, on_line=follower.on_line if verbose else None) as batch, terminal:
-        try:
+    with fresh_folder(out, junit):
+        batch = open_batch(selected, out, at_once=jobs, on_line=follower.on_line if verbose else None)
+        with terminal, batch, suppress(KeyboardInterrupt), interrupts.allowed():
             follower.follow(batch.verdicts)
-        except KeyboardInterrupt:
-            interrupted = True
-    verdicts = [verdict.result() for verdict in batch.verdicts]
-    results = Results.of(verdicts, command=_command(), seconds=time.monotonic() - began, interrupted=interrupted)
-    write_reports(results, out)
-    if junit:
-        write_junit(results, junit)
-    captures = [out / "recordings" / "*.pcapng"] * chosen["pcap"]
-    terminal.conclude(results, [out / "lab.md", out / "report.html", *captures, *filter(None, [junit])])
+        verdicts, errors = _gather(selected, batch)
+        results = Results.of(
+            verdicts,
+            command=_command(),
+            seconds=time.monotonic() - began,
+            interrupted=interrupts.number is not None,
+            notes=notes,
+            errors=errors,
+        )
+        written, errors = write_reports(results, out, junit)
+    results = results.with_errors(errors)
+    captures = [out / "recordings" / "*.pcapng"] * (chosen["pcap"] and any(each.recording for each in verdicts))
+    terminal.conclude(results, [*(path for path in written if path != out / JSON), *captures])
+    complain(results.errors)
     if as_json:
         click.echo(results.json(), nl=False)
-    sys.exit(results.exit_code)
+    return results.exit_code
 
 
-@click.command()
+def _gather(jobs: Sequence["Job"], batch: "Running") -> tuple[list["Verdict"], list[str]]:
+    """The verdicts and errors of a batch that has ended. If an error left nothing judged, it is raised."""
+    from vpnlab.running import describe_error, unjudged
+
+    raised = [error for future in batch.verdicts if (error := future.exception())]
+    verdicts = [
+        unjudged(job, "inconclusive", "the lab could not run this case") if future.exception() else future.result()
+        for job, future in zip(jobs, batch.verdicts, strict=True)
+    ]
+    if raised and not any(verdict.result in ("pass", "fail") for verdict in verdicts):
+        raise raised[0]
+    return verdicts, [*map(describe_error, raised), *batch.errors]
+
+
+@click.command(cls=Command)
 @click.argument("recordings", nargs=-1, required=True, metavar="RECORDING...", type=click.Path(path_type=Path))
 @options.as_json
-def judge(recordings: tuple[Path, ...], as_json: bool) -> None:
+def judge(recordings: tuple[Path, ...], as_json: bool) -> int:
     """Give the verdicts of recordings again, on any machine. A folder stands for all the recordings below it."""
     from vpnlab.judge.judge import judge as judge_recording
     from vpnlab.recording import read_recording
@@ -90,7 +139,7 @@ def judge(recordings: tuple[Path, ...], as_json: bool) -> None:
         for verdict in verdicts:
             terminal.show(verdict)
         terminal.conclude(results)
-    sys.exit(results.exit_code)
+    return results.exit_code
 
 
 def _command() -> str:

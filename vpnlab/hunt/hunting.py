@@ -3,19 +3,24 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import structs
 
+from vpnlab.faults.errors import InputError
 from vpnlab.hunt import files
 from vpnlab.hunt.fingerprint import fingerprints
 from vpnlab.hunt.generator import hunt_jobs
 from vpnlab.hunt.report import Finding, Hunt, Report, Shard, Untold
 from vpnlab.hunt.shrink import Lead, gives, shrink
 from vpnlab.hunt.workers import Outcome, Workers
+from vpnlab.interrupts import Interrupts
 from vpnlab.job import Job
-from vpnlab.output import replacing
+from vpnlab.output import noting, write_bytes
+from vpnlab.reports.text import plain
+from vpnlab.running import describe_error
 
 MODEL_TRIES = 200
 LIVE_TRIES = 24
@@ -67,31 +72,44 @@ def run_hunt(
     shard: Shard,
     workers: Workers,
     out: Path,
+    interrupts: Interrupts,
     *,
     most_tries: int | None = None,
     on_case: Callable[[Outcome], None] = lambda outcome: None,
 ) -> Report:
-    """Writes the report and its findings under `out`. After Ctrl-C, those are what it had so far."""
-    began, numbers, jobs = time.monotonic(), hunt.numbers(shard), jobs_of(hunt, shard)
-    files.clear_report(out)
+    """Writes the report and its findings under `out`. After a signal or an error, those are what it had so far."""
+    began, numbers = time.monotonic(), hunt.numbers(shard)
+    try:
+        with interrupts.allowed():
+            jobs = jobs_of(hunt, shard)
+    except InputError:
+        raise
+    except BaseException:
+        with files.fresh_folder(out):  # only a hunt that is refused leaves the earlier report
+            raise
     tally, interrupted = _Tally(), False
     leads: dict[str, tuple[int, Lead]] = {}
+    errors: list[str] = []
 
     def follow(fingerprint: str, hit: _Hit, *other_seeds: int) -> None:
-        arguments = str(files.case_path(out, fingerprint)), *hunt.target
+        arguments = plain(str(files.case_path(out, fingerprint))), *hunt.target
         leads[fingerprint] = hit.number, Lead(fingerprint, hit.outcome, arguments, (hit.outcome.job.seed, *other_seeds))
 
-    try:
-        try:
-            for index, outcome in workers.run(jobs):
+    def run_cases() -> None:
+        with closing(workers.run(jobs)) as outcomes:
+            for index, outcome in outcomes:
                 tally.add(numbers[index], outcome)
                 on_case(outcome)
                 # The model gives the same recording again, but a live run does not.
-                if outcome.verdict.result == "inconclusive" and (hunt.cases == 1 or not hunt.model):
-                    _save_recording(outcome, out / "inconclusive" / f"{outcome.job.case.id}.jsonl")
-        finally:
-            for fingerprint, hits in sorted(tally.hits.items()):
-                follow(fingerprint, hits[0])
+                if (
+                    outcome.verdict.result == "inconclusive"
+                    and outcome.recording
+                    and (hunt.cases == 1 or not hunt.model)
+                ):
+                    with noting(errors):
+                        write_bytes(files.inconclusive_path(out, outcome.job.case.id), outcome.recording)
+
+    def shrink_findings() -> None:
         for fingerprint, hits in tally.hits.items() if hunt.model else ():
             # One that also fails with other dice does not hang on luck, and so is likely to fail live too.
             again = workers.run_all([replace(hit.outcome.job, seed=hit.outcome.job.seed + 1) for hit in hits])
@@ -102,27 +120,40 @@ def run_hunt(
         shrink(
             [lead for _, lead in leads.values()], workers, most_tries=usual_tries if most_tries is None else most_tries
         )
-    except KeyboardInterrupt:
-        interrupted = True
 
-    report = Report(
-        hunt=hunt,
-        shard=shard,
-        seconds=round(time.monotonic() - began, 2),
-        interrupted=interrupted,
-        passed=tally.results["pass"],
-        failed=tally.results["fail"],
-        inconclusive=sorted(tally.untold, key=lambda untold: untold.number),
-        unsupported=dict(sorted(tally.unsupported.items())),
-        findings=[_finding(lead, number, tally.numbers[name], out) for name, (number, lead) in leads.items()],
-    )
-    files.write_report(report, out)
-    return report
+    with files.fresh_folder(out):
+        try:
+            try:
+                with interrupts.allowed():
+                    run_cases()
+            finally:
+                for fingerprint, hits in sorted(tally.hits.items()):
+                    follow(fingerprint, hits[0])
+            with interrupts.allowed():
+                shrink_findings()
+        except KeyboardInterrupt:
+            interrupted = True
+        except Exception as error:
+            if not tally.results["pass"] + tally.results["fail"]:
+                raise
+            errors.append(describe_error(error))
+        report = Report(
+            hunt=hunt,
+            shard=shard,
+            seconds=round(time.monotonic() - began, 2),
+            interrupted=interrupted,
+            passed=tally.results["pass"],
+            failed=tally.results["fail"],
+            inconclusive=sorted(tally.untold, key=lambda untold: untold.number),
+            unsupported=dict(sorted(tally.unsupported.items())),
+            findings=[_finding(lead, number, tally.numbers[name]) for name, (number, lead) in leads.items()],
+            errors=tuple(errors),
+        )
+        return files.write_report(report, {name: lead.best.recording for name, (_, lead) in leads.items()}, out)
 
 
-def _finding(lead: Lead, origin: int, numbers: list[int], out: Path) -> Finding:
-    job, path = lead.job(lead.best.job.case, lead.best.job.seed), files.recording_path(out, lead.fingerprint)
-    _save_recording(lead.best, path)
+def _finding(lead: Lead, origin: int, numbers: list[int]) -> Finding:
+    job = lead.job(lead.best.job.case, lead.best.job.seed)
     known = job.client.known_failure(lead.fingerprint, job.via)
     return Finding(
         fingerprint=lead.fingerprint,
@@ -131,13 +162,5 @@ def _finding(lead: Lead, origin: int, numbers: list[int], out: Path) -> Finding:
         smallest=lead.smallest,
         faults=[fault.spec for fault in job.case.faults],
         case=job.case.table(),
-        verdict=structs.replace(
-            lead.best.verdict, case=job.case.id, repro=job.repro, recording=str(path), known_failure=known
-        ),
+        verdict=structs.replace(lead.best.verdict, case=job.case.id, repro=job.repro, known_failure=known),
     )
-
-
-def _save_recording(outcome: Outcome, path: Path) -> None:
-    if outcome.recording:
-        with replacing(path) as file:
-            file.write(outcome.recording)

@@ -5,17 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 from msgspec import structs
 
 from vpnlab.faults.case import case_from_table
 from vpnlab.faults.errors import InputError
 from vpnlab.faults.tables import Place, read_bytes
 from vpnlab.hunt import files
-from vpnlab.hunt.report import Finding, Hunt, Report, Shard
-from vpnlab.output import replacing
-
-_MOST_BYTES = 64 * 2**20
+from vpnlab.hunt.report import MOST_BYTES, Finding, Hunt, Report, Shard, read_report
 
 
 def merge(paths: Sequence[Path], out: Path) -> Report:
@@ -29,6 +25,7 @@ def merge(paths: Sequence[Path], out: Path) -> Report:
         for finding in report.findings:
             found[finding.fingerprint].append((finding, source.parent))
     unsupported = sum((Counter(report.unsupported) for report in reports), Counter[str]())
+    simplest = {fingerprint: _simplest(found[fingerprint], reports[0].hunt, out) for fingerprint in sorted(found)}
     merged = Report(
         hunt=reports[0].hunt,
         seconds=max(report.seconds for report in reports),
@@ -36,17 +33,16 @@ def merge(paths: Sequence[Path], out: Path) -> Report:
         failed=sum(report.failed for report in reports),
         inconclusive=sorted((each for report in reports for each in report.inconclusive), key=lambda u: u.number),
         unsupported=dict(sorted(unsupported.items())),
-        findings=[_simplest(found[fingerprint], reports[0].hunt, out) for fingerprint in sorted(found)],
+        findings=[finding for finding, _ in simplest.values()],
+        errors=tuple(error for report in reports for error in report.errors),
     )
-    files.write_report(merged, out)
-    return merged
+    # All is read by now, for `out` may be one of the shards' folders.
+    with files.fresh_folder(out):
+        return files.write_report(merged, {name: recording for name, (_, recording) in simplest.items()}, out)
 
 
 def _read(path: Path) -> Report:
-    try:
-        report = msgspec.json.decode(read_bytes(path, most_bytes=_MOST_BYTES).decode("utf-8-sig"), type=Report)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not the report of a vpnlab hunt ({error}).") from None
+    report = read_report(path)
     for index, finding in enumerate(report.findings):
         case_from_table(finding.case, Place(str(path), "findings").at(index).at("case"))
     return report
@@ -71,16 +67,12 @@ def _require_whole(shards: Sequence[tuple[Path, Report]]) -> None:
         raise InputError(f"The hunt is not whole. These shards are missing: {', '.join(map(str, missing))}.")
 
 
-def _simplest(found: list[tuple[Finding, Path]], hunt: Hunt, out: Path) -> Finding:
+def _simplest(found: list[tuple[Finding, Path]], hunt: Hunt, out: Path) -> tuple[Finding, bytes]:
+    """With its recording, if the shard still has that."""
     best, folder = min(found, key=lambda f: (len(f[0].faults), len(f[0].case["steps"]), f[0].shrunk_from))
-    source, copy = (files.recording_path(each, best.fingerprint) for each in (folder, out))
-    if kept := source.is_file():
-        with replacing(copy) as file:
-            file.write(read_bytes(source, most_bytes=_MOST_BYTES))
+    source = files.recording_path(folder, best.fingerprint)
+    recording = read_bytes(source, most_bytes=MOST_BYTES) if source.is_file() else b""
     arguments = [str(files.case_path(out, best.fingerprint)), *hunt.target]
     repro = shlex.join(["vpnlab", "run", *arguments, "--via", best.verdict.via, "--seed", str(best.verdict.seed)])
-    return structs.replace(
-        best,
-        numbers=sorted(number for finding, _ in found for number in finding.numbers),
-        verdict=structs.replace(best.verdict, repro=repro, recording=str(copy) if kept else None),
-    )
+    numbers = sorted(number for finding, _ in found for number in finding.numbers)
+    return structs.replace(best, numbers=numbers, verdict=structs.replace(best.verdict, repro=repro)), recording

@@ -10,7 +10,7 @@ import tomli_w
 from vpnlab.hunt.report import Finding, Hunt, Report
 from vpnlab.judge.findings import counted
 from vpnlab.reports.explain import explain
-from vpnlab.reports.markdown import table
+from vpnlab.reports.markdown import errors_md, table
 from vpnlab.reports.text import fenced, markdown, one_line
 
 _NUMBERS_SHOWN = 8
@@ -47,6 +47,7 @@ def finding_md(finding: Finding, hunt: Hunt) -> Iterator[str]:
 def hunt_md(report: Report) -> str:
     hunt = report.hunt
     blocks = [f"# vpnlab hunt: {markdown(hunt.client)}", f"**{report.total}**, in {report.seconds:.1f} s."]
+    blocks += errors_md(report.errors)
     if report.findings:
         rows = ([_name(f), markdown("; ".join(f.faults)), f"{len(f.numbers):,}"] for f in report.findings)
         blocks.append(table(["Finding", "Faults that give it", "Cases"], rows))

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from vpnlab.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
+from vpnlab.faults.errors import InputError
+from vpnlab.faults.tables import read_bytes
 from vpnlab.hunt.generator import target_arguments
 from vpnlab.judge.findings import counted
 from vpnlab.verdict import Verdict
@@ -15,6 +18,7 @@ from vpnlab.verdict import Verdict
 FORMAT = 1
 MOST_CASES = 100_000
 MOST_SHARDS = 1000
+MOST_BYTES = 64 * 2**20
 
 
 class Hunt(Struct, frozen=True, kw_only=True):
@@ -83,6 +87,8 @@ class Report(Struct, frozen=True, kw_only=True):
     unsupported: Mapping[str, int]
     """How many cases, by the reason."""
     findings: list[Finding]
+    errors: tuple[str, ...] = ()
+    """What the lab could not run or write."""
 
     @property
     def cases(self) -> int:
@@ -94,7 +100,7 @@ class Report(Struct, frozen=True, kw_only=True):
             return INTERRUPTED
         if any(not finding.known for finding in self.findings):
             return FAILED
-        return CANNOT_TELL if self.inconclusive or not self.passed + self.failed else PASSED
+        return CANNOT_TELL if self.inconclusive or self.errors or not self.passed + self.failed else PASSED
 
     @property
     def total(self) -> str:
@@ -108,7 +114,16 @@ class Report(Struct, frozen=True, kw_only=True):
         found = counted(len(self.findings), "finding") + f" ({known} known)" * bool(known)
         where = "in the model" if self.hunt.model else "live"
         results = ", ".join(f"{count:,} {result}" for result, count in counts.items())
+        results += ", but the lab had errors" * bool(self.errors)
         return f"{found} in {counted(self.cases, 'case')} {where}: {results}" + "; interrupted" * self.interrupted
+
+
+def read_report(path: Path) -> Report:
+    try:
+        # Unlike msgspec's reader, this one takes the escapes of a file name that is not UTF-8.
+        return msgspec.convert(json.loads(read_bytes(path, most_bytes=MOST_BYTES).decode("utf-8-sig")), Report)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not the report of a vpnlab hunt ({error}).") from None
 
 
 def to_json(value: object) -> str:

@@ -1,13 +1,16 @@
 """Hunts fixed seeds, runs each candidate again from its saved file, and files those that come back."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
 
 from vpnlab.exits import CANNOT_TELL, FAILED, PASSED
+from vpnlab.faults.case import case_from_table
 from vpnlab.faults.errors import HostError
+from vpnlab.faults.tables import Place
 from vpnlab.hunt import files
 from vpnlab.hunt.issues import Tracker
 from vpnlab.hunt.render import finding_md
@@ -17,7 +20,7 @@ from vpnlab.hunt.workers import Outcome, Workers
 from vpnlab.job import Job
 from vpnlab.judge.findings import counted
 from vpnlab.reports.markdown import table
-from vpnlab.reports.text import markdown
+from vpnlab.reports.text import markdown, plain
 from vpnlab.selection import Selection
 
 Status = Literal["real", "known", "untold", "not reproduced"]
@@ -56,14 +59,16 @@ class Triage(Struct, kw_only=True):
         return counts + f", but the triage is incomplete ({counted(len(self.errors), 'error')})" * bool(self.errors)
 
 
-def triage(hunted: Sequence[tuple[Report, Path]], workers: Workers) -> Triage:
-    """Each report comes with the folder that it was written to."""
+def triage(hunted: Sequence[tuple[Report, Path]], workers: Workers | None, errors: Sequence[str] = ()) -> Triage:
+    """Each report comes with the folder that it was written to. Without `workers`, no finding is run again."""
     found = [(report.hunt, finding, folder) for report, folder in hunted for finding in report.findings]
-    outcomes = workers.run_all([_replay(*each) for each in found])
     candidates = [
-        Candidate(status=_status(finding, outcome), replay=outcome.verdict.happened, hunt=hunt, finding=finding)
-        for (hunt, finding, _), outcome in zip(found, outcomes, strict=True)
+        Candidate(status="untold", replay="It was not run again.", hunt=hunt, finding=finding)
+        for hunt, finding, _ in found
     ]
+    for index, outcome in workers.run([_replay(*each) for each in found]) if workers else ():
+        candidate = candidates[index]
+        candidate.status, candidate.replay = _status(candidate.finding, outcome), outcome.verdict.happened
     chosen: dict[str, Candidate] = {}
     for candidate in sorted(candidates, key=lambda c: (_GRAVEST_FIRST.index(c.status), len(c.finding.faults))):
         chosen.setdefault(candidate.finding.fingerprint, candidate)
@@ -72,6 +77,7 @@ def triage(hunted: Sequence[tuple[Report, Path]], workers: Workers) -> Triage:
         hunts=[f"seed {report.hunt.seed}: {report.total}" for report, _ in hunted],
         candidates=list(chosen.values()),
         errors=[
+            *errors,
             *(error for report, _ in hunted for error in _gaps(report)),
             *(f"the replay of {each.finding.fingerprint} could not tell: {each.replay}" for each in untold),
         ],
@@ -111,15 +117,19 @@ def filing(candidate: Candidate) -> str:
 
 
 def _replay(hunt: Hunt, finding: Finding, folder: Path) -> Job:
-    """Just what the finding's replay command runs."""
-    return Selection(
-        cases=[str(files.case_path(folder, finding.fingerprint))],
+    """Just what the finding's replay command runs. If its file could not be written, the case is taken from memory."""
+    path = files.case_path(folder, finding.fingerprint)
+    saved = path.is_file()
+    job = Selection(
+        cases=[str(path) if saved else "steady"],
         clients=[hunt.client],
         config=hunt.config,
         via=finding.verdict.via,
         seed=finding.verdict.seed,
         model=hunt.model,
     ).jobs()[0]
+    case = job.case if saved else case_from_table(finding.case, Place(str(path)))
+    return replace(job, case=case, arguments=(plain(str(path)), *job.arguments[1:]))
 
 
 def _status(finding: Finding, outcome: Outcome) -> Status:
@@ -131,6 +141,7 @@ def _status(finding: Finding, outcome: Outcome) -> Status:
 
 
 def _gaps(report: Report) -> Iterator[str]:
+    yield from report.errors
     for each in report.inconclusive:
         yield f"case {each.number} of seed {report.hunt.seed} is inconclusive: {each.why}"
     if not report.passed + report.failed:

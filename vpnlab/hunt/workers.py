@@ -4,18 +4,19 @@ import gc
 import multiprocessing
 import os
 import signal
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from pathlib import Path
+from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
 from msgspec import structs
 
 from vpnlab.faults.errors import HostError
+from vpnlab.interrupts import SIGNALS, signals_blocked
 from vpnlab.job import Job
 from vpnlab.judge.judge import judge
 from vpnlab.recording import parse_recording
@@ -43,6 +44,7 @@ class Workers:
     def __init__(self, *, at_once: int | None = None) -> None:
         self._at_once = at_once
         self._pool: ProcessPoolExecutor | None = None
+        self._processes: set[BaseProcess] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +53,7 @@ class Workers:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Outcome]]:
+    def run(self, jobs: Sequence[Job]) -> Generator[tuple[int, Outcome], None, None]:
         """Each outcome with the index of its job, in any order."""
         if jobs and jobs[0].model:
             yield from enumerate(self._in_model(jobs))
@@ -64,29 +66,34 @@ class Workers:
         return [outcomes[index] for index in range(len(jobs))]
 
     def _live(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Outcome]]:
-        with (
-            tempfile.TemporaryDirectory(prefix="vpnlab-hunt-") as scratch,
-            open_batch(jobs, Path(scratch), at_once=self._at_once) as batch,
-        ):
+        lines: defaultdict[int, list[bytes]] = defaultdict(list)
+        with open_batch(
+            jobs, None, at_once=self._at_once, on_line=lambda job, line: lines[id(job)].append(line)
+        ) as batch:
             indexes = {future: index for index, future in enumerate(batch.verdicts)}
             for future in as_completed(indexes):
                 index, verdict = indexes[future], future.result()
-                recording = Path(verdict.recording).read_bytes() if verdict.recording else b""
-                yield index, _outcome(jobs[index], verdict, recording)
+                yield index, _outcome(jobs[index], verdict, b"".join(lines.pop(id(jobs[index]), ())))
 
     def _in_model(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
         workers, many = self._at_once or cores(), len(jobs) >= _WORTH_A_POOL
         if self._pool is None and workers > 1 and many:
-            self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+            with signals_blocked():
+                self._pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
         try:
             if self._pool is None:
                 results: Iterator[tuple[Verdict, bytes]] = map(_modelled, jobs)
             else:
                 tables = ((type(job), job.table()) for job in jobs)
-                results = self._pool.map(_modelled_from_table, tables, chunksize=_CHUNK if many else 1)
+                others = set(multiprocessing.active_children())
+                with signals_blocked():
+                    results = self._pool.map(_modelled_from_table, tables, chunksize=_CHUNK if many else 1)
+                self._processes |= set(multiprocessing.active_children()) - others
             for job, result in zip(jobs, results, strict=True):
                 yield _outcome(job, *result)
         except BrokenProcessPool:
+            for process in self._processes:
+                process.kill()  # the pool sends SIGTERM, which they ignore
             raise HostError("A process of the hunt was killed. If memory is short, lower --jobs.") from None
 
 
@@ -112,7 +119,7 @@ def _outcome(job: Job, verdict: Verdict, recording: bytes) -> Outcome:
 
 
 def _start_worker() -> None:
-    """A worker leaves Ctrl-C to the hunt, and ends with it even if that is killed."""
+    """A worker leaves the signals to the hunt, and ends with it even if that is killed."""
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():
@@ -120,5 +127,6 @@ def _start_worker() -> None:
             os._exit(1)
 
     gc.set_threshold(_GC_THRESHOLD)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Self
 
 from vpnlab.job import Job
+from vpnlab.job_files import recording_paths, write_job_files
 from vpnlab.judge.judge import judge
 from vpnlab.model.run import record, why_unmodelled
-from vpnlab.output import replacing
 from vpnlab.recording import parse_recording
-from vpnlab.running import OnLine, recording_paths, unjudged
+from vpnlab.running import OnLine, unjudged
 from vpnlab.verdict import Verdict
 
 
@@ -20,7 +20,7 @@ class ModelBatch:
     def __init__(
         self,
         jobs: Sequence[Job],
-        out: Path,
+        out: Path | None,
         *,
         at_once: int | None = None,
         on_line: OnLine | None = None,
@@ -29,10 +29,15 @@ class ModelBatch:
         self._on_line = on_line
         self._stopped = False
         self._pool = ThreadPoolExecutor(1)
-        paths = recording_paths(jobs, out)
-        self.verdicts: list[Future[Verdict]] = [
-            self._pool.submit(self._run, job, path) for job, path in zip(jobs, paths, strict=True)
-        ]
+        self.errors: list[str] = []
+        paths = recording_paths(jobs, out) if out else [None for _ in jobs]
+        try:
+            self.verdicts: list[Future[Verdict]] = [
+                self._pool.submit(self._run, job, path) for job, path in zip(jobs, paths, strict=True)
+            ]
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -41,15 +46,15 @@ class ModelBatch:
         self._stopped = True
         self._pool.shutdown()
 
-    def _run(self, job: Job, path: Path) -> Verdict:
+    def _run(self, job: Job, path: Path | None) -> Verdict:
         if reason := job.why_unsupported() or why_unmodelled(job):
             return unjudged(job, "unsupported", reason)
         if self._stopped:
             return unjudged(job, "inconclusive", "the run was interrupted before this case")
         lines = record(job)
-        with replacing(path) as file:
-            file.writelines(lines)
+        recording = parse_recording(lines, str(path or job.case.id))
+        kept = write_job_files(path, recording, lines, self.errors)
         if self._on_line:
             for line in lines:
                 self._on_line(job, line)
-        return judge(parse_recording(lines, str(path)), str(path))
+        return judge(recording, kept)

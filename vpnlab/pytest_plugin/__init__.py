@@ -17,6 +17,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         pluginmanager.register(fixtures.ShortName(), "vpnlab-lab")
 
 
+@pytest.hookimpl(tryfirst=True)  # before the terminal takes hold of standard output
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "vpnlab: a case that vpnlab collected")
     config.addinivalue_line("markers", "vpnlab_options(**options): for the lab fixtures, as for vpnlab.open_lab")

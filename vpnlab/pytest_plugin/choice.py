@@ -1,6 +1,7 @@
 """From the plugin's settings to the jobs that become tests."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import pytest
 
@@ -19,9 +20,12 @@ def name_of(job: Job) -> str:
     return f"{job.case.id}[{job.via}]"
 
 
-def choose_jobs(config: pytest.Config, seed: int) -> list[Job]:
+def choose_jobs(config: pytest.Config, seed: int) -> tuple[list[Job], Sequence[str]]:
+    """The jobs, and the notes about the user's files."""
     try:
-        jobs = _choose(config, seed)
+        selection = _selection(config, seed)
+        notes: Sequence[str] = ()
+        jobs = _choose(config, selection)
     except InputError as error:
         raise pytest.UsageError(f"vpnlab: {plain(str(error))}") from None
     if not jobs:
@@ -29,20 +33,24 @@ def choose_jobs(config: pytest.Config, seed: int) -> list[Job]:
     for name, count in Counter(map(name_of, jobs)).items():
         if count > 1:
             raise pytest.UsageError(f"vpnlab: {count} cases would be the test {name}. Give each its own id.")
-    return jobs
+    return jobs, notes
 
 
-def _choose(config: pytest.Config, seed: int) -> list[Job]:
-    client, wg_config, hunt = (settings.text(config, name) for name in ("client", "config", "hunt"))
-    selection = Selection(
+def _selection(config: pytest.Config, seed: int) -> Selection:
+    client = settings.text(config, "client")
+    return Selection(
         cases=settings.texts(config, "cases"),
         suites=settings.texts(config, "suite"),
         clients=[] if client is None else [client],
-        config=wg_config,
+        config=settings.text(config, "config"),
         via=settings.text(config, "via"),
         seed=seed,
         model=settings.model(config),
     )
+
+
+def _choose(config: pytest.Config, selection: Selection) -> list[Job]:
+    client, wg_config, hunt = (settings.text(config, name) for name in ("client", "config", "hunt"))
     if hunt is None:
         return selection.jobs()
     from vpnlab.hunt.generator import hunt_jobs

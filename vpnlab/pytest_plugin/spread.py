@@ -2,6 +2,8 @@
 
 A worker learns of its tests a few at a time, and so could not start them side by side. So the cases are split into
 one share for each worker, by a rule that both sides know, and the scheduler hands out each share whole.
+That takes a private method of xdist's schedulers. Without it, or beside another plugin's scheduler, no shares are
+dealt, and a worker starts only the case that it is asked for.
 """
 
 from collections.abc import Iterable
@@ -12,6 +14,13 @@ import pytest
 
 from vpnlab.pytest_plugin.items import PREFIX
 
+_UNGROUPED = ("load", "worksteal")
+_BASES = {
+    **dict.fromkeys((*_UNGROUPED, "loadscope"), "LoadScopeScheduling"),
+    "loadfile": "LoadFileScheduling",
+    "loadgroup": "LoadGroupScheduling",
+}
+
 
 def deal(nodeids: Iterable[str], workers: int) -> dict[str, int]:
     """The share of each case among the selected tests."""
@@ -19,28 +28,34 @@ def deal(nodeids: Iterable[str], workers: int) -> dict[str, int]:
     return {nodeid: index % workers for index, nodeid in enumerate(cases)}
 
 
-def make_scheduler(config: pytest.Config, log: object) -> object | None:
-    """Other tests are grouped as --dist says."""
-    from xdist import scheduler
+def can_deal(config: pytest.Config, ours: object) -> bool:
+    """Whether the scheduler will be the one that `make_scheduler` gives."""
+    expected = ours, config.pluginmanager.get_plugin("dsession")
+    offers = config.hook.pytest_xdist_make_scheduler.get_hookimpls()
+    return all(offer.plugin in expected for offer in offers) and callable(getattr(_base(config), "_split_scope", None))
 
-    mode = config.getoption("dist")
-    if mode == "each":
+
+def _base(config: pytest.Config) -> Any:
+    try:
+        from xdist import scheduler
+    except ImportError:
         return None
-    grouping = {
-        "loadscope": scheduler.LoadScopeScheduling,
-        "loadfile": scheduler.LoadFileScheduling,
-        "loadgroup": scheduler.LoadGroupScheduling,
-    }
-    base: Any = grouping.get(mode, scheduler.LoadScopeScheduling)
+    return getattr(scheduler, _BASES.get(config.getoption("dist"), ""), None)
+
+
+def make_scheduler(config: pytest.Config, log: object) -> object:
+    """Other tests are grouped as --dist says."""
+    grouped = config.getoption("dist") not in _UNGROUPED
+    base: Any = _base(config)
 
     class Shares(base):  # type: ignore[misc]
         @cached_property
         def shares(self) -> dict[str, int]:
-            return deal(self.collection, self.numnodes)
+            return deal(getattr(self, "collection", None) or (), getattr(self, "numnodes", 1))
 
         def _split_scope(self, nodeid: str) -> str:
             if nodeid in self.shares:
                 return f"{PREFIX}{self.shares[nodeid]}"
-            return super()._split_scope(nodeid) if mode in grouping else nodeid
+            return super()._split_scope(nodeid) if grouped else nodeid
 
     return Shares(config, log)

@@ -49,6 +49,8 @@ class Terminal:
         for verdict in (each for each in troubled if each.result == "fail" or not results.interrupted):
             self._console.print(Text(f"\n{self._name(verdict)}: {label(verdict)}", _STYLES[verdict.result]))
             self.say(textwrap.indent(explain(verdict), "  "))
+        for note in results.notes:
+            self.say(f"\nnote: {one_line(note)}", "yellow")
         from_model = " in the model" if any(verdict.world == "model" for verdict in results.cases) else ""
         style = "bold green" if results.exit_code == 0 else "bold red"
         self._console.print(Text(f"\n{results.total}{from_model}, in {results.seconds:.1f} s", style))

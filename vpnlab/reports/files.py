@@ -1,19 +1,77 @@
-"""The files that a run leaves under --out."""
+"""The files that a run leaves under --out, and the removal of an earlier run's."""
 
+import json
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vpnlab.output import write_text
+from vpnlab import job_files
+from vpnlab.claim import claimed, refusing
+from vpnlab.faults.errors import InputError
+from vpnlab.output import check_writable, discard, discard_parts, noting, write_text
 from vpnlab.reports.html import write_html
+from vpnlab.reports.junit import write_junit
 from vpnlab.reports.markdown import lab_md
 from vpnlab.reports.results import Results
 from vpnlab.reports.summary import append_step_summary
 
 DEFAULT_OUT = Path("test/results")
+JSON, MARKDOWN, HTML = _REPORTS = "results.json", "lab.md", "report.html"
+
+_OUR_JUNIT = re.compile(rb'<\?xml [^>]*>\s*<testsuites [^>]*name="vpnlab"')
 
 
-def write_reports(results: Results, out: Path) -> None:
-    """results.json, lab.md and report.html, and on GitHub Actions the step's summary."""
-    write_text(out / "results.json", results.json())
-    write_text(out / "lab.md", lab_md(results))
-    write_html(results, out / "report.html")
-    append_step_summary(results)
+@contextmanager
+def fresh_folder(out: Path, junit: Path | None = None) -> Iterator[None]:
+    """Claim `out`, refuse what could not be written, and only then remove what an earlier run wrote."""
+    reports = [out / name for name in _REPORTS]
+    with claimed(out):
+        if junit and os.path.realpath(junit) in map(os.path.realpath, [*reports, out / job_files.FOLDER]):
+            raise InputError(f"--junit is {junit}, which the run writes itself. Choose another name.")
+        files = [*reports, *filter(None, [junit])]
+        for path in files:
+            with refusing(path):
+                check_writable(path)
+        with refusing(recordings := out / job_files.FOLDER):
+            if os.path.lexists(recordings):
+                check_writable(recordings / "any.jsonl")
+        for path in [*_earlier_junit(out), *files]:
+            with refusing(path):
+                discard(path)
+                discard_parts(path.parent, path.name.__eq__)
+        with refusing(recordings):
+            job_files.discard_job_files(out)
+        yield
+
+
+def write_reports(results: Results, out: Path, junit: Path | None = None) -> tuple[list[Path], list[str]]:
+    """Gives the files that were written, and the errors of the others. GitHub Actions gets the step's summary too."""
+    writers: dict[Path, Callable[[Path], None]] = {
+        out / JSON: lambda path: write_text(path, results.json()),
+        out / MARKDOWN: lambda path: write_text(path, lab_md(results)),
+        out / HTML: lambda path: write_html(results, path),
+        **({junit: lambda path: write_junit(results, path)} if junit else {}),
+    }
+    written: list[Path] = []
+    errors: list[str] = []
+    for path, write in writers.items():
+        with noting(errors):
+            write(path)
+            written.append(path)
+    append_step_summary(results.with_errors(errors))
+    return written, errors
+
+
+def _earlier_junit(out: Path) -> list[Path]:
+    """The file that the earlier run's command names, if that lies in `out` and is still ours."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        command = json.loads((out / JSON).read_bytes())["command"] if (out / JSON).is_file() else ""
+        words = [part for word in shlex.split(command) for part in re.split("(?<=^--junit)=", word)]
+        path = Path(words[words.index("--junit") + 1])
+        if path.is_file() and Path(os.path.realpath(path)).is_relative_to(os.path.realpath(out)):
+            with path.open("rb") as file:
+                return [path] if _OUR_JUNIT.match(file.read(500)) else []
+    return []

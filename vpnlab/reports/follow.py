@@ -26,11 +26,14 @@ class Follower:
         self._news.put((job, line))
 
     def follow(self, verdicts: Sequence[Future[Verdict]]) -> None:
+        """Until all are judged, or one could not be run."""
         for verdict in verdicts:
             verdict.add_done_callback(self._news.put)
         for _ in verdicts:
             while isinstance(news := self._news.get(), tuple):
                 self._tell(*news)
+            if news.exception():
+                return
             self._terminal.show(news.result())
 
     def _tell(self, job: Job, line: bytes) -> None:

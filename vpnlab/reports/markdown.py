@@ -18,7 +18,13 @@ def lab_md(results: Results) -> str:
 
 
 def headline(results: Results) -> str:
-    return f"# vpnlab: {markdown(results.client)}\n\n**{results.total}**, in {results.seconds:.1f} s."
+    blocks = [f"# vpnlab: {markdown(results.client)}", f"**{results.total}**, in {results.seconds:.1f} s."]
+    blocks += [f"**Note:** {markdown(note)}" for note in results.notes]
+    return "\n\n".join([*blocks, *errors_md(results.errors)])
+
+
+def errors_md(errors: Sequence[str]) -> list[str]:
+    return ["**Errors:**", fenced("\n".join(errors))] if errors else []
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -74,7 +80,7 @@ def _method(results: Results) -> Iterator[str]:
         "model": "**These results are from the model**: an in-memory network on a virtual clock, not the kernel.",
     }
     facts = [
-        *(worlds[world] for world in sorted({verdict.world for verdict in results.cases if verdict.recording})),
+        *(worlds[world] for world in sorted({v.world for v in results.cases if v.recording or v.seconds})),
         *(f"{markdown(client)} ran on {wireguard} WireGuard." for client, wireguard in ran),
         f"Seed {results.seed}; {markdown(results.machine)}.",
     ]

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from collections import Counter
+from collections.abc import Sequence
 from importlib.metadata import version
 
 import msgspec
@@ -23,10 +24,23 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     command: str
     machine: str
     interrupted: bool = False
+    notes: tuple[str, ...] = ()
+    """Warnings about the user's config or client file. They change no verdict."""
+    errors: tuple[str, ...] = ()
+    """What the lab could not run or write."""
     cases: list[Verdict]
 
     @classmethod
-    def of(cls, verdicts: list[Verdict], *, command: str, seconds: float, interrupted: bool = False) -> "Results":
+    def of(
+        cls,
+        verdicts: list[Verdict],
+        *,
+        command: str,
+        seconds: float,
+        interrupted: bool = False,
+        notes: Sequence[str] = (),
+        errors: Sequence[str] = (),
+    ) -> "Results":
         system = f"{platform.system()} {platform.release().partition('-')[0]}, {os.cpu_count()} cores"
         return cls(
             client=", ".join(dict.fromkeys(verdict.client for verdict in verdicts)),
@@ -35,8 +49,12 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             command=command,
             machine=f"vpnlab {version('vpnlab')}, Python {platform.python_version()}, {system}",
             interrupted=interrupted,
+            notes=tuple(notes),
             cases=verdicts,
-        )
+        ).with_errors(errors)
+
+    def with_errors(self, errors: Sequence[str]) -> "Results":
+        return msgspec.structs.replace(self, errors=tuple(dict.fromkeys([*self.errors, *errors])))
 
     @property
     def exit_code(self) -> int:
@@ -45,7 +63,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             return INTERRUPTED
         if any(verdict.fails_the_run for verdict in self.cases):
             return FAILED
-        return CANNOT_TELL if "inconclusive" in found or self._unjudged or not self.cases else PASSED
+        return CANNOT_TELL if "inconclusive" in found or self._unjudged or self.errors or not self.cases else PASSED
 
     @property
     def _unjudged(self) -> list[str]:
@@ -69,6 +87,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             parts = [f"nothing was judged, {len(self.cases)} unsupported"]
         elif self._unjudged:
             parts.append("and one client was judged in no case")
+        parts += ["but the lab had errors"] * bool(self.errors)
         return ", ".join(parts) + ("; the run was interrupted" if self.interrupted else "")
 
     def json(self) -> str:

@@ -1,0 +1,65 @@
+"""How a command that gives results ends: with a true exit code, whatever becomes of its output."""
+
+import errno
+import sys
+import traceback
+from collections.abc import Iterable
+
+import click
+
+from vpnlab.exits import BAD_INPUT, CANNOT_TELL, INTERRUPTED, PASSED
+from vpnlab.faults.errors import HostError, InputError
+from vpnlab.interrupts import Interrupts
+from vpnlab.reports.text import plain
+from vpnlab.streams import guarded_streams
+
+_MOST_ERRORS_SHOWN = 8
+
+
+class Command(click.Command):
+    """Its function returns the exit code, and gets the `Interrupts` through `click.pass_obj`."""
+
+    def invoke(self, ctx: click.Context) -> None:
+        with Interrupts(enforce_grace=True) as interrupts, guarded_streams(interrupts) as stdout:
+            ctx.obj = interrupts
+            try:
+                with interrupts.allowed():
+                    code = super().invoke(ctx) or PASSED
+            except KeyboardInterrupt:
+                code = INTERRUPTED
+            except Exception as error:
+                code = tell(error)
+            sys.stdout.flush()
+            # A reader that has gone, as `head` does, wants no more.
+            if stdout.error and stdout.error.errno != errno.EPIPE and self.output_is_the_result(ctx):
+                complain([f"Cannot write to standard output: {stdout.error.strerror}."])
+                code = code or CANNOT_TELL
+        ctx.exit(interrupts.exit_code or code)
+
+    def output_is_the_result(self, ctx: click.Context) -> bool:
+        return bool(ctx.params.get("as_json") or ctx.params.get("dry_run"))
+
+
+class Listing(Command):
+    def output_is_the_result(self, ctx: click.Context) -> bool:
+        return True
+
+
+def tell(error: BaseException) -> int:
+    """Show an error, and give its exit code. A crash must not exit with 1, which says that a check failed."""
+    if isinstance(error, click.ClickException):
+        error.show()
+        return error.exit_code
+    if isinstance(error, InputError | HostError):
+        complain([str(error)])
+    else:
+        click.echo(plain("".join(traceback.format_exception(error))), err=True, nl=False)
+    return BAD_INPUT if isinstance(error, InputError) else CANNOT_TELL
+
+
+def complain(errors: Iterable[str]) -> None:
+    lines = list(dict.fromkeys(errors))
+    if (more := len(lines) - _MOST_ERRORS_SHOWN) > 1:
+        lines[_MOST_ERRORS_SHOWN // 2 : -_MOST_ERRORS_SHOWN // 2] = [f"({more} more errors)"]
+    for line in lines:
+        click.echo(f"vpnlab: {plain(line)}", err=True)
