@@ -2,7 +2,6 @@
 
 import json
 import os
-import select
 import signal
 import subprocess
 import time
@@ -116,23 +115,27 @@ def under_way(out):
             process.kill()
 
 
-def test_ctrl_c_gives_partial_results(tmp_path):
+def test_sigterm_gives_partial_results(tmp_path):
     with under_way(tmp_path) as process:
-        process.send_signal(signal.SIGINT)
-        assert process.wait(30) == 130
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 143
     results = json.loads((tmp_path / "results.json").read_text())
     assert [case["result"] for case in results["cases"]] == ["pass", "inconclusive"]
     assert "interrupted" in (tmp_path / "lab.md").read_text()
 
 
+def is_running(pid):
+    return read(Path(f"/proc/{pid}/stat")).rpartition(") ")[2][:1] not in ("", "Z", "X")
+
+
 def test_no_process_outlives_a_sigkill_by_two_seconds(tmp_path):
     with under_way(tmp_path) as process:
-        watched = [os.pidfd_open(pid) for pid in descendants(process.pid)]
+        watched = descendants(process.pid)
         assert len(watched) >= 6
     deadline = time.monotonic() + 2
-    for pidfd in watched:
-        assert select.select([pidfd], [], [], max(0, deadline - time.monotonic()))[0]
-        os.close(pidfd)
+    while (watched := list(filter(is_running, watched))) and time.monotonic() < deadline:
+        time.sleep(0.02)  # only a pidfd could wait for another's child, and not every Python has those
+    assert watched == []
 
 
 def inside(script, *flags):
@@ -141,11 +144,12 @@ def inside(script, *flags):
     return ["unshare", "--user", "--map-root-user", "--mount", *flags, "sh", "-ec", f'{script}; exec "$@"', "sh"]
 
 
-def test_a_full_disk_is_a_clear_error_and_the_old_results_stay(tmp_path):
-    fill = f"mount -t tmpfs -o size=8k full {tmp_path}; echo old >{tmp_path}/lab.md"
+def test_a_full_disk_is_a_clear_error_and_loses_no_verdict(tmp_path):
+    fill = f"mount -t tmpfs -o size=4k full {tmp_path}; echo old >{tmp_path}/lab.md"
     show = ["sh", "-c", f'"$@"; code=$?; cat {tmp_path}/lab.md; find {tmp_path} -name "*.part"; exit $code', "sh"]
     done = vpnlab(*ONE, "--out", tmp_path, before=inside(fill) + show)
-    assert (done.returncode, done.stdout) == (3, "old\n")
+    assert done.returncode == 3 and "1 of 1 passed" in done.stdout
+    assert "old" not in done.stdout.splitlines() and ".part" not in done.stdout
     assert "No space left on device" in done.stderr
     assert "Traceback" not in done.stderr
 
