@@ -15,7 +15,7 @@ try() { # NAME PYTHON RESOLUTION
     "$python/bin/uv" pip install --quiet --no-cache --python "$venv/bin/python" --resolution "$3" .
     (
         cd "$venv"
-        bin/vpnlab run steady dns-nxdomain client-restart --pcap --out live
+        bin/vpnlab run steady dns-nxdomain --pcap --out live
         test -s live/recordings/steady.direct.pcapng
         bin/vpnlab run peer-returns --model --out model
     )

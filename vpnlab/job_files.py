@@ -11,8 +11,9 @@ import msgspec
 
 from vpnlab.events import Header
 from vpnlab.job import Job
-from vpnlab.output import discard, discard_parts, noting, replacing
+from vpnlab.output import discard, discard_parts, noting, replacing, write_text
 from vpnlab.recording import MAX_LINE_BYTES, Recording
+from vpnlab.reports.text import plain
 
 FOLDER = "recordings"
 _SUFFIXES = (".pcapng", ".log", ".jsonl")
@@ -42,6 +43,8 @@ def write_job_files(
             file.writelines(lines)
         with noting(errors):
             _write_capture(path.with_suffix(".pcapng"), recording, frames)
+        with noting(errors):
+            _write_log(path.with_suffix(".log"), recording)
         return str(path)
     return None
 
@@ -75,6 +78,14 @@ def _write_capture(path: Path, recording: Recording, frames: BinaryIO | None) ->
     elif recording.header.world == "kernel":
         with suppress(OSError):
             discard(path)  # an earlier run's, which would pass for this recording's
+
+
+def _write_log(path: Path, recording: Recording) -> None:
+    if recording.log:
+        write_text(path, plain(recording.log))
+    else:
+        with suppress(OSError):
+            discard(path)
 
 
 def _is_named_by_a_run(stem: str, header: Header) -> bool:

@@ -218,8 +218,9 @@ def _target(
     networks = [network for network in allowed if network.version == version]
     hosts = (host for network in networks for host in islice(network.hosts(), 4))
     for candidate in map(ip_address, map(str, chain(outside, config.dns_servers, hosts))):
-        lengths = [network.prefixlen for network in networks if candidate in network]
-        if not lengths or candidate in unusable or special_kind(candidate):
+        if candidate in unusable or special_kind(candidate):
+            continue
+        if not (lengths := [network.prefixlen for network in networks if candidate in network]):
             continue
         everyone = (network for peer in config.peers for network in peer.allowed_ips)
         if not any(candidate in network and network.prefixlen > max(lengths) for network in everyone):

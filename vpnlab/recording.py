@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from vpnlab.clients.file import client_from_table
-from vpnlab.events import FORMAT, End, Event, Header, tag_of
+from vpnlab.events import FORMAT, End, Event, Header, Log, tag_of
 from vpnlab.faults.case import case_from_table
 from vpnlab.faults.errors import InputError
 from vpnlab.faults.tables import Place
@@ -48,6 +48,11 @@ class Recording:
     @property
     def seconds(self) -> float:
         return self.events[-1].at if self.events else 0.0
+
+    @property
+    def log(self) -> str:
+        """All that the client printed."""
+        return "".join(piece.text for piece in self.all(Log))
 
     def _missing_lines(self) -> str | None:
         end = self.last(End)

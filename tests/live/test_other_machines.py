@@ -96,3 +96,12 @@ def test_doctor_tries_the_tools_in_a_world(tmp_path):
     assert done.returncode == 0
     for words in ("ok       wg-quick", "ok       nft", "broken   iptables", complaint, "modprobe -a ip_tables"):
         assert words in done.stdout
+
+
+def test_a_run_says_that_a_hook_with_a_hash_depends_on_the_version_of_wg_quick(tmp_path):
+    need("wg-quick", "wireguard-tools")
+    text = (ROOT / "docs/configs/sealed.conf").read_text().replace("[Peer]", "PreUp = true a#b\n[Peer]")
+    (tmp_path / "wg0.conf").write_text(text)
+    done = vpnlab("run", "steady", "--config", "wg0.conf", "--out", ".", cwd=tmp_path)
+    assert "starts no shell comment" in " ".join(done.stdout.split())
+    assert "starts no shell comment" in (tmp_path / "lab.md").read_text()

@@ -1,10 +1,12 @@
 """The keyword arguments that choose a client and a world, and the job that they make."""
 
 import os
+import sys
 from typing import TypedDict, get_args
 
 from vpnlab.faults.errors import InputError, suggest
 from vpnlab.job import Job, PeerKind
+from vpnlab.reports.text import one_line
 from vpnlab.selection import Selection
 
 StrPath = str | os.PathLike[str]
@@ -35,4 +37,7 @@ def choose_job(case: StrPath, options: Options, *, model: bool = False) -> Job:
         seed=options.get("seed"),
         model=model,
     )
-    return selection.jobs()[0]
+    job = selection.jobs()[0]
+    for note in selection.notes():
+        print(f"vpnlab: note: {one_line(note)}", file=sys.stderr)
+    return job

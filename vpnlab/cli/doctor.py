@@ -11,7 +11,6 @@ from vpnlab.faults.errors import HostError
 @click.command()
 def doctor() -> None:
     """Build a real world, try a request and the firewall tools in it, or say why this machine cannot."""
-    from vpnlab.events import Log
     from vpnlab.recording import read_recording
     from vpnlab.reports.explain import explain
     from vpnlab.running import open_batch
@@ -24,7 +23,7 @@ def doctor() -> None:
             plain, trials = (verdict.result() for verdict in batch.verdicts)
         if plain.result != "pass" or trials.recording is None:
             raise HostError(f"A world was built, but the reference client did not pass in it.\n{explain(plain)}")
-        log = "".join(each.text for each in read_recording(Path(trials.recording)).all(Log))
+        log = read_recording(Path(trials.recording)).log
     click.echo("ok       built a sealed world, and the reference client's requests went through its tunnel")
     for line in findings(log):
         click.echo(line)

@@ -112,6 +112,7 @@ def triage(
     cases = cases or (1000 if target["model"] else 20)
     hunts = [_asked(seed=seed, cases=cases, **target) for seed in dict.fromkeys(seeds or _TRIAGE_SEEDS)]
     jobs_of(hunts[0], Shard(1, cases))  # refuses bad input while the earlier reports are still there
+    _say_notes(hunts[0])
     with files.fresh_triage_folder(out):
         result, code = _triage(hunts, out, interrupts, as_json, jobs=jobs, tries=tries)
         if create and code is None:
@@ -187,6 +188,7 @@ def _hunt(
         raise click.UsageError("Give --seed N, and either --cases N or --case N.")
     asked = _asked(seed=seed, first=case or 0, cases=cases or 1, **target)
     share = _shard(shard or "1/1", asked)
+    _say_notes(asked)
     if dry_run:
         with interrupts.allowed():
             _print_cases(asked, share, as_json)
@@ -209,6 +211,14 @@ def _asked(*, client: str | None, config: str | None, generator: int | None = No
         vpnlab=version("vpnlab"),
         **rest,
     )
+
+
+def _say_notes(asked: "Hunt") -> None:
+    from vpnlab.reports.text import one_line
+    from vpnlab.selection import Selection
+
+    for note in Selection(clients=[asked.client], config=asked.config).notes():
+        click.echo(f"note: {one_line(note)}", err=True)
 
 
 def _shard(text: str, asked: "Hunt") -> "Shard":

@@ -1,6 +1,5 @@
 """`vpnlab run` and `vpnlab judge`."""
 
-import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from vpnlab.cli import options
 from vpnlab.cli.ending import Command, complain
 from vpnlab.faults.errors import InputError
 from vpnlab.interrupts import Interrupts
+from vpnlab.quoting import shell_command
 
 if TYPE_CHECKING:
     from vpnlab.job import Job
@@ -71,7 +71,7 @@ def run(
     try:
         with interrupts.allowed():
             selected = selection.jobs()
-            notes: Sequence[str] = ()
+            notes = selection.notes()
     except InputError:
         raise
     except BaseException:
@@ -143,4 +143,4 @@ def judge(recordings: tuple[Path, ...], as_json: bool) -> int:
 
 
 def _command() -> str:
-    return shlex.join(["vpnlab", *sys.argv[1:]])
+    return shell_command(["vpnlab", *sys.argv[1:]])

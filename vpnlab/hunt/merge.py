@@ -1,6 +1,5 @@
 """Joins the reports of a hunt's shards into one. A hunt with a part missing must not look whole."""
 
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from vpnlab.faults.errors import InputError
 from vpnlab.faults.tables import Place, read_bytes
 from vpnlab.hunt import files
 from vpnlab.hunt.report import MOST_BYTES, Finding, Hunt, Report, Shard, read_report
+from vpnlab.quoting import shell_command
 
 
 def merge(paths: Sequence[Path], out: Path) -> Report:
@@ -73,6 +73,6 @@ def _simplest(found: list[tuple[Finding, Path]], hunt: Hunt, out: Path) -> tuple
     source = files.recording_path(folder, best.fingerprint)
     recording = read_bytes(source, most_bytes=MOST_BYTES) if source.is_file() else b""
     arguments = [str(files.case_path(out, best.fingerprint)), *hunt.target]
-    repro = shlex.join(["vpnlab", "run", *arguments, "--via", best.verdict.via, "--seed", str(best.verdict.seed)])
+    repro = shell_command(["vpnlab", "run", *arguments, "--via", best.verdict.via, "--seed", str(best.verdict.seed)])
     numbers = sorted(number for finding, _ in found for number in finding.numbers)
     return structs.replace(best, numbers=numbers, verdict=structs.replace(best.verdict, repro=repro)), recording

@@ -1,6 +1,5 @@
 """A hunt in words: a finding's case file, hunt.md, and the end of the terminal's output."""
 
-import shlex
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +8,7 @@ import tomli_w
 
 from vpnlab.hunt.report import Finding, Hunt, Report
 from vpnlab.judge.findings import counted
+from vpnlab.quoting import shell_command
 from vpnlab.reports.explain import explain
 from vpnlab.reports.markdown import errors_md, table
 from vpnlab.reports.text import fenced, markdown, one_line
@@ -32,7 +32,7 @@ def case_file(finding: Finding) -> str:
 
 def hunt_command(hunt: Hunt, *choice: str) -> str:
     words = ["--seed", str(hunt.seed), *choice, "--generator", str(hunt.generator), *hunt.target]
-    return shlex.join(["vpnlab", "hunt", *words])
+    return shell_command(["vpnlab", "hunt", *words])
 
 
 def finding_md(finding: Finding, hunt: Hunt) -> Iterator[str]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from math import inf
 
-from vpnlab.events import RESTART_MARK, STOP_MARK, ClientStarted, Exited, Log, Ready, Stopping
+from vpnlab.events import RESTART_MARK, STOP_MARK, ClientStarted, Exited, Ready, Stopping
 from vpnlab.exits import describe_code
 from vpnlab.judge.egress import Egress
 from vpnlab.judge.reserved import reserved_bytes
@@ -79,7 +79,7 @@ class Start:
 
     def _log(self) -> list[str]:
         """What was printed from this start until the stop command."""
-        lives = "".join(each.text for each in self._story.recording.all(Log)).split(RESTART_MARK)
+        lives = self._story.recording.log.split(RESTART_MARK)
         text = lives[min(self.life, len(lives)) - 1].partition(STOP_MARK)[0]
         return [line.strip() for line in text.splitlines() if line.strip()]
 

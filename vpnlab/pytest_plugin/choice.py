@@ -24,8 +24,7 @@ def choose_jobs(config: pytest.Config, seed: int) -> tuple[list[Job], Sequence[s
     """The jobs, and the notes about the user's files."""
     try:
         selection = _selection(config, seed)
-        notes: Sequence[str] = ()
-        jobs = _choose(config, selection)
+        jobs, notes = _choose(config, selection), selection.notes()
     except InputError as error:
         raise pytest.UsageError(f"vpnlab: {plain(str(error))}") from None
     if not jobs:

@@ -1,6 +1,5 @@
 """The side of a run that claims the out folder, gathers the verdicts and writes the reports."""
 
-import shlex
 import signal
 import tempfile
 import time
@@ -17,6 +16,7 @@ from vpnlab.pytest_plugin import settings, spread
 from vpnlab.pytest_plugin.choice import name_of
 from vpnlab.pytest_plugin.exchange import Exchange, decode
 from vpnlab.pytest_plugin.items import PREFIX
+from vpnlab.quoting import shell_command
 from vpnlab.reports.files import MARKDOWN, fresh_folder, write_reports
 from vpnlab.reports.results import Results
 from vpnlab.reports.text import one_line, plain
@@ -129,7 +129,7 @@ class Reporter:
     def _write(self, verdicts: list[Verdict], session: pytest.Session, *, interrupted: bool) -> None:
         results = Results.of(
             verdicts,
-            command=shlex.join(["pytest", *map(str, self._config.invocation_params.args)]),
+            command=shell_command(["pytest", *map(str, self._config.invocation_params.args)]),
             seconds=time.monotonic() - self._began,
             interrupted=interrupted,
             notes=self._notes,

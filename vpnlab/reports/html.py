@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 import jinja2
 
-from vpnlab.events import Log
 from vpnlab.faults.errors import InputError
 from vpnlab.output import replacing
 from vpnlab.reports.explain import label, needs_explaining
@@ -99,7 +98,7 @@ def _exhibits(verdict: Verdict, folder: Path) -> Exhibits:
         recording = read_drawn(path)
     except (OSError, InputError):
         return Exhibits(verdict.log, problem=f"There is no timeline, because {path} cannot be read.")
-    log = "".join(each.text for each in recording.all(Log))
+    log = recording.log
     files = {"recording": path}
     if verdict.world == "kernel" and (capture := path.with_suffix(".pcapng")).exists():
         files["capture"] = capture
