@@ -126,7 +126,8 @@ def test_junit_on_standard_output_is_added_to_a_log(tmp_path):
 
 def test_a_signal_to_all_the_processes_of_a_triage_keeps_what_it_has(tmp_path):
     (tmp_path / "triage.json").write_text("green")
-    with started("triage", "--model", "--cases=40", "--jobs=2", "--out", tmp_path) as process:
+    seeds = [f"--seed={seed}" for seed in range(1, 100)]
+    with started("triage", *seeds, "--model", "--cases=40", "--jobs=2", "--out", tmp_path) as process:
         assert process.stdout.readline().startswith("seed 1")
         assert len(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()) >= 2
         os.killpg(process.pid, signal.SIGHUP)
