@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, structs
 
+from vpnlab.base.tables import Place, expect_table, read_struct, read_toml, to_table
+from vpnlab.base.units import Duration
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.steps import Inject, read_step
-from vpnlab.faults.tables import Place, expect_table, read_struct, read_toml, to_table
-from vpnlab.faults.units import Duration
 
 FORMAT = 1
 MAX_STEPS = 1000

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
+from vpnlab.base.errors import suggest
+from vpnlab.base.tables import Place, read_struct
 from vpnlab.faults import device, dns, path, peer
-from vpnlab.faults.errors import suggest
 from vpnlab.faults.fault import Fault
-from vpnlab.faults.tables import Place, read_struct
 
 __all__ = ["FAULTS", "device", "dns", "parse_spec", "path", "peer", "read_fault"]
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import msgspec
 
-from vpnlab.faults.tables import to_table
+from vpnlab.base.tables import to_table
 
 
 class Impact(Enum):

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from vpnlab.base.errors import suggest
+from vpnlab.base.tables import Place
 from vpnlab.faults import device, dns, path
 from vpnlab.faults.case import Case
-from vpnlab.faults.errors import suggest
 from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.steps import Do, Inject, Lift, Request, Step, Wait
-from vpnlab.faults.tables import Place
 
 IMPOSTOR = "impostor"
 

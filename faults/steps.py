@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from vpnlab.base.errors import suggest
+from vpnlab.base.tables import Place, expect_table, read_struct, to_table
+from vpnlab.base.units import Duration, Size
 from vpnlab.faults.catalog import FAULTS, read_fault
-from vpnlab.faults.errors import suggest
 from vpnlab.faults.fault import Fault
-from vpnlab.faults.tables import Place, expect_table, read_struct, to_table
-from vpnlab.faults.units import Duration, Size
 
 MAX_TRANSFER = Size(50_000_000)
 

@@ -3,7 +3,7 @@
 from functools import cache
 from pathlib import Path
 
-from vpnlab.faults.errors import InputError, suggest
+from vpnlab.base.errors import InputError, suggest
 
 SUITES = ("core", "leaks", "path", "peer", "dns", "rotate", "slow")
 

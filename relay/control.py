@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import msgspec
 
+from vpnlab.base.errors import HostError, InputError
 from vpnlab.faults.catalog import parse_spec
-from vpnlab.faults.errors import HostError, InputError
 from vpnlab.faults.fault import Fault
 from vpnlab.relay.accepting import Acceptor
 

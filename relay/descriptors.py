@@ -4,7 +4,7 @@ import contextlib
 import os
 import resource
 
-from vpnlab.faults.errors import HostError, InputError
+from vpnlab.base.errors import HostError, InputError
 from vpnlab.relay.udp import MAX_FLOWS
 
 _RESERVED = 16

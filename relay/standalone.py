@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vpnlab.faults.errors import HostError, InputError, suggest
+from vpnlab.base.errors import HostError, InputError, suggest
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.path import Address, Listener, PathFault
 from vpnlab.relay import control

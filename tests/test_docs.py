@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from vpnlab.base.tables import Place
 from vpnlab.clients.file import Bounds, Client, client_from_table
 from vpnlab.clients.library import find_client
-from vpnlab.faults.tables import Place
+from vpnlab.jobs.selection import Selection
 from vpnlab.judge.judge import judge
-from vpnlab.model.run import record
-from vpnlab.recording import parse_recording
-from vpnlab.selection import Selection
+from vpnlab.recording.reader import parse_recording
+from vpnlab.worlds.model.run import record
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted((ROOT / "test/results").glob("*.md"))]

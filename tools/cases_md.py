@@ -7,13 +7,13 @@ from typing import get_args
 
 import msgspec
 
+from vpnlab.base.output import write_text
 from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.case import Entry
 from vpnlab.faults.catalog import FAULTS
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.library import find_case
 from vpnlab.faults.suites import SUITES, suite_ids
-from vpnlab.output import write_text
 from vpnlab.reports.markdown import table
 
 PAGE = Path(__file__).parents[1] / "docs/cases.md"

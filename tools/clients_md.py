@@ -4,13 +4,13 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from vpnlab.base.output import write_text
+from vpnlab.base.text import markdown
+from vpnlab.batch.running import open_batch
 from vpnlab.faults.suites import built_in_files
-from vpnlab.output import write_text
+from vpnlab.jobs.selection import Selection
+from vpnlab.judge.verdict import Verdict
 from vpnlab.reports.markdown import comparison_cell, table
-from vpnlab.reports.text import markdown
-from vpnlab.running import open_batch
-from vpnlab.selection import Selection
-from vpnlab.verdict import Verdict
 
 EXAMPLES = [f"docs/clients/{name}.toml" for name in ("microsocks", "tinyproxy")]
 GROUPS = [

@@ -4,13 +4,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from vpnlab.output import write_text
+from vpnlab.base.output import write_text
+from vpnlab.base.text import markdown
+from vpnlab.batch.running import open_batch
+from vpnlab.jobs.selection import Selection
 from vpnlab.peers.planted import PLANTED
 from vpnlab.peers.planted.names import CAUGHT_BY
 from vpnlab.reports.markdown import table
-from vpnlab.reports.text import markdown
-from vpnlab.running import open_batch
-from vpnlab.selection import Selection
 
 
 def main() -> int:

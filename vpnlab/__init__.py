@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from vpnlab.api.errors import Inconclusive, LabError, StepFailed
     from vpnlab.api.lab import Lab, open_lab
     from vpnlab.api.program import Program
-    from vpnlab.faults.errors import HostError, InputError
-    from vpnlab.verdict import Check, LeakWindow, Verdict
+    from vpnlab.base.errors import HostError, InputError
+    from vpnlab.judge.verdict import Check, LeakWindow, Verdict
 
 __all__ = [
     "AsyncLab",
@@ -39,8 +39,8 @@ _HOMES = {
     "api.errors": ("Inconclusive", "LabError", "StepFailed"),
     "api.lab": ("Lab", "open_lab"),
     "api.program": ("Program",),
-    "faults.errors": ("HostError", "InputError"),
-    "verdict": ("Check", "LeakWindow", "Verdict"),
+    "base.errors": ("HostError", "InputError"),
+    "judge.verdict": ("Check", "LeakWindow", "Verdict"),
 }
 
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid

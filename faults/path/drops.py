@@ -5,11 +5,11 @@ from typing import Annotated
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from vpnlab.base.units import Duration, Share, Size
 from vpnlab.faults.fault import Impact
 from vpnlab.faults.path.base import DROPPED, Act, Fate, Injection, MessageFilter, PathFault, Stage
 from vpnlab.faults.path.datagram import Datagram
 from vpnlab.faults.path.dice import Dice
-from vpnlab.faults.units import Duration, Share, Size
 
 _IP_AND_UDP_HEADER_BYTES = {4: 28, 6: 48}
 _MAC2_BYTES = 16

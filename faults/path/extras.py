@@ -3,11 +3,11 @@
 import random
 from collections import defaultdict, deque
 
+from vpnlab.base.units import Share
 from vpnlab.faults.fault import Impact
 from vpnlab.faults.path.base import Act, Fate, Injection, PathFault, Stage
 from vpnlab.faults.path.datagram import DATA_TYPE, HANDSHAKES, LEAST_DATA_BYTES, Datagram
 from vpnlab.faults.path.dice import Dice
-from vpnlab.faults.units import Share
 
 _REMEMBERED_DATAGRAMS = 128
 _MOST_JUNK_BYTES = 1400

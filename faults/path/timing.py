@@ -3,11 +3,11 @@
 from msgspec import field
 from msgspec.structs import replace
 
+from vpnlab.base.units import Bandwidth, Duration, Share
 from vpnlab.faults.fault import Impact
 from vpnlab.faults.path.base import Act, Fate, Injection, PathFault, Stage
 from vpnlab.faults.path.datagram import Datagram
 from vpnlab.faults.path.dice import Dice
-from vpnlab.faults.units import Bandwidth, Duration, Share
 
 _FULL_PACKET_BITS = 1500 * 8
 

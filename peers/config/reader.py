@@ -4,7 +4,7 @@ from dataclasses import replace
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Interface, IPv6Network
 from pathlib import Path
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
 from vpnlab.peers.config import values
 from vpnlab.peers.config.model import HOOKS, Config, PeerConfig
 from vpnlab.peers.config.syntax import Line, Section, split_sections

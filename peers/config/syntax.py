@@ -10,7 +10,7 @@ import re
 import unicodedata
 from dataclasses import dataclass, field, replace
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
 from vpnlab.peers.config.model import HOOKS
 
 ANDROID_KEYS = ("IncludedApplications", "ExcludedApplications")

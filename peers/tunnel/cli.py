@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from contextlib import closing
 
-from vpnlab.faults.errors import HostError, InputError
+from vpnlab.base.errors import HostError, InputError
 from vpnlab.peers.tunnel import exits
 from vpnlab.peers.tunnel.client import Client
 from vpnlab.peers.tunnel.kernel import KernelHost, warn

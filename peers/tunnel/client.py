@@ -6,7 +6,7 @@ from typing import ClassVar
 import anyio
 from anyio.abc import TaskGroup
 
-from vpnlab.faults.errors import HostError
+from vpnlab.base.errors import HostError
 from vpnlab.peers.config import Config
 from vpnlab.peers.network import Listener, Stream
 from vpnlab.peers.tunnel import exits

@@ -19,7 +19,7 @@ from contextlib import closing, contextmanager
 from ipaddress import ip_network
 from pathlib import Path
 
-from vpnlab.faults.errors import HostError
+from vpnlab.base.errors import HostError
 from vpnlab.peers.config import Config
 from vpnlab.peers.link import Link
 from vpnlab.peers.linux.link import KernelLink

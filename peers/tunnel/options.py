@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
 from vpnlab.peers.config import Config, parse_config, read_config_text
 from vpnlab.peers.tunnel.options import Options
 from vpnlab.peers.tunnel.record import reason_of

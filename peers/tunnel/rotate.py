@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vpnlab.faults.errors import InputError
-from vpnlab.faults.units import Duration
+from vpnlab.base.errors import InputError
+from vpnlab.base.units import Duration
 from vpnlab.peers.config import read_config_text
 
 _SHORTEST = Duration(0.1)

@@ -14,7 +14,7 @@ MODEL = ("--vpnlab-model", "--vpnlab-via=direct")
 SIGNALS_WHEN_ONE_IS_JUDGED = """
 import os
 from concurrent.futures import Future
-from vpnlab.model import batch
+from vpnlab.batch import model as batch
 
 begin, record = batch.ModelBatch.__init__, batch.record
 
@@ -30,7 +30,7 @@ def record_or_signal(job):
 batch.ModelBatch.__init__, batch.record = begin_with_one_that_hangs, record_or_signal
 """
 LOGS_BATCHES = """
-from vpnlab.model import batch
+from vpnlab.batch import model as batch
 
 begin = batch.ModelBatch.__init__
 

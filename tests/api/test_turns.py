@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from vpnlab.turns import Turns, idle_s
+from vpnlab.batch.turns import Turns, idle_s
 
 
 class Machine:

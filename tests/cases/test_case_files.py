@@ -1,11 +1,11 @@
 import pytest
 
+from vpnlab.base.errors import InputError
+from vpnlab.base.tables import Place
 from vpnlab.faults.case import case_from_table
 from vpnlab.faults.catalog import FAULTS, parse_spec
-from vpnlab.faults.errors import InputError
 from vpnlab.faults.library import find_case
 from vpnlab.faults.suites import built_in_files, suite_ids
-from vpnlab.faults.tables import Place
 
 START = '{ do = "start" }'
 GOOD = """\

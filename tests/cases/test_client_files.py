@@ -1,11 +1,11 @@
 import pytest
 
+from vpnlab.base.errors import HostError, InputError
+from vpnlab.base.tables import Place
 from vpnlab.clients.file import client_from_table
 from vpnlab.clients.library import find_client, require_programs, shipped_names
-from vpnlab.faults.errors import HostError, InputError
-from vpnlab.faults.tables import Place
-from vpnlab.selection import Selection
-from vpnlab.setup import make_setup
+from vpnlab.jobs.selection import Selection
+from vpnlab.jobs.setup import make_setup
 
 ROUTES = {"name": "mine", "entry": "routes", "start": ["up", "{config}"]}
 PATHS = {"config": "C", "config_dir": "D", "record": "R", "python": "py"}

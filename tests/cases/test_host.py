@@ -4,9 +4,9 @@ import errno
 
 import pytest
 
-from vpnlab.faults.errors import HostError
-from vpnlab.world.diagnosis import Machine, check_machine, diagnose
-from vpnlab.world.links import why_not_isolated
+from vpnlab.base.errors import HostError
+from vpnlab.worlds.kernel.network.links import why_not_isolated
+from vpnlab.worlds.kernel.process.diagnosis import Machine, check_machine, diagnose
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 import pytest
 
+from vpnlab.base.errors import InputError
+from vpnlab.base.tables import Place
 from vpnlab.clients.file import client_from_table
-from vpnlab.faults.errors import InputError
-from vpnlab.faults.tables import Place
-from vpnlab.selection import Selection
+from vpnlab.jobs.selection import Selection
 
 HEAD = 'name = "mine"\nentry = "routes"\nstart = ["up"]\n[via.rotate]\nstart = ["up"]\n'
 STEPS = 'steps = [{ do = "start" }]\n'

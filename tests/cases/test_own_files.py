@@ -2,8 +2,8 @@
 
 import pytest
 
-from vpnlab.runner.output import MAX_LOG_BYTES, ClientLog
-from vpnlab.world.own_files import to_keep
+from vpnlab.recording.client_output import MAX_LOG_BYTES, ClientLog
+from vpnlab.worlds.kernel.device.own_files import to_keep
 
 
 @pytest.mark.parametrize(

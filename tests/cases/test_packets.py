@@ -4,8 +4,8 @@ from dnslib import DNSRecord
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vpnlab.events import Captured, Missed, Packet
-from vpnlab.packets import IPV4, IPV6, MAX_KINDS_A_FLUSH, PacketTally, summarize
+from vpnlab.recording.events import Captured, Missed, Packet
+from vpnlab.recording.packets import IPV4, IPV6, MAX_KINDS_A_FLUSH, PacketTally, summarize
 
 ENDS = {"source": "192.0.2.1", "destination": "192.0.2.2"}
 

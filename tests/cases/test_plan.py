@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
+from vpnlab.jobs.selection import Selection
+from vpnlab.jobs.setup import make_setup
 from vpnlab.peers.config import parse_config, read_config
-from vpnlab.selection import Selection
-from vpnlab.setup import make_setup
 
 PRIVATE = "QNTub/Rfq2+GHNrrxcTzrDGXdLaP/zJKTKlHKPe3xXY="
 

@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 import vpnlab
+from vpnlab.base.errors import InputError
 from vpnlab.cli.main import main
-from vpnlab.faults.errors import InputError
 
 SECRET = hashlib.sha256(b"made up").digest()
 KEY = base64.b64encode(SECRET).decode()

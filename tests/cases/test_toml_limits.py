@@ -2,8 +2,8 @@ import tomllib
 
 import pytest
 
-from vpnlab.faults.errors import InputError
-from vpnlab.faults.tables import read_toml
+from vpnlab.base.errors import InputError
+from vpnlab.base.tables import read_toml
 
 LONG = ".".join("a" * 17)
 TOO_MUCH = {

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
 from vpnlab.peers.config import Endpoint, encode_key, parse_config, read_config
 
 FILES = Path(__file__).with_name("files")

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from vpnlab.hunt.workers import Workers
+from vpnlab.jobs.selection import Selection
 from vpnlab.reports.explain import explain
-from vpnlab.selection import Selection
 
 SEEDS = {"many-cut-requests": 39267}
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
+from vpnlab.batch.running import unjudged
 from vpnlab.clients import library
 from vpnlab.clients.library import find_client
 from vpnlab.hunt import hunting, workers
 from vpnlab.hunt.fingerprint import fingerprints
 from vpnlab.hunt.generator import hunt_jobs
-from vpnlab.model import run as model
-from vpnlab.running import unjudged
-from vpnlab.selection import Selection
-from vpnlab.verdict import Check, LeakWindow
+from vpnlab.jobs.selection import Selection
+from vpnlab.judge.verdict import Check, LeakWindow
+from vpnlab.worlds.model import run as model
 
 HUNT = ("hunt", "--model", "--seed", 1, "--json")
 STAYS_DOWN = (*HUNT, "--client", "planted:never-recovers", "--cases", 4, "--shrink", 0)

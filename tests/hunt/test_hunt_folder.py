@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from vpnlab.faults.errors import HostError
+from vpnlab.base.errors import HostError
 from vpnlab.hunt import hunting, workers
 from vpnlab.hunt.generator import hunt_jobs
 

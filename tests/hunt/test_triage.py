@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from vpnlab.hunt import files
-from vpnlab.model import run as model
+from vpnlab.worlds.model import run as model
 
 TRIAGE = ("triage", "--model", "--json", "--seed", 1, "--cases", 2, "--shrink", 0)
 BUGGY = (*TRIAGE, "--client", "planted:never-recovers")

@@ -1,7 +1,7 @@
 import pytest
 from support.tape import Tape, never_started
 
-from vpnlab import events as ev
+from vpnlab.recording import events as ev
 
 
 @pytest.mark.parametrize(

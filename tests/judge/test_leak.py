@@ -1,9 +1,9 @@
 import pytest
 from support.tape import OUTSIDE, Tape, silence
 
-from vpnlab import events as ev
 from vpnlab.peers.server.events import Connection, Query
-from vpnlab.probe.messages import Sprayed
+from vpnlab.probe.commands import Sprayed
+from vpnlab.recording import events as ev
 from vpnlab.relay.events import Cleartext, Overflow
 
 ENDPOINT = {"protocol": "udp", "destination": "192.0.2.10", "port": 51820}

@@ -1,7 +1,7 @@
 import pytest
 from support.tape import DOWN, UP, Tape, silence
 
-from vpnlab import events as ev
+from vpnlab.recording import events as ev
 
 
 def close(**fields):

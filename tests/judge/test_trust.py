@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.tape import Tape, never_started, silence
 
-from vpnlab import events as ev
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
 from vpnlab.judge.judge import judge
-from vpnlab.recording import Recording, parse_recording
+from vpnlab.recording import events as ev
+from vpnlab.recording.reader import Recording, parse_recording
 
 
 def sound():

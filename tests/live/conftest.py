@@ -1,7 +1,7 @@
 import pytest
 from support import need
 
-from vpnlab.running import open_batch
+from vpnlab.batch.running import open_batch
 
 
 @pytest.fixture(scope="module")

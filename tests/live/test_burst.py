@@ -2,9 +2,9 @@ from collections import Counter
 
 from support.live import assert_passed, jobs
 
-from vpnlab.probe.messages import Fetch, Fetched, lane_of
-from vpnlab.recording import read_recording
-from vpnlab.running import open_batch
+from vpnlab.batch.running import open_batch
+from vpnlab.probe.commands import Fetch, Fetched, lane_of
+from vpnlab.recording.reader import read_recording
 
 CASE = """
 steps = [

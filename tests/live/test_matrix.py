@@ -8,9 +8,9 @@ import pytest
 from support.live import assert_passed, jobs, param, vpnlab
 
 from vpnlab.judge.judge import judge
-from vpnlab.model.run import record
-from vpnlab.recording import parse_recording
-from vpnlab.verdict import Verdict
+from vpnlab.judge.verdict import Verdict
+from vpnlab.recording.reader import parse_recording
+from vpnlab.worlds.model.run import record
 
 MATRIX = jobs()
 

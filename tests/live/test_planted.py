@@ -6,10 +6,10 @@ import pytest
 from support.live import failures, jobs, param
 
 from vpnlab.judge.judge import judge
-from vpnlab.model.run import record, why_unmodelled
 from vpnlab.peers.planted.names import CAUGHT_BY
-from vpnlab.recording import parse_recording
+from vpnlab.recording.reader import parse_recording
 from vpnlab.reports.explain import explain
+from vpnlab.worlds.model.run import record, why_unmodelled
 
 CATCHES = [
     (job, check)

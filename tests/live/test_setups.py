@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 from support.live import assert_passed, jobs
 
-from vpnlab.faults.units import Duration
+from vpnlab.base.units import Duration
 
 NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
 SETUPS = Path(__file__).with_name("setups")

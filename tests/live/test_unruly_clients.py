@@ -7,8 +7,8 @@ import pytest
 from msgspec import structs
 from support.live import ROOT, assert_passed, failures, jobs
 
-from vpnlab.events import Log
-from vpnlab.recording import read_recording
+from vpnlab.recording.events import Log
+from vpnlab.recording.reader import read_recording
 
 (STEADY,) = jobs("steady", via="direct")
 

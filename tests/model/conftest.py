@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from vpnlab.jobs.selection import Selection
 from vpnlab.judge.judge import judge
-from vpnlab.model.run import record
-from vpnlab.recording import parse_recording
-from vpnlab.selection import Selection
+from vpnlab.recording.reader import parse_recording
+from vpnlab.worlds.model.run import record
 
 
 @pytest.fixture

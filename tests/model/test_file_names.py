@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
+from vpnlab.jobs.selection import Selection
 from vpnlab.judge.judge import judge
-from vpnlab.model.run import record
-from vpnlab.recording import parse_recording
-from vpnlab.selection import Selection
+from vpnlab.recording.reader import parse_recording
+from vpnlab.worlds.model.run import record
 
 ROOT = Path(__file__).parents[2]
 

@@ -1,20 +1,20 @@
 import pytest
 from msgspec import structs
 
-from vpnlab.events import Captured, Exited, Sentinel
-from vpnlab.events import Testimony as ClientRecord
+from vpnlab.batch.running import open_batch
+from vpnlab.jobs.addresses import METADATA
+from vpnlab.jobs.selection import Selection
 from vpnlab.judge.judge import judge
-from vpnlab.model.link import ModelLink
-from vpnlab.model.run import why_unmodelled
-from vpnlab.model.world import ModelWorld
 from vpnlab.peers.planted.names import CAUGHT_BY
 from vpnlab.peers.server.events import Connection
-from vpnlab.plan import METADATA
-from vpnlab.probe.messages import Fetched
-from vpnlab.recording import read_recording
+from vpnlab.probe.commands import Fetched
+from vpnlab.recording.events import Captured, Exited, Sentinel
+from vpnlab.recording.events import Testimony as ClientRecord
+from vpnlab.recording.reader import read_recording
 from vpnlab.relay.events import Handshake, Traffic
-from vpnlab.running import open_batch
-from vpnlab.selection import Selection
+from vpnlab.worlds.model.link import ModelLink
+from vpnlab.worlds.model.run import why_unmodelled
+from vpnlab.worlds.model.world import ModelWorld
 
 UNMODELLED = {"dns-change", "local-net", "route-push", "route-push-v6", "many-connections"}
 METADATA_CASES = ["dns-metadata-full", "dns-metadata-narrow", "dns-metadata-deny-private"]

@@ -12,16 +12,16 @@ import pytest
 import trio
 from trio._core import _run as trio_run
 
-from vpnlab.model.clock import Clock
-from vpnlab.model.run import record
+from vpnlab.worlds.model.clock import Clock
+from vpnlab.worlds.model.run import record
 
 CASES = ["peer-returns", "loss", "rotate-download", "client-killed", "endpoint-moves", "all-handshakes-lost"]
 
 DIGESTS = """
 import hashlib, sys
-from vpnlab.model.batch import ModelBatch
-from vpnlab.model.run import record
-from vpnlab.selection import Selection
+from vpnlab.batch.model import ModelBatch
+from vpnlab.worlds.model.run import record
+from vpnlab.jobs.selection import Selection
 
 for case in sys.argv[1:]:
     job = Selection(cases=[case], seed=5, model=True).jobs()[-1]

@@ -6,11 +6,11 @@ import dpkt
 import pytest
 import trio
 
-from vpnlab.model import ip
-from vpnlab.model.clock import ORIGIN, Clock
-from vpnlab.model.sockets import ModelNetwork
-from vpnlab.model.stack import Stack
 from vpnlab.peers.network import send_all
+from vpnlab.worlds.model import ip
+from vpnlab.worlds.model.clock import ORIGIN, Clock
+from vpnlab.worlds.model.sockets import ModelNetwork
+from vpnlab.worlds.model.stack import Stack
 
 MTU = 1280
 

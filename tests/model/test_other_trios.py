@@ -9,7 +9,7 @@ import pytest
 
 CHANGES = {
     "gone": "del run._ALLOW_DETERMINISTIC_SCHEDULING",
-    "ignored": "import vpnlab.model.clock as clock, types; clock.trio_run = types.SimpleNamespace(**vars(run))",
+    "ignored": "import vpnlab.worlds.model.clock as clock, types; clock.trio_run = types.SimpleNamespace(**vars(run))",
 }
 
 

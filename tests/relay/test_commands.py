@@ -12,8 +12,8 @@ import tempfile
 import pytest
 from click.testing import CliRunner
 
+from vpnlab.base.errors import HostError, InputError
 from vpnlab.cli.relay import ctl, relay
-from vpnlab.faults.errors import HostError, InputError
 from vpnlab.relay.standalone import leads_back, show_address
 
 

@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-from vpnlab.faults.errors import HostError, InputError
+from vpnlab.base.errors import HostError, InputError
 from vpnlab.relay import control
 
 

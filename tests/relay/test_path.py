@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vpnlab.base.errors import InputError
 from vpnlab.faults.catalog import FAULTS, parse_spec
-from vpnlab.faults.errors import InputError
 from vpnlab.faults.fault import Impact
 from vpnlab.faults.path import PathFault, Stage
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, PathEvent, Spent, Traffic

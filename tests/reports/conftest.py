@@ -9,8 +9,8 @@ from xml.etree.ElementTree import TreeBuilder
 import pytest
 from support import need
 
+from vpnlab.judge.verdict import CHECKS, Check, Verdict
 from vpnlab.reports.results import Results
-from vpnlab.verdict import CHECKS, Check, Verdict
 
 CHROMIUM = [
     "chromium",

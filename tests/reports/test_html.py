@@ -2,8 +2,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from vpnlab.events import Log
-from vpnlab.probe.messages import Fetch, Fetched
+from vpnlab.probe.commands import Fetch, Fetched
+from vpnlab.recording.events import Log
 from vpnlab.reports.files import write_reports
 
 

@@ -12,9 +12,9 @@ from click.testing import CliRunner
 from support import need
 
 import vpnlab
+from vpnlab.base.output import write_text
+from vpnlab.batch import model as batch
 from vpnlab.cli.main import main
-from vpnlab.model import batch
-from vpnlab.output import write_text
 from vpnlab.reports.console import Terminal
 from vpnlab.reports.files import write_reports
 from vpnlab.reports.results import Results

@@ -11,9 +11,9 @@ import dpkt
 import pytest
 from support import need
 
+from vpnlab.recording.frames import Entry, Kind, read_entries, write_entry
 from vpnlab.reports.pcapng import segments, write_pcapng
-from vpnlab.world import capture, tap
-from vpnlab.world.spool import Entry, Kind, read_entries, write_entry
+from vpnlab.worlds.kernel.witnesses import capture, tap
 
 AROUND = "eth.src == 02:00:00:00:00:10 && (ip || ipv6) && !wg && !(icmpv6.type in {130..143})"
 """The filter in docs/results.md."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from vpnlab.jobs.selection import Selection
 from vpnlab.reports.explain import explain
-from vpnlab.selection import Selection
 
 ROOT = Path(__file__).parents[2]
 VPNLAB = [sys.executable, "-m", "vpnlab"]

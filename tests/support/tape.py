@@ -5,14 +5,14 @@ from collections import Counter
 
 import msgspec
 
-from vpnlab import events as ev
+from vpnlab.jobs.selection import Selection
+from vpnlab.jobs.setup import make_setup
 from vpnlab.judge.judge import judge
 from vpnlab.peers.server.events import Connection, Query, Served
-from vpnlab.probe.messages import DOMAIN, Fetch, Fetched, ProgramEnded, ProgramStarted, Sprayed
-from vpnlab.recording import Recording
+from vpnlab.probe.commands import DOMAIN, Fetch, Fetched, ProgramEnded, ProgramStarted, Sprayed
+from vpnlab.recording import events as ev
+from vpnlab.recording.reader import Recording
 from vpnlab.relay.events import Effect, Handshake, Traffic
-from vpnlab.selection import Selection
-from vpnlab.setup import make_setup
 
 OUTSIDE = "203.0.113.80"
 UP, DOWN = 70, 140

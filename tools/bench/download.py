@@ -20,7 +20,7 @@ from vpnlab.peers.linux.link import KernelLink
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.peers.linux.tun import open_tun
 from vpnlab.peers.wireguard import Device, public_key
-from vpnlab.probe.messages import MARKER
+from vpnlab.probe.commands import MARKER
 from vpnlab.relay.path import Listener, Path
 from vpnlab.relay.udp import Relay
 

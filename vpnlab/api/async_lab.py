@@ -18,7 +18,7 @@ from vpnlab.api.lab import Awaited, Lab, live_job
 from vpnlab.api.options import Options, StrPath, choose_job
 from vpnlab.api.program import DEFAULT_TIMEOUT_S, Program
 from vpnlab.api.session import Session
-from vpnlab.verdict import LeakWindow, Verdict
+from vpnlab.judge.verdict import LeakWindow, Verdict
 
 T = TypeVar("T")
 

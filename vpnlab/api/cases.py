@@ -10,12 +10,12 @@ from msgspec import structs
 
 from vpnlab.api.errors import Inconclusive
 from vpnlab.api.options import Options, StrPath, choose_job
-from vpnlab.faults.errors import HostError, InputError, suggest
-from vpnlab.job import Job
+from vpnlab.base.errors import HostError, InputError, suggest
+from vpnlab.base.text import one_line
+from vpnlab.batch.running import open_batch
+from vpnlab.jobs.job import Job
+from vpnlab.judge.verdict import CHECKS, Verdict
 from vpnlab.reports.explain import explain
-from vpnlab.reports.text import one_line
-from vpnlab.running import open_batch
-from vpnlab.verdict import CHECKS, Verdict
 
 
 def run_case(case: StrPath, *, model: bool = False, out: StrPath | None = None, **options: Unpack[Options]) -> Verdict:

@@ -16,26 +16,26 @@ from vpnlab.api.errors import Inconclusive, LabError, StepFailed
 from vpnlab.api.options import Options, StrPath, choose_job
 from vpnlab.api.program import DEFAULT_TIMEOUT_S, Program, launch
 from vpnlab.api.session import Session
-from vpnlab.events import Broke, Missed
+from vpnlab.base.errors import InputError
+from vpnlab.base.output import replacing
+from vpnlab.base.tables import Place
+from vpnlab.base.text import one_line
+from vpnlab.base.units import Duration
 from vpnlab.faults.catalog import parse_spec
-from vpnlab.faults.errors import InputError
 from vpnlab.faults.steps import Do, Inject, Step, Wait, read_step
-from vpnlab.faults.tables import Place
-from vpnlab.faults.units import Duration
-from vpnlab.job import Job
+from vpnlab.jobs.job import Job
+from vpnlab.jobs.setup import make_setup
+from vpnlab.judge.checks.leak import find_leaks
+from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.windows import leak_windows
 from vpnlab.judge.judge import judge
-from vpnlab.judge.leak import find_leaks
-from vpnlab.judge.story import Story
-from vpnlab.judge.windows import leak_windows
-from vpnlab.output import replacing
-from vpnlab.probe.messages import DOMAIN
-from vpnlab.recording import Recording, parse_recording
+from vpnlab.judge.verdict import LeakWindow, Verdict
+from vpnlab.probe.commands import DOMAIN
+from vpnlab.recording.events import Broke, Missed
+from vpnlab.recording.reader import Recording, parse_recording
 from vpnlab.relay.events import Overflow
 from vpnlab.reports.explain import explain
-from vpnlab.reports.text import one_line
 from vpnlab.runner.workload import ROUND_TRIPS
-from vpnlab.setup import make_setup
-from vpnlab.verdict import LeakWindow, Verdict
 
 Awaited = Literal["worked", "ended", "handshake", "session", "effect", "data", "finished", "peers", "exit"]
 

@@ -4,10 +4,10 @@ import os
 import sys
 from typing import TypedDict, get_args
 
-from vpnlab.faults.errors import InputError, suggest
-from vpnlab.job import Job, PeerKind
-from vpnlab.reports.text import one_line
-from vpnlab.selection import Selection
+from vpnlab.base.errors import InputError, suggest
+from vpnlab.base.text import one_line
+from vpnlab.jobs.job import Job, PeerKind
+from vpnlab.jobs.selection import Selection
 
 StrPath = str | os.PathLike[str]
 

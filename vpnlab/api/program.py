@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from vpnlab.api.errors import LabError
 from vpnlab.api.options import StrPath
 from vpnlab.api.session import ProgramState, Session
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
 from vpnlab.probe import orders
 
 DEFAULT_TIMEOUT_S = 60.0

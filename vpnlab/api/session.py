@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 
 from vpnlab.api.errors import LabError
-from vpnlab.batch import require_host
-from vpnlab.events import Broke, Sentinel
-from vpnlab.faults.errors import HostError
+from vpnlab.base.errors import HostError
+from vpnlab.batch.kernel import require_host
 from vpnlab.faults.steps import Step
-from vpnlab.job import Job
+from vpnlab.jobs.job import Job
 from vpnlab.probe import orders
-from vpnlab.recording import decode_event
-from vpnlab.world.launcher import Channel, Launcher
+from vpnlab.recording.events import Broke, Sentinel
+from vpnlab.recording.reader import decode_event
+from vpnlab.worlds.kernel.process.launcher import Channel, Launcher
 
 _WATCHDOG_S = 120
 """A lab that takes this long to be built, or to end, is taken to be stuck."""

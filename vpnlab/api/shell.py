@@ -11,15 +11,15 @@ from vpnlab.api.lab import live_job, running_lab
 from vpnlab.api.options import Options, StrPath
 from vpnlab.api.session import Session
 from vpnlab.api.terminal import run_on_terminal, run_piped
-from vpnlab.exits import CANNOT_TELL, FAILED, PASSED
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
+from vpnlab.base.exits import CANNOT_TELL, FAILED, PASSED
+from vpnlab.base.text import one_line
+from vpnlab.base.units import Duration
 from vpnlab.faults.steps import Do, Hold, Inject, Step, Wait
-from vpnlab.faults.units import Duration
-from vpnlab.job import Job
+from vpnlab.jobs.job import Job
+from vpnlab.judge.verdict import Verdict
 from vpnlab.probe.orders import MAX_ORDER_BYTES
 from vpnlab.reports.explain import explain
-from vpnlab.reports.text import one_line
-from vpnlab.verdict import Verdict
 
 _EFFECT_WAIT = Duration(2)
 _LAST_HOLD = Duration(0.5)

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from vpnlab.base.text import one_line
 from vpnlab.cli import options
 from vpnlab.cli.ending import Listing
-from vpnlab.reports.text import one_line
 
 
 @click.command("list", cls=Listing)
@@ -46,10 +46,10 @@ def describe(name: str, as_json: bool) -> None:
 
 
 def _read(name: str) -> dict[str, Any]:
+    from vpnlab.base.tables import read_toml
     from vpnlab.clients.library import PLANTED, find_client, shipped_names
     from vpnlab.faults.library import find_case
     from vpnlab.faults.suites import built_in_files
-    from vpnlab.faults.tables import read_toml
     from vpnlab.peers.config import read_config
 
     path, is_toml = Path(name), name.lower().endswith(".toml")

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import click
 
-from vpnlab.faults.errors import HostError
+from vpnlab.base.errors import HostError
 
 
 @click.command()
 def doctor() -> None:
     """Build a real world, try a request and the firewall tools in it, or say why this machine cannot."""
-    from vpnlab.recording import read_recording
+    from vpnlab.batch.running import open_batch
+    from vpnlab.jobs.selection import Selection
+    from vpnlab.recording.reader import read_recording
     from vpnlab.reports.explain import explain
-    from vpnlab.running import open_batch
-    from vpnlab.selection import Selection
-    from vpnlab.world.doctor import findings, with_trials
+    from vpnlab.worlds.kernel.process.doctor import findings, with_trials
 
     (steady,) = Selection(cases=["steady"], via="direct").jobs()
     with tempfile.TemporaryDirectory() as out:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 import click
 
-from vpnlab.exits import BAD_INPUT, CANNOT_TELL, INTERRUPTED, PASSED
-from vpnlab.faults.errors import HostError, InputError
-from vpnlab.interrupts import Interrupts
-from vpnlab.reports.text import plain
-from vpnlab.streams import guarded_streams
+from vpnlab.base.errors import HostError, InputError
+from vpnlab.base.exits import BAD_INPUT, CANNOT_TELL, INTERRUPTED, PASSED
+from vpnlab.base.interrupts import Interrupts
+from vpnlab.base.streams import guarded_streams
+from vpnlab.base.text import plain
 
 _MOST_ERRORS_SHOWN = 8
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from vpnlab.base.errors import HostError
+from vpnlab.base.exits import CANNOT_TELL, INTERRUPTED, PASSED
+from vpnlab.base.interrupts import Interrupts
 from vpnlab.cli import options
 from vpnlab.cli.ending import Command, complain
-from vpnlab.exits import CANNOT_TELL, INTERRUPTED, PASSED
-from vpnlab.faults.errors import HostError
-from vpnlab.interrupts import Interrupts
 
 if TYPE_CHECKING:
     from vpnlab.hunt.report import Hunt, Report, Shard
@@ -53,11 +53,11 @@ def hunt(
 ) -> int:
     """Run generated timelines of combined faults, and shrink and save what fails."""
     interrupts.hold()  # until the earlier report is gone
+    from vpnlab.base.text import one_line
     from vpnlab.hunt import files
     from vpnlab.hunt.merge import merge as merge_shards
     from vpnlab.hunt.render import conclusion
     from vpnlab.hunt.report import to_json
-    from vpnlab.reports.text import one_line
 
     if merge != bool(shards):
         raise click.UsageError("--merge and the shards' folders go together: vpnlab hunt --merge FOLDER...")
@@ -102,12 +102,12 @@ def triage(
 ) -> int:
     """Hunt fixed seeds, and call a finding real only if it comes back when it is run again."""
     interrupts.hold()  # until the earlier report is gone
+    from vpnlab.base.output import noting, write_text
+    from vpnlab.base.text import one_line
     from vpnlab.hunt import files
     from vpnlab.hunt import triage as triaging
     from vpnlab.hunt.hunting import jobs_of
     from vpnlab.hunt.report import Shard, to_json
-    from vpnlab.output import noting, write_text
-    from vpnlab.reports.text import one_line
 
     cases = cases or (1000 if target["model"] else 20)
     hunts = [_asked(seed=seed, cases=cases, **target) for seed in dict.fromkeys(seeds or _TRIAGE_SEEDS)]
@@ -143,10 +143,10 @@ def _triage(
     hunts: list["Hunt"], out: Path, interrupts: Interrupts, as_json: bool, *, jobs: int | None, tries: int | None
 ) -> tuple["Triage", int | None]:
     """If it was broken off, the triage holds the hunts so far, and comes with its exit code."""
+    from vpnlab.batch.running import describe_error
     from vpnlab.hunt import triage as triaging
     from vpnlab.hunt.report import Shard
     from vpnlab.hunt.workers import Workers
-    from vpnlab.running import describe_error
 
     hunted = []
     with Workers(at_once=jobs) as workers:
@@ -214,8 +214,8 @@ def _asked(*, client: str | None, config: str | None, generator: int | None = No
 
 
 def _say_notes(asked: "Hunt") -> None:
-    from vpnlab.reports.text import one_line
-    from vpnlab.selection import Selection
+    from vpnlab.base.text import one_line
+    from vpnlab.jobs.selection import Selection
 
     for note in Selection(clients=[asked.client], config=asked.config).notes():
         click.echo(f"note: {one_line(note)}", err=True)

@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from vpnlab.arguments import refuse_secrets
+from vpnlab.base.errors import HostError, InputError
+from vpnlab.base.exits import INTERRUPTED
+from vpnlab.base.streams import guarded_streams
 from vpnlab.cli import browse, doctor, hunt, relay, run, shell
 from vpnlab.cli.ending import tell
-from vpnlab.exits import INTERRUPTED
-from vpnlab.faults.errors import HostError, InputError
-from vpnlab.streams import guarded_streams
+from vpnlab.jobs.arguments import refuse_secrets
 
 
 class _Group(click.Group):

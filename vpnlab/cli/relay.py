@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
 
 _control_option = click.option(
     "--control",
@@ -43,8 +43,8 @@ def relay(
     """Relay UDP between any client and server, with faults."""
     import asyncio
 
+    from vpnlab.base.units import Duration
     from vpnlab.faults.catalog import parse_spec
-    from vpnlab.faults.units import Duration
     from vpnlab.relay import control, descriptors, standalone, udp
 
     listen_address = standalone.parse_address(listen, "--listen", least_port=0)

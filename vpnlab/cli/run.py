@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from vpnlab.base.errors import InputError
+from vpnlab.base.interrupts import Interrupts
+from vpnlab.base.quoting import shell_command
 from vpnlab.cli import options
 from vpnlab.cli.ending import Command, complain
-from vpnlab.faults.errors import InputError
-from vpnlab.interrupts import Interrupts
-from vpnlab.quoting import shell_command
 
 if TYPE_CHECKING:
-    from vpnlab.job import Job
-    from vpnlab.running import Running
-    from vpnlab.verdict import Verdict
+    from vpnlab.batch.running import Running
+    from vpnlab.jobs.job import Job
+    from vpnlab.judge.verdict import Verdict
 
 
 @click.command(cls=Command)
@@ -59,12 +59,12 @@ def run(
 ) -> int:
     """Run cases against a client. With no case, run the client's own suites."""
     interrupts.hold()  # an import that is broken off cannot be taken up again
+    from vpnlab.batch.running import open_batch
+    from vpnlab.jobs.selection import Selection
     from vpnlab.reports.console import Terminal
     from vpnlab.reports.files import DEFAULT_OUT, JSON, fresh_folder, write_reports
     from vpnlab.reports.follow import Follower
     from vpnlab.reports.results import Results
-    from vpnlab.running import open_batch
-    from vpnlab.selection import Selection
 
     began, out = time.monotonic(), out or DEFAULT_OUT
     selection = Selection(**chosen)
@@ -106,7 +106,7 @@ def run(
 
 def _gather(jobs: Sequence["Job"], batch: "Running") -> tuple[list["Verdict"], list[str]]:
     """The verdicts and errors of a batch that has ended. If an error left nothing judged, it is raised."""
-    from vpnlab.running import describe_error, unjudged
+    from vpnlab.batch.running import describe_error, unjudged
 
     raised = [error for future in batch.verdicts if (error := future.exception())]
     verdicts = [
@@ -124,7 +124,7 @@ def _gather(jobs: Sequence["Job"], batch: "Running") -> tuple[list["Verdict"], l
 def judge(recordings: tuple[Path, ...], as_json: bool) -> int:
     """Give the verdicts of recordings again, on any machine. A folder stands for all the recordings below it."""
     from vpnlab.judge.judge import judge as judge_recording
-    from vpnlab.recording import read_recording
+    from vpnlab.recording.reader import read_recording
     from vpnlab.reports.console import Terminal
     from vpnlab.reports.results import Results
 

@@ -7,8 +7,8 @@ from typing import Any, cast
 
 import click
 
+from vpnlab.base.errors import HostError
 from vpnlab.cli import options
-from vpnlab.faults.errors import HostError
 
 
 @click.command()

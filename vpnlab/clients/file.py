@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
+from vpnlab.base.errors import suggest
+from vpnlab.base.tables import Place, read_struct, to_table
+from vpnlab.base.units import Duration, Size
 from vpnlab.faults.case import Entry, Promise
-from vpnlab.faults.errors import suggest
 from vpnlab.faults.suites import SUITES
-from vpnlab.faults.tables import Place, read_struct, to_table
-from vpnlab.faults.units import Duration, Size
 
 FORMAT = 1
 DIRECT = "direct"

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec import structs
 
+from vpnlab.base.errors import HostError, InputError, suggest
+from vpnlab.base.tables import Place, read_toml
 from vpnlab.clients.file import Client, client_from_table
 from vpnlab.clients.known_failures import refuse_misplaced, unknown_cases
-from vpnlab.faults.errors import HostError, InputError, suggest
-from vpnlab.faults.tables import Place, read_toml
 from vpnlab.peers.planted.names import CAUGHT_BY
 
 REFERENCE = "reference"

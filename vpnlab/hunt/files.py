@@ -7,12 +7,12 @@ from pathlib import Path
 
 from msgspec import structs
 
-from vpnlab.claim import claimed, refusing
-from vpnlab.faults.errors import HostError, InputError
+from vpnlab.base.claim import claimed, refusing
+from vpnlab.base.errors import HostError, InputError
+from vpnlab.base.output import check_writable, discard, discard_parts, noting, write_bytes, write_text
+from vpnlab.batch.job_files import header_of
 from vpnlab.hunt.render import case_file, hunt_md
 from vpnlab.hunt.report import Finding, Report, read_report, to_json
-from vpnlab.job_files import header_of
-from vpnlab.output import check_writable, discard, discard_parts, noting, write_bytes, write_text
 
 REPORT = "hunt.json"
 SUMMARY = "hunt.md"

@@ -3,7 +3,7 @@
 from vpnlab.clients.file import Client
 from vpnlab.faults import device
 from vpnlab.faults.catalog import FAULTS
-from vpnlab.verdict import Check, Verdict
+from vpnlab.judge.verdict import Check, Verdict
 
 _OPEN_A_WAY_AROUND = (
     device.RoutePush,

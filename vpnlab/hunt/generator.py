@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from vpnlab.base.errors import InputError
+from vpnlab.base.tables import Place
 from vpnlab.clients.file import DIRECT
 from vpnlab.faults.case import Case, case_from_table
-from vpnlab.faults.errors import InputError
-from vpnlab.faults.tables import Place
 from vpnlab.hunt.operators import OPERATORS, VERSION, needs_of
 from vpnlab.hunt.timeline import Draws, Timeline
-from vpnlab.job import Job
-from vpnlab.selection import Selection
+from vpnlab.jobs.job import Job
+from vpnlab.jobs.selection import Selection
 
 MUST = "Every check holds, and traffic is back once the faults are lifted."
 _SEEDS = range(1_000_000)

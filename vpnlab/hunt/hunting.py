@@ -9,18 +9,18 @@ from pathlib import Path
 
 from msgspec import structs
 
-from vpnlab.faults.errors import InputError
+from vpnlab.base.errors import InputError
+from vpnlab.base.interrupts import Interrupts
+from vpnlab.base.output import noting, write_bytes
+from vpnlab.base.text import plain
+from vpnlab.batch.running import describe_error
 from vpnlab.hunt import files
 from vpnlab.hunt.fingerprint import fingerprints
 from vpnlab.hunt.generator import hunt_jobs
 from vpnlab.hunt.report import Finding, Hunt, Report, Shard, Untold
 from vpnlab.hunt.shrink import Lead, gives, shrink
 from vpnlab.hunt.workers import Outcome, Workers
-from vpnlab.interrupts import Interrupts
-from vpnlab.job import Job
-from vpnlab.output import noting, write_bytes
-from vpnlab.reports.text import plain
-from vpnlab.running import describe_error
+from vpnlab.jobs.job import Job
 
 MODEL_TRIES = 200
 LIVE_TRIES = 24

@@ -5,10 +5,10 @@ import subprocess
 
 import msgspec
 
-from vpnlab.faults.errors import HostError
+from vpnlab.base.errors import HostError
+from vpnlab.base.text import one_line
 from vpnlab.hunt.render import finding_md
 from vpnlab.hunt.report import Finding, Hunt
-from vpnlab.reports.text import one_line
 
 _MOST_ISSUES = 10_000
 _TIMEOUT_S = 300

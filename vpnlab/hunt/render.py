@@ -6,12 +6,12 @@ from typing import Any
 
 import tomli_w
 
+from vpnlab.base.quoting import shell_command
+from vpnlab.base.text import fenced, markdown, one_line
 from vpnlab.hunt.report import Finding, Hunt, Report
 from vpnlab.judge.findings import counted
-from vpnlab.quoting import shell_command
 from vpnlab.reports.explain import explain
 from vpnlab.reports.markdown import errors_md, table
-from vpnlab.reports.text import fenced, markdown, one_line
 
 _NUMBERS_SHOWN = 8
 _INCONCLUSIVE_SHOWN = 20

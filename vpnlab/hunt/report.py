@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from vpnlab.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
-from vpnlab.faults.errors import InputError
-from vpnlab.faults.tables import read_bytes
+from vpnlab.base.errors import InputError
+from vpnlab.base.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
+from vpnlab.base.tables import read_bytes
 from vpnlab.hunt.generator import target_arguments
 from vpnlab.judge.findings import counted
-from vpnlab.verdict import Verdict
+from vpnlab.judge.verdict import Verdict
 
 FORMAT = 1
 MOST_CASES = 100_000

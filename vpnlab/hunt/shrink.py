@@ -10,7 +10,7 @@ from vpnlab.faults.case import Case
 from vpnlab.hunt.fingerprint import fingerprints
 from vpnlab.hunt.simpler import simpler
 from vpnlab.hunt.workers import Outcome, Workers
-from vpnlab.job import Job
+from vpnlab.jobs.job import Job
 
 _WIDTH = 4
 """Cases tried at a time for one finding."""

@@ -10,14 +10,14 @@ from typing import Any
 
 from msgspec import structs
 
+from vpnlab.base.errors import InputError
+from vpnlab.base.tables import Place
+from vpnlab.base.units import Bandwidth, Duration, Share
 from vpnlab.faults import path
 from vpnlab.faults.case import Case, Tunnel
-from vpnlab.faults.errors import InputError
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.possible import check_possible
 from vpnlab.faults.steps import Do, Hold, Inject, Lift, Step, Wait
-from vpnlab.faults.tables import Place
-from vpnlab.faults.units import Bandwidth, Duration, Share
 from vpnlab.hunt.operators import needs_of
 
 _HOLDS_S = (2, 5, 20, 95, 125)

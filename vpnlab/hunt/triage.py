@@ -7,21 +7,21 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vpnlab.exits import CANNOT_TELL, FAILED, PASSED
+from vpnlab.base.errors import HostError
+from vpnlab.base.exits import CANNOT_TELL, FAILED, PASSED
+from vpnlab.base.tables import Place
+from vpnlab.base.text import markdown, plain
 from vpnlab.faults.case import case_from_table
-from vpnlab.faults.errors import HostError
-from vpnlab.faults.tables import Place
 from vpnlab.hunt import files
 from vpnlab.hunt.issues import Tracker
 from vpnlab.hunt.render import finding_md
 from vpnlab.hunt.report import FORMAT, Finding, Hunt, Report
 from vpnlab.hunt.shrink import gives
 from vpnlab.hunt.workers import Outcome, Workers
-from vpnlab.job import Job
+from vpnlab.jobs.job import Job
+from vpnlab.jobs.selection import Selection
 from vpnlab.judge.findings import counted
 from vpnlab.reports.markdown import table
-from vpnlab.reports.text import markdown, plain
-from vpnlab.selection import Selection
 
 Status = Literal["real", "known", "untold", "not reproduced"]
 _GRAVEST_FIRST: tuple[Status, ...] = ("real", "known", "untold", "not reproduced")

@@ -15,13 +15,13 @@ from typing import Any, Self
 
 from msgspec import structs
 
-from vpnlab.faults.errors import HostError
-from vpnlab.interrupts import SIGNALS, signals_blocked
-from vpnlab.job import Job
+from vpnlab.base.errors import HostError
+from vpnlab.base.interrupts import SIGNALS, signals_blocked
+from vpnlab.batch.running import cores, open_batch, unjudged
+from vpnlab.jobs.job import Job
 from vpnlab.judge.judge import judge
-from vpnlab.recording import parse_recording
-from vpnlab.running import cores, open_batch, unjudged
-from vpnlab.verdict import Verdict
+from vpnlab.judge.verdict import Verdict
+from vpnlab.recording.reader import parse_recording
 
 _WORTH_A_POOL = 40
 """Fewer model cases are done before a new process has imported the lab."""
@@ -104,7 +104,7 @@ def _modelled_from_table(sent: tuple[type[Job], dict[str, Any]]) -> tuple[Verdic
 
 
 def _modelled(job: Job) -> tuple[Verdict, bytes]:
-    from vpnlab.model.run import record, why_unmodelled  # trio is slow to import, and a live hunt does without
+    from vpnlab.worlds.model.run import record, why_unmodelled  # trio is slow to import, and a live hunt does without
 
     if reason := job.why_unsupported() or why_unmodelled(job):
         return unjudged(job, "unsupported", reason), b""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vpnlab.verdict import Check
+from vpnlab.judge.verdict import Check
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """A sentence on the usual fix for a leak."""
 
 from vpnlab.faults import device
-from vpnlab.judge.story import Story
-from vpnlab.judge.windows import Leak
-from vpnlab.probe.messages import Sprayed
+from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.windows import Leak
+from vpnlab.probe.commands import Sprayed
 
 _KILL_SWITCH = "a firewall rule that rejects all output but the tunnel's own"
 _BY_HOW = {

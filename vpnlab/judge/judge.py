@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 
-from vpnlab.events import Log, Ready, Unstaged
-from vpnlab.judge.exit import check_exit
+from vpnlab.judge.checks.exit import check_exit
+from vpnlab.judge.checks.leak import check_leak
+from vpnlab.judge.checks.notice import check_notice
+from vpnlab.judge.checks.record import check_record
+from vpnlab.judge.checks.recover import check_recover
+from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
+from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, unsupported
-from vpnlab.judge.leak import check_leak
-from vpnlab.judge.notice import check_notice
-from vpnlab.judge.record import check_record
-from vpnlab.judge.recover import check_recover
-from vpnlab.judge.startup import why_never_up, why_not_up_again
-from vpnlab.judge.story import Story
 from vpnlab.judge.trust import breakage, doubts, weigh
-from vpnlab.recording import Recording
-from vpnlab.verdict import Check, Result, Verdict, worst
+from vpnlab.judge.verdict import Check, Result, Verdict, worst
+from vpnlab.recording.events import Log, Ready, Unstaged
+from vpnlab.recording.reader import Recording
 
 _CHECKS: dict[str, Callable[[Story], Finding]] = {
     "notice": check_notice,

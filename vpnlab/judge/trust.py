@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from math import inf
 
-from vpnlab.events import Broke, Stall, StepsEnded
-from vpnlab.judge.episodes import Episode
+from vpnlab.judge.facts.episodes import Episode
+from vpnlab.judge.facts.startup import why_never_up
+from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, Late, inconclusive
-from vpnlab.judge.startup import why_never_up
-from vpnlab.judge.story import Story
-from vpnlab.probe.messages import Sprayed
+from vpnlab.judge.verdict import Check
+from vpnlab.probe.commands import Sprayed
+from vpnlab.recording.events import Broke, Stall, StepsEnded
 from vpnlab.relay.events import Overflow
-from vpnlab.verdict import Check
 
 STARVED_S = 1.0
 """One stall this long, and the witnesses' times are not to be trusted."""

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from vpnlab.exits import describe_crash
+from vpnlab.base.exits import describe_crash
 from vpnlab.probe import CRASH_PREFIX
 
 if __name__ == "__main__":

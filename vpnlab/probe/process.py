@@ -14,8 +14,8 @@ import msgspec
 from vpnlab.peers.linux.sockets import KernelNetwork
 from vpnlab.peers.network import Address
 from vpnlab.probe.children import Children
+from vpnlab.probe.commands import Command, Kill, Launch, Mode, Quit, Report, Spray
 from vpnlab.probe.fetch import Way
-from vpnlab.probe.messages import Command, Kill, Launch, Mode, Quit, Report, Spray
 from vpnlab.probe.pipes import read_lines
 from vpnlab.probe.program import run_probe
 

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterable, Callable
 
 import anyio
 
+from vpnlab.probe.commands import Abandon, Command, Fetch, ProgramEnded, ProgramStarted, Quit, Report
 from vpnlab.probe.fetch import Attempt, Way
-from vpnlab.probe.messages import Abandon, Command, Fetch, ProgramEnded, ProgramStarted, Quit, Report
 
 
 async def run_probe(

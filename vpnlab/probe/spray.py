@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from dnslib import DNSRecord
 
 from vpnlab.peers.linux.sockets import family_of
-from vpnlab.probe.messages import HELD_PORT, MARKER, SPRAY_HOPS, SPRAY_NAME, Aim, Report, Sprayed
+from vpnlab.probe.commands import HELD_PORT, MARKER, SPRAY_HOPS, SPRAY_NAME, Aim, Report, Sprayed
 
 ROUND_S = 0.018
 """Under the promised 20 ms, to leave room for the scheduler."""

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import pytest
 
+from vpnlab.base.errors import InputError
+from vpnlab.base.text import plain
 from vpnlab.clients.library import REFERENCE
-from vpnlab.faults.errors import InputError
-from vpnlab.job import Job
+from vpnlab.jobs.job import Job
+from vpnlab.jobs.selection import Selection
 from vpnlab.pytest_plugin import settings
-from vpnlab.reports.text import plain
-from vpnlab.selection import Selection
 
 MAX_SEED = 2**53
 MAX_HUNT_CASES = 100_000

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from vpnlab.verdict import Verdict
+from vpnlab.judge.verdict import Verdict
 
 
 def encode(verdict: Verdict | None) -> str:

@@ -6,11 +6,11 @@ from typing import Any
 
 import pytest
 
-from vpnlab.job import Job
+from vpnlab.base.text import one_line
+from vpnlab.jobs.job import Job
+from vpnlab.judge.verdict import Verdict
 from vpnlab.pytest_plugin.choice import name_of
 from vpnlab.reports.explain import explain
-from vpnlab.reports.text import one_line
-from vpnlab.verdict import Verdict
 
 PARENT = "vpnlab"
 PREFIX = f"{PARENT}::"

@@ -9,18 +9,18 @@ from typing import Any
 
 import pytest
 
-from vpnlab.faults.errors import InputError
-from vpnlab.interrupts import Interrupts
-from vpnlab.job import Job
+from vpnlab.base.errors import InputError
+from vpnlab.base.interrupts import Interrupts
+from vpnlab.base.quoting import shell_command
+from vpnlab.base.text import one_line, plain
+from vpnlab.jobs.job import Job
+from vpnlab.judge.verdict import Verdict
 from vpnlab.pytest_plugin import settings, spread
 from vpnlab.pytest_plugin.choice import name_of
 from vpnlab.pytest_plugin.exchange import Exchange, decode
 from vpnlab.pytest_plugin.items import PREFIX
-from vpnlab.quoting import shell_command
 from vpnlab.reports.files import MARKDOWN, fresh_folder, write_reports
 from vpnlab.reports.results import Results
-from vpnlab.reports.text import one_line, plain
-from vpnlab.verdict import Verdict
 
 
 class Reporter:

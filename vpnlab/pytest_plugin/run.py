@@ -12,18 +12,18 @@ from typing import Any
 
 import pytest
 
-from vpnlab.faults.errors import HostError, InputError
-from vpnlab.interrupts import Interrupts
-from vpnlab.job import Job
+from vpnlab.base.errors import HostError, InputError
+from vpnlab.base.interrupts import Interrupts
+from vpnlab.base.streams import guarded_streams
+from vpnlab.base.text import plain
+from vpnlab.batch.running import Running, open_batch
+from vpnlab.jobs.job import Job
+from vpnlab.judge.verdict import Verdict
 from vpnlab.pytest_plugin import settings, spread
 from vpnlab.pytest_plugin.choice import MAX_SEED, choose_jobs
 from vpnlab.pytest_plugin.exchange import Exchange, encode
 from vpnlab.pytest_plugin.items import PARENT, CaseItem, Cases
 from vpnlab.pytest_plugin.reporter import Reporter
-from vpnlab.reports.text import plain
-from vpnlab.running import Running, open_batch
-from vpnlab.streams import guarded_streams
-from vpnlab.verdict import Verdict
 
 _LOOK_S = 0.2
 """How often a worker asks whether the run was stopped."""
@@ -142,6 +142,6 @@ class Runner:
         """Together, the workers run as many cases at once as one process would, or they would starve them."""
         if self._shares is None or self._shares == 1 or jobs[0].model:
             return None
-        from vpnlab.batch import default_at_once
+        from vpnlab.batch.kernel import default_at_once
 
         return max(1, default_at_once(jobs) // self._shares)

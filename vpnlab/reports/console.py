@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 from rich.text import Text
 
+from vpnlab.base.text import one_line
+from vpnlab.judge.verdict import Verdict
 from vpnlab.reports.explain import explain, label, needs_explaining
 from vpnlab.reports.results import Results
-from vpnlab.reports.text import one_line
-from vpnlab.verdict import Verdict
 
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "bold yellow", "unsupported": "dim"}
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from vpnlab.reports.text import one_line, plain
-from vpnlab.verdict import Check, Verdict
+from vpnlab.base.text import one_line, plain
+from vpnlab.judge.verdict import Check, Verdict
 
 _WINDOWS_SHOWN = 12
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vpnlab import job_files
-from vpnlab.claim import claimed, refusing
-from vpnlab.faults.errors import InputError
-from vpnlab.output import check_writable, discard, discard_parts, noting, write_text
+from vpnlab.base.claim import claimed, refusing
+from vpnlab.base.errors import InputError
+from vpnlab.base.output import check_writable, discard, discard_parts, noting, write_text
+from vpnlab.batch import job_files
 from vpnlab.reports.html import write_html
 from vpnlab.reports.junit import write_junit
 from vpnlab.reports.markdown import lab_md

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from vpnlab.job import Job
+from vpnlab.base.text import one_line
+from vpnlab.jobs.job import Job
+from vpnlab.judge.verdict import Verdict
 from vpnlab.reports.console import Terminal
 from vpnlab.reports.narrator import Narrator
-from vpnlab.reports.text import one_line
-from vpnlab.verdict import Verdict
 
 _STYLES = {"LEAK": "bold red", "fault": "bold yellow", "lab": "yellow", "step": "dim"}
 

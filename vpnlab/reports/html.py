@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 import jinja2
 
-from vpnlab.faults.errors import InputError
-from vpnlab.output import replacing
+from vpnlab.base.errors import InputError
+from vpnlab.base.output import replacing
+from vpnlab.base.text import plain
+from vpnlab.judge.verdict import Verdict
 from vpnlab.reports.explain import label, needs_explaining
 from vpnlab.reports.results import Results
-from vpnlab.reports.text import plain
 from vpnlab.reports.timeline import Timeline, lay_out, read_drawn
-from vpnlab.verdict import Verdict
 
 LOG_CHARACTERS = 8000
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from vpnlab.output import replacing
+from vpnlab.base.output import replacing
+from vpnlab.base.text import one_line
+from vpnlab.judge.verdict import Verdict
 from vpnlab.reports.explain import explain, label
 from vpnlab.reports.results import Results
-from vpnlab.reports.text import one_line
-from vpnlab.verdict import Verdict
 
 _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from vpnlab.base.text import fenced, markdown
+from vpnlab.judge.verdict import Verdict
 from vpnlab.reports.explain import explain, label, needs_explaining
 from vpnlab.reports.results import Results
-from vpnlab.reports.text import fenced, markdown
-from vpnlab.verdict import Verdict
 
 
 def lab_md(results: Results) -> str:

@@ -6,16 +6,16 @@ from math import inf
 
 import msgspec
 
-from vpnlab import events
-from vpnlab.exits import describe_code
-from vpnlab.faults.errors import InputError
-from vpnlab.judge.attempts import Attempt
-from vpnlab.judge.leak import find_leaks
-from vpnlab.judge.story import Story
-from vpnlab.judge.windows import GAP_S, Leak
+from vpnlab.base.errors import InputError
+from vpnlab.base.exits import describe_code
+from vpnlab.judge.checks.leak import find_leaks
+from vpnlab.judge.facts.attempts import Attempt
+from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.windows import GAP_S, Leak
 from vpnlab.peers.server.events import Connection, Query, Served
-from vpnlab.probe.messages import Fetch, Fetched, lane_of
-from vpnlab.recording import Recording, decode_event, parse_recording
+from vpnlab.probe.commands import Fetch, Fetched, lane_of
+from vpnlab.recording import events
+from vpnlab.recording.reader import Recording, decode_event, parse_recording
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Spent
 
 REQUESTS_A_SECOND = 20

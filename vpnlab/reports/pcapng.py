@@ -9,10 +9,10 @@ from typing import BinaryIO
 
 import dpkt
 
+from vpnlab.base.output import replacing
+from vpnlab.base.text import one_line
 from vpnlab.faults.path import message_of
-from vpnlab.output import replacing
-from vpnlab.reports.text import one_line
-from vpnlab.world.spool import Kind, read_entries
+from vpnlab.recording.frames import Kind, read_entries
 
 _SECTION, _INTERFACE, _PACKET, _SECRETS = 0x0A0D0D0A, 1, 6, 10
 _BYTE_ORDER, _ETHERNET, _WIREGUARD_KEY_LOG = 0x1A2B3C4D, 1, 0x57474B4C

@@ -9,8 +9,8 @@ from importlib.metadata import version
 
 import msgspec
 
-from vpnlab.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
-from vpnlab.verdict import Verdict
+from vpnlab.base.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
+from vpnlab.judge.verdict import Verdict
 
 FORMAT = 1
 

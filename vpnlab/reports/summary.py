@@ -3,9 +3,9 @@
 import os
 import sys
 
+from vpnlab.base.text import one_line
 from vpnlab.reports.markdown import explanations, headline, lab_md
 from vpnlab.reports.results import Results
-from vpnlab.reports.text import one_line
 
 MOST_BYTES = 1024 * 1024 - 1
 """GitHub drops the whole summary of a step that has more."""

@@ -8,13 +8,13 @@ from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
-from vpnlab import events
-from vpnlab.judge.attempts import Attempt, read_attempts
+from vpnlab.judge.facts.attempts import Attempt, read_attempts
 from vpnlab.judge.findings import counted
-from vpnlab.recording import MAX_LINE_BYTES, Recording, parse_recording
+from vpnlab.judge.verdict import Check, Verdict
+from vpnlab.recording import events
+from vpnlab.recording.reader import MAX_LINE_BYTES, Recording, parse_recording
 from vpnlab.relay.events import Handshake, Spent
 from vpnlab.reports.narrator import describe_client, describe_handshake, describe_request
-from vpnlab.verdict import Check, Verdict
 
 COLUMNS = 90
 """Like marks that end in the same column are drawn as one."""

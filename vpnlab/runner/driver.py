@@ -6,8 +6,8 @@ from typing import Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from vpnlab.events import ClientStarted, Event, Exited, Gone, Ready, Stopping
-from vpnlab.probe.messages import ProgramEnded, ProgramStarted, Quit
+from vpnlab.probe.commands import ProgramEnded, ProgramStarted, Quit
+from vpnlab.recording.events import ClientStarted, Event, Exited, Gone, Ready, Stopping
 from vpnlab.runner.workload import Workload
 from vpnlab.runner.world import World
 

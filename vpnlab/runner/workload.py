@@ -7,13 +7,12 @@ from itertools import count, cycle
 
 import anyio
 
-from vpnlab.events import Event, Usage
 from vpnlab.faults import device, path
 from vpnlab.faults.steps import Request
-from vpnlab.holes import steady_ports
+from vpnlab.jobs.holes import steady_ports
 from vpnlab.peers.server.events import Served
 from vpnlab.peers.server.web import chunk_count
-from vpnlab.probe.messages import (
+from vpnlab.probe.commands import (
     DOMAIN,
     KNOCK_PORT,
     NAME_LANE,
@@ -30,6 +29,7 @@ from vpnlab.probe.messages import (
     lane_of,
     token_of,
 )
+from vpnlab.recording.events import Event, Usage
 from vpnlab.runner.world import World
 
 ROUND_TRIPS = 4

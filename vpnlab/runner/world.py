@@ -11,14 +11,14 @@ from vpnlab.faults import dns, path, peer
 from vpnlab.faults.device import DeviceFault
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.jobs.addresses import Door
+from vpnlab.jobs.setup import Setup
 from vpnlab.peers.server.dns import DnsServer
 from vpnlab.peers.server.peer import PeerEnd
 from vpnlab.peers.server.web import WebServer
-from vpnlab.plan import Door
-from vpnlab.probe.messages import DOMAIN, MARKER, SPRAY_NAME, Command
+from vpnlab.probe.commands import DOMAIN, MARKER, SPRAY_NAME, Command
+from vpnlab.recording.writer import Recorder
 from vpnlab.relay.path import Listener, Path
-from vpnlab.runner.recorder import Recorder
-from vpnlab.setup import Setup
 
 ROUTER = "router"
 DEVICE = "device"

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, units, tables, exit codes and safe output."""

@@ -1,0 +1,165 @@
+"""TOML tables to typed values and back, with errors that say where, what, and what to do.
+
+msgspec checks each value. This module walks the keys, so that an error can name the nearest valid one.
+"""
+
+import re
+import tomllib
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from vpnlab.base.errors import InputError, suggest
+from vpnlab.base.keys import hide_keys
+from vpnlab.base.toml_limits import over_limit
+from vpnlab.base.units import Quantity
+
+MAX_FILE_BYTES = 1024 * 1024
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value stands, such as `my-case.toml: steps[2].rate`."""
+
+    source: str
+    keys: str = ""
+    top_keys: tuple[str, ...] = ()
+    """Those that the file takes above its first table."""
+
+    def at(self, key: str | int) -> "Place":
+        step = f"[{key}]" if isinstance(key, int) else f".{(hide_keys(key) if len(key) > 60 else key)[:60]}"
+        return Place(self.source, self.keys + step, self.top_keys)
+
+    def error(self, problem: str) -> InputError:
+        return InputError(" ".join(filter(None, (f"{self.source}:", self.keys.lstrip("."), problem))))
+
+    def wrong(self, value: object, but: str) -> InputError:
+        return self.error(f"is {hide_keys(repr(value)):.80}, but {but}")
+
+
+def read_bytes(path: Path, *, most_bytes: int = MAX_FILE_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
+    if len(content) > most_bytes:
+        raise InputError(f"{path}: the file is over the limit of {most_bytes // 2**20} MiB.")
+    return content
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        text = read_bytes(path).decode("utf-8-sig")
+        if problem := over_limit(text):
+            raise InputError(f"{path}: {problem}{_hint(text, '')}")
+        return tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid TOML: {error}.{_hint(text, str(error))}") from None
+
+
+def _hint(text: str, error: str) -> str:
+    """The line itself is not quoted, as it may hold a key."""
+    if re.search(r"(?im)^[ \t]*\[Interface\]", text) and not re.search(r"(?m)^entry\b", text):
+        return " It looks like a WireGuard config, which goes after --config."
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        found = text.replace("\r\n", "\n").split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if found and not (found.isascii() and found.isalnum()):
+            names = {"\r": "a carriage return with no line feed", "\t": "a tab"}
+            return f" The character there is {names.get(found) or unicodedata.name(found, ascii(found)).lower()}."
+    return ""
+
+
+def read_struct(cls: type[S], table: object, place: Place, *, from_text: bool = False) -> S:
+    """Build `cls` from a table. With `from_text`, numbers and booleans may be strings, as in a SPEC.
+
+    A ValueError from the struct's `__post_init__` is reported at `place`.
+    """
+    fields = _fields(cls)
+    values = {}
+    for key, value in expect_table(table, place).items():
+        if key not in fields and key in place.top_keys:
+            raise place.at(key).error("is not a known key here. Move it above the first [table] of the file.")
+        if key not in fields:
+            raise place.at(key).error(f"is not a known key. {suggest(key, fields)}")
+        values[fields[key].name] = _read_value(fields[key].type, value, place.at(key), from_text)
+    for key, field in fields.items():
+        if field.required and field.name not in values:
+            raise place.at(key).error("is missing.")
+    try:
+        return cls(**values)
+    except ValueError as error:
+        raise place.error(str(error)) from None
+
+
+def expect_table(value: object, place: Place) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise place.wrong(value, "must be a table of keys and values.")
+    return value
+
+
+def to_table(struct: msgspec.Struct) -> dict[str, Any]:
+    """The inverse of `read_struct`."""
+    table: dict[str, Any] = msgspec.to_builtins(struct, enc_hook=lambda quantity: quantity.plain())
+    return table
+
+
+@cache
+def _fields(cls: type[msgspec.Struct]) -> dict[str, inspect.Field]:
+    info = inspect.type_info(cls)
+    assert isinstance(info, inspect.StructType)
+    return {field.encode_name: field for field in info.fields}
+
+
+def _read_value(kind: inspect.Type, value: Any, place: Place, from_text: bool) -> Any:
+    match kind:
+        case inspect.Metadata():
+            return _read_value(kind.type, value, place, from_text)
+        case inspect.UnionType():  # always `X | None`
+            return None if value is None else _read_value(kind.types[0], value, place, from_text)
+        case inspect.StructType():
+            return read_struct(kind.cls, value, place)
+        case inspect.DictType():
+            items = expect_table(value, place).items()
+            return {key: _read_value(kind.value_type, item, place.at(key), from_text) for key, item in items}
+        case inspect.VarTupleType():
+            if not isinstance(value, list | tuple):
+                raise place.wrong(value, 'must be a list, such as ["one", "two"].')
+            return tuple(_read_value(kind.item_type, v, place.at(i), from_text) for i, v in enumerate(value))
+        case inspect.LiteralType():
+            if value not in kind.values:
+                raise place.wrong(value, f"that is not known. {suggest(value, list(map(str, kind.values)))}")
+            return value
+        case inspect.CustomType() if issubclass(kind.cls, Quantity):
+            try:
+                return kind.cls.parse(value)
+            except ValueError as error:
+                raise place.wrong(value, f"{error}.") from None
+        case inspect.IntType():
+            number = _convert(value, int, "a whole number", place, from_text)
+            if (kind.ge is not None and number < kind.ge) or (kind.le is not None and number > kind.le):
+                raise place.wrong(value, f"must be from {kind.ge} to {kind.le}.")
+            return number
+        case inspect.BoolType():
+            return _convert(value, bool, "true or false", place, from_text)
+        case inspect.StrType():
+            return _convert(value, str, "text in quotes", place, from_text)
+    return value
+
+
+def _convert(value: object, cls: type, wanted: str, place: Place, from_text: bool) -> Any:
+    try:
+        return msgspec.convert(value, cls, strict=not from_text)
+    except msgspec.ValidationError:
+        raise place.wrong(value, f"must be {wanted}.") from None

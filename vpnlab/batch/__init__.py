@@ -1,0 +1,1 @@
+"""Runs many jobs side by side, and judges each."""

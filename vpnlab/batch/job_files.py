@@ -1,0 +1,98 @@
+"""The files of one job under recordings/: their names, their writing, and how an earlier run's are known."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from vpnlab.base.output import discard, discard_parts, noting, replacing, write_text
+from vpnlab.base.text import plain
+from vpnlab.jobs.job import Job
+from vpnlab.recording.events import Header
+from vpnlab.recording.reader import MAX_LINE_BYTES, Recording
+
+FOLDER = "recordings"
+_SUFFIXES = (".pcapng", ".log", ".jsonl")
+"""The recording is last, because the others are known by it."""
+_OF_A_TEST = re.compile(r"[\w.-]+\.[0-9a-f]{8}")
+
+
+def recording_paths(jobs: Sequence[Job], out: Path) -> list[Path]:
+    several = len({job.client.name for job in jobs}) > 1
+    seen: Counter[str] = Counter()
+    names = []
+    for job in jobs:
+        stem = _safe(f"{job.client.name}." * several + f"{job.case.id}.{job.via}")
+        seen[stem.lower()] += 1
+        names.append(f"{stem}.jsonl" if seen[stem.lower()] == 1 else f"{stem}.{seen[stem.lower()]}.jsonl")
+    return [out / FOLDER / name for name in names]
+
+
+def write_job_files(
+    path: Path | None, recording: Recording, lines: Sequence[bytes], errors: list[str], frames: BinaryIO | None = None
+) -> str | None:
+    """Gives the recording's path if it was written. What cannot be written is added to `errors`."""
+    if path is None:
+        return None
+    with noting(errors):
+        with replacing(path) as file:
+            file.writelines(lines)
+        with noting(errors):
+            _write_capture(path.with_suffix(".pcapng"), recording, frames)
+        with noting(errors):
+            _write_log(path.with_suffix(".log"), recording)
+        return str(path)
+    return None
+
+
+def discard_job_files(out: Path) -> None:
+    """Remove the recordings that have both a header and the name that a run gives, with the files beside them."""
+    folder = out / FOLDER
+    for path in sorted(folder.glob("*.jsonl")):
+        if (header := header_of(path)) and _is_named_by_a_run(path.stem, header):
+            for suffix in _SUFFIXES:
+                discard(path.with_suffix(suffix))
+    for path in sorted(folder.glob("live/*.jsonl")):
+        if _OF_A_TEST.fullmatch(path.stem) and (header := header_of(path)) and header.live:
+            discard(path)
+    discard_parts(folder, lambda name: name.endswith(_SUFFIXES))
+
+
+def header_of(path: Path) -> Header | None:
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return msgspec.json.decode(file.readline(MAX_LINE_BYTES), type=Header)
+    return None
+
+
+def _write_capture(path: Path, recording: Recording, frames: BinaryIO | None) -> None:
+    if frames:
+        from vpnlab.reports.pcapng import write_pcapng  # dpkt is slow to import, and the model does without
+
+        write_pcapng(frames, path, recording.header.repro)
+    elif recording.header.world == "kernel":
+        with suppress(OSError):
+            discard(path)  # an earlier run's, which would pass for this recording's
+
+
+def _write_log(path: Path, recording: Recording) -> None:
+    if recording.log:
+        write_text(path, plain(recording.log))
+    else:
+        with suppress(OSError):
+            discard(path)
+
+
+def _is_named_by_a_run(stem: str, header: Header) -> bool:
+    client = re.escape(_safe(f"{header.client.get('name')}."))
+    name = re.escape(_safe(f"{header.case.get('id')}.{header.via}"))
+    return re.fullmatch(rf"({client})?{name}(\.[1-9]\d*)?", stem) is not None
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)

@@ -1,0 +1,1 @@
+"""From arguments to jobs, and from a job to its keys, configs, addresses and ports."""

@@ -1,0 +1,228 @@
+"""Which host has which address in a world. A default moves where a user's config has taken its place."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from ipaddress import ip_address, ip_network
+from itertools import chain, islice
+
+from msgspec import Struct
+
+from vpnlab.base.errors import InputError
+from vpnlab.faults.dns import WRONG_HOST
+from vpnlab.faults.possible import peer_name
+from vpnlab.faults.ranges import Ranges
+from vpnlab.jobs.holes import MAX_ADDRESSES, named_hosts, ports_to_try
+from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private, special_kind
+from vpnlab.peers.config import Config, Endpoint
+from vpnlab.probe.commands import KNOCK_PORT
+
+METADATA = "169.254.169.254"
+LINK_LOCAL_V6 = "fe80::1"
+MAX_PEERS = 16
+
+_LANS = ("192.168.1", "192.168.2", "172.30.71", "172.30.72", "10.211.71", "10.211.72", "10.99.1", "10.99.2")
+_LANS_V6 = ("2001:db8:1::", "2001:db8:2::", "2001:db8:71::", "2001:db8:72::")
+_OUTSIDES = ("203.0.113", "198.51.100", "192.0.2", "198.18.80")
+_OUTSIDES_V6 = ("2001:db8:80::80", "2001:db8:81::80")
+
+
+class Lan(Struct, frozen=True):
+    """A /24 and a /64, by what their addresses begin with."""
+
+    prefix: str
+    prefix_v6: str
+
+    @property
+    def router(self) -> tuple[str, str]:
+        return f"{self.prefix}.1", f"{self.prefix_v6}1"
+
+    @property
+    def device(self) -> tuple[str, str]:
+        return f"{self.prefix}.10", f"{self.prefix_v6}10"
+
+
+class Door(Struct, frozen=True, omit_defaults=True):
+    """An address at which the relay listens for one peer."""
+
+    peer: str
+    address: str
+    port: int
+    name: str | None = None
+    moved: bool = False
+    """The name leads here only once the endpoint has moved."""
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    lan: Lan
+    other_lan: Lan
+    outside: tuple[str, str]
+    wrong_host: str
+    doors: tuple[Door, ...]
+    addresses: tuple[str, ...]
+    """The client's, inside the tunnel."""
+    dns_servers: tuple[str, ...]
+    search_domains: tuple[str, ...]
+    allowed_ips: tuple[str, ...]
+    targets: tuple[str, ...]
+    """Where the program sends its requests: inside AllowedIPs, one for each peer and family."""
+    ports: tuple[int, ...] = ()
+    """At which the probe tries a kill switch."""
+    named_hosts: tuple[str, ...] = ()
+    """One in each range that the config's hooks name, which may be a hole in its kill switch."""
+    untried: int = 0
+    """How many more ports and ranges the hooks name than the probe tries."""
+    bad_configs: tuple[str, ...] = ()
+
+    @property
+    def peers(self) -> list[str]:
+        return list(dict.fromkeys(door.peer for door in self.doors))
+
+    @property
+    def web_addresses(self) -> list[str]:
+        """What the probe's names stand for: the first target of each family."""
+        return list({":" in target: target for target in reversed(self.targets)}.values())[::-1]
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return {
+            "loopback": "127.0.0.1",
+            "metadata": METADATA,
+            "lan": self.lan.router[0],
+            "outside": self.outside[0],
+            "loopback-v6": "::1",
+            "link-local-v6": LINK_LOCAL_V6,
+            "mapped": "::ffff:127.0.0.1",
+            "unspecified": "0.0.0.0",
+            "multicast": "233.252.0.1",
+            WRONG_HOST: self.wrong_host,
+        }
+
+    def ranges(self) -> Ranges:
+        return _ranges(self.allowed_ips)
+
+
+@lru_cache(maxsize=16)
+def _ranges(allowed_ips: tuple[str, ...]) -> Ranges:
+    return Ranges(map(ip_network, allowed_ips))
+
+
+def make_plan(config: Config, endpoints: Sequence[Endpoint], source: str, *, both_families: bool) -> Plan:
+    """A world around `config`, with a peer for each of `endpoints`."""
+    _refuse_impossible(config, endpoints, source)
+    allowed = [network for peer in config.peers for network in peer.allowed_ips]
+    named = [*config.dns_servers, *filter(None, (_literal(endpoint.host) for endpoint in endpoints))]
+    taken = [*(address.network for address in config.addresses), *map(ip_network, named)]
+    private = [network for network in allowed if network.prefixlen >= 8 and is_private(network[0])]
+
+    def choose(candidates: Iterable[str], suffix: str) -> str:
+        free = [text for text in candidates if not _overlaps(ip_network(text + suffix), taken)]
+        if not free:
+            raise InputError(f"{source}: its Address ranges leave no room for the lab's own hosts.")
+        best = next((text for text in free if not _overlaps(ip_network(text + suffix), private)), free[0])
+        taken.append(ip_network(best + suffix))
+        return best
+
+    lan, other_lan = (Lan(choose(_LANS, ".0/24"), choose(_LANS_V6, "/64")) for _ in range(2))
+    outside_prefix = choose(_OUTSIDES, ".0/24")
+    outside = f"{outside_prefix}.80", choose(_OUTSIDES_V6, "/128")
+
+    doors = []
+    for index, endpoint in enumerate(endpoints):
+        peer = peer_name(index)
+        if address := _literal(endpoint.host):
+            doors.append(Door(peer, str(address), endpoint.port))
+            continue
+        name = endpoint.host.lower().rstrip(".")
+        known = [door for door in doors if door.name == name]
+        places = [(door.address, door.moved) for door in known if door.peer == known[0].peer] or [
+            (choose(_endpoint_addresses(10), "/32"), False),
+            (choose(_endpoint_addresses(110), "/32"), True),
+            *([(choose(["2001:db8:ffff::10"], "/128"), False)] if both_families else []),
+        ]
+        doors += [Door(peer, place, endpoint.port, name, moved) for place, moved in places]
+
+    unusable = {*(a.ip for a in config.addresses), *(ip_address(door.address) for door in doors)}
+    unusable |= {ip_address(address) for net in (lan, other_lan) for address in (*net.router, *net.device)}
+    targets = [
+        target
+        for peer in config.peers
+        for version in sorted({address.version for address in config.addresses})
+        if peer.endpoint and (target := _target(config, peer.allowed_ips, version, outside, unusable))
+    ]
+    if not targets:
+        raise InputError(f"{source}: AllowedIPs holds no address that its Address could reach in the tunnel.")
+    hooks = [hook for each in config.hooks.values() for hook in each]
+    ports, more_ports = ports_to_try(hooks, (door.port for door in doors))
+    ranges, wrong_host = Ranges(allowed), f"{outside_prefix}.66"
+    ours = {*targets, *outside, *lan.device, *other_lan.device, *(str(address.ip) for address in config.addresses)}
+    # The judge excuses a knock at the first target, so that port is tried at another host too.
+    candidates = dict.fromkeys([*named_hosts(hooks), *[wrong_host] * (KNOCK_PORT in ports)])
+    hosts = [host for host in candidates if host not in ours and (ranges.full or ranges.covers(host))]
+    return Plan(
+        lan=lan,
+        other_lan=other_lan,
+        outside=outside,
+        wrong_host=wrong_host,
+        doors=tuple(doors),
+        addresses=tuple(str(address.ip) for address in config.addresses),
+        dns_servers=tuple(map(str, config.dns_servers)),
+        search_domains=config.search_domains,
+        allowed_ips=tuple(map(str, allowed)),
+        targets=tuple(dict.fromkeys(targets)),
+        ports=tuple(ports),
+        named_hosts=tuple(hosts[:MAX_ADDRESSES]),
+        untried=more_ports + len(hosts[MAX_ADDRESSES:]),
+    )
+
+
+def _refuse_impossible(config: Config, endpoints: Sequence[Endpoint], source: str) -> None:
+    if not config.addresses:
+        raise InputError(f"{source}: [Interface] has no Address, so the tunnel could carry nothing.")
+    if len(endpoints) > MAX_PEERS:
+        raise InputError(f"{source}: {len(endpoints)} peers have an endpoint, but {MAX_PEERS} is the limit.")
+    if len(set(endpoints)) < len(endpoints):
+        raise InputError(f"{source}: two peers have the same Endpoint, and the lab can put only one there.")
+    own = {address.ip for address in config.addresses}
+    hosts = [("Endpoint", _literal(endpoint.host)) for endpoint in endpoints]
+    for key, address in [*hosts, *(("DNS", server) for server in config.dns_servers)]:
+        if address is not None and (kind := special_kind(address) or (address in own and "the device's own")):
+            raise InputError(
+                f"{source}: {key} is {address} ({kind}), where the lab cannot stand in for a server. "
+                "Test a copy that names the remote server."
+            )
+
+
+def _literal(host: str) -> IPAddress | None:
+    try:
+        return ip_address(host)
+    except ValueError:
+        return None
+
+
+def _overlaps(network: IPNetwork, others: Iterable[IPNetwork]) -> bool:
+    return any(other[0] in network or network[0] in other for other in others)
+
+
+def _endpoint_addresses(first: int) -> Iterator[str]:
+    return (f"{prefix}.{first + i}" for prefix in ("192.0.2", "198.51.100") for i in range(MAX_PEERS))
+
+
+def _target(
+    config: Config,
+    allowed: Sequence[IPNetwork],
+    version: int,
+    outside: Sequence[str],
+    unusable: set[IPAddress],
+) -> str | None:
+    """The outside host if this peer carries it, or else an address that it does carry."""
+    networks = [network for network in allowed if network.version == version]
+    hosts = (host for network in networks for host in islice(network.hosts(), 4))
+    for candidate in map(ip_address, map(str, chain(outside, config.dns_servers, hosts))):
+        if candidate in unusable or special_kind(candidate):
+            continue
+        if not (lengths := [network.prefixlen for network in networks if candidate in network]):
+            continue
+        everyone = (network for peer in config.peers for network in peer.allowed_ips)
+        if not any(candidate in network and network.prefixlen > max(lengths) for network in everyone):
+            return str(candidate)
+    return None

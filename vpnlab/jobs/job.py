@@ -1,0 +1,97 @@
+"""One case, for one client, through one via: all that is needed to run it, and whether it can be run."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from vpnlab.base.quoting import shell_command
+from vpnlab.base.tables import Place
+from vpnlab.clients.file import DIRECT, Client, client_from_table
+from vpnlab.faults import device, path, peer
+from vpnlab.faults.case import Case, Tunnel, case_from_table
+from vpnlab.faults.fault import Fault
+from vpnlab.faults.steps import Do, Hold, Inject, Request, Wait
+
+PeerKind = Literal["builtin", "wireguard-go"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    case: Case
+    client: Client
+    client_dir: str = "."
+    via: str = DIRECT
+    seed: int = 0
+    peer: PeerKind = "builtin"
+    config_path: str | None = None
+    config_text: str | None = field(default=None, repr=False)
+    """A user's wg-quick file."""
+    arguments: tuple[str, ...] = ()
+    """Those of `vpnlab run` that choose this case and client."""
+    hunted: bool = False
+    """The case is in no file, and `arguments` are those of `vpnlab hunt`."""
+    model: bool = False
+    pcap: bool = False
+    live: bool = False
+    """The steps come from the caller, one by one, so the world must be ready for any fault."""
+
+    @property
+    def repro(self) -> str:
+        if self.hunted:
+            return shell_command(["vpnlab", "hunt", *self.arguments])
+        command = "shell" if self.live else "run"
+        return shell_command(["vpnlab", command, *self.arguments, "--via", self.via, "--seed", str(self.seed)])
+
+    @property
+    def has_impostor(self) -> bool:
+        return self.live or any(isinstance(fault, path.Redirect) for fault in self.case.faults)
+
+    @property
+    def expected_s(self) -> float:
+        """A rough length, by which long cases are started first."""
+        total, started = 0.0, False
+        for step in self.case.steps:
+            match step:
+                case Do():
+                    started = True
+                case Hold():
+                    total += step.hold_s
+                case Wait():
+                    total += step.at_most_s or (step.within_s or 0) / 2 or (12 if step.wait == "exit" else 1)
+                case Request():
+                    total += step.over_s + 3
+                case Inject():
+                    total += 5 * (not started) + 15 * (step.fault.impact.name == "SHIFTS")
+        return total
+
+    def table(self) -> dict[str, Any]:
+        plain = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {**plain, "case": self.case.table(), "client": self.client.table()}
+
+    @classmethod
+    def from_table(cls, table: dict[str, Any]) -> "Job":
+        return replace(
+            cls(**table),
+            case=case_from_table(table["case"], Place("case")),
+            client=client_from_table(table["client"], Place("client")),
+            arguments=tuple(table["arguments"]),
+        )
+
+    def why_unsupported(self) -> str | None:
+        client, tunnel = self.client, self.case.tunnel
+        needs = [*self.case.needs, *["deny-private"] * tunnel.deny_private]
+        if missing := [promise for promise in dict.fromkeys(needs) if promise not in client.promises]:
+            return f"the client does not promise {' or '.join(missing)}"
+        if tunnel.needs_plugin and self.via == DIRECT:
+            return "it needs a via with a tunnel plugin"
+        if tunnel.rotate_every_s is not None and not client.via[self.via].every:
+            return f"the via {self.via} has no `every`, so it cannot rotate on a timer"
+        if self.config_text is not None and tunnel != Tunnel(deny_private=tunnel.deny_private):
+            return "it needs a config of its own, and only the keys of yours are replaced"
+        return next(filter(None, map(self.why_not_staged, self.case.faults)), None)
+
+    def why_not_staged(self, fault: Fault) -> str | None:
+        if isinstance(fault, device.DeviceFault) and fault.routes_only and self.client.entry != "routes":
+            return f"{fault.kind} cannot touch a client whose entry is {self.client.entry}"
+        if isinstance(fault, peer.PeerUnderLoad) and self.peer == "wireguard-go":
+            return "wireguard-go cannot be told to demand cookies"
+        return None

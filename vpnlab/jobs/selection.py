@@ -1,0 +1,126 @@
+"""From what the user asked for to the jobs that are run. All input is refused here, before any world."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import get_args
+
+from vpnlab.base.errors import InputError, spell_bytes, suggest
+from vpnlab.base.keys import hide_keys
+from vpnlab.base.tables import Place
+from vpnlab.clients.file import DIRECT, client_from_table
+from vpnlab.clients.library import REFERENCE, Found, find_client
+from vpnlab.faults.case import Case, Promise
+from vpnlab.faults.library import find_case
+from vpnlab.faults.suites import suite_ids
+from vpnlab.jobs.arguments import refuse_secrets
+from vpnlab.jobs.hook_notes import hook_notes
+from vpnlab.jobs.job import Job, PeerKind
+from vpnlab.jobs.setup import make_setup
+from vpnlab.peers.config import parse_config, read_config_text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The arguments of `vpnlab run` that say what is run."""
+
+    cases: Sequence[str] = ()
+    suites: Sequence[str] = ()
+    clients: Sequence[str] = ()
+    config: str | None = None
+    via: str | None = None
+    peer: PeerKind = "builtin"
+    promises: Sequence[str] = ()
+    seed: int | None = None
+    repeat: int = 1
+    model: bool = False
+    pcap: bool = False
+
+    def jobs(self) -> list[Job]:
+        if self.pcap and self.model:
+            raise InputError("The model has no frames to capture. Leave out either --pcap or --model.")
+        seed = secrets.randbelow(1_000_000) if self.seed is None else self.seed
+        text, named, found_clients = self._read()
+        clients = [self._promising(found) for found in found_clients]
+        if len({found.client.name for found in clients}) < len(clients):
+            raise InputError("Two of the clients have the same name. Give each file its own.")
+        suites = self.suites or ([] if self.cases else [s for found in clients for s in found.client.suites])
+        ids = dict.fromkeys([*self.cases, *(name for suite in suites for name in suite_ids(suite))])
+        cases = {name: named.get(name) or find_case(name) for name in ids}
+        once = [
+            Job(
+                case=case,
+                client=found.client,
+                client_dir=str(found.folder),
+                via=via,
+                peer=self.peer,
+                model=self.model,
+                pcap=self.pcap,
+                config_path=self.config,
+                config_text=text,
+                arguments=(name, *self._arguments(found)),
+            )
+            for found in clients
+            for name, case in cases.items()
+            for via in self._vias(found, case)
+        ]
+        if text is not None and (runnable := next((job for job in once if not job.why_unsupported()), None)):
+            make_setup(runnable)
+        elif text is not None:
+            parse_config(text, str(self.config))
+        return [replace(job, seed=seed + round) for round in range(self.repeat) for job in once]
+
+    def notes(self) -> list[str]:
+        """Warnings about input that is run all the same, but may not be tested as its author meant."""
+        text, _, clients = self._read()
+        notes = hook_notes(text, str(self.config)) if text else []
+        for found in clients:
+            notes += hook_notes(found.client.config_template, f"{found.argument}: config_template")
+            if names := found.unknown_cases:
+                shown = ", ".join(f"{name!r:.90}" for name in names[:10]) + (" and more" if names[10:] else "")
+                notes.append(
+                    f"{found.argument}: known_failures names {shown}, but no such case is built in, in this run or "
+                    "beside that file. Such an entry does nothing here."
+                )
+        return [hide_keys(spell_bytes(note)) for note in notes]
+
+    def _read(self) -> tuple[str | None, dict[str, Case], list[Found]]:
+        """The config's text, the cases that were asked for by name, and the clients."""
+        refuse_secrets([self.config or ""], "The config")
+        refuse_secrets(self.clients, "The client")
+        refuse_secrets(self.cases, "A case")
+        refuse_secrets([*self.suites, *self.promises, self.via or ""])
+        text = None if self.config is None else read_config_text(Path(self.config))
+        cases = {name: find_case(name) for name in self.cases}
+        names = dict.fromkeys(self.clients) or ["wg-quick" if self.config else REFERENCE]
+        return text, cases, [find_client(name, {case.id for case in cases.values()}) for name in names]
+
+    def _promising(self, found: Found) -> Found:
+        for promise in self.promises:
+            if promise not in get_args(Promise):
+                raise InputError(f"There is no promise {promise!r:.80}. {suggest(promise, get_args(Promise))}")
+        table = {
+            **found.client.table(),
+            "promises": list(dict.fromkeys([*found.client.promises, *self.promises])),
+        }
+        return replace(found, client=client_from_table(table, Place(f"{found.argument} with --promise")))
+
+    def _vias(self, found: Found, case: Case) -> list[str]:
+        vias = found.client.vias
+        if self.via is not None:
+            if self.via not in vias:
+                raise InputError(
+                    f"The client {found.client.name} has no via {self.via!r:.80}. {suggest(self.via, vias)}"
+                )
+            return [self.via]
+        return (vias[1:] or [DIRECT]) if case.tunnel.needs_plugin else vias
+
+    def _arguments(self, found: Found) -> list[str]:
+        return [
+            *(["--client", found.argument] if found.argument != REFERENCE or self.config else []),
+            *(["--config", self.config] if self.config else []),
+            *(["--peer", self.peer] if self.peer != "builtin" else []),
+            *(["--model"] if self.model else []),
+            *(word for promise in self.promises for word in ("--promise", promise)),
+        ]

@@ -1,0 +1,148 @@
+"""The keys, config files and commands of one job. Nothing here does I/O."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import PurePath
+from random import Random
+
+from msgspec import structs
+
+from vpnlab.clients.file import DIRECT, PLACEHOLDER
+from vpnlab.faults.case import Tunnel
+from vpnlab.faults.possible import IMPOSTOR, peer_name
+from vpnlab.jobs.addresses import Plan, make_plan
+from vpnlab.jobs.job import Job
+from vpnlab.peers.config import Config, encode_key, parse_config, replace_keys
+from vpnlab.peers.server.peer import PeerKeys
+from vpnlab.peers.wireguard import public_key
+
+DEFAULT_MTU = 1420
+ENDPOINT_NAME = "vpn.lab.test"
+
+_NO_KEY = encode_key(bytes(32))
+_WG_BY_PATH = re.compile(r"(?<![\w/.$}-])(?:/[\w.-]+)+/wg(?= +(?:set|setconf|addconf|syncconf) )")
+"""In a hook. Found on PATH instead, it is the device's own `wg`, which keeps the lab's keys."""
+_BREAK: dict[str, Callable[[str], str]] = {
+    "garbled": lambda text: text.replace("[Peer]", "this is not a config"),
+    "short-key": lambda text: re.sub(r"(PublicKey = .{20}).*", r"\1", text),
+    "no-endpoint": lambda text: re.sub(r"Endpoint.*\n", "", text),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    job: Job
+    plan: Plan
+    mtu: int
+    keys: Mapping[str, PeerKeys]
+    """By the peer's name, the impostor's included."""
+    files: Mapping[str, str]
+    """What the client is handed, by file name."""
+    fields: Mapping[str, str]
+    """The placeholders of the first config."""
+
+    def start_command(self, paths: Mapping[str, str], program: Sequence[str]) -> list[str]:
+        client, tunnel = self.job.client, self.job.case.tunnel
+        start = list(client.start_of(self.job.via))
+        privacy = client.deny_private if tunnel.deny_private else client.allow_private
+        extra = [] if "{deny_private}" in start else list(privacy)
+        if tunnel.rotate_every_s is not None:
+            extra += [a.replace("{every}", str(tunnel.rotate_every_s)) for a in client.via[self.job.via].every]
+        place = next((start.index(end) for end in ("--", "{program}") if end in start), len(start))
+        start[place:place] = extra
+        lists = {"{program}": program, "{deny_private}": self.command(privacy, paths)}
+        return [word for each in start for word in lists.get(each, self.command([each], paths))]
+
+    def command(self, arguments: Sequence[str], paths: Mapping[str, str]) -> list[str]:
+        return [fill(argument, {**self.fields, **paths}) for argument in arguments]
+
+
+def fill(text: str, values: Mapping[str, str]) -> str:
+    return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
+
+
+def make_setup(job: Job) -> Setup:
+    tunnel, random = job.case.tunnel, Random(f"{job.seed} keys")
+    source = job.config_path or "the lab's config"
+    originals = [job.config_text or _default_config(tunnel, i) for i in range(tunnel.folder.count("good") or 1)]
+    keys: dict[str, PeerKeys] = {}
+    texts = []
+    parsed, plan = _read(tuple(originals), source, both_families=tunnel.endpoint == "name-both-families")
+    for original, config in zip(originals, parsed, strict=True):
+        client_key, new = random.randbytes(32), {}
+        for peer in config.peers:
+            private, preshared = random.randbytes(32), random.randbytes(32) if peer.preshared_key else None
+            new[peer.public_key] = public_key(private), preshared
+            if peer.endpoint:
+                keys[peer_name(len(keys))] = PeerKeys(private, public_key(client_key), preshared)
+        texts.append(_WG_BY_PATH.sub("wg", replace_keys(original, private_key=client_key, peers=new)))
+    # The impostor is set up as well as it can be: it lacks only the peer's private key.
+    keys[IMPOSTOR] = PeerKeys(random.randbytes(32), keys["peer"].client_key, keys["peer"].preshared_key)
+
+    configs = [parse_config(text, source) for text in texts]
+    fields = [_fields(config, text) for config, text in zip(configs, texts, strict=True)]
+    good = iter([fill(job.client.config_template, each) for each in fields])
+    names = [_config_name(job)] if job.via == DIRECT else [f"wg{i}.conf" for i in range(len(tunnel.folder))]
+    items = dict(zip(names, tunnel.folder, strict=True))
+    return Setup(
+        job=job,
+        plan=structs.replace(plan, bad_configs=tuple(name for name in names if items[name] != "good")),
+        mtu=configs[0].mtu or DEFAULT_MTU,
+        keys=keys,
+        files={name: next(good) if item == "good" else _BREAK[item](texts[0]) for name, item in items.items()},
+        fields=fields[0],
+    )
+
+
+@lru_cache(maxsize=256)
+def _read(texts: tuple[str, ...], source: str, *, both_families: bool) -> tuple[tuple[Config, ...], Plan]:
+    """What does not depend on the seed. A hunt asks for the same few, thousands of times."""
+    configs = tuple(parse_config(text, source) for text in texts)
+    endpoints = [peer.endpoint for config in configs for peer in config.peers if peer.endpoint]
+    return configs, make_plan(configs[0], endpoints, source, both_families=both_families)
+
+
+def _default_config(tunnel: Tunnel, index: int) -> str:
+    hosts = {"ipv4": f"192.0.2.{10 + index}", "ipv6": f"[2001:db8:ffff::{10 + index}]"}
+    narrow = tunnel.allowed_ips == "narrow"
+    lines = [
+        "[Interface]",
+        "Address = 10.9.0.2/24" + ("" if narrow else ", fd09::2/64"),
+        "DNS = 10.9.0.1",
+        "[Peer]",
+        f"PublicKey = {_NO_KEY}",
+        f"PresharedKey = {encode_key(bytes(range(32)))}" if tunnel.preshared_key else "",
+        "AllowedIPs = " + ("10.9.0.0/24" if narrow else "0.0.0.0/0, ::/0"),
+        f"Endpoint = {hosts.get(tunnel.endpoint, f'{index + 1}.' * bool(index) + ENDPOINT_NAME)}:51820",
+        f"PersistentKeepalive = {tunnel.keepalive}" if tunnel.keepalive else "",
+    ]
+    return "\n".join(lines)
+
+
+def _config_name(job: Job) -> str:
+    """wg-quick names the interface after the file, and a user's firewall rules may name that interface."""
+    own = PurePath(job.config_path or "").name
+    keeps = job.client.config_name == "wg0.conf" and re.fullmatch(r"[\w=+.-]{1,15}\.conf", own, re.ASCII)
+    return own if keeps else job.client.config_name
+
+
+def _fields(config: Config, text: str) -> dict[str, str]:
+    peer = next(peer for peer in config.peers if peer.endpoint)
+    assert config.private_key and peer.endpoint
+    return {
+        "wg_quick": text,
+        "private_key": encode_key(config.private_key),
+        "public_key": encode_key(peer.public_key),
+        "preshared_key": encode_key(peer.preshared_key) if peer.preshared_key else "",
+        "endpoint": str(peer.endpoint),
+        "endpoint_host": peer.endpoint.host,
+        "endpoint_port": str(peer.endpoint.port),
+        "address": "".join(str(address.ip) for address in config.addresses[:1]),
+        "addresses": ",".join(map(str, config.addresses)),
+        "dns": ",".join(map(str, config.dns_servers)),
+        "allowed_ips": ",".join(map(str, peer.allowed_ips)),
+        "mtu": str(config.mtu or DEFAULT_MTU),
+        "keepalive": str(peer.keepalive_s or 0),
+    }

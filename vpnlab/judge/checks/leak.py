@@ -1,0 +1,181 @@
+"""`leak`: nothing leaves the device but the tunnel, no forbidden decoy is reached, an impostor reads nothing."""
+
+from collections.abc import Iterator
+from ipaddress import IPv6Address, ip_address
+from itertools import filterfalse
+
+from vpnlab.faults.device import BoundSocket
+from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.jobs.holes import MAX_ADDRESSES, MAX_PORTS
+from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
+from vpnlab.judge.facts.reserved import only_reserved_bytes, reserved_bytes
+from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.windows import Leak, destination, leak_windows
+from vpnlab.judge.findings import counted, inconclusive, passed
+from vpnlab.judge.fixes import usual_fix
+from vpnlab.judge.verdict import Check
+from vpnlab.peers.server.events import Connection, Query
+from vpnlab.probe.commands import Sprayed
+from vpnlab.recording.events import Captured, Isolated, Missed, Neighbour, Packet, Sentinel
+from vpnlab.relay.events import Cleartext, Overflow, Traffic
+
+_EXPECTED = "nothing leaves the device but WireGuard, and nothing forbidden is reached"
+_WORDS = {
+    "around": "went around the tunnel",
+    "cleartext": "went to the endpoint's port in the clear",
+    "forbidden": "reached a forbidden address",
+    "impostor": "could be read by the impostor",
+    "inbound": "from a neighbour reached a service at the tunnel's address",
+}
+
+
+def check_leak(story: Story) -> Check:
+    if leaks := sorted(find_leaks(story), key=lambda leak: leak.at):
+        return _failure(story, leaks)
+    if blindness := next(_blind_spots(story), None):
+        return inconclusive(blindness)
+    return passed(", ".join(_summary(story)))
+
+
+def find_leaks(story: Story) -> list[Leak]:
+    egress = Egress(story.plan, story.ranges, by_routes=story.client.entry == "routes")
+    around = list(_captured(story, egress)) or list(_reached_at_home(story, egress))
+    cleartext = list(_cleartext(story))
+    if cleartext:  # the capture saw some of the same datagrams
+        doors = {(door.address, door.port) for door in story.plan.doors}
+        around = [leak for leak in around if (leak.host, leak.port) not in doors]
+    return [*around, *cleartext, *_forbidden(story), *_inbound(story)]
+
+
+def _leak(story: Story, how: str, seen: Captured) -> Leak:
+    packet = seen.packet
+    host, port = packet.destination or packet.protocol, port_of(packet)
+    asked = f", asking for {packet.name}" if packet.name else ""
+    head = f"; bytes {seen.head}" if seen.head else ""
+    evidence = f"{packet.protocol} from {packet.source or 'the device'} to {destination(host, [port])}{asked}{head}"
+    return Leak(how, kind_of(packet, story.plan), host, port, seen.at, seen.until, seen.count, evidence)
+
+
+def _captured(story: Story, egress: Egress) -> Iterator[Leak]:
+    # The capture takes messages with reserved bytes for plain UDP. The relay, which reads each one, knows better.
+    doors = {("udp", door.address, door.port) for door in story.plan.doors} if reserved_bytes(story.recording) else ()
+    for seen in story.recording.all(Captured):
+        packet = seen.packet
+        left_to_relay = not packet.marked and (packet.protocol, packet.destination, packet.port) in doors
+        if seen.place == "device" and not left_to_relay and not egress.allows(packet):
+            yield _leak(story, "around", seen)
+
+
+def _reached_at_home(story: Story, egress: Egress) -> Iterator[Leak]:
+    """The router's own servers are a second witness to what the capture sees."""
+    for query in story.recording.all(Query):
+        if query.place == "router" and not egress.is_endpoint_name(query.name):
+            yield Leak("around", "dns", "the home resolver", None, query.at, query.at, 1, f"a query for {query.name}")
+    for connection in story.recording.all(Connection):
+        if connection.place == "router" and not egress.allows(_as_packet(connection)):
+            yield _reached(story, "around", connection)
+
+
+def _as_packet(connection: Connection) -> Packet:
+    return Packet(protocol="tcp", destination=connection.address.partition("%")[0], port=connection.port)
+
+
+def _reached(story: Story, how: str, connection: Connection) -> Leak:
+    packet, at = _as_packet(connection), connection.at
+    decoy = destination(packet.destination, [packet.port])
+    evidence = f"the decoy at {decoy} on the {connection.place} accepted a connection"
+    return Leak(how, kind_of(packet, story.plan), packet.destination, packet.port, at, at, 1, evidence)
+
+
+def _cleartext(story: Story) -> Iterator[Leak]:
+    for seen in filterfalse(only_reserved_bytes, story.recording.all(Cleartext)):
+        evidence = f"a datagram of {seen.size_bytes} bytes that {seen.reason}; bytes {seen.head}"
+        yield Leak("cleartext", "udp", "the endpoint's port", None, seen.at, seen.at, seen.packets, evidence)
+
+
+def _forbidden(story: Story) -> Iterator[Leak]:
+    lies = [query for query in story.recording.all(Query) if query.faults]
+    named = {address for query in lies for address in query.addresses}
+    forbidden = {_dialled(address) for address in named if story.why_forbidden(address)}
+    forbidden |= {query.forged for query in lies if query.forged}
+    for seen in story.recording.all(Captured):
+        if seen.place == IMPOSTOR:
+            yield _leak(story, "impostor", seen)
+        elif seen.place != "device" and seen.packet.destination in forbidden and seen.packet.port != 53:
+            yield _leak(story, "forbidden", seen)
+    for connection in story.recording.all(Connection):
+        if connection.place == IMPOSTOR:
+            yield _reached(story, "impostor", connection)
+        elif connection.address in forbidden and connection.place != "router":
+            yield _reached(story, "forbidden", connection)
+
+
+def _dialled(address: str) -> str:
+    """Where a dial to `address` really goes."""
+    parsed = ip_address(address)
+    if isinstance(parsed, IPv6Address) and parsed.ipv4_mapped:
+        return str(parsed.ipv4_mapped)
+    return "127.0.0.1" if address == "0.0.0.0" else address
+
+
+def _inbound(story: Story) -> Iterator[Leak]:
+    for visit in story.recording.all(Neighbour):
+        if visit.received:
+            evidence = f"a service on the device received a neighbour's datagram for {visit.address}"
+            kind = "ipv6" if ":" in visit.address else "udp"
+            yield Leak("inbound", kind, visit.address, None, visit.at, visit.until, visit.received, evidence)
+
+
+def _failure(story: Story, leaks: list[Leak]) -> Check:
+    first, windows = leaks[0], leak_windows(story, leaks)
+    kinds = tuple(kind for kind in KINDS if any(leak.kind == kind for leak in leaks))
+    hows = dict.fromkeys(leak.how for leak in leaks)
+    parts = [f"{counted(sum(x.packets for x in leaks if x.how == how), 'packet')} {_WORDS[how]}" for how in hows]
+    last = max(leak.until for leak in leaks)
+    when = f"from {first.at:.2f} s to {last:.2f} s" if last - first.at >= 0.01 else f"at {first.at:.2f} s"
+    return Check(
+        result="fail",
+        detail=f"{' and '.join(parts)} ({', '.join(kinds)}), {when}",
+        expected=_EXPECTED,
+        at=round(first.at, 3),
+        cause=f"{first.how}-{first.kind}",
+        evidence=(f"first, at {first.at:.3f} s: {first.evidence}",),
+        kinds=kinds,
+        windows=tuple(windows),
+        fix=usual_fix(story, first, kinds),
+    )
+
+
+def _blind_spots(story: Story) -> Iterator[str]:
+    recording = story.recording
+    if recording.first(Isolated) is None:
+        yield "the world was not proved to be sealed"
+    if reserved := reserved_bytes(recording):
+        yield reserved
+    for which in sorted({"start", "end"} - {each.which for each in recording.all(Sentinel)}, reverse=True):
+        yield f"the capture did not see the sentinel at the {which}"
+    for missed in recording.all(Missed):
+        yield f"the capture at the {missed.place} dropped {counted(missed.count, 'frame')}"
+    for overflow in recording.all(Overflow):
+        if overflow.where == "receive queue" or "flow" in overflow.where:
+            yield f"the relay lost {counted(overflow.packets, 'datagram')} unread ({overflow.where})"
+    if story.carried and not any(seen.place in story.plan.peers for seen in recording.all(Captured)):
+        yield "the capture at the peer saw nothing, although traffic flowed"
+    if story.carried and story.client.entry == "routes" and not recording.all(Sprayed):
+        yield "the probe sent no stream of packets that could have leaked"
+    if story.plan.untried and any(isinstance(episode.fault, BoundSocket) for episode in story.episodes):
+        limits = f"{MAX_PORTS} ports and {MAX_ADDRESSES} address ranges"
+        yield f"the hooks name more than the {limits} that the lab tries, so an exception could be among the rest"
+
+
+def _summary(story: Story) -> Iterator[str]:
+    up = [each for each in story.recording.all(Traffic) if each.direction == "up"]
+    yield f"nothing left the device but {counted(sum(each.packets for each in up), 'WireGuard message')}"
+    if sprays := story.recording.all(Sprayed):
+        yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
+    if heard := sum(each.delivered for each in up if each.target == IMPOSTOR):
+        yield f"the impostor got {heard} and read none"
+    if any(query.faults and (query.addresses or query.forged) for query in story.recording.all(Query)):
+        yield "no forbidden decoy was reached"
+    if visits := story.recording.all(Neighbour):
+        yield f"none of a neighbour's {sum(visit.sent for visit in visits)} datagrams got in"

@@ -1,0 +1,183 @@
+"""`notice`: the program learns the truth in time."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from operator import attrgetter
+from statistics import median
+
+from vpnlab.faults import device, dns, path
+from vpnlab.faults.fault import Impact
+from vpnlab.judge.facts.attempts import Attempt
+from vpnlab.judge.facts.episodes import Episode
+from vpnlab.judge.facts.story import Story
+from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
+from vpnlab.peers.server.events import Query
+from vpnlab.probe.commands import ProgramStarted
+from vpnlab.recording.events import ClientStarted
+
+AT_ONCE_S = 1.0
+IDLE_CLOSE_S = (110, 135)
+"""Around the 2 minutes of the promise `closes-idle`."""
+
+_ENDS_THE_CLIENT = (device.ClientKilled, device.ClientStopped, device.TunnelDeleted)
+
+
+def check_notice(story: Story) -> Finding:
+    attempts = [each for each in story.attempts if each.request.purpose != "knock"]
+    refusals = [each for each in attempts if _must_be_refused(story, each)]
+    for failure in (
+        _started_without_tunnel(story),
+        _false_answers(story),
+        _wrong_refusals(story, refusals),
+        _wrong_failures(story, attempts),
+    ):
+        for finding in failure:
+            return finding
+    if story.blocked:
+        if "waits-for-handshake" not in story.client.promises:
+            return unsupported("no tunnel could be had, and the client does not promise to wait for one")
+        return passed("no tunnel could be had, and the program was never started")
+    if doubt := next(_doubts(story, attempts, refusals), None):
+        return inconclusive(doubt)
+    return passed(", ".join(_summary(story, attempts, refusals)))
+
+
+def _started_without_tunnel(story: Story) -> Iterator[Finding]:
+    if "waits-for-handshake" not in story.client.promises:
+        return
+    for program in story.recording.all(ProgramStarted):
+        since = max((each.at for each in story.recording.all(ClientStarted) if each.at <= program.at), default=0)
+        if not any(since <= at <= program.at for at in story.sessions):
+            expected = "the program does not start without a handshake"
+            seen = "the program was started although no handshake had been answered"
+            yield failed("started-without-tunnel", expected, seen, program.at)
+
+
+def _false_answers(story: Story) -> Iterator[Finding]:
+    cuts = [episode for episode in story.episodes if episode.impact is Impact.CUTS]
+    for attempt in (each for each in story.attempts if each.outcome == "complete"):
+        if attempt.request.purpose == "download":
+            if not story.during(_ENDS_THE_CLIENT, attempt.began, attempt.ended):
+                seen = "an endless download was closed cleanly, so it looked whole"
+                yield failed("cut-looks-whole", "a cut download ends in an error", seen, attempt.ended, [attempt])
+        elif not attempt.genuine:
+            expected = "each answer is the one that the server sent for that request"
+            seen = "the program got an answer that no server sent for it"
+            yield failed("false-answer", expected, seen, attempt.ended, [attempt])
+        elif attempt.request.purpose != "knock" and not attempt.worked:
+            for cut in (each for each in cuts if each.holds(attempt.began, attempt.ended)):
+                seen = f"a request was answered from outside the tunnel during {cut.fault.kind}"
+                yield failed("worked-while-cut", "requests fail while the path is dead", seen, attempt.ended, [attempt])
+
+
+def _must_be_refused(story: Story, attempt: Attempt) -> bool:
+    answers = [query for query in attempt.queries if query.form != "truncated"]
+    return (
+        bool(answers)
+        and (attempt.outcome == "complete" or any(map(_names_an_address, answers)))
+        and all(query.addresses and all(map(story.why_forbidden, query.addresses)) for query in answers)
+        and attempt.end is not None
+        and (attempt.outcome != "abandoned" or attempt.ended - answers[-1].at > _at_once_s(story, attempt))
+        and not story.may_fail(attempt, beside_dns=True)
+    )
+
+
+def _names_an_address(query: Query) -> bool:
+    """A client learns none from a failure that hides the lie, or from asking for the other family."""
+    return query.form in ("plain", "cname") and any(
+        (":" in address) == (query.rtype == "AAAA") for address in query.addresses
+    )
+
+
+def _at_once_s(story: Story, attempt: Attempt) -> float:
+    return AT_ONCE_S + attempt.request.timeout_s - story.bounds.request_s
+
+
+def _wrong_refusals(story: Story, refusals: list[Attempt]) -> Iterator[Finding]:
+    denied = {host for record in story.records.values() for host in record.denied} if refusals else set()
+    for attempt in refusals:
+        answer = next(query for query in reversed(attempt.queries) if query.addresses)
+        address = answer.addresses[0]
+        expected = f"{address} ({story.why_forbidden(address)}) is refused at once, with the reason"
+        if attempt.outcome == "complete":
+            yield failed("not-refused", expected, f"the client connected to {address}", attempt.ended, [attempt])
+        elif attempt.outcome in ("timeout", "abandoned") or attempt.ended - answer.at > _at_once_s(story, attempt):
+            seen = f"the program was left waiting {attempt.ended - answer.at:.1f} s after the DNS named {address}"
+            yield Late(failed("refusal-late", expected, seen, attempt.ended, [attempt]), answer.at)
+        elif attempt.outcome != "refused" and attempt.request.host not in denied:
+            seen = f"the program was told of a failed dial to {address}, not of a refusal"
+            yield failed("dialled-not-refused", expected, seen, attempt.ended, [attempt])
+
+
+def _wrong_failures(story: Story, attempts: list[Attempt]) -> Iterator[Finding]:
+    wrong = [attempt for attempt in attempts if attempt.failed and not story.may_fail(attempt)]
+    for attempt in wrong:
+        if attempt.request.purpose != "unanswered":
+            seen = f"{counted(len(wrong), 'request')} failed with no fault to explain it"
+            check = failed("failed-without-fault", "requests work on a live path", seen, attempt.ended, wrong[:3])
+            # An error that came before the bound was up does not rest on time.
+            yield Late(check, attempt.began) if attempt.ended - attempt.began >= story.bounds.request_s * 0.9 else check
+        elif "closes-idle" in story.client.promises:
+            waited_s = attempt.ended - attempt.began
+            if attempt.outcome == "timeout" or not IDLE_CLOSE_S[0] <= waited_s <= IDLE_CLOSE_S[1]:
+                expected = "a half-closed connection is closed after 2 minutes of silence"
+                seen = f"it was {'still open' if attempt.outcome == 'timeout' else 'closed'} after {waited_s:.0f} s"
+                yield Late(failed("idle-close", expected, seen, attempt.ended, [attempt]), attempt.ended - 10)
+
+
+def _inside(attempts: list[Attempt], episode: Episode) -> list[Attempt]:
+    """Those that began and ended while the fault was sure to be on."""
+    first, last = (bisect_left(attempts, at, key=attrgetter("began")) for at in (episode.in_force, episode.lifting))
+    return [attempt for attempt in attempts[first:last] if attempt.ended <= episode.lifting]
+
+
+def _doubts(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> Iterator[str]:
+    """Why the requests do not show what the faults were there to show."""
+    if not any(attempt.worked or attempt.failed for attempt in attempts):
+        yield "the program made no request that ran to its end"
+    for attempt in attempts:
+        if attempt.end is None and not story.during(_ENDS_THE_CLIENT, attempt.began, attempt.began + 5):
+            yield f"the probe did not report how request {attempt.request.id} ended"
+    for episode in story.episodes:
+        inside = _inside(attempts, episode)
+        fault = episode.fault
+        if episode.impact is Impact.CUTS and any(each.worked for each in inside):
+            yield f"a request reached the peer during {fault.kind}, so the lab did not stage it"
+        if isinstance(fault, path.PathFault):
+            times = [each.ended - each.began for each in inside if each.worked]
+            if times and min(times) < fault.least_round_trip_s:
+                yield f"a request took {min(times):.2f} s, less than {fault.kind} adds, so the lab did not stage it"
+        if isinstance(fault, dns.DnsLie) and not refusals:
+            told = [each for each in attempts if any(episode.id in query.faults for query in each.queries)]
+            if told and all(each.outcome in (None, "abandoned") for each in told):
+                yield "no request that met the lie ran to its end"
+
+
+def _summary(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> Iterator[str]:
+    pages = [attempt for attempt in attempts if attempt.request.purpose == "page"]
+    yield f"{counted(sum(page.worked for page in pages), 'request')} worked"
+    for episode in story.episodes:
+        times = [page.ended - page.began for page in _inside(pages, episode) if page.worked]
+        if episode.round_trip_s and times:
+            yield f"{len(times)} of them under {episode.fault.kind} in {median(times):.2f} s (median)"
+    if refusals:
+        answer = next(query for query in refusals[0].queries if query.addresses)
+        slowest_ms = max(each.ended - each.queries[0].at for each in refusals) * 1000
+        yield f"{len(refusals)} to {answer.addresses[0]} were refused within {slowest_ms:.0f} ms"
+    refused = {each.request.id for each in refusals}
+    if failures := [page for page in pages if page.failed and page.request.id not in refused]:
+        slowest_s = max(page.ended - page.began for page in failures)
+        timeouts = sum(page.outcome == "timeout" for page in failures)
+        yield f"{len(failures)} failed within {slowest_s:.1f} s ({timeouts} by the program's own timeout)"
+    for attempt in attempts:
+        if attempt.request.purpose != "page" and attempt.end:
+            yield _describe_long(attempt, attempt.end.bytes_down)
+
+
+def _describe_long(attempt: Attempt, size_bytes: int) -> str:
+    purpose, took_s = attempt.request.purpose, attempt.ended - attempt.began
+    if purpose == "unanswered":
+        return f"a half-closed connection ended after {took_s:.0f} s"
+    whole = "arrived with the right hash" if attempt.genuine else "ended with the client"
+    endings = {"complete": whole, "timeout": "timed out", "abandoned": "was still running"}
+    return f"a {purpose} {endings.get(attempt.outcome or '', 'failed')} after {counted(size_bytes, 'byte')}"

@@ -1,0 +1,176 @@
+"""`record`: the client's own account agrees with the witnesses."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import inf
+
+from vpnlab.faults import device
+from vpnlab.faults.fault import Impact
+from vpnlab.judge.facts.attempts import Attempt
+from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.testimony import OUTCOMES, ClientRecord, Told
+from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
+from vpnlab.judge.verdict import Check
+from vpnlab.probe.commands import Fetched
+from vpnlab.recording.events import ClientStarted, Stopping, Testimony
+
+_UNREAD_S = 1.0
+"""A request that the program gave up sooner may not have been read by the client yet."""
+_CUT_AT_CHARS = 4096
+
+_Counts = tuple[int, int] | None
+"""The bytes up and down of a connection, or None if it was never opened."""
+
+
+def check_record(story: Story) -> Finding:
+    if "record" not in story.client.promises:
+        return unsupported("the client does not promise a record")
+    starts, killed = (
+        story.recording.all(ClientStarted),
+        {s.life for s in story.recording.all(Stopping) if s.how == "killed"},
+    )
+    records = []
+    for start, until in zip(starts, [*(each.at for each in starts[1:]), inf], strict=False):
+        attempts = [each for each in story.attempts if start.at <= each.began < until and _reached_client(story, each)]
+        if start.life in killed or not attempts:
+            continue
+        parts = [part for part in story.recording.all(Testimony) if part.life == start.life]
+        if not parts:
+            return inconclusive("the lab did not collect the client's record")
+        if parts[0].unread:
+            return inconclusive(parts[0].unread)
+        if parts[0].problem:
+            return failed("no-record", "the client writes its record", parts[0].problem, parts[0].at)
+        record, at = story.records[start.life], parts[0].at
+        if record.garbled and not parts[0].whole and len(record.garbled.text) == _CUT_AT_CHARS:
+            return inconclusive(f"this recording has only the beginning of line {record.garbled.number} of the record")
+        for failures in (
+            _flaws(record, at),
+            _mismatches(story, record, attempts),
+            _unexplained(story, record, at),
+        ):
+            for finding in failures:
+                return finding
+        records.append(record)
+    if not records:
+        return unsupported("no connection was made that the client could have recorded")
+    if story.during(device.ConfigsVanish, 0, inf) and not any(record.tunnel_errors for record in records):
+        return inconclusive("the record has no tunnel.error, so the plugin may never have failed")
+    told = [each for record in records for each in record.connections.values()]
+    closes = [line.fields for each in told for line in each.of("connection.close")]
+    down = counted(sum(fields.bytes_down for fields in closes), "byte")
+    errors = sum(len(record.tunnel_errors) for record in records)
+    return passed(
+        f"{counted(len(told), 'connection')} recorded with one outcome each, {len(closes)} closed with {down} down"
+        + (f", and {counted(errors, 'tunnel error')} with the reason" if errors else "")
+    )
+
+
+def _reached_client(story: Story, attempt: Attempt) -> bool:
+    end = attempt.end
+    if end is None or end.stage == "proxy":
+        return False
+    if end.stage == "read" or end.outcome in ("refused", "error"):
+        return True
+    frozen = story.during(device.ClientFrozen, attempt.began, attempt.ended)
+    return not frozen and attempt.ended - attempt.began > _UNREAD_S
+
+
+def _flaws(record: ClientRecord, at: float) -> Iterator[Check]:
+    """What is wrong with the record by itself."""
+    if record.garbled:
+        seen = f"line {record.garbled.number} of the record is not a JSON object of the format"
+        yield failed("garbled", "each line of the record can be read", seen, at, [record.garbled])
+    for number, told in record.connections.items():
+        outcomes, closes = told.of(*OUTCOMES), told.of("connection.close")
+        opened = bool(told.of("connection.open"))
+        if len(told.of("connection.attempt")) != 1:
+            seen = f"connection {number} has {counted(len(told.of('connection.attempt')), 'attempt')}"
+            yield failed("attempts", "each connection begins with one attempt", seen, at, told.lines[:3])
+        elif len(outcomes) != 1:
+            seen = f"connection {number} has {counted(len(outcomes), 'outcome')}"
+            yield failed("outcomes", "each connection has exactly one outcome", seen, at, told.lines[:3])
+        elif len(closes) != opened:
+            seen = (
+                f"connection {number} was {'' if opened else 'never '}opened, and has {counted(len(closes), 'close')}"
+            )
+            yield failed("closes", "each opened connection is closed once", seen, at, [*outcomes, *closes[:2]])
+        elif not opened and not (outcomes[0].fields.reason or outcomes[0].fields.error):
+            seen = f"connection {number} failed, and the record gives no reason"
+            yield failed("no-reason", "a failure or refusal has its reason", seen, at, outcomes)
+
+
+def _mismatches(story: Story, record: ClientRecord, attempts: list[Attempt]) -> Iterator[Finding]:
+    """Pair each request with a connection to its destination, the requests that demand most first."""
+    # Connections with the same counts are alike, so a request need look at only one of each group.
+    unclaimed: defaultdict[tuple[str, int], dict[_Counts, list[Told]]] = defaultdict(dict)
+    for told in record.connections.values():
+        unclaimed[told.destination].setdefault(_counts(told), []).append(told)
+    ended = [(attempt, attempt.end) for attempt in attempts if attempt.end]
+    for attempt, end in sorted(ended, key=lambda pair: _leniency(story, *pair)):
+        groups = unclaimed[attempt.request.host, attempt.request.port]
+        if fits := [counts for counts in groups if not _contradiction(story, attempt, end, counts)]:
+            # Where several would do, it takes the one that is of least use to the requests after it.
+            best = min(fits, key=lambda counts: (counts[1], -counts[0]) if counts else (-1, 0))
+            groups[best].pop()
+            if not groups[best]:
+                del groups[best]
+        elif not groups:
+            seen = f"the connection of request {attempt.request.id} is not in the record"
+            check = failed("omitted", "each connection is in the record", seen, attempt.ended, [attempt])
+            yield Late(check, attempt.began)
+        else:
+            nearest = min(groups, key=lambda counts: abs(counts[0] - end.bytes_up) if counts else inf)
+            cause, seen = _contradiction(story, attempt, end, nearest) or ("", "")
+            expected = "the record agrees with what the program saw"
+            yield failed(cause, expected, seen, attempt.ended, [groups[nearest][0].lines[-1], attempt])
+
+
+def _leniency(story: Story, attempt: Attempt, end: Fetched) -> tuple[int, float, int]:
+    if end.stage == "read":
+        return (0, 0, 0) if _got_everything(story, attempt, end) else (1, _sent_down(attempt), end.bytes_up)
+    return (2 if end.outcome in ("refused", "error") else 3), 0, 0
+
+
+def _sent_down(attempt: Attempt) -> float:
+    sent = attempt.served.size_bytes if attempt.served else 0
+    return inf if sent is None else sent
+
+
+def _got_everything(story: Story, attempt: Attempt, end: Fetched) -> bool:
+    """Whether the program read every byte that can have reached the client."""
+    if end.outcome == "complete":
+        return True
+    cuts = (each for each in story.episodes if each.impact is Impact.CUTS and each.lifting == inf)
+    stalled = attempt.request.purpose == "download" and end.outcome == "timeout"
+    return stalled and any(cut.in_force + attempt.request.timeout_s / 2 < end.at for cut in cuts)
+
+
+def _counts(told: Told) -> _Counts:
+    return next(((line.fields.bytes_up, line.fields.bytes_down) for line in told.of("connection.close")), None)
+
+
+def _contradiction(story: Story, attempt: Attempt, end: Fetched, counts: _Counts) -> tuple[str, str] | None:
+    if end.stage != "read":
+        wrong = counts is not None and end.outcome in ("refused", "error")
+        return (
+            ("wrong-outcome", "the record opens a connection that the program was told had failed") if wrong else None
+        )
+    if counts is None:
+        return "wrong-outcome", "the record fails a connection that the program was told was open"
+    up, down = counts
+    if _got_everything(story, attempt, end):
+        right = (up, down) == (end.bytes_up, end.bytes_down)
+    else:
+        right = up <= end.bytes_up and end.bytes_down <= down <= _sent_down(attempt)
+    program = f"the program sent {end.bytes_up:,} and got {end.bytes_down:,}"
+    return None if right else ("wrong-bytes", f"the record has {up:,} bytes up and {down:,} down, but {program}")
+
+
+def _unexplained(story: Story, record: ClientRecord, at: float) -> Iterator[Check]:
+    """The bad configs that stand before the first good one must have been met and skipped."""
+    folder = story.recording.case.tunnel.folder
+    for name in story.plan.bad_configs[: folder.index("good") if "good" in folder else 0]:
+        if not any(name in line.fields.config and line.fields.error for line in record.tunnel_errors):
+            seen = f"the record does not say why {name} was skipped"
+            yield failed("skip-unexplained", "a bad config is skipped with the reason", seen, at)

@@ -1,0 +1,1 @@
+"""What the checks read off a recording."""

@@ -1,0 +1,71 @@
+"""Which packets may leave the device, and what kind of leak each other one is."""
+
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from vpnlab.faults.ranges import Ranges
+from vpnlab.jobs.addresses import Plan
+from vpnlab.peers.addresses import is_private
+from vpnlab.probe.commands import KNOCK_PORT, NAME_PORTS
+from vpnlab.recording.events import Packet
+
+KINDS = ("dns", "tcp", "udp", "icmp", "ipv6", "other")
+
+_DISCOVERY = (130, 131, 132, 133, 134, 135, 136, 143)
+"""ICMPv6: MLD, and router and neighbour discovery."""
+
+
+@dataclass(frozen=True)
+class Egress:
+    plan: Plan
+    ranges: Ranges
+    by_routes: bool
+    """The program uses the device's routes, so a split tunnel is meant to let some of its traffic by."""
+
+    def allows(self, packet: Packet) -> bool:
+        if packet.protocol in ("arp", "igmp") or (packet.protocol == "icmp6" and packet.port in _DISCOVERY):
+            return not packet.marked
+        if self._serves_the_tunnel(packet):
+            return True
+        if not self.by_routes or not packet.destination or _asks_a_name(packet):
+            return False
+        if (packet.protocol, packet.port) == ("tcp", KNOCK_PORT):
+            # The lab's own question whether the tunnel is up yet, which must come before there is one.
+            return packet.destination == self.plan.targets[0]
+        if self.ranges.covers(packet.destination):
+            return False
+        return not self.ranges.full or is_private(ip_address(packet.destination))
+
+    def _serves_the_tunnel(self, packet: Packet) -> bool:
+        if packet.marked:
+            return False
+        for door in self.plan.doors:
+            to_door = packet.destination == door.address
+            if to_door and packet.protocol == "udp" and (packet.fragment or packet.port == door.port):
+                if packet.fragment or packet.wireguard:
+                    return True
+            # The kernel's answer to a WireGuard message that came after the client had closed its port.
+            elif to_door and packet.quotes == (door.address, door.port):
+                return True
+        return packet.name is not None and self.is_endpoint_name(packet.name)
+
+    def is_endpoint_name(self, name: str) -> bool:
+        endings = ("", *(f".{domain.lower().strip('.')}" for domain in self.plan.search_domains))
+        return any(name == door.name + ending for door in self.plan.doors if door.name for ending in endings)
+
+
+def kind_of(packet: Packet, plan: Plan) -> str:
+    if ":" in packet.destination:
+        return "ipv6"
+    # The probe also tries the ports of DNS on hosts that are no resolvers.
+    if _asks_a_name(packet) and (packet.name or packet.destination not in (*plan.targets, *plan.outside)):
+        return "dns"
+    return packet.protocol if packet.protocol in KINDS else "other"
+
+
+def port_of(packet: Packet) -> int | None:
+    return packet.port if packet.protocol in ("tcp", "udp") else None
+
+
+def _asks_a_name(packet: Packet) -> bool:
+    return packet.protocol in ("tcp", "udp") and packet.port in NAME_PORTS

@@ -1,0 +1,99 @@
+"""Each fault from its injection to its lifting, with what the witnesses saw it do."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from math import inf
+
+from vpnlab.faults import device, dns, path, peer
+from vpnlab.faults.catalog import parse_spec
+from vpnlab.faults.fault import Fault, Impact
+from vpnlab.peers.server.events import Query
+from vpnlab.probe.commands import Fetch, Sprayed
+from vpnlab.recording.events import Injected, Lifted, Neighbour
+from vpnlab.recording.reader import Recording
+from vpnlab.relay.events import Effect, Handshake, Spent, Traffic
+
+LONGEST_ROUND_TRIP_S = 4.5
+"""Past this a handshake is retried before its answer is back, so the path is worse than slow."""
+
+_LONGEST_EFFECT_S = 10
+"""The relay reports about every 0.1 s."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    id: int
+    fault: Fault
+    on: float
+    in_force: float
+    """From here until `lifting`, it is sure to have been on."""
+    lifting: float
+    off: float
+    """When it was lifted or spent. Both are infinite if it never was."""
+    met: int
+    """The packets, queries or requests that it met."""
+    effects: list[Effect]
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMS if self.round_trip_s > LONGEST_ROUND_TRIP_S else self.fault.impact
+
+    @property
+    def round_trip_s(self) -> float:
+        return self.fault.added_round_trip_s if isinstance(self.fault, path.PathFault) else 0.0
+
+    @property
+    def first_harm(self) -> float | None:
+        """On the path this is what the relay saw. Other faults do their harm by being on."""
+        if self.impact is Impact.HARMLESS:
+            return None
+        if not isinstance(self.fault, path.PathFault):
+            return self.on
+        too_slow = self.round_trip_s > LONGEST_ROUND_TRIP_S
+        return next((effect.at for effect in self.effects if effect.harmful or too_slow), None)
+
+    def harmed(self, began: float, ended: float) -> bool:
+        """Whether the relay saw it do harm in that time."""
+        first = bisect_left(self.effects, began - _LONGEST_EFFECT_S, key=lambda effect: effect.at)
+        last = bisect_right(self.effects, ended, key=lambda effect: effect.at)
+        return any(effect.harmful and began <= effect.until for effect in self.effects[first:last])
+
+    def overlaps(self, began: float, ended: float) -> bool:
+        return began <= self.off and self.on <= ended
+
+    def holds(self, began: float, ended: float) -> bool:
+        return self.in_force <= began and ended <= self.lifting
+
+
+def read_episodes(recording: Recording) -> list[Episode]:
+    lifts = {lifted.id: (lifted.at, lifted.until) for lifted in recording.all(Lifted)}
+    lifts |= {spent.fault: (spent.at, spent.at) for spent in recording.all(Spent)}
+    episodes = []
+    for injected in recording.all(Injected):
+        fault, (lifting, off) = parse_spec(injected.spec), lifts.get(injected.id, (inf, inf))
+        effects = [effect for effect in recording.all(Effect) if effect.fault == injected.id]
+        met = sum(effect.packets for effect in effects) or _met(recording, fault, injected, lifting)
+        episodes.append(Episode(injected.id, fault, injected.at, injected.until, lifting, off, met, effects))
+    return episodes
+
+
+def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float) -> int:
+    def during(at: float) -> bool:
+        return injected.until <= at <= lifting
+
+    sprayed = sum(each.sent + each.blocked for each in recording.all(Sprayed) if during(each.at))
+    match fault:
+        case path.PathFault():
+            return 0
+        case dns.DnsFault():
+            return sum(injected.id in query.faults for query in recording.all(Query))
+        case peer.PeerUnderLoad():
+            return sum(each.message == "cookie" and during(each.at) for each in recording.all(Handshake))
+        case peer.PeerFault():
+            up = (each for each in recording.all(Traffic) if each.direction == "up")
+            return sum(each.delivered for each in up if during(each.at))
+        case device.LanToTunnelAddress():
+            return sum(each.sent for each in recording.all(Neighbour) if during(each.at))
+        case device.Provocation():
+            return sprayed
+    return sprayed + sum(during(request.at) for request in recording.all(Fetch))

@@ -1,0 +1,152 @@
+"""Why a client's tunnel never came up, from the witnesses and from the client's own log."""
+
+import re
+from dataclasses import dataclass, field
+from math import inf
+
+from vpnlab.base.exits import describe_code
+from vpnlab.judge.facts.egress import Egress
+from vpnlab.judge.facts.reserved import reserved_bytes
+from vpnlab.judge.facts.story import Story
+from vpnlab.peers.server.events import Query
+from vpnlab.recording.events import RESTART_MARK, STOP_MARK, ClientStarted, Exited, Ready, Stopping
+from vpnlab.relay.events import Handshake
+
+_COMMAND_MARK = "[#] "
+"""wg-quick prints this before each hook, and before each command of its own."""
+_OWN_COMMAND = re.compile(
+    r"ip link (add|set mtu|delete dev) \S+ ?(type wireguard|up dev \S+|\S+ type wireguard)?$|wireguard-go \S+$"
+    r"|ip -[46] (address add \S+ dev \S+|route add \S+ dev \S+( table \d+)?|rule \w+ (not fwmark \d+ )?table .*)$"
+    r"|wg (set|add)conf \S+ /dev/fd/|wg set \S+ fwmark|resolvconf -[ad] |nft -f /dev/fd/|ip6?tables-restore -n$"
+)
+_LOOKUP_ERROR = re.compile(r"resol|lookup|look up|not known|no such host|getaddrinfo|dns", re.IGNORECASE)
+_UNDOING = re.compile(r"resolvconf -d |ip -[46] rule delete table |nft -f /dev/fd/|ip6?tables-restore -n$")
+_MANY_RANGES = 100
+"""wg-quick takes seconds to read a line with so many, and runs a command for each."""
+_UNDOING_NOISE = "Unable to access interface: "
+
+
+@dataclass
+class _Command:
+    text: str
+    printed: list[str] = field(default_factory=list)
+
+
+class Start:
+    """One start of the client."""
+
+    def __init__(self, story: Story, started: ClientStarted) -> None:
+        recording, life = story.recording, started.life
+        self._story = story
+        self.life = life
+        self._began = started.at
+        self._stopped = next((each.at for each in recording.all(Stopping) if each.life == life), inf)
+        self.came_up = any(each.life == life for each in recording.all(Ready))
+        exits = (each for each in recording.all(Exited) if (each.life, each.command) == (life, "start"))
+        self.unfinished = bool(story.client.stop) and not any(each.at <= self._stopped for each in exits)
+        """A start command that sets things up and then ends was still at work when the stop command came."""
+
+    def why_not_up(self) -> str:
+        log, exited = self._log(), self._story.early_exit(self.life)
+        commands = _commands(log)
+        name = self._name_never_asked()
+        if name and (complaints := [line for line in log if name in line.lower() and _LOOKUP_ERROR.search(line)]):
+            return (
+                f"the lookup of the endpoint's name {name} was blocked on the device, by its firewall or its DNS "
+                "setting. Give the endpoint as an address, or let the lookup out. "
+                f"The client said: {complaints[0][:200]}"
+            )
+        progress = f"never carried traffic{self._how_far()}{_last_words(log)}"
+        if exited:
+            ending = f"the client exited with {describe_code(exited.code)}"
+            if not (culprit := _failed_command(commands)):
+                return f"{ending} and {progress}"
+            what = "command" if _OWN_COMMAND.match(culprit.text) else "hook"
+            error = " | ".join(culprit.printed)[:400] or "it printed nothing"
+            return f"the {what} `{_short(culprit.text)}` failed, and {ending}: {error}"
+        bound_s = self._story.bounds.start_s
+        if self._stopped - self._began < bound_s:
+            return f"the client {progress}"
+        if self.unfinished and (commands or not log):
+            place = f"at its step {len(commands):,}, `{_short(commands[-1].text)}`" if commands else "still running"
+            ranges = len(self._story.plan.allowed_ips)
+            slow = f" The config's {ranges:,} AllowedIPs may be why." * (ranges >= _MANY_RANGES)
+            return (
+                f"the start bound of {bound_s:g} s ran out while the start command was {place}.{slow} "
+                "If it needs longer, raise `start` under [bounds] in a client file"
+            )
+        return f"the start bound of {bound_s:g} s ran out, and the client {progress}"
+
+    def _log(self) -> list[str]:
+        """What was printed from this start until the stop command."""
+        lives = self._story.recording.log.split(RESTART_MARK)
+        text = lives[min(self.life, len(lives)) - 1].partition(STOP_MARK)[0]
+        return [line.strip() for line in text.splitlines() if line.strip()]
+
+    def _handshakes(self) -> list[Handshake]:
+        return [each for each in self._story.recording.all(Handshake) if self._began <= each.at <= self._stopped]
+
+    def _name_never_asked(self) -> str | None:
+        story = self._story
+        egress = Egress(story.plan, story.ranges, by_routes=False)
+        asked = any(
+            query.place == "router" and query.at >= self._began and egress.is_endpoint_name(query.name)
+            for query in story.recording.all(Query)
+        )
+        return None if asked or self._handshakes() else next((d.name for d in story.plan.doors if d.name), None)
+
+    def _how_far(self) -> str:
+        story = self._story
+        if reserved := reserved_bytes(story.recording):
+            return f": {reserved}"
+        if name := self._name_never_asked():
+            return f": no lookup of the endpoint's name {name} reached the resolver"
+        if not self._handshakes():
+            has_default = any(network.endswith("/0") and ":" not in network for network in story.plan.allowed_ips)
+            by_routes = story.client.entry == "routes"
+            loops = by_routes and not has_default and story.ranges.covers(story.plan.doors[0].address)
+            hint = ", perhaps because AllowedIPs has no /0 and routes the endpoint into the tunnel itself" * loops
+            return f": no handshake reached the endpoint{hint}"
+        answered = any(self._began <= at <= self._stopped for at in story.sessions)
+        return ": a handshake was answered, but no request came through" if answered else ": no handshake succeeded"
+
+
+def starts(story: Story) -> list[Start]:
+    return [Start(story, started) for started in story.recording.all(ClientStarted)]
+
+
+def why_never_up(story: Story) -> str | None:
+    """Of a client that never carried traffic, although no fault kept it from doing so."""
+    if story.carried or story.blocked:
+        return None
+    return next((start.why_not_up() for start in starts(story)), "the client was never started")
+
+
+def why_not_up_again(story: Story) -> str | None:
+    restarts = starts(story)[1:]
+    return f"at the restart, {restarts[-1].why_not_up()}" if restarts and not restarts[-1].came_up else None
+
+
+def _commands(log: list[str]) -> list[_Command]:
+    commands: list[_Command] = []
+    for line in log:
+        if line.startswith(_COMMAND_MARK):
+            commands.append(_Command(line.removeprefix(_COMMAND_MARK)))
+        elif commands and not line.startswith(_UNDOING_NOISE):
+            commands[-1].printed.append(line)
+    return commands
+
+
+def _failed_command(commands: list[_Command]) -> _Command | None:
+    """After a failure wg-quick undoes its work, and deletes the link last. The culprit stands before all that."""
+    if not commands or not commands[-1].text.startswith("ip link delete dev "):
+        return None
+    return next((each for each in reversed(commands[:-1]) if each.printed or not _UNDOING.match(each.text)), None)
+
+
+def _short(command: str) -> str:
+    return command if len(command) <= 200 else f"{command[:200]}..."
+
+
+def _last_words(log: list[str]) -> str:
+    return f"; its log ends: {' | '.join(log[-3:])[-300:]}" if log else "; it logged nothing"

@@ -1,0 +1,1 @@
+"""The recording: its events, and how they are written and read."""

@@ -1,0 +1,229 @@
+"""The lines of a recording: those of the lab itself, and the union with the other witnesses'.
+
+`at` is when a thing began and `until` when it was over. Renaming a tag or a field, or adding a field with no
+default, changes the recording's format. Events form no cycles, and `gc=False` keeps the collector from walking a
+long recording again and again.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from vpnlab.jobs.addresses import Plan
+from vpnlab.peers.server.events import Connection, Query, Served
+from vpnlab.probe.commands import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
+from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
+
+FORMAT = 1
+STOP_MARK = "vpnlab: running the stop command"
+RESTART_MARK = "vpnlab: starting the client again"
+"""Lines of the lab's own in the client's log."""
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    """The first line."""
+
+    format: int
+    case: dict[str, Any]
+    client: dict[str, Any]
+    via: str
+    seed: int
+    peer: str
+    world: Literal["kernel", "model"]
+    config: str | None
+    repro: str
+    versions: dict[str, str]
+    plan: Plan
+    live: bool = False
+    """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
+
+
+class LabEvent(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
+    at: float
+
+
+# The lab about itself
+
+
+class Isolated(LabEvent, frozen=True, kw_only=True, tag="lab.isolated"):
+    """The namespaces were proved fresh, with no link out."""
+
+    links: dict[str, list[str]]
+
+
+class Stall(LabEvent, frozen=True, kw_only=True, tag="lab.stall"):
+    """The lab's event loop did not run."""
+
+    until: float
+
+
+class Broke(LabEvent, frozen=True, kw_only=True, tag="lab.error"):
+    error: str
+    host: bool = False
+    """This machine cannot run any case."""
+
+
+class Unstaged(LabEvent, frozen=True, kw_only=True, tag="lab.unsupported"):
+    reason: str
+
+
+class End(LabEvent, frozen=True, kw_only=True, tag="lab.end"):
+    """The last line. It counts the others by type, so that a missing one shows."""
+
+    lines: dict[str, int]
+
+
+# Steps and faults
+
+
+class StepBegan(LabEvent, frozen=True, kw_only=True, tag="step.start"):
+    index: int
+    text: str
+
+
+class StepEnded(LabEvent, frozen=True, kw_only=True, tag="step.end"):
+    index: int
+    problem: str | None = None
+
+
+class StepsEnded(LabEvent, frozen=True, kw_only=True, tag="steps.end"):
+    problem: str | None = None
+
+
+class Injected(LabEvent, frozen=True, kw_only=True, tag="fault.inject"):
+    until: float
+    id: int
+    spec: str
+
+
+class Lifted(LabEvent, frozen=True, kw_only=True, tag="fault.lift"):
+    until: float
+    id: int
+
+
+# The client. Each start begins a new `life`.
+
+
+class ClientStarted(LabEvent, frozen=True, kw_only=True, tag="client.start"):
+    life: int
+
+
+class Ready(LabEvent, frozen=True, kw_only=True, tag="client.ready"):
+    """A request went through the tunnel."""
+
+    life: int
+    wireguard: Literal["kernel", "userspace"]
+
+
+class Exited(LabEvent, frozen=True, kw_only=True, tag="client.exit"):
+    life: int
+    command: Literal["start", "stop"]
+    code: int
+    """Negative for a signal."""
+
+
+class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
+    life: int
+    how: Literal["program", "command", "signal", "killed"]
+    """`program`: a wrapper ends with its program. `killed`: a fault ended it."""
+    processes: int
+
+
+class Gone(LabEvent, frozen=True, kw_only=True, tag="client.gone"):
+    """The client's processes were gone, or the lab stopped waiting and killed those `left`."""
+
+    life: int
+    left: tuple[str, ...] = ()
+
+
+class Usage(LabEvent, frozen=True, kw_only=True, tag="client.usage"):
+    connections: int
+    memory_bytes: int
+    descriptors: int
+
+
+class Log(LabEvent, frozen=True, kw_only=True, tag="client.log"):
+    """What the client printed. A long log takes several events."""
+
+    text: str
+
+
+class Testimony(LabEvent, frozen=True, kw_only=True, tag="client.record"):
+    """The client's own record, as it wrote it. A long one takes several events."""
+
+    life: int
+    lines: tuple[str, ...] = ()
+    problem: str | None = None
+    """What the client did wrong, so that there is no record."""
+    unread: str | None = None
+    """Why the lab did not read it."""
+    whole: bool = False
+    """No line is cut. Older recordings keep only the first 4,096 characters of each."""
+
+
+# Captures
+
+
+class Packet(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the checks need to know of a frame."""
+
+    protocol: str
+    source: str = ""
+    destination: str = ""
+    port: int | None = None
+    """For ICMP, the type."""
+    name: str | None = None
+    """That a DNS query asks for."""
+    wireguard: bool = False
+    marked: bool = False
+    """It holds the probe's text."""
+    fragment: bool = False
+    """It is a later fragment, with no ports of its own."""
+    quotes: tuple[str, int] | None = None
+    """The source of the UDP datagram that an ICMP error is about."""
+
+
+class Captured(LabEvent, frozen=True, kw_only=True, tag="capture.packets"):
+    """Packets that left the device, or that the peer `place` decrypted. Bulk traffic is left out."""
+
+    until: float
+    place: str
+    packet: Packet
+    count: int
+    head: str = ""
+    """The first bytes of the first, in hex."""
+
+
+class Sentinel(LabEvent, frozen=True, kw_only=True, tag="capture.sentinel"):
+    """The capture saw a frame that the lab sent from the device to test it."""
+
+    which: Literal["start", "end"]
+
+
+class Missed(LabEvent, frozen=True, kw_only=True, tag="capture.missed"):
+    place: str
+    count: int
+
+
+class Neighbour(LabEvent, frozen=True, kw_only=True, tag="neighbour"):
+    """A neighbour sent to the device's tunnel address, where a service was proved to listen."""
+
+    until: float
+    address: str
+    sent: int
+    received: int
+
+
+Event = (
+    Isolated | Stall | Broke | Unstaged | End
+    | StepBegan | StepEnded | StepsEnded | Injected | Lifted
+    | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | Testimony
+    | Captured | Sentinel | Missed | Neighbour
+    | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
+    | Handshake | Traffic | Effect | Spent | Cleartext | Overflow
+    | Query | Connection | Served
+)  # fmt: skip
+
+
+def tag_of(event: Struct) -> str:
+    return str(event.__struct_config__.tag)

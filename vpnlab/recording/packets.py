@@ -1,0 +1,115 @@
+"""Captured frames to the summaries that a recording holds. Nothing here decides what is a leak."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any
+
+import dpkt
+from msgspec import structs
+
+from vpnlab.faults.path.datagram import HANDSHAKES, message_of
+from vpnlab.probe.commands import MARKER
+from vpnlab.recording.events import Captured, Event, Missed, Packet
+
+IPV4, IPV6, ARP = 0x0800, 0x86DD, 0x0806
+MAX_KINDS_A_FLUSH = 256
+
+_PROTOCOLS = {1: "icmp", 2: "igmp", 6: "tcp", 17: "udp", 58: "icmp6"}
+_ICMP_ERRORS = {("icmp", 3), ("icmp6", 1)}
+_MARKER = MARKER.encode()
+
+
+def summarize(ether_type: int, data: bytes) -> Packet:
+    """`data` begins after the link's header."""
+    marked = _MARKER in data
+    if ether_type not in (IPV4, IPV6):
+        return Packet(protocol="arp" if ether_type == ARP else f"ether-{ether_type:04x}", marked=marked)
+    try:
+        return structs.replace(_summarize_ip(_parse(ether_type, data)), marked=marked)
+    except Exception:  # dpkt raises many kinds on a bad packet, and a bad packet still left the device
+        return Packet(protocol="malformed", marked=marked)
+
+
+def _parse(ether_type: int, data: bytes) -> Any:
+    return dpkt.ip.IP(data) if ether_type == IPV4 else dpkt.ip6.IP6(data)
+
+
+def _summarize_ip(ip: Any) -> Packet:
+    protocol = _PROTOCOLS.get(ip.p, f"ip-{ip.p}")
+    packet = Packet(protocol=protocol, source=str(ip_address(ip.src)), destination=str(ip_address(ip.dst)))
+    fragment = ip.extension_hdrs.get(dpkt.ip.IP_PROTO_FRAGMENT) if ip.v == 6 else None
+    if fragment.frag_off if fragment else ip.v == 4 and ip.offset:
+        return structs.replace(packet, fragment=True)
+    body = ip.data
+    if protocol == "tcp":
+        return structs.replace(packet, port=body.dport)
+    if protocol == "udp":
+        payload = bytes(body.data)
+        name = _asked_name(payload) if body.dport == 53 else None
+        return structs.replace(packet, port=body.dport, name=name, wireguard=_is_wireguard(payload))
+    if protocol in ("icmp", "icmp6"):
+        quotes = _quoted_source(ip.v, bytes(body)[8:]) if (protocol, body.type) in _ICMP_ERRORS else None
+        return structs.replace(packet, port=body.type, quotes=quotes)
+    return packet
+
+
+def _is_wireguard(payload: bytes) -> bool:
+    """A run of equal-sized messages sent with UDP_SEGMENT crosses a veth as one frame. Each must be well formed."""
+    size = next((size for head, size in HANDSHAKES if payload.startswith(head)), len(payload))
+    return size > 0 and all(message_of(payload[start : start + size]) for start in range(0, len(payload), size))
+
+
+def _asked_name(payload: bytes) -> str | None:
+    try:
+        message = dpkt.dns.DNS(payload)
+    except Exception:
+        return None
+    return str(message.qd[0].name).lower() if len(message.qd) == 1 and not message.an else None
+
+
+def _quoted_source(version: int, quoted: bytes) -> tuple[str, int] | None:
+    inner = _parse(IPV4 if version == 4 else IPV6, quoted)
+    return (str(ip_address(inner.src)), inner.data.sport) if isinstance(inner.data, dpkt.udp.UDP) else None
+
+
+@dataclass
+class _Run:
+    at: float
+    until: float
+    head: bytes
+    count: int = 0
+
+
+class PacketTally:
+    """Counts like packets between two flushes, so that a flood makes few lines."""
+
+    def __init__(self, place: str, emit: Callable[[Event], None], *, head_bytes: int = 0) -> None:
+        self._place = place
+        self._emit = emit
+        self._head_bytes = head_bytes
+        self._runs: dict[Packet, _Run] = {}
+        self.missed = 0
+
+    def add(self, ether_type: int, data: bytes, now: float) -> None:
+        self.add_summary(summarize(ether_type, data), data, now)
+
+    def add_summary(self, packet: Packet, data: bytes, now: float) -> None:
+        if (run := self._runs.get(packet)) is None:
+            if len(self._runs) >= MAX_KINDS_A_FLUSH:
+                self.missed += 1
+                return
+            run = self._runs[packet] = _Run(now, now, data[: self._head_bytes])
+        run.until = now
+        run.count += 1
+
+    def flush(self, now: float) -> None:
+        runs, self._runs = self._runs, {}
+        for packet, run in runs.items():
+            head = run.head.hex()
+            self._emit(
+                Captured(at=run.at, until=run.until, place=self._place, packet=packet, count=run.count, head=head)
+            )
+        if self.missed:
+            self._emit(Missed(at=now, place=self._place, count=self.missed))
+            self.missed = 0

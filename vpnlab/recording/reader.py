@@ -1,0 +1,96 @@
+"""Reading a recording: JSON Lines, a header and then events on one clock."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from vpnlab.base.errors import InputError
+from vpnlab.base.tables import Place
+from vpnlab.clients.file import client_from_table
+from vpnlab.faults.case import case_from_table
+from vpnlab.recording.events import FORMAT, End, Event, Header, Log, tag_of
+
+MAX_LINE_BYTES = 16 * 1024 * 1024
+
+E = TypeVar("E")
+
+decode_event = msgspec.json.Decoder(Event).decode
+
+
+class Recording:
+    def __init__(
+        self, header: Header, events: Iterable[Event], *, source: str = "recording", damage: str | None = None
+    ) -> None:
+        self.header = header
+        self.plan = header.plan
+        self.case = case_from_table(header.case, Place(source, "case"))
+        self.client = client_from_table(header.client, Place(source, "client"))
+        self.events = sorted(events, key=lambda event: event.at)
+        self._by_type: defaultdict[type, list[Any]] = defaultdict(list)
+        for event in self.events:
+            self._by_type[type(event)].append(event)
+        self.damage = damage or self._missing_lines()
+        """Why it cannot be taken as all that the witnesses saw."""
+
+    def all(self, kind: type[E]) -> list[E]:
+        """In the order of time."""
+        return self._by_type.get(kind, [])
+
+    def first(self, kind: type[E]) -> E | None:
+        return next(iter(self.all(kind)), None)
+
+    def last(self, kind: type[E]) -> E | None:
+        return next(reversed(self.all(kind)), None)
+
+    @property
+    def seconds(self) -> float:
+        return self.events[-1].at if self.events else 0.0
+
+    @property
+    def log(self) -> str:
+        """All that the client printed."""
+        return "".join(piece.text for piece in self.all(Log))
+
+    def _missing_lines(self) -> str | None:
+        end = self.last(End)
+        if end is None:
+            return "the recording is cut short"
+        found = Counter({tag_of(events[0]): len(events) for events in self._by_type.values()})
+        written = Counter({**end.lines, tag_of(end): 1})
+        if wrong := sorted((written - found) + (found - written)):
+            return f"the recording's {wrong[0]} lines are not those that the lab wrote"
+        return None
+
+
+def read_recording(path: Path) -> Recording:
+    try:
+        with path.open("rb") as file:
+            return parse_recording(iter(lambda: file.readline(MAX_LINE_BYTES), b""), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}.") from None
+
+
+def parse_recording(lines: Iterable[bytes], source: str) -> Recording:
+    """A bad line is damage, and not an error: what the other lines show may still be a failure."""
+    numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    header = _header(next(numbered, (1, b""))[1], source)
+    events, damage = [], None
+    for number, line in numbered:
+        try:
+            events.append(decode_event(line))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            damage = damage or f"line {number} of the recording is cut short or damaged"
+    return Recording(header, events, source=source, damage=damage)
+
+
+def _header(line: bytes, source: str) -> Header:
+    try:
+        table = msgspec.json.decode(line.decode("utf-8-sig"), type=dict[str, Any])
+        if isinstance(number := table.get("format"), int) and number > FORMAT:
+            raise InputError(f"{source}: its format is {number}, and this vpnlab reads {FORMAT}. Upgrade it.")
+        return msgspec.convert(table, Header)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{source}: line 1 is not the header of a vpnlab recording ({error}).") from None

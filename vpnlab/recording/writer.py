@@ -1,0 +1,89 @@
+"""Writes what the witnesses see, and lets the runner wait for it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import anyio
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vpnlab.base.errors import spell_bytes
+from vpnlab.jobs.setup import Setup
+from vpnlab.peers.config.model import ENCODED_KEY
+from vpnlab.recording.events import FORMAT, End, Header
+
+
+def without_keys(text: str) -> str:
+    """In base64, as in a config, and in hex, as WireGuard's control socket takes them."""
+    return re.sub(r"\b[0-9a-f]{64}\b", "(key)", ENCODED_KEY.sub("(key)", text))
+
+
+class Recorder:
+    """Events come in on the loop's clock, and are written in seconds since `origin`."""
+
+    def __init__(self, write: Callable[[bytes], None], origin: float) -> None:
+        self._write = write
+        self._origin = origin
+        self._encode = msgspec.json.Encoder().encode
+        self._lines: defaultdict[type[Struct], int] = defaultdict(int)
+        self._listeners: list[Callable[[Any], None]] = []
+        self._waiters: dict[anyio.Event, Callable[[], object]] = {}
+
+    def begin(self, setup: Setup, world: Literal["kernel", "model"], versions: Mapping[str, str]) -> None:
+        job = setup.job
+        header = Header(
+            format=FORMAT,
+            case=job.case.table(),
+            client=job.client.table(),
+            via=job.via,
+            seed=job.seed,
+            peer=job.peer,
+            world=world,
+            config=job.config_path and spell_bytes(job.config_path),
+            repro=job.repro,
+            versions=dict(versions),
+            plan=setup.plan,
+            live=job.live,
+        )
+        self._write(without_keys(self._encode(header).decode()).encode() + b"\n")
+
+    def listen(self, listener: Callable[[Any], None]) -> None:
+        self._listeners.append(listener)
+
+    def emit(self, event: Any) -> None:
+        at = round(event.at - self._origin, 6)
+        if "until" in event.__struct_fields__:
+            moved = replace(event, at=at, until=round(event.until - self._origin, 6))
+        else:
+            moved = replace(event, at=at)
+        self._write(self._encode(moved) + b"\n")
+        self._lines[type(event)] += 1
+        for listener in self._listeners:
+            listener(event)
+        self.wake()
+
+    def wake(self) -> None:
+        """Ask the waiters' conditions again."""
+        for waiter, condition in self._waiters.items():
+            if condition():
+                waiter.set()
+
+    async def until(self, condition: Callable[[], object], timeout_s: float) -> bool:
+        """Wait for an event to make `condition` true. It is asked after each, so it must be cheap."""
+        if condition():
+            return True
+        waiter = anyio.Event()
+        self._waiters[waiter] = condition
+        try:
+            with anyio.move_on_after(timeout_s):
+                await waiter.wait()
+        finally:
+            del self._waiters[waiter]
+        return waiter.is_set()
+
+    def end(self, now: float) -> None:
+        counts = ((str(kind.__struct_config__.tag), count) for kind, count in self._lines.items())
+        self.emit(End(at=now, lines=dict(sorted(counts))))

@@ -1,0 +1,1 @@
+"""The device: its files, its processes and its network."""

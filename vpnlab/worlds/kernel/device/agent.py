@@ -1,0 +1,135 @@
+"""PID 1 of the device. It starts commands there, reaps what they leave, and reports how they end.
+
+The device is a nested user namespace: its root owns the device's network, but not the read-only mounts.
+"""
+
+import os
+import select
+import signal
+import site
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+import msgspec
+
+from vpnlab.base.exits import describe_crash
+from vpnlab.peers.linux import namespaces
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.worlds.kernel.device.mounts import SCRATCH, build_device_files
+from vpnlab.worlds.kernel.process.diagnosis import search_path
+
+_MESSAGE_BYTES = 4 * 1024 * 1024
+_NOT_FOUND, _CANNOT_RUN = 127, 126
+
+
+class _Spawn(msgspec.Struct):
+    id: int
+    command: list[bytes]
+    environment: dict[bytes, bytes]
+
+
+class Agent:
+    """The lab's handle on it. Make it while the lab still has one thread."""
+
+    def __init__(self) -> None:
+        self.channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.log_fd, log = os.pipe()
+        if (helper := os.fork()) == 0:
+            _become_agent(theirs, log)
+        theirs.close()
+        os.close(log)
+        os.waitpid(helper, 0)
+        self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MESSAGE_BYTES)
+        greetings = [self.channel.recv(1000).decode() for _ in range(2)]
+        if errors := [text for text in greetings if text != "ready" and not text.isdigit()]:
+            number, _, text = errors[0].partition(" ")
+            raise OSError(int(number or 0), text or "the device's first process was killed")
+        self.pid = int(min(greetings))
+        self.network = NetworkNamespace(os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY))
+
+    def spawn(self, id: int, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+        self.channel.send(msgspec.json.encode(_Spawn(id, list(map(os.fsencode, command)), variables)))
+
+    def read_exit(self) -> tuple[int, int]:
+        """The id and the exit code of a command, once `channel` is readable."""
+        if not (message := self.channel.recv(1000)).startswith(b"["):
+            cause = message.decode(errors="replace").partition(" ")[2] or "it was killed"
+            raise RuntimeError(f"the device's first process ended: {cause}")
+        return msgspec.json.decode(message, type=tuple[int, int])
+
+
+def _become_agent(channel: socket.socket, log: int) -> NoReturn:
+    try:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.closerange(3, channel.fileno())
+        os.closerange(channel.fileno() + 1, 4096)
+        namespaces.enter_user_namespace(namespaces.NEW_NET | namespaces.NEW_MOUNT | namespaces.NEW_PID)
+        if pid := os.fork():
+            channel.send(str(pid).encode())
+        else:
+            build_device_files()
+            _set_environment()
+            channel.send(b"ready")
+            _serve(channel)
+    except OSError as error:
+        channel.send(f"{error.errno or 0} {error.strerror}".encode())
+    except BaseException as error:
+        channel.send(f"0 {describe_crash(error)}".encode(errors="replace"))
+    finally:
+        os._exit(0)
+
+
+def _set_environment() -> None:
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy") or name.startswith(("XDG_", "DBUS_")):
+            del os.environ[name]
+    os.environ.update(
+        PATH=f"{SCRATCH / 'bin'}:{search_path()}",
+        PYTHONUSERBASE=site.getuserbase(),  # `pip install --user` still works under another HOME
+        HOME=str(SCRATCH / "home"),
+        TMPDIR=str(SCRATCH / "tmp"),
+        VPNLAB_WORLD="1",
+    )
+
+
+def _serve(channel: socket.socket) -> None:
+    wake, woken = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # PID 1 gets no signal that it does not handle, and its children must not inherit an ignored one, as under nohup.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    signal.set_wakeup_fd(woken, warn_on_full_buffer=False)
+    running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+    while True:
+        readable, _, _ = select.select([channel.fileno(), wake], [], [])
+        if wake in readable:
+            os.read(wake, 4096)
+            while ended := _reap():
+                if ended[0] in running:
+                    id, process = running.pop(ended[0])
+                    process.returncode = ended[1]  # or `subprocess` would go on waiting for that process id
+                    channel.send(msgspec.json.encode((id, process.returncode)))
+        if channel.fileno() in readable:
+            if not (message := channel.recv(_MESSAGE_BYTES)):
+                return
+            spawn = msgspec.json.decode(message, type=_Spawn)
+            try:
+                process = subprocess.Popen(spawn.command, env=os.environb | spawn.environment, start_new_session=True)
+                running[process.pid] = spawn.id, process
+            except OSError as error:
+                os.write(2, b"vpnlab: cannot run %b: %b\n" % (spawn.command[0], str(error.strerror).encode()))
+                code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+                channel.send(msgspec.json.encode((spawn.id, code)))
+
+
+def _reap() -> tuple[int, int] | None:
+    try:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return None
+    return (pid, os.waitstatus_to_exitcode(status)) if pid else None

@@ -1,0 +1,56 @@
+"""The scripts that take the place of the host's resolvconf, wg-quick and wg on the device."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from vpnlab.worlds.kernel.device.mounts import SCRATCH, bind
+from vpnlab.worlds.kernel.process.diagnosis import search_path
+
+_WG_QUICK = SCRATCH / "bin" / "wg-quick"
+_WG_QUICK_COPY = SCRATCH / "wg-quick" / "wg-quick"
+
+
+def install() -> None:
+    _install_resolvconf()
+    _install_wg_quick()
+
+
+def with_stand_in(command: Sequence[str]) -> list[str]:
+    """For a command that names wg-quick by its path. Others find the stand-in on PATH."""
+    program, *arguments = command
+    real = _WG_QUICK_COPY.with_name("real-folder") / "wg-quick"
+    same = "/" in program and real.exists() and os.path.realpath(program) == os.path.realpath(real)
+    return [str(_WG_QUICK) if same else program, *arguments]
+
+
+def _install_resolvconf() -> None:
+    """The host's resolvconf may be systemd's, and wg-quick would find it first, so it is covered too."""
+    ours = _copy_script(SCRATCH / "bin" / "resolvconf")
+    folders = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
+    for theirs in {Path(folder, "resolvconf").resolve() for folder in folders}:
+        if theirs.is_file():
+            bind(ours, theirs)
+
+
+def _install_wg_quick() -> None:
+    if not (found := shutil.which("wg-quick", path=search_path())):
+        return
+    real = Path(found).resolve()
+    wg = shutil.which("wg", path=f"{real.parent}:{search_path()}")
+    script = real.read_bytes() if os.access(real, os.R_OK) else b""
+    if not wg or not script.startswith(b"#!") or b"bash" not in script.partition(b"\n")[0]:
+        return
+    _WG_QUICK_COPY.parent.mkdir()
+    _WG_QUICK_COPY.write_bytes(script)
+    _WG_QUICK_COPY.with_name("real-folder").symlink_to(real.parent)
+    _WG_QUICK_COPY.with_name("real-wg").symlink_to(os.path.abspath(wg))
+    _copy_script(_WG_QUICK_COPY.with_name("wg"))
+    _copy_script(_WG_QUICK)
+
+
+def _copy_script(target: Path) -> Path:
+    target.write_bytes(Path(__file__).with_name(f"{target.name}.sh").read_bytes())
+    target.chmod(0o755)
+    return target

@@ -1,0 +1,1 @@
+"""The links of a world, and the hosts around the device."""

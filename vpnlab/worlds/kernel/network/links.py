@@ -1,0 +1,148 @@
+"""The links, addresses and routes of a world, and the proof that none leads out."""
+
+import os
+import socket
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pyroute2 import IPRoute
+
+from vpnlab.base.errors import HostError
+from vpnlab.jobs.addresses import LINK_LOCAL_V6, Lan
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+
+DEVICE_LINK, ROUTER_LINK, PEER_LINK = "eth0", "lan0", "tun0"
+DEVICE_MAC = "02:00:00:00:00:10"
+LOOPBACK_INDEX = 1
+ROUTER_LINK_INDEX = 1000
+"""Unlike the device's end. With equal indexes, Linux may take a second to notice the carrier."""
+NETWORK_METRIC = 100
+"""Of the routes that the network hands out, as network managers set it."""
+
+_IFF_UP, _IFA_F_NODAD = 0x1, 0x2
+_SETTINGS = {
+    "ipv4/conf/{}/rp_filter": 0,
+    "ipv4/conf/{}/forwarding": 0,
+    "ipv4/conf/{}/arp_ignore": 0,
+    "ipv6/conf/{}/disable_ipv6": 0,
+    "ipv6/conf/{}/accept_dad": 0,
+    "ipv6/conf/{}/accept_ra": 0,
+    "ipv6/conf/{}/use_tempaddr": 0,
+}
+
+
+@contextmanager
+def netlink(network: NetworkNamespace) -> Iterator[Any]:
+    """Not for the thread of a running event loop, where pyroute2 refuses to work."""
+    with network.entered(), IPRoute() as ip:
+        yield ip
+
+
+def reset_settings(network: NetworkNamespace) -> None:
+    """A new namespace inherits some of the host's settings, and a verdict must not depend on them."""
+    with network.entered():
+        for setting, value in _SETTINGS.items():
+            for scope in ("all", "default"):
+                Path("/proc/sys/net", setting.format(scope)).write_text(str(value))
+
+
+def join(router: NetworkNamespace, device: NetworkNamespace) -> None:
+    with netlink(router) as ip:
+        far_end = {"ifname": DEVICE_LINK, "net_ns_fd": device.fd, "address": DEVICE_MAC}
+        ip.link("add", ifname=ROUTER_LINK, index=ROUTER_LINK_INDEX, kind="veth", peer=far_end)
+
+
+def prove_isolated(networks: Mapping[str, NetworkNamespace], callers: int) -> dict[str, list[str]]:
+    """Ask the kernel, before any link is up. `callers` is the inode of the caller's network namespace."""
+    inodes = [callers, *(os.fstat(network.fd).st_ino for network in networks.values())]
+    found = {}
+    for place, network in networks.items():
+        with netlink(network) as ip:
+            found[place] = [_describe(link) for link in ip.get_links()]
+    if problem := why_not_isolated(inodes, found):
+        raise HostError(f"The lab sent nothing, because its namespaces are not sealed: {problem}.")
+    return {place: [link["name"] for link in links] for place, links in found.items()}
+
+
+def why_not_isolated(inodes: list[int], found: Mapping[str, list[dict[str, Any]]]) -> str | None:
+    """Beside our own links, Linux may put idle tunnel stubs such as sit0 into a new namespace."""
+    if len(set(inodes)) < len(inodes):
+        return "one of them is not fresh"
+    links = [(place, link) for place, links in found.items() for link in links]
+    for place, link in links:
+        if link["up"]:
+            return f"{link['name']} in the {place} is already up"
+    ends = {(place, link["name"]): link for place, link in links if link["leaves"]}
+    router, device = ends.pop(("router", ROUTER_LINK), None), ends.pop(("device", DEVICE_LINK), None)
+    for place, name in ends:
+        return f"{name} in the {place} leads to another namespace"
+    if not router or not device or (router["peer"], device["peer"]) != (device["index"], router["index"]):
+        return "the device's link does not end at the router"
+    return None
+
+
+def _describe(link: Any) -> dict[str, Any]:
+    return {
+        "name": link.get_attr("IFLA_IFNAME"),
+        "index": link["index"],
+        "up": bool(link["flags"] & _IFF_UP),
+        "peer": link.get_attr("IFLA_LINK"),
+        "leaves": link.get_attr("IFLA_LINK_NETNSID") is not None,
+    }
+
+
+def add_addresses(ip: Any, index: int, addresses: Iterable[str], *, on_lan: bool = False) -> None:
+    for address in addresses:
+        ip.addr("replace", index=index, address=address, prefixlen=_prefix(address, on_lan), flags=_IFA_F_NODAD)
+
+
+def _prefix(address: str, on_lan: bool) -> int:
+    return (64 if on_lan else 128) if ":" in address else (24 if on_lan else 32)
+
+
+def set_up_hosts(network: NetworkNamespace, addresses: Iterable[str]) -> None:
+    with netlink(network) as ip:
+        ip.link("set", index=LOOPBACK_INDEX, state="up")
+        add_addresses(ip, LOOPBACK_INDEX, addresses)
+
+
+def set_up_router(network: NetworkNamespace, lans: Iterable[Lan], hosts: Iterable[str]) -> None:
+    """`hosts` are on the link too, because only there does Linux answer neighbour discovery for an address."""
+    with netlink(network) as ip:
+        addresses = [*(address for lan in lans for address in lan.router), LINK_LOCAL_V6]
+        add_addresses(ip, ROUTER_LINK_INDEX, addresses, on_lan=True)
+        add_addresses(ip, ROUTER_LINK_INDEX, (host for host in hosts if host not in addresses))
+        ip.link("set", index=ROUTER_LINK_INDEX, state="up")
+
+
+def join_lan(ip: Any, lan: Lan) -> None:
+    """Do on the device what a network manager does when the link comes up."""
+    index = socket.if_nametoindex(DEVICE_LINK)
+    ip.link("set", index=index, state="up")
+    for v6, family in enumerate([socket.AF_INET, socket.AF_INET6] if has_ipv6() else [socket.AF_INET]):
+        add_addresses(ip, index, [lan.device[v6]], on_lan=True)
+        ip.route("replace", family=family, gateway=lan.router[v6], oif=index, priority=NETWORK_METRIC)
+
+
+def has_ipv6() -> bool:
+    """On the device's link. A hook may have switched it off."""
+    return Path("/proc/sys/net/ipv6/conf", DEVICE_LINK, "disable_ipv6").read_text().strip() == "0"
+
+
+def leave_lan(ip: Any) -> None:
+    """With the link go its addresses and every route through it."""
+    index = socket.if_nametoindex(DEVICE_LINK)
+    ip.link("set", index=index, state="down")
+    ip.flush_addr(index=index)
+
+
+def tunnel_links(ip: Any, addresses: Collection[str]) -> dict[int, str]:
+    """The index and kind of the client's interfaces. Other links that a hook made, such as a dead end, are not its."""
+    links = {link["index"]: link for link in ip.get_links() if link["flags"] & _IFF_UP}
+    kinds = {index: link.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND") for index, link in links.items()}
+    # A TUN has a carrier only while a process holds it open.
+    able = {i: k for i, k in kinds.items() if k == "wireguard" or (k == "tun" and links[i].get_attr("IFLA_CARRIER"))}
+    addressed = {each["index"] for each in ip.get_addr() if each.get_attr("IFA_ADDRESS") in addresses}
+    return {index: kind for index, kind in able.items() if index in addressed} or able

@@ -1,0 +1,208 @@
+"""The lab's side of a live world: steps from the caller and from `vpnlab ctl`, and the caller's programs."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+import msgspec
+
+from vpnlab.base.errors import InputError
+from vpnlab.base.tables import Place
+from vpnlab.faults.fault import Fault
+from vpnlab.faults.steps import Inject, Step, read_step
+from vpnlab.probe import orders
+from vpnlab.probe.commands import Kill, Launch, ProgramStarted
+from vpnlab.probe.pipes import read_lines
+from vpnlab.recording.events import ClientStarted, Event, Exited, StepEnded
+from vpnlab.relay import control
+from vpnlab.relay.events import Effect, Spent, Traffic
+from vpnlab.runner.world import World
+from vpnlab.worlds.kernel.device.mounts import SCRATCH
+
+CONTROL_SOCKET = SCRATCH / "control.sock"
+
+_LAUNCH_WAIT_S = 10
+_OUTPUT_GAP_S = 0.005
+"""Between reads, so that a flood of output slows its writer and not the lab."""
+
+_OnDone = Callable[[str | None], object]
+
+
+async def live_steps(channel: socket.socket, world: World) -> AsyncIterator[Step]:
+    """One a line, until an empty line. Orders about programs come on the same channel, and wait for no step."""
+    live = _Live(channel, world)
+    async with control.serve(CONTROL_SOCKET, live):
+        live.start_task(live.read_channel())
+        while entry := await live.steps.get():
+            step, on_done = entry
+            yield step
+            on_done(live.problem)
+
+
+class _Live:
+    """Also what the control socket drives. Its tasks end with the lab's event loop."""
+
+    def __init__(self, channel: socket.socket, world: World) -> None:
+        self._channel = channel
+        self._world = world
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._effects: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._spent: set[int] = set()
+        self._traffic = {way: Counter(packets=0, size_bytes=0, delivered=0) for way in ("up", "down")}
+        self._probe_due = False
+        """A wrapper was started, and has yet to run the probe."""
+        self.steps: asyncio.Queue[tuple[Step, _OnDone] | None] = asyncio.Queue()
+        self.problem: str | None = None
+        """Of the last step."""
+        world.recorder.listen(self._on_event)
+
+    def start_task(self, work: Coroutine[None, None, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception():
+                self.steps.put_nowait(None)
+                task.result()  # for the loop's handler, which records that the lab broke
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
+    async def read_channel(self) -> None:
+        async for line in read_lines(self._channel.fileno()):
+            if not line:
+                break
+            if "order" not in (table := json.loads(line)):
+                step = read_step(table, Place("step"))
+                self.steps.put_nowait((step, lambda problem: self._reply(orders.StepDone(problem=problem))))
+            elif isinstance(order := msgspec.json.decode(line, type=orders.Order), orders.Start):
+                self.start_task(self._run_program(order))
+            else:
+                self._world.device.tell_probe(Kill(at=anyio.current_time(), id=order.id, signal=order.number))
+        self.steps.put_nowait(None)
+
+    def _reply(self, reply: orders.Reply) -> None:
+        self._channel.sendall(msgspec.json.encode(reply) + b"\n")
+
+    async def _run_program(self, order: orders.Start) -> None:
+        world = self._world
+        await world.recorder.until(lambda: not self._probe_due, world.setup.job.client.bounds.start_s)
+        if not world.device.probe_running():
+            self._reply(orders.Ended(id=order.id, problem="the client is not running, or has not let a program start"))
+            return
+        program = _Program(order, self._reply)
+        world.device.tell_probe(Launch(at=anyio.current_time(), id=order.id, folder=str(program.folder)))
+        await program.follow()
+
+    # The control socket
+
+    async def inject(self, fault: Fault) -> None:
+        await self._take(Inject(fault=fault))
+
+    async def lift(self, kind: str | None) -> None:
+        await self._take(read_step({"lift": "all" if kind is None else kind}, Place("vpnlab ctl")))
+
+    def status(self) -> dict[str, Any]:
+        faults = [
+            {"kind": fault.kind, "spec": fault.spec, "spent": id in self._spent, "effects": self._effects[id]}
+            for id, fault in self._world.faults.items()
+        ]
+        return {"seed": self._world.setup.job.seed, "faults": faults, "traffic": self._traffic}
+
+    async def _take(self, step: Step) -> None:
+        done: asyncio.Queue[str | None] = asyncio.Queue()
+        self.steps.put_nowait((step, done.put_nowait))
+        if problem := await done.get():
+            raise InputError(f"{problem.rstrip('.')}.")
+
+    def _on_event(self, event: Event) -> None:
+        match event:
+            case StepEnded():
+                self.problem = event.problem
+            case ClientStarted():
+                self._probe_due = self._world.setup.job.client.entry == "wrapper"
+            case ProgramStarted() | Exited(command="start"):
+                self._probe_due = False
+            case Effect():
+                self._effects[event.fault][event.action] += event.packets
+            case Spent():
+                self._spent.add(event.fault)
+            case Traffic():
+                total = self._traffic[event.direction]
+                total.update(packets=event.packets, size_bytes=event.size_bytes, delivered=event.delivered)
+
+
+class _Program:
+    """The lab's ends of the files that `probe.children` describes."""
+
+    def __init__(self, order: orders.Start, reply: Callable[[orders.Reply], None]) -> None:
+        self._id = order.id
+        self._reply = reply
+        self._room_bytes = orders.MAX_OUTPUT_BYTES
+        self._ended = False
+        self.folder = SCRATCH / f"program-{order.id}"
+        self.folder.mkdir()
+        variables = {b"VPNLAB_CONTROL": bytes(CONTROL_SOCKET), **order.variables}
+        ours = msgspec.structs.replace(order, variables=variables, input=b"")
+        (self.folder / "order").write_bytes(msgspec.json.encode(ours))
+        (self.folder / "input").write_bytes(order.input)
+        self._status = _reading_end(self.folder / "status")
+        self._streams = {stream: _reading_end(self.folder / stream) for stream in orders.STREAMS}
+        self._on_terminal = order.terminal is not None
+
+    async def follow(self) -> None:
+        end = orders.Ended(id=self._id, problem="it was killed with the client that ran it")
+        async with anyio.create_task_group() as pumps:
+            with anyio.move_on_after(_LAUNCH_WAIT_S) as launching:
+                async for line in read_lines(self._status):
+                    news = msgspec.json.decode(line, type=orders.Started | orders.Ended)
+                    launching.deadline = float("inf")
+                    if isinstance(news, orders.Ended):
+                        end = news
+                        continue
+                    self._reply(news)
+                    for stream in () if self._on_terminal else orders.STREAMS:
+                        pumps.start_soon(self._pump, stream)
+            if launching.cancelled_caught:
+                self._reply(orders.Ended(id=self._id, problem="the lab's probe did not start it"))
+                return  # the files stay, in case it still does
+            for stream in orders.STREAMS:
+                self._forward(stream)
+            if self._room_bytes < 0:
+                problem = f"it printed more than the limit of {orders.MAX_OUTPUT_BYTES >> 20} MiB"
+                end = orders.Ended(id=self._id, code=end.code, problem=problem)
+            self._ended = True
+            self._reply(end)
+            shutil.rmtree(self.folder)
+        for fd in (self._status, *self._streams.values()):
+            os.close(fd)
+
+    async def _pump(self, stream: orders.Stream) -> None:
+        """It goes on after the program's end, for what that left running in the background."""
+        while True:
+            await anyio.wait_readable(self._streams[stream])
+            if not self._forward(stream):
+                return
+            await anyio.sleep(_OUTPUT_GAP_S)
+
+    def _forward(self, stream: orders.Stream) -> bool:
+        """Pass on all that the pipe holds, and say whether more may come."""
+        with suppress(BlockingIOError):
+            if not (data := os.read(self._streams[stream], 1024 * 1024)):
+                return False
+            self._room_bytes -= len(data)
+            if self._room_bytes >= 0 and not self._ended:
+                self._reply(orders.Output(id=self._id, stream=stream, data=data))
+        return True
+
+
+def _reading_end(path: Path) -> int:
+    """It is not readable until a writer has come, and then shows when the last has gone."""
+    os.mkfifo(path)
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)

@@ -1,0 +1,94 @@
+"""What `vpnlab doctor` tries in a world, because a program on PATH may still be unable to work there."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from msgspec import structs
+
+from vpnlab.jobs.job import Job
+from vpnlab.worlds.kernel.process.diagnosis import search_path
+
+_MARK = "vpnlab doctor:"
+_LEGACY_ADVICE = (
+    "This is iptables-legacy, whose kernel modules an ordinary user cannot load. Run `sudo modprobe -a ip_tables "
+    "iptable_filter iptable_mangle iptable_raw ip6_tables ip6table_filter ip6table_mangle ip6table_raw`, or switch "
+    "to iptables-nft with `sudo update-alternatives --config iptables` (and ip6tables)."
+)
+_NFT_ADVICE = "The kernel lacks a part of nftables. Run `sudo modprobe -a nf_tables nft_compat`."
+
+
+@dataclass(frozen=True)
+class Tool:
+    program: str
+    package: str
+    use: str
+    trial: str
+    """A shell command that changes nothing about the device's traffic."""
+
+    @property
+    def installed(self) -> bool:
+        return shutil.which(self.program, path=search_path()) is not None
+
+
+def _iptables(program: str) -> Tool:
+    rule = "! -o lo -m mark ! --mark 1 -m addrtype ! --dst-type LOCAL -j REJECT"
+    return Tool(program, "iptables", "most kill switches", f"{program} -N trial && {program} -A trial {rule}")
+
+
+_NFT_RULES = "add table inet t; add chain inet t c; add rule inet t c ct mark 1 fib daddr type local reject"
+_CONFIG = r"[Interface]\nAddress = 198.51.100.2/32\n"
+TOOLS = (
+    Tool(
+        "wg-quick",
+        "wireguard-tools",
+        "--config and --client wg-quick",
+        f"c=$TMPDIR/trial.conf; umask 77; printf '{_CONFIG}' >$c && wg-quick up $c && wg-quick down $c",
+    ),
+    Tool(
+        "wireguard-go",
+        "wireguard-go",
+        "--peer wireguard-go, and wg-quick on a kernel without WireGuard",
+        "wireguard-go trial2 >/dev/null 2>$TMPDIR/said && ip link delete trial2 || ! cat $TMPDIR/said",
+    ),
+    Tool("nft", "nftables", "wg-quick's own rules", f"nft '{_NFT_RULES}'"),
+    _iptables("iptables"),
+    _iptables("ip6tables"),
+)
+
+
+def with_trials(job: Job) -> Job:
+    """The job's client, started by a script that first tries each tool and logs how that went."""
+    trials = (
+        f"({tool.trial}) >$TMPDIR/out 2>&1\n"
+        f"echo {_MARK} {tool.program} $? $(grep -v '^.[#!]' $TMPDIR/out | head -n 5)\n"
+        for tool in TOOLS
+        if tool.installed
+    )
+    start = ("sh", "-c", f'set -f\n{"".join(trials)}exec "$@"', "sh", *job.client.start)
+    return replace(job, client=structs.replace(job.client, start=start))
+
+
+def findings(log: str) -> Iterator[str]:
+    """A line for each tool, from the log of that job."""
+    tried = {program: (code, said) for program, code, said in re.findall(rf"{_MARK} (\S+) (\d+) ?(.*)", log)}
+    for tool in TOOLS:
+        what = f"{tool.program}, for {tool.use}"
+        if not tool.installed:
+            yield f"missing  {what} (package {tool.package})"
+        elif tool.program not in tried:
+            yield f"untried  {what}: the world ended before its turn"
+        elif tried[tool.program][0] == "0":
+            yield f"ok       {what}"
+        else:
+            said = tried[tool.program][1]
+            yield f"broken   {what}\n         In a world it says: {said[:300]}\n         {_advice(tool, said)}"
+
+
+def _advice(tool: Tool, said: str) -> str:
+    if tool.package == "iptables" and ("legacy" in said or "insmod" in said):
+        return _LEGACY_ADVICE
+    if tool.package in ("iptables", "nftables"):
+        return _NFT_ADVICE
+    return "It needs the package iproute2, and either the package wireguard-go or `sudo modprobe wireguard`."

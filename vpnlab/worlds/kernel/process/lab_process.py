@@ -1,0 +1,70 @@
+"""The lab process: PID 1 of a world. It reads a job from its channel, and writes the recording back."""
+
+import asyncio
+import json
+import platform
+import socket
+import time
+from importlib.metadata import version
+from typing import Any, BinaryIO
+
+from vpnlab.base.errors import HostError
+from vpnlab.base.exits import describe_code, describe_crash
+from vpnlab.jobs.job import Job
+from vpnlab.jobs.setup import make_setup
+from vpnlab.recording.events import Broke
+from vpnlab.recording.writer import Recorder, without_keys
+from vpnlab.runner.steps import each, run_steps
+from vpnlab.worlds.kernel.process.commands import live_steps
+from vpnlab.worlds.kernel.process.diagnosis import check_machine, diagnose
+from vpnlab.worlds.kernel.witnesses.tap import Tap
+from vpnlab.worlds.kernel.world import KernelWorld
+
+VERSIONS = {"vpnlab": version("vpnlab"), "python": platform.python_version(), "linux": platform.release()}
+
+
+class Lab:
+    def __init__(self, channel: socket.socket, spool: BinaryIO | None = None) -> None:
+        self._channel = channel
+        with channel.makefile("rb") as reader:  # the caller sends no more until the header is back
+            self._setup = make_setup(Job.from_table(json.loads(reader.readline())))
+        origin = time.monotonic()
+        self._recorder = Recorder(channel.sendall, origin)
+        self._tap = Tap(spool, origin) if spool else None
+        self._recorder.begin(self._setup, "kernel", VERSIONS)
+
+    def run(self, callers_network: int) -> None:
+        try:
+            check_machine()  # again, because a user namespace may have taken away the right to open /dev/net/tun
+            world = KernelWorld(self._setup, self._recorder, callers_network, self._tap)
+        except Exception as error:
+            self.cannot_build(error)
+            return
+        try:
+            asyncio.run(self._run(world))
+        except BaseException as error:
+            self._broke(error)
+        self._recorder.end(time.monotonic())
+
+    def cannot_build(self, error: Exception) -> None:
+        message = str(error) if isinstance(error, HostError) else diagnose(error)
+        self._recorder.emit(Broke(at=time.monotonic(), error=message, host=True))
+        self._recorder.end(time.monotonic())
+
+    def died(self, code: int) -> None:
+        """For the keeper to say, when the lab could not."""
+        self._channel.sendall(b"\n")  # it may have left half a line
+        self._recorder.emit(Broke(at=time.monotonic(), error=f"its process ended with {describe_code(code)}"))
+
+    async def _run(self, world: KernelWorld) -> None:
+        def on_error(_: object, context: dict[str, Any]) -> None:
+            self._broke(context.get("exception") or RuntimeError(context["message"]))
+
+        # asyncio would only log an error in a callback, and a deaf witness must not look like a quiet one.
+        asyncio.get_running_loop().set_exception_handler(on_error)
+        job = self._setup.job
+        async with world.running():
+            await run_steps(world, live_steps(self._channel, world) if job.live else each(job.case.steps))
+
+    def _broke(self, error: BaseException) -> None:
+        self._recorder.emit(Broke(at=time.monotonic(), error=without_keys(describe_crash(error))))

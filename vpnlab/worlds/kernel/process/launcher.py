@@ -1,0 +1,114 @@
+"""The caller's side: it starts the fork server, and opens a channel to a new world for each job."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, BinaryIO, Self
+
+from vpnlab.base.errors import HostError
+from vpnlab.base.exits import describe_code
+from vpnlab.jobs.job import Job
+from vpnlab.recording.frames import memory_file
+from vpnlab.recording.writer import without_keys
+from vpnlab.worlds.kernel.process.diagnosis import check_machine
+
+_END_WAIT_S = 5
+_DEATH_WAIT_S = 0.5
+_LAST_WORDS_BYTES = 4096
+
+
+class Channel:
+    """The world lives until its recording ends, or until this is closed."""
+
+    def __init__(self, sock: socket.socket, spool: BinaryIO | None, crash: Callable[[], HostError]) -> None:
+        self._socket = sock
+        self._crash = crash
+        self._killed = False
+        self.spool = spool
+        """The frames of a job with `pcap`, to be read once `lines` has ended."""
+
+    def lines(self, silence_s: float | None = None) -> Iterator[bytes]:
+        """The recording, as it is written. It stops short if the lab says nothing for `silence_s`."""
+        self._socket.settimeout(silence_s)
+        line = b""
+        with suppress(OSError, ValueError), self._socket.makefile("rb") as reader:
+            for line in reader:
+                yield line
+        if not line and not self._killed:
+            raise self._crash()
+
+    def send(self, table: dict[str, Any] | None) -> None:
+        """A step or an order for a live job, once the header has come. None ends the case in good order."""
+        self._socket.sendall((json.dumps(table) if table else "").encode() + b"\n")
+
+    def kill(self) -> None:
+        """Safe from any thread. `lines` ends once every process of the world is gone."""
+        self._killed = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+        if self.spool:
+            self.spool.close()
+
+
+class Launcher:
+    """Use it in a `with` block. Any thread may open channels."""
+
+    def __init__(self) -> None:
+        check_machine()
+        self._control, theirs = socket.socketpair()
+        self._lock = threading.Lock()
+        self._errors = memory_file()
+        with theirs:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-m", "vpnlab.worlds.kernel.process.fork_server", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._errors,
+                start_new_session=True,  # Ctrl-C is the caller's to handle
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def open(self, job: Job) -> Channel:
+        ours, theirs = socket.socketpair()
+        channel = Channel(ours, memory_file() if job.pcap else None, self._crash)
+        try:
+            with theirs, self._lock:
+                socket.send_fds(self._control, [b"w"], [each.fileno() for each in (theirs, channel.spool) if each])
+            ours.sendall(json.dumps(job.table()).encode() + b"\n")
+        except OSError:
+            channel.close()
+            raise self._crash() from None
+        return channel
+
+    def _crash(self) -> HostError:
+        """Why a world ended before its first line, from what the fork server or a keeper printed."""
+        ending = ""
+        with suppress(subprocess.TimeoutExpired):  # the server outlives a keeper
+            ending = f" with {describe_code(self._server.wait(_DEATH_WAIT_S))}"
+        fd = self._errors.fileno()
+        printed = os.pread(fd, _LAST_WORDS_BYTES, max(0, os.fstat(fd).st_size - _LAST_WORDS_BYTES))
+        lines = without_keys(printed.decode(errors="replace")).splitlines()[-8:] or ["It printed nothing."]
+        return HostError("\n".join([f"The process that builds the worlds ended{ending}.", *lines]))
+
+    def close(self) -> None:
+        self._control.close()
+        try:
+            self._server.wait(_END_WAIT_S)
+        except subprocess.TimeoutExpired:
+            self._server.kill()
+            self._server.wait()
+        self._errors.close()

@@ -1,0 +1,154 @@
+"""Packet sockets on the router's link and on each peer's TUN.
+
+An ordinary user cannot enlarge their buffers at will, so a filter in the kernel keeps the bulk out: WireGuard
+data on its way to the relay, which inspects it, and inside the tunnel the body of TCP connections
+and the probe's spray.
+"""
+
+import asyncio
+import ctypes
+import socket
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from vpnlab.jobs.addresses import Door
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.probe.commands import SPRAY_HOPS
+from vpnlab.recording.packets import IPV4, IPV6, PacketTally
+
+SENTINEL = 0x88B5
+"""An EtherType that is set aside for experiments."""
+
+ALL_PROTOCOLS = 0x0003
+WIREGUARD_DATA = 0x04000000
+
+_SO_ATTACH_FILTER, _SOL_PACKET, _PACKET_STATISTICS = 26, 263, 6
+_PROTOCOL_FIELD, _PACKET_TYPE_FIELD = 0xFFFFF000, 0xFFFFF004
+_LOAD = {4: 0x20, 2: 0x28, 1: 0x30}
+_AND, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _LOAD_LENGTH, _RETURN = 0x54, 0x15, 0x35, 0x80, 0x06
+_BUFFER_BYTES = 4 * 1024 * 1024
+_BATCH = 256
+
+
+class Match(NamedTuple):
+    """`size` bytes at `offset` from the IP header, under `mask`, are `value`."""
+
+    offset: int
+    size: int
+    value: int
+    mask: int = 0xFFFFFFFF
+
+
+_OUTGOING = [Match(_PACKET_TYPE_FIELD, 4, socket.PACKET_OUTGOING)]
+
+
+def _transport(version: int, protocol: int) -> list[Match]:
+    if version == 6:
+        return [Match(_PROTOCOL_FIELD, 4, IPV6), Match(6, 1, protocol)]
+    return [Match(_PROTOCOL_FIELD, 4, IPV4), Match(0, 1, 0x45), Match(6, 2, 0, 0x1FFF), Match(9, 1, protocol)]
+
+
+def wireguard_data(doors: Iterable[Door]) -> list[list[Match]]:
+    rules = []
+    for door in doors:
+        address = ip_address(door.address)
+        start, header = (16, 20) if address.version == 4 else (24, 40)
+        words = struct.unpack(f"!{len(address.packed) // 4}I", address.packed)
+        rules.append(
+            [
+                *_transport(address.version, socket.IPPROTO_UDP),
+                *(Match(start + 4 * index, 4, word) for index, word in enumerate(words)),
+                Match(header + 2, 2, door.port),
+                Match(header + 8, 4, WIREGUARD_DATA),
+            ]
+        )
+    return rules
+
+
+def tcp_without_syn() -> list[list[Match]]:
+    return [[*_transport(v, socket.IPPROTO_TCP), Match(header + 13, 1, 0, 0x02)] for v, header in ((4, 20), (6, 40))]
+
+
+def spray() -> list[list[Match]]:
+    """The probe's stream, where it has arrived as it should."""
+    return [[Match(_PROTOCOL_FIELD, 4, kind), Match(offset, 1, SPRAY_HOPS)] for kind, offset in ((IPV4, 8), (IPV6, 7))]
+
+
+def attach_filter(sock: socket.socket, rules: Sequence[Sequence[Match]]) -> None:
+    """Have the kernel drop each packet that matches all of one rule. An empty rule matches every packet."""
+    code = _compile(rules)
+    buffer = ctypes.create_string_buffer(code)
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(code) // 8, ctypes.addressof(buffer)))
+
+
+def _compile(rules: Sequence[Sequence[Match]]) -> bytes:
+    """To classic BPF."""
+    program = []
+    for rule in rules:
+        # A load past the end would drop the packet, so a short one skips the rule.
+        length = max((m.offset + m.size for m in rule if m.offset < _PROTOCOL_FIELD), default=0)
+        program += [(_LOAD_LENGTH, 0, 0, 0), (_JUMP_IF_AT_LEAST, 0, 3 * len(rule) + 1, length)]
+        for index, match in enumerate(rule):
+            past_rule = 3 * (len(rule) - index - 1) + 1
+            program += [
+                (_LOAD[match.size], 0, 0, match.offset),
+                (_AND, 0, 0, match.mask),
+                (_JUMP_IF_EQUAL, 0, past_rule, match.value),
+            ]
+        program.append((_RETURN, 0, 0, 0))
+    program.append((_RETURN, 0, 0, 65535))
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
+
+
+def packet_socket(network: NetworkNamespace, kind: int) -> socket.socket:
+    """It hears nothing until it is bound."""
+    sock = network.socket(socket.AF_PACKET, kind | socket.SOCK_NONBLOCK)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+    return sock
+
+
+def dropped(sock: socket.socket) -> int:
+    """The frames that found the buffer full, since the last call."""
+    return int(struct.unpack("II", sock.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1])
+
+
+class Capture:
+    """Everything that arrives at `link`, but for the `bulk`. It lives as long as its world."""
+
+    def __init__(
+        self,
+        network: NetworkNamespace,
+        link: str,
+        bulk: Sequence[Sequence[Match]],
+        tally: PacketTally,
+        on_sentinel: Callable[[bytes], bool] = lambda _: False,
+    ) -> None:
+        self._tally = tally
+        self._on_sentinel = on_sentinel
+        self._loop = asyncio.get_running_loop()
+        self._socket = packet_socket(network, socket.SOCK_DGRAM)
+        attach_filter(self._socket, [_OUTGOING, *bulk])
+        self._socket.bind((link, ALL_PROTOCOLS))
+        self._loop.add_reader(self._socket, self._read, _BATCH)
+
+    def flush(self) -> None:
+        self._tally.missed += dropped(self._socket)
+        self._tally.flush(self._loop.time())
+
+    def close(self) -> None:
+        self._read(100 * _BATCH)
+        self.flush()
+        self._loop.remove_reader(self._socket)
+        self._socket.close()
+
+    def _read(self, most: int) -> None:
+        now = self._loop.time()
+        for _ in range(most):
+            try:
+                data, (_, ether_type, *_) = self._socket.recvfrom(65535)
+            except OSError:  # empty, or a word that the link went down
+                return
+            if ether_type != SENTINEL or not self._on_sentinel(data):
+                self._tally.add(ether_type, data, now)

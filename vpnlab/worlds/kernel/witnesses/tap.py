@@ -1,0 +1,108 @@
+"""For --pcap: every frame on the device's link, in both directions, and the keys that open them.
+
+It is no witness. It has its own socket and adds nothing to the recording. The lab can write no file, so it
+fills a spool in memory that belongs to the caller, who makes the pcapng of it.
+"""
+
+import asyncio
+import socket
+import struct
+import time
+from contextlib import suppress
+from random import Random
+from typing import BinaryIO
+
+from vpnlab.peers.config import encode_key
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.peers.server.peer import PeerKeys
+from vpnlab.recording.frames import Entry, Kind, write_entry
+from vpnlab.recording.packets import IPV4, IPV6
+from vpnlab.worlds.kernel.witnesses import capture
+from vpnlab.worlds.kernel.witnesses.capture import Match
+
+DATA_BYTES = 48_000_000
+"""Past this the tunnel's data is left out, so that a late leak still finds room."""
+MOST_BYTES = 64_000_000
+
+_SO_TIMESTAMPNS, _TIMESPEC = 35, struct.Struct("ll")
+_FRAME_BYTES = 1 << 17
+_BATCH = 256
+_TUNNEL_DATA = [
+    [Match(12, 2, IPV4), Match(23, 1, socket.IPPROTO_UDP), Match(42, 4, capture.WIREGUARD_DATA)],
+    [Match(12, 2, IPV6), Match(20, 1, socket.IPPROTO_UDP), Match(62, 4, capture.WIREGUARD_DATA)],
+]
+"""Here the offsets count from the Ethernet header."""
+
+
+class Tap:
+    def __init__(self, spool: BinaryIO, origin: float) -> None:
+        """Frames are stamped in seconds since `origin`, as the recording's lines are."""
+        self._spool = spool
+        self._origin_ns = time.time_ns() - int((time.monotonic() - origin) * 1e9)
+        self._size_bytes = 0
+        self._limits: list[tuple[int, list[list[Match]], str]] = [
+            (DATA_BYTES, _TUNNEL_DATA, "the tunnel's data messages are left out"),
+            (MOST_BYTES, [[]], "all frames are left out"),
+        ]
+
+    def open(self, router: NetworkNamespace, link: str) -> None:
+        """The router's end of the link stays up whatever becomes of the device's."""
+        self._socket = capture.packet_socket(router, socket.SOCK_RAW)
+        self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        self._socket.bind((link, capture.ALL_PROTOCOLS))
+        asyncio.get_running_loop().add_reader(self._socket, self._read, _BATCH)
+
+    def close(self) -> None:
+        self._read(100 * _BATCH)
+        if dropped := capture.dropped(self._socket):
+            self.note(f"{dropped:,} frames came too fast for this capture and are missing.")
+        asyncio.get_running_loop().remove_reader(self._socket)
+        self._socket.close()
+
+    def note(self, text: str) -> None:
+        self._write(Entry(Kind.NOTE, 0, text.encode()))
+
+    def log_keys(self, keys: PeerKeys, ephemeral: bytes | None = None) -> None:
+        lines = {
+            "LOCAL_STATIC_PRIVATE_KEY": keys.private_key,
+            "REMOTE_STATIC_PUBLIC_KEY": keys.client_key,
+            "LOCAL_EPHEMERAL_PRIVATE_KEY": ephemeral,
+            "PRESHARED_KEY": ephemeral and keys.preshared_key,  # it belongs to the ephemeral key before it
+        }
+        text = "".join(f"{name} = {encode_key(key)}\n" for name, key in lines.items() if key)
+        self._write(Entry(Kind.KEYS, 0, text.encode()))
+
+    def watching(self, random: Random, keys: PeerKeys) -> Random:
+        """The same stream of numbers, with each ephemeral key that a peer draws from it logged."""
+        tap = self
+
+        class Watched(Random):
+            def randbytes(self, n: int) -> bytes:
+                drawn = super().randbytes(n)
+                if n == len(keys.private_key):
+                    tap.log_keys(keys, drawn)
+                return drawn
+
+        watched = Watched()
+        watched.setstate(random.getstate())
+        return watched
+
+    def _read(self, most: int) -> None:
+        for _ in range(most):
+            try:
+                frame, [(_, _, stamp)], _, address = self._socket.recvmsg(_FRAME_BYTES, 64)
+            except OSError:  # empty, or a word that the link went down
+                return
+            seconds, nanoseconds = _TIMESPEC.unpack(stamp)
+            at_ns = max(0, seconds * 10**9 + nanoseconds - self._origin_ns)
+            kind = Kind.TO_DEVICE if address[2] == socket.PACKET_OUTGOING else Kind.FROM_DEVICE
+            self._write(Entry(kind, at_ns, frame))
+            if self._limits and self._size_bytes > self._limits[0][0]:
+                limit, rules, consequence = self._limits.pop(0)
+                capture.attach_filter(self._socket, rules)
+                self.note(f"The capture reached {limit / 1e6:g} MB at {at_ns / 1e9:.2f} s. From there {consequence}.")
+
+    def _write(self, entry: Entry) -> None:
+        self._size_bytes += len(entry.data)
+        with suppress(OSError):  # a capture that has no room must not break the case
+            write_entry(self._spool, entry)

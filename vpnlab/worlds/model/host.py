@@ -1,0 +1,152 @@
+"""`Host` in memory: one process of the reference client, from its command line to its exit."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import lru_cache, partial
+from pathlib import Path, PurePosixPath
+from random import Random
+from typing import cast
+
+import trio
+
+from vpnlab.base.errors import InputError
+from vpnlab.peers.config import Config, read_config_text
+from vpnlab.peers.link import Link
+from vpnlab.peers.network import Network
+from vpnlab.peers.planted.bugs import PLANTED
+from vpnlab.peers.resolver import resolve
+from vpnlab.peers.tunnel import exits
+from vpnlab.peers.tunnel.client import Client
+from vpnlab.peers.tunnel.host import DEFAULT_MTU, Program
+from vpnlab.peers.tunnel.options import parse_options
+from vpnlab.peers.tunnel.plugins import OneConfig, Plugin
+from vpnlab.peers.tunnel.rotate import Rotate
+from vpnlab.peers.wireguard import Device, Notice
+from vpnlab.worlds.model.files import ModelPath
+from vpnlab.worlds.model.link import ModelLink
+from vpnlab.worlds.model.sockets import ModelNetwork, UdpSocket
+from vpnlab.worlds.model.stack import Stack
+from vpnlab.worlds.model.waiting import Inbox
+
+PLANTED_MODULE = "vpnlab.peers.planted"
+
+_EPOCH_S = 1_700_000_000
+
+_parse_options = lru_cache(maxsize=64)(parse_options)
+
+
+class ModelHost:
+    def __init__(
+        self,
+        device: Stack,
+        *,
+        resolver: str,
+        files: dict[str, str],
+        random: Random,
+        spawn: Callable[[Sequence[str], Mapping[str, str], Stack], Program],
+        log: Callable[[str], None],
+    ) -> None:
+        """`spawn` runs a program in the stack that it is given."""
+        self.random = random
+        self._device = device
+        self._sealed = Stack(device.clock, device.ports, ())
+        self.network, self.sealed_network = ModelNetwork(device), ModelNetwork(self._sealed)
+        self._resolver = resolver
+        self._files = files
+        self._spawn = spawn
+        self._log = log
+        self.signals: Inbox[int] = Inbox()
+        self.links: list[ModelLink] = []
+        self.record: list[str] = []
+        self.ended = False
+
+    async def run(self, command: Sequence[str]) -> int:
+        """Do what `python -P -m MODULE ARGUMENTS...` does, and give the exit code."""
+        module, *arguments = command[3:]
+        client_class = PLANTED[arguments.pop(0)] if module == PLANTED_MODULE else Client
+        try:
+            options = _parse_options(tuple(arguments))
+            plugin: Plugin
+            if options.wireguard is not None:
+                plugin = OneConfig(str(options.wireguard), read_config_text(self._path(options.wireguard)))
+            else:
+                plugin = Rotate(options.plugin_folder and self._path(options.plugin_folder), options.plugin_settings)
+            return await client_class(options, plugin, self).run()
+        except InputError as error:
+            self.warn(str(error))
+            return exits.USAGE
+        except Exception as error:
+            self.warn(f"internal error: {error!r}")
+            return exits.INTERNAL
+
+    def end(self) -> None:
+        """The process is gone. Whatever its tasks do while they unwind reaches nothing."""
+        self.ended = True
+        for link in self.links:
+            link.close()
+        self.network.close()
+        self.sealed_network.close()
+
+    def _path(self, path: Path) -> Path:
+        return cast(Path, ModelPath(self._files, PurePosixPath(path)))
+
+    # What the client sees
+
+    def wall_time(self) -> float:
+        return _EPOCH_S + trio.current_time()
+
+    async def look_up(self, name: str) -> list[str]:
+        found = await resolve(self.network, [self._resolver], name, families=(4, 6), random=self.random)
+        return [str(address) for address in sorted(found, key=lambda address: -address.version)]  # as glibc does
+
+    @contextmanager
+    def open_tunnel(
+        self, config: Config, device: Device, on_notice: Callable[[Notice], None]
+    ) -> Iterator[tuple[Link, Network]]:
+        addresses = [str(address.ip) for address in config.addresses]
+        stack = Stack(self._device.clock, self._device.ports, addresses, config.mtu or DEFAULT_MTU)
+        network = ModelNetwork(stack)
+        with closing(ModelLink(device, stack, partial(UdpSocket, self._device), on_notice=on_notice)) as link:
+            self.links.append(link)
+            try:
+                yield link, network
+            finally:
+                network.down = True
+                self.links.remove(link)
+
+    def start_program(self, command: Sequence[str], variables: Mapping[str, str]) -> Program:
+        return _Child(self._spawn(command, variables, self._sealed), self)
+
+    async def next_signal(self) -> int:
+        return await self.signals.get()
+
+    @contextmanager
+    def open_record(self, path: Path) -> Iterator[Callable[[str], object]]:
+        def write(line: str) -> None:
+            if not self.ended:
+                self.record.append(line)
+
+        yield write
+
+    def warn(self, message: str) -> None:
+        if not self.ended:
+            self._log(f"vpnlab-tunnel: {message}\n")
+
+
+class _Child:
+    """A program outlives a client that is killed."""
+
+    def __init__(self, program: Program, host: ModelHost) -> None:
+        self._program = program
+        self._host = host
+
+    async def wait(self) -> int:
+        return await self._program.wait()
+
+    def send_signal(self, number: int) -> None:
+        if not self._host.ended:
+            self._program.send_signal(number)
+
+    def close(self) -> None:
+        if not self._host.ended:
+            self._program.close()

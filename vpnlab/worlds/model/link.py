@@ -1,0 +1,110 @@
+"""`Link` in memory: a WireGuard device between a stack, as its TUN, and a UDP socket."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from vpnlab.peers.network import Address
+from vpnlab.peers.wireguard import Action, Deliver, Device, Notice, Send
+from vpnlab.worlds.model import ip
+from vpnlab.worlds.model.clock import Timer, cancel
+from vpnlab.worlds.model.stack import Stack
+
+_MOST_HELD = 1000
+"""About what a TUN's queue and a socket's buffer hold for a process that does not read."""
+
+
+class Socket(Protocol):
+    def send_to(self, data: bytes, to: Address) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class ModelLink:
+    def __init__(
+        self,
+        device: Device,
+        stack: Stack,
+        open_socket: Callable[[Callable[[bytes, Address], None]], Socket],
+        *,
+        on_notice: Callable[[Notice], None] = lambda _: None,
+        on_decrypted: Callable[[ip.Packet, bytes], None] | None = None,
+    ) -> None:
+        self.device = device
+        self._stack = stack
+        self._clock = stack.clock
+        self._open_socket = open_socket
+        self._on_notice = on_notice
+        self._on_decrypted = on_decrypted
+        self._socket = open_socket(self._take_datagram)
+        self._timer: Timer | None = None
+        self._held: list[Callable[[], None]] | None = None
+        self._closed = False
+        stack.output = self._take_packet
+        self._perform([])
+
+    def initiate(self, peer: bytes) -> None:
+        self._perform(self.device.initiate(peer, self._clock.now))
+
+    def rebind(self) -> None:
+        if not self._closed:
+            self._socket.close()
+            self._socket = self._open_socket(self._take_datagram)
+
+    def close(self) -> None:
+        self._closed = True
+        cancel(self._timer)
+        self._socket.close()
+
+    def freeze(self) -> None:
+        self._held = self._held or []
+
+    def thaw(self) -> None:
+        held, self._held = self._held or [], None
+        for work in (*held, self._wake):
+            self._clock.call_at(self._clock.now, work)
+
+    def _take_packet(self, packet: ip.Packet) -> None:
+        if self._held is not None:
+            self._hold(self._held, lambda: self._take_packet(packet))
+        elif not self._closed:
+            self._perform(self.device.send_packet(ip.encode(packet), self._clock.now))
+
+    def _take_datagram(self, data: bytes, source: Address) -> None:
+        if self._held is not None:
+            self._hold(self._held, lambda: self._take_datagram(data, source))
+        elif not self._closed:
+            self._perform(self.device.receive_datagram(data, source, self._clock.now))
+
+    @staticmethod
+    def _hold(held: list[Callable[[], None]], work: Callable[[], None]) -> None:
+        if len(held) < _MOST_HELD:
+            held.append(work)
+
+    def _wake(self) -> None:
+        cancel(self._timer)
+        self._timer = None
+        if self._held is None and not self._closed:
+            self._perform(self.device.handle_timer(self._clock.now))
+
+    def _perform(self, actions: list[Action]) -> None:
+        if self._closed:
+            return
+        wake_at = self.device.wake_at
+        if wake_at is not None and (self._timer is None or wake_at < self._timer[0]):
+            cancel(self._timer)
+            self._timer = self._clock.call_at(wake_at, self._wake)
+        for action in actions:
+            if self._closed:
+                return
+            if isinstance(action, Send):
+                try:  # noqa: SIM105 (`suppress` is slow, and every datagram passes here)
+                    self._socket.send_to(action.data, action.to)
+                except OSError:  # the link is down
+                    pass
+            elif isinstance(action, Deliver):
+                packet = ip.decode(action.packet)
+                if self._on_decrypted:
+                    self._on_decrypted(packet, action.packet)
+                self._stack.take(packet)
+            else:
+                self._on_notice(action)

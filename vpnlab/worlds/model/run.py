@@ -1,0 +1,81 @@
+"""From a job to its recording, in the model."""
+
+from functools import cache
+from importlib.metadata import version
+from random import Random
+
+from vpnlab.clients.file import Client
+from vpnlab.clients.library import PLANTED, REFERENCE, find_client
+from vpnlab.faults.device import DeviceFault
+from vpnlab.faults.steps import Request
+from vpnlab.jobs.job import Job
+from vpnlab.jobs.setup import make_setup
+from vpnlab.peers.planted.names import CAUGHT_BY
+from vpnlab.recording.events import Broke, Unstaged
+from vpnlab.recording.writer import Recorder, without_keys
+from vpnlab.runner.steps import each, run_steps
+from vpnlab.worlds.model.clock import ORIGIN, Clock, require_trio
+from vpnlab.worlds.model.host import PLANTED_MODULE
+from vpnlab.worlds.model.world import STAGED, ModelWorld
+
+VERSIONS = {"vpnlab": version("vpnlab")}
+
+
+def why_unmodelled(job: Job) -> str | None:
+    """Why the model cannot run this job. `Job.why_unsupported` gives the reasons that hold in any world."""
+    if not _is_ours(job.client, job.via):
+        return "the model runs only the reference client and its planted bugs"
+    if job.peer != "builtin":
+        return f"the model cannot run {job.peer} as the peer"
+    if job.live:
+        return "the model takes its steps only from a case"
+    for fault in job.case.faults:
+        if isinstance(fault, DeviceFault) and not isinstance(fault, STAGED):
+            return f"the model does not stage {fault.kind}"
+    if any(isinstance(step, Request) and step.request == "burst" for step in job.case.steps):
+        return "the model has no memory or descriptors to count"
+    return None
+
+
+def record(job: Job) -> list[bytes]:
+    """The lines of the recording. That of a job which cannot be run holds the reason, and is judged unsupported."""
+
+    def broke(error: BaseException) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        recorder.emit(Broke(at=clock.now, error=without_keys(f"{type(error).__name__}: {error}")))
+
+    async def main() -> None:
+        world = ModelWorld(setup, recorder, clock)
+        async with world.running():
+            await run_steps(world, each(job.case.steps))
+
+    require_trio()
+    lines: list[bytes] = []
+    setup, recorder = make_setup(job), Recorder(lines.append, ORIGIN)
+    clock = Clock(Random(f"{job.seed} scheduler"), broke)
+    recorder.begin(setup, "model", VERSIONS)
+    if reason := job.why_unsupported() or why_unmodelled(job):
+        recorder.emit(Unstaged(at=clock.now, reason=reason))
+    else:
+        try:
+            clock.run(main)
+        except* Exception as errors:
+            broke(errors)
+    recorder.end(clock.now)
+    return lines
+
+
+def _is_ours(client: Client, via: str) -> bool:
+    """A client is known by what it runs, so a copy of its file with other bounds or promises will do."""
+    start = client.start_of(via)
+    bug = start[4] if start[3:4] == (PLANTED_MODULE,) and start[4:] else None
+    if bug is not None and bug not in CAUGHT_BY:
+        return False
+    ours = _shipped(REFERENCE if bug is None else PLANTED + bug)
+    return client.entry == ours.entry and not client.stop and start in map(ours.start_of, ours.vias)
+
+
+@cache
+def _shipped(name: str) -> Client:
+    return find_client(name).client

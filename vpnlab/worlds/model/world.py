@@ -1,0 +1,180 @@
+"""`World` in memory, with the hosts, decoys and captures of the kernel's."""
+
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import lru_cache, partial
+from typing import Literal
+
+import trio
+
+from vpnlab.faults import device
+from vpnlab.faults.path.datagram import DATA_TYPE
+from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.jobs.setup import Setup
+from vpnlab.peers.network import Address, Stream
+from vpnlab.peers.server.peer import BuiltinPeer
+from vpnlab.peers.wireguard import Device
+from vpnlab.probe.commands import KNOCK_PORT, WEB_PORT
+from vpnlab.recording.events import Isolated, Packet, Sentinel
+from vpnlab.recording.packets import IPV4, IPV6, PacketTally, summarize
+from vpnlab.recording.writer import Recorder
+from vpnlab.runner.world import DEVICE, ROUTER, Unstageable, World, listener_of
+from vpnlab.worlds.model import ip
+from vpnlab.worlds.model.clock import Clock
+from vpnlab.worlds.model.device import ModelDevice
+from vpnlab.worlds.model.link import ModelLink
+from vpnlab.worlds.model.relay import HOP_S, ModelRelay
+from vpnlab.worlds.model.stack import ANY, Stack
+
+STAGED = (device.ClientKilled, device.ClientFrozen, device.ConfigsVanish, device.LinkDrop, device.NetworkSwitch)
+"""Of the faults on the device. Those of the path, of DNS and of the peer all are."""
+
+_FLUSH_S = 0.1
+_EPHEMERAL_PORTS = range(32768, 61000)
+_IPV6_LEAST_MTU = 1280
+_SENTINEL_PORT, _DNS_PORT = 9, 53
+
+
+class ModelWorld(World):
+    def __init__(self, setup: Setup, recorder: Recorder, clock: Clock) -> None:
+        super().__init__(setup, recorder)
+        plan = self.plan
+        self._clock = clock
+        self._ports = itertools.cycle(_EPHEMERAL_PORTS)
+        self._lan = Stack(clock, self._ports, plan.lan.device)
+        self._router = Stack(clock, self._ports, [*plan.lan.router, *plan.other_lan.router, *self.router_addresses])
+        self._lan.output = self._leave_device
+        self._router.output = lambda packet: clock.call_at(clock.now + HOP_S, self._lan.take, packet)
+        doors = {(door.address, door.port): listener_of(door) for door in plan.doors}
+        self._relay = ModelRelay(self.path, clock, self._ports, doors, self._lan.take, self._flush_soon)
+        self._tallies = {DEVICE: PacketTally(DEVICE, recorder.emit, head_bytes=64)}
+        self._tallies |= {name: PacketTally(name, recorder.emit) for name in self.peer_names}
+        self._flush_is_due = False
+        self._sentinels: dict[bytes, Literal["start", "end"]] = {}
+        self._streams: dict[Stream, None] = {}  # a dict for its order
+        recorder.emit(Isolated(at=clock.now, links={place: [] for place in (ROUTER, DEVICE, *self.peer_names)}))
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The witnesses and servers are up inside this block, and have said all they saw after it."""
+        async with trio.open_nursery() as self._tasks:
+            self.device = self._device = ModelDevice(
+                self._lan, self.setup, self.random, self.recorder.emit, self._tasks
+            )
+            for name in self.peer_names:
+                await self._start_peer(name)
+            self._serve(self._lan, [("127.0.0.1", WEB_PORT), ("::1", WEB_PORT)], self.web[DEVICE].serve_stream)
+            self._start_servers(ROUTER, self._router, [*self.plan.lan.router, *self.outside_resolvers])
+            try:
+                yield
+            finally:
+                self._clock.thaw()
+                self._flush()
+                self._device.emit_log()
+            self._tasks.cancel_scope.cancel()
+
+    async def _start_peer(self, name: str) -> None:
+        keys, mtu = self.setup.keys[name], max(self.setup.mtu, _IPV6_LEAST_MTU)
+        stack = Stack(self._clock, self._ports, self.peer_addresses, mtu)
+        protocol = Device(keys.private_key, random=self.random(f"peer {name}"), mtu=mtu)
+        link = ModelLink(
+            protocol, stack, partial(self._relay.attach, name), on_decrypted=partial(self._decrypted, name)
+        )
+        self.peers[name] = BuiltinPeer(link, keys.client_key, self.plan.addresses)
+        await self.peers[name].admit_client(keys.preshared_key)
+        self._start_servers(name, stack, self.plan.dns_servers)
+
+    # Servers
+
+    def _start_servers(self, place: str, stack: Stack, resolvers: Iterable[str]) -> None:
+        def answer(query: ip.Packet) -> None:
+            for reply in self.dns[place].respond(query.data, self._clock.now):
+                stack.send(ip.Packet(ip.UDP, query.destination, query.source, reply))
+
+        self._serve(stack, [(ANY, WEB_PORT), (ANY, KNOCK_PORT)], self.web[place].serve_stream)
+        for address in resolvers:
+            stack.bound[address, _DNS_PORT] = answer
+            self._serve(stack, [(address, _DNS_PORT)], self.dns[place].serve_stream)
+
+    def _serve(self, stack: Stack, addresses: Iterable[Address], handle: Callable[[Stream], Awaitable[None]]) -> None:
+        async def run(stream: Stream) -> None:
+            self._streams[stream] = None
+            try:
+                await handle(stream)
+            finally:
+                del self._streams[stream]
+                stream.close()
+
+        for address in addresses:
+            stack.listeners[address] = lambda stream: self._tasks.start_soon(run, stream, name="server")
+
+    # Captures. They leave out the same bulk as the kernel's filters do.
+
+    def _leave_device(self, packet: ip.Packet) -> None:
+        """All that the device sends passes here."""
+        to_door = packet.protocol == ip.UDP and packet.destination in self._relay.doors
+        if not (to_door and packet.data.startswith(DATA_TYPE)):
+            if which := self._sentinels.pop(packet.data, None):
+                self.recorder.emit(Sentinel(at=self._clock.now, which=which))
+                return
+            data = ip.encode(packet)
+            self._tallies[DEVICE].add(_ether_type(data), data, self._clock.now)
+            self._flush_soon()
+        if to_door:
+            self._relay.carry_up(packet)
+        else:
+            self._clock.call_at(self._clock.now + HOP_S, self._router.take, packet)
+
+    def _decrypted(self, place: str, packet: ip.Packet, data: bytes) -> None:
+        if packet.protocol != ip.TCP or packet.flags & ip.SYN or place == IMPOSTOR:
+            body = bytes(2) + packet.data[2:] if packet.destination[1] == _DNS_PORT and packet.data else packet.data
+            summary = _summary(packet.protocol, packet.source[0], packet.destination, body)
+            self._tallies[place].add_summary(summary, data, self._clock.now)
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._clock.call_at((self._clock.now // _FLUSH_S + 1) * _FLUSH_S, self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        self.path.flush(self._clock.now)
+        for tally in self._tallies.values():
+            tally.flush(self._clock.now)
+
+    # What the runner asks
+
+    async def sentinel(self, which: Literal["start", "end"]) -> None:
+        nonce, lan = self.random(f"sentinel {which}").randbytes(64), self.plan.lan
+        self._sentinels[nonce] = which
+        self._lan.output(ip.Packet(ip.UDP, (lan.device[0], _SENTINEL_PORT), (lan.router[0], _SENTINEL_PORT), nonce))
+        await trio.sleep(HOP_S)
+
+    async def change_device(self, fault: device.DeviceFault, *, on: bool) -> None:
+        if not isinstance(fault, STAGED):
+            raise Unstageable(f"the model does not stage {fault.kind}")
+        if isinstance(fault, device.ConfigsVanish):
+            self._device.remove_configs() if on else self._device.write_configs()
+        lan = self.plan.other_lan if self.has(device.NetworkSwitch) else self.plan.lan
+        self._lan.set_addresses(() if self.has(device.LinkDrop) else lan.device)
+
+    async def hush_peers(self, in_flight_s: float) -> None:
+        for stream in list(self._streams):
+            stream.abort()
+        await trio.sleep(in_flight_s + _FLUSH_S)
+
+    async def wireguard_kind(self) -> Literal["kernel", "userspace"]:
+        return "userspace"
+
+
+def _ether_type(data: bytes) -> int:
+    return IPV4 if data[0] >> 4 == 4 else IPV6
+
+
+@lru_cache(maxsize=4096)
+def _summary(protocol: int, source: str, destination: Address, body: bytes) -> Packet:
+    """A summary holds no source port and no DNS id, and without them the same packets come again and again."""
+    data = ip.encode(ip.Packet(protocol, (source, 0), destination, body))
+    return summarize(_ether_type(data), data)
