@@ -1,6 +1,12 @@
 import os
+import subprocess
+import sys
 
+import pytest
 from hypothesis import settings
+from support import need
+
+from vpnlab.batch.running import open_batch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -9,3 +15,43 @@ settings.load_profile("seeded")
 os.environ["PATH"] += ":/usr/sbin:/sbin"
 # The tests' own runs do not belong in the summary of the CI job.
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
+
+
+@pytest.fixture(scope="module")
+def running(request, tmp_path_factory):
+    """Starts the jobs of this module's selected tests, all side by side."""
+    for program, package in getattr(request.module, "NEEDS", {}).items():
+        need(program, package)
+    items = (item for item in request.session.items if item.path == request.path and hasattr(item, "callspec"))
+    wanted = (item.callspec.params["job"] for item in items if "job" in item.callspec.params)
+    jobs = list({id(job): job for job in wanted}.values())
+    with open_batch(jobs, tmp_path_factory.mktemp("results")) as batch:
+        yield dict(zip(map(id, jobs), batch.verdicts, strict=True))
+
+
+@pytest.fixture
+def verdict(job, running):
+    return running[id(job)].result()
+
+
+@pytest.fixture
+def run_pytest(tmp_path):
+    """pytest as a user's project runs it, in `tmp_path`, with only vpnlab's plugin and the named ones."""
+
+    def run(*arguments, plugins=(), folder=tmp_path):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "GITHUB_"))}
+        if plugins is not None:
+            environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+            arguments = (*(f"-p{name}" for name in (*plugins, "vpnlab")), *arguments)
+        command = [sys.executable, "-m", "pytest", "-rA", *arguments]
+        return subprocess.run(
+            command,
+            cwd=folder,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=180,
+        )
+
+    return run

@@ -10,6 +10,7 @@ from vpnlab.jobs.selection import Selection
 from vpnlab.reports.explain import explain
 
 ROOT = Path(__file__).parents[2]
+SETUPS = Path(__file__).with_name("setups")
 VPNLAB = [sys.executable, "-m", "vpnlab"]
 
 

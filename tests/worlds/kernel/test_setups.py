@@ -1,16 +1,14 @@
 """Configs whose hooks do more than add a firewall, and those that cannot come up."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from msgspec import structs
-from support.live import assert_passed, jobs
+from support.live import SETUPS, assert_passed, jobs
 
 from vpnlab.base.units import Duration
 
 NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
-SETUPS = Path(__file__).with_name("setups")
 KEY = SETUPS / "madeup.key"
 PEER = "AQIDBAUGBwgJCgsMDQ4PEBESExQVFhcYGRobHB0eHyA="
 

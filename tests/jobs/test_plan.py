@@ -88,7 +88,7 @@ def test_a_config_that_no_world_can_hold_is_refused(tmp_path, keys, message):
 
 def test_every_sample_that_reads_gets_a_world_or_a_reason():
     refused = set()
-    for path in (Path(__file__).parents[1] / "config").rglob("*.conf"):
+    for path in (Path(__file__).parents[1] / "peers/config").rglob("*.conf"):
         try:
             read_config(path)
         except InputError:

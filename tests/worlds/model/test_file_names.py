@@ -13,7 +13,7 @@ from vpnlab.judge.judge import judge
 from vpnlab.recording.reader import parse_recording
 from vpnlab.worlds.model.run import record
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.parametrize("name", [b"caf\xe9a", b"it's \\ \xff \xc3\xa9", b"two\nlines"])

@@ -24,6 +24,6 @@ def test_the_model_refuses_it_and_names_one_that_works(tmp_path, change):
 
 
 def test_trio_is_installed_but_not_pinned():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     (trio,) = (each for each in project["dependencies"] if "trio" in each)
     assert not any(sign in trio for sign in ("<", "==", "~="))
