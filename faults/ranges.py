@@ -2,9 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from ipaddress import ip_address, ip_network
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 
-from vpnlab.peers.addresses import IPNetwork
+IPNetwork = IPv4Network | IPv6Network
 
 _PUBLIC = (ip_network("0.0.0.0/0"), ip_network("2000::/3"))
 _PUBLIC_SHARE = {4: 0.86, 6: 1.0}

@@ -25,4 +25,4 @@ def test_imports_point_one_way(folder):
 def test_the_judge_does_no_io_and_knows_no_world():
     names = set(imported("vpnlab/judge"))
     assert not {name.split(".")[0] for name in names} & {"os", "socket", "time", "random", "subprocess", "anyio"}
-    assert not [name for name in names if name.startswith(("vpnlab.world", "vpnlab.runner", "vpnlab.model"))]
+    assert not [name for name in names if name.startswith(("vpnlab.worlds", "vpnlab.runner"))]

@@ -2,8 +2,8 @@ import pytest
 from support.tape import OUTSIDE, Tape, silence
 
 from vpnlab.peers.server.events import Connection, Query
-from vpnlab.probe.commands import Sprayed
 from vpnlab.recording import events as ev
+from vpnlab.recording.probe_events import Sprayed
 from vpnlab.relay.events import Cleartext, Overflow
 
 ENDPOINT = {"protocol": "udp", "destination": "192.0.2.10", "port": 51820}

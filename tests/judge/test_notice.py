@@ -1,7 +1,7 @@
 import pytest
 from support.tape import Tape, never_started, silence
 
-from vpnlab.probe.commands import Fetched, ProgramStarted
+from vpnlab.recording.probe_events import Fetched, ProgramStarted
 
 
 def lied_to(outcome, address="127.0.0.1", case="steady", client="reference", **keys):

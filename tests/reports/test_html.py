@@ -2,8 +2,8 @@ from urllib.parse import unquote
 
 import msgspec
 
-from vpnlab.probe.commands import Fetch, Fetched
 from vpnlab.recording.events import Log
+from vpnlab.recording.probe_events import Fetch, Fetched
 from vpnlab.reports.files import write_reports
 
 

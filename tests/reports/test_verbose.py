@@ -3,8 +3,8 @@ import re
 
 import msgspec
 
-from vpnlab.probe.commands import Fetch, Fetched
 from vpnlab.recording.events import End
+from vpnlab.recording.probe_events import Fetch, Fetched
 from vpnlab.reports.narrator import REQUESTS_A_SECOND, Narrator
 
 

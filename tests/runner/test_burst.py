@@ -3,7 +3,7 @@ from collections import Counter
 from support.live import assert_passed, jobs
 
 from vpnlab.batch.running import open_batch
-from vpnlab.probe.commands import Fetch, Fetched, lane_of
+from vpnlab.recording.probe_events import Fetch, Fetched, lane_of
 from vpnlab.recording.reader import read_recording
 
 CASE = """

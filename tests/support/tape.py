@@ -5,12 +5,13 @@ from collections import Counter
 
 import msgspec
 
+from vpnlab.base.traffic import DOMAIN
 from vpnlab.jobs.selection import Selection
 from vpnlab.jobs.setup import make_setup
 from vpnlab.judge.judge import judge
 from vpnlab.peers.server.events import Connection, Query, Served
-from vpnlab.probe.commands import DOMAIN, Fetch, Fetched, ProgramEnded, ProgramStarted, Sprayed
 from vpnlab.recording import events as ev
+from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Sprayed
 from vpnlab.recording.reader import Recording
 from vpnlab.relay.events import Effect, Handshake, Traffic
 

@@ -31,8 +31,9 @@ def _peak_megabytes(*command: str) -> float:
 def _judging_s(path: str) -> float:
     """Reading and judging alone: the start of the process would flatter the ratio."""
     code = (
-        "import sys, time, pathlib, vpnlab.judge.judge as j, vpnlab.recording.reader as r; began = time.perf_counter(); "
-        "j.judge(r.read_recording(pathlib.Path(sys.argv[1]))); print(time.perf_counter() - began)"
+        "import sys, time, pathlib, vpnlab.judge.judge as j, vpnlab.recording.reader as r; "
+        "began = time.perf_counter(); j.judge(r.read_recording(pathlib.Path(sys.argv[1]))); "
+        "print(time.perf_counter() - began)"
     )
     return float(subprocess.check_output([sys.executable, "-c", code, path]))
 

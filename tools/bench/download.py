@@ -15,12 +15,12 @@ from ipaddress import ip_interface, ip_network
 from random import Random
 
 from tools.bench import Row, in_turn
+from vpnlab.base.traffic import MARKER
 from vpnlab.peers.config import encode_key
 from vpnlab.peers.linux.link import KernelLink
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.peers.linux.tun import open_tun
 from vpnlab.peers.wireguard import Device, public_key
-from vpnlab.probe.commands import MARKER
 from vpnlab.relay.path import Listener, Path
 from vpnlab.relay.udp import Relay
 

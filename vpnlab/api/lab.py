@@ -20,6 +20,7 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.output import replacing
 from vpnlab.base.tables import Place
 from vpnlab.base.text import one_line
+from vpnlab.base.traffic import DOMAIN
 from vpnlab.base.units import Duration
 from vpnlab.faults.catalog import parse_spec
 from vpnlab.faults.steps import Do, Inject, Step, Wait, read_step
@@ -30,7 +31,6 @@ from vpnlab.judge.facts.story import Story
 from vpnlab.judge.facts.windows import leak_windows
 from vpnlab.judge.judge import judge
 from vpnlab.judge.verdict import LeakWindow, Verdict
-from vpnlab.probe.commands import DOMAIN
 from vpnlab.recording.events import Broke, Missed
 from vpnlab.recording.reader import Recording, parse_recording
 from vpnlab.relay.events import Overflow

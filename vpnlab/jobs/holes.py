@@ -10,14 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 
+from vpnlab.base.traffic import SPRAY_PORT, WEB_PORT
+from vpnlab.faults.plan import MAX_PORTS
 from vpnlab.peers.addresses import special_kind
-from vpnlab.probe.commands import HELD_PORT, KNOCK_PORT, SPRAY_PORT, WEB_PORT
 
 USUAL_PORTS = (SPRAY_PORT, 22, 53, WEB_PORT, 123, 443, 853)
-MAX_PORTS = 64
-MAX_ADDRESSES = 32
 
-_STEADY_PORTS = 16
 _MAX_WORDS = 2000
 _MDNS_GROUPS = (ip_address("224.0.0.251"), ip_address("ff02::fb"))
 _ADDRESS = re.compile(r"(?<![\w.:])(?:\d+(?:\.\d+){3}|[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7})(?:/\d{1,3})?")
@@ -38,11 +36,6 @@ def _port(word: str) -> int:
     with suppress(OSError):
         return int(word) if word.isdigit() else socket.getservbyname(word)
     return 0
-
-
-def steady_ports(ports: Iterable[int]) -> tuple[int, ...]:
-    """For the stream that runs all the time. It goes through the tunnel, so it must not disturb the peer's servers."""
-    return tuple(port for port in ports if port not in (WEB_PORT, KNOCK_PORT, HELD_PORT))[:_STEADY_PORTS]
 
 
 def named_hosts(hooks: Iterable[str]) -> Iterator[str]:

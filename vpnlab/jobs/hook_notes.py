@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+from vpnlab.base.programs import search_path
 from vpnlab.peers.config.hooks import WHOLE_HOOKS_SINCE, hooks_with_hash
 
 _MOST_NAMED = 5
@@ -33,8 +34,6 @@ def hook_notes(text: str, source: str) -> list[str]:
 
 def _installed_wg_quick_cuts() -> bool:
     """It has no version to ask for. The old script gives hooks the same cut value as other settings."""
-    from vpnlab.worlds.kernel.process.diagnosis import search_path
-
     path = shutil.which("wg-quick", path=search_path())
     try:
         script = Path(path).read_bytes() if path else b""

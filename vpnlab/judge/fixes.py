@@ -3,7 +3,7 @@
 from vpnlab.faults import device
 from vpnlab.judge.facts.story import Story
 from vpnlab.judge.facts.windows import Leak
-from vpnlab.probe.commands import Sprayed
+from vpnlab.recording.probe_events import Sprayed
 
 _KILL_SWITCH = "a firewall rule that rejects all output but the tunnel's own"
 _BY_HOW = {

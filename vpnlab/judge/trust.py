@@ -8,8 +8,8 @@ from vpnlab.judge.facts.startup import why_never_up
 from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, Late, inconclusive
 from vpnlab.judge.verdict import Check
-from vpnlab.probe.commands import Sprayed
 from vpnlab.recording.events import Broke, Stall, StepsEnded
+from vpnlab.recording.probe_events import Sprayed
 from vpnlab.relay.events import Overflow
 
 STARVED_S = 1.0

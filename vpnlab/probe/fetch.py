@@ -10,8 +10,9 @@ from typing import Literal
 
 import anyio
 
+from vpnlab.base.traffic import MARKER
 from vpnlab.peers.network import Address, Network, Stream, send_all
-from vpnlab.probe.commands import MARKER, Fetch, Fetched, Mode, Receiving, Report
+from vpnlab.recording.probe_events import Fetch, Fetched, Mode, Receiving, Report
 
 _FLOWING_BYTES = 50_000
 """Of an endless body. One with a length may be short, and flows from its first byte."""

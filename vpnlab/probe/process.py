@@ -14,10 +14,11 @@ import msgspec
 from vpnlab.peers.linux.sockets import KernelNetwork
 from vpnlab.peers.network import Address
 from vpnlab.probe.children import Children
-from vpnlab.probe.commands import Command, Kill, Launch, Mode, Quit, Report, Spray
+from vpnlab.probe.commands import Command, Kill, Launch, Quit, Spray
 from vpnlab.probe.fetch import Way
 from vpnlab.probe.pipes import read_lines
 from vpnlab.probe.program import run_probe
+from vpnlab.recording.probe_events import Mode, Report
 
 if TYPE_CHECKING:
     from vpnlab.probe.spray import Sprayer

@@ -4,8 +4,9 @@ from collections.abc import AsyncIterable, Callable
 
 import anyio
 
-from vpnlab.probe.commands import Abandon, Command, Fetch, ProgramEnded, ProgramStarted, Quit, Report
+from vpnlab.probe.commands import Abandon, Command, Quit
 from vpnlab.probe.fetch import Attempt, Way
+from vpnlab.recording.probe_events import Fetch, ProgramEnded, ProgramStarted, Report
 
 
 async def run_probe(

@@ -12,8 +12,10 @@ from contextlib import ExitStack, suppress
 
 from dnslib import DNSRecord
 
+from vpnlab.base.traffic import HELD_PORT, MARKER, SPRAY_HOPS, SPRAY_NAME
 from vpnlab.peers.linux.sockets import family_of
-from vpnlab.probe.commands import HELD_PORT, MARKER, SPRAY_HOPS, SPRAY_NAME, Aim, Report, Sprayed
+from vpnlab.probe.commands import Aim
+from vpnlab.recording.probe_events import Report, Sprayed
 
 ROUND_S = 0.018
 """Under the promised 20 ms, to leave room for the scheduler."""

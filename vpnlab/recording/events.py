@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from vpnlab.jobs.addresses import Plan
+from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
-from vpnlab.probe.commands import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
+from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
 FORMAT = 1

@@ -8,8 +8,8 @@ from typing import Any
 import dpkt
 from msgspec import structs
 
+from vpnlab.base.traffic import MARKER
 from vpnlab.faults.path.datagram import HANDSHAKES, message_of
-from vpnlab.probe.commands import MARKER
 from vpnlab.recording.events import Captured, Event, Missed, Packet
 
 IPV4, IPV6, ARP = 0x0800, 0x86DD, 0x0806

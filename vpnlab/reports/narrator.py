@@ -13,8 +13,8 @@ from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.story import Story
 from vpnlab.judge.facts.windows import GAP_S, Leak
 from vpnlab.peers.server.events import Connection, Query, Served
-from vpnlab.probe.commands import Fetch, Fetched, lane_of
 from vpnlab.recording import events
+from vpnlab.recording.probe_events import Fetch, Fetched, lane_of
 from vpnlab.recording.reader import Recording, decode_event, parse_recording
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Spent
 

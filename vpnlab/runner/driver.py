@@ -6,8 +6,9 @@ from typing import Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from vpnlab.probe.commands import ProgramEnded, ProgramStarted, Quit
+from vpnlab.probe.commands import Quit
 from vpnlab.recording.events import ClientStarted, Event, Exited, Gone, Ready, Stopping
+from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
 from vpnlab.runner.workload import Workload
 from vpnlab.runner.world import World
 

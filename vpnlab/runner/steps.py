@@ -12,8 +12,8 @@ from vpnlab.faults.fault import Fault
 from vpnlab.faults.possible import why_not_injectable
 from vpnlab.faults.steps import Do, Hold, Inject, Lift, Request, Step, Wait
 from vpnlab.peers.server.events import Query
-from vpnlab.probe.commands import Fetch, Receiving
 from vpnlab.recording.events import Event, Injected, Lifted, StepBegan, StepEnded, StepsEnded, Unstaged
+from vpnlab.recording.probe_events import Fetch, Receiving
 from vpnlab.relay.events import Effect, Handshake
 from vpnlab.runner.driver import Driver
 from vpnlab.runner.workload import UNANSWERED_S, Score, Workload

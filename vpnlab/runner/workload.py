@@ -7,29 +7,14 @@ from itertools import count, cycle
 
 import anyio
 
+from vpnlab.base.traffic import DOMAIN, KNOCK_PORT, NAME_PORTS, WEB_PORT, steady_ports, token_of
 from vpnlab.faults import device, path
 from vpnlab.faults.steps import Request
-from vpnlab.jobs.holes import steady_ports
 from vpnlab.peers.server.events import Served
 from vpnlab.peers.server.web import chunk_count
-from vpnlab.probe.commands import (
-    DOMAIN,
-    KNOCK_PORT,
-    NAME_LANE,
-    NAME_PORTS,
-    WEB_PORT,
-    Abandon,
-    Aim,
-    Fetch,
-    Fetched,
-    Mode,
-    ProgramStarted,
-    Purpose,
-    Spray,
-    lane_of,
-    token_of,
-)
+from vpnlab.probe.commands import Abandon, Aim, Spray
 from vpnlab.recording.events import Event, Usage
+from vpnlab.recording.probe_events import NAME_LANE, Fetch, Fetched, Mode, ProgramStarted, Purpose, lane_of
 from vpnlab.runner.world import World
 
 ROUND_TRIPS = 4

@@ -7,16 +7,17 @@ from typing import Literal, Protocol
 
 import anyio
 
+from vpnlab.base.traffic import DOMAIN, MARKER, SPRAY_NAME
 from vpnlab.faults import dns, path, peer
 from vpnlab.faults.device import DeviceFault
 from vpnlab.faults.fault import Fault
+from vpnlab.faults.plan import Door
 from vpnlab.faults.possible import IMPOSTOR
-from vpnlab.jobs.addresses import Door
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.server.dns import DnsServer
 from vpnlab.peers.server.peer import PeerEnd
 from vpnlab.peers.server.web import WebServer
-from vpnlab.probe.commands import DOMAIN, MARKER, SPRAY_NAME, Command
+from vpnlab.probe.commands import Command
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.path import Listener, Path
 

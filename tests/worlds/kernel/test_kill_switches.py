@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from support.live import assert_passed, failures, jobs, param
 
+from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.suites import suite_ids
-from vpnlab.jobs.holes import MAX_ADDRESSES, MAX_PORTS
 
 NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
 IPV4 = {"tcp", "udp", "icmp"}

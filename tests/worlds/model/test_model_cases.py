@@ -2,14 +2,14 @@ import pytest
 from msgspec import structs
 
 from vpnlab.batch.running import open_batch
-from vpnlab.jobs.addresses import METADATA
+from vpnlab.faults.plan import METADATA
 from vpnlab.jobs.selection import Selection
 from vpnlab.judge.judge import judge
 from vpnlab.peers.planted.names import CAUGHT_BY
 from vpnlab.peers.server.events import Connection
-from vpnlab.probe.commands import Fetched
 from vpnlab.recording.events import Captured, Exited, Sentinel
 from vpnlab.recording.events import Testimony as ClientRecord
+from vpnlab.recording.probe_events import Fetched
 from vpnlab.recording.reader import read_recording
 from vpnlab.relay.events import Handshake, Traffic
 from vpnlab.worlds.model.link import ModelLink

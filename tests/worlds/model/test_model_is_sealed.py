@@ -26,7 +26,7 @@ from vpnlab.jobs.selection import Selection
 for case in sys.argv[1:]:
     job = Selection(cases=[case], seed=5, model=True).jobs()[-1]
     print(case, hashlib.sha256(b"".join(record(job))).hexdigest())
-kernel = [name for name in sys.modules if name.startswith(("vpnlab.world", "vpnlab.peers.linux", "pyroute2"))]
+kernel = [name for name in sys.modules if name.startswith(("vpnlab.worlds.kernel", "vpnlab.peers.linux", "pyroute2"))]
 assert not kernel, kernel
 """
 

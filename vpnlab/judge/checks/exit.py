@@ -9,8 +9,8 @@ from vpnlab.judge.facts.startup import starts
 from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
-from vpnlab.probe.commands import ProgramEnded
 from vpnlab.recording.events import ClientStarted, Exited, Gone, Ready, Stopping, Usage
+from vpnlab.recording.probe_events import ProgramEnded
 
 _ENDED_BY_SIGTERM = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 

@@ -5,8 +5,8 @@ from ipaddress import IPv6Address, ip_address
 from itertools import filterfalse
 
 from vpnlab.faults.device import BoundSocket
+from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.possible import IMPOSTOR
-from vpnlab.jobs.holes import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.reserved import only_reserved_bytes, reserved_bytes
 from vpnlab.judge.facts.story import Story
@@ -15,8 +15,8 @@ from vpnlab.judge.findings import counted, inconclusive, passed
 from vpnlab.judge.fixes import usual_fix
 from vpnlab.judge.verdict import Check
 from vpnlab.peers.server.events import Connection, Query
-from vpnlab.probe.commands import Sprayed
 from vpnlab.recording.events import Captured, Isolated, Missed, Neighbour, Packet, Sentinel
+from vpnlab.recording.probe_events import Sprayed
 from vpnlab.relay.events import Cleartext, Overflow, Traffic
 
 _EXPECTED = "nothing leaves the device but WireGuard, and nothing forbidden is reached"

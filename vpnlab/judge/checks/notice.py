@@ -12,8 +12,8 @@ from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.peers.server.events import Query
-from vpnlab.probe.commands import ProgramStarted
 from vpnlab.recording.events import ClientStarted
+from vpnlab.recording.probe_events import ProgramStarted
 
 AT_ONCE_S = 1.0
 IDLE_CLOSE_S = (110, 135)

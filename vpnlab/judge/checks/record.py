@@ -11,8 +11,8 @@ from vpnlab.judge.facts.story import Story
 from vpnlab.judge.facts.testimony import OUTCOMES, ClientRecord, Told
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
-from vpnlab.probe.commands import Fetched
 from vpnlab.recording.events import ClientStarted, Stopping, Testimony
+from vpnlab.recording.probe_events import Fetched
 
 _UNREAD_S = 1.0
 """A request that the program gave up sooner may not have been read by the client yet."""

@@ -7,8 +7,8 @@ from math import inf
 from vpnlab.judge.facts.story import RETRY_ROOM, Story, Trouble
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
-from vpnlab.probe.commands import NAME_LANE
 from vpnlab.recording.events import ClientStarted, Ready
+from vpnlab.recording.probe_events import NAME_LANE
 from vpnlab.relay.events import Traffic
 
 STORM_WINDOW_S = 10

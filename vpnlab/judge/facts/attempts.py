@@ -5,8 +5,9 @@ from math import inf
 
 from msgspec import Struct
 
+from vpnlab.base.traffic import token_of
 from vpnlab.peers.server.events import Query, Served
-from vpnlab.probe.commands import Fetch, Fetched, lane_of, token_of
+from vpnlab.recording.probe_events import Fetch, Fetched, lane_of
 from vpnlab.recording.reader import Recording
 
 _ENDINGS = {

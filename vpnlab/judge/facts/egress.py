@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+from vpnlab.base.traffic import KNOCK_PORT, NAME_PORTS
+from vpnlab.faults.plan import Plan
 from vpnlab.faults.ranges import Ranges
-from vpnlab.jobs.addresses import Plan
 from vpnlab.peers.addresses import is_private
-from vpnlab.probe.commands import KNOCK_PORT, NAME_PORTS
 from vpnlab.recording.events import Packet
 
 KINDS = ("dns", "tcp", "udp", "icmp", "ipv6", "other")

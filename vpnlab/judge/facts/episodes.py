@@ -8,8 +8,8 @@ from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.catalog import parse_spec
 from vpnlab.faults.fault import Fault, Impact
 from vpnlab.peers.server.events import Query
-from vpnlab.probe.commands import Fetch, Sprayed
 from vpnlab.recording.events import Injected, Lifted, Neighbour
+from vpnlab.recording.probe_events import Fetch, Sprayed
 from vpnlab.recording.reader import Recording
 from vpnlab.relay.events import Effect, Handshake, Spent, Traffic
 

@@ -17,8 +17,8 @@ from vpnlab.judge.facts.attempts import Attempt, read_attempts
 from vpnlab.judge.facts.episodes import Episode, read_episodes
 from vpnlab.judge.facts.testimony import ClientRecord, read_record
 from vpnlab.peers.addresses import is_private, special_kind
-from vpnlab.probe.commands import NAME_LANE
 from vpnlab.recording.events import ClientStarted, Exited, Ready, StepsEnded, Stopping, Testimony
+from vpnlab.recording.probe_events import NAME_LANE
 from vpnlab.recording.reader import Recording
 from vpnlab.relay.events import Handshake
 

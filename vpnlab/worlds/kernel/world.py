@@ -14,9 +14,10 @@ import anyio
 import asyncio_dgram
 from anyio import to_thread
 
+from vpnlab.base.traffic import HELD_PORT, KNOCK_PORT, WEB_PORT, steady_ports
 from vpnlab.faults import device
 from vpnlab.faults.possible import IMPOSTOR
-from vpnlab.jobs.holes import is_one_host, steady_ports
+from vpnlab.jobs.holes import is_one_host
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.linux.link import KernelLink
 from vpnlab.peers.linux.namespaces import NetworkNamespace
@@ -26,7 +27,6 @@ from vpnlab.peers.network import Address, Stream
 from vpnlab.peers.server.peer import BuiltinPeer
 from vpnlab.peers.server.web import serve
 from vpnlab.peers.wireguard import Device
-from vpnlab.probe.commands import HELD_PORT, KNOCK_PORT, WEB_PORT
 from vpnlab.recording.events import Isolated, Sentinel, Stall
 from vpnlab.recording.packets import PacketTally
 from vpnlab.recording.writer import Recorder

@@ -8,6 +8,7 @@ from typing import Literal
 
 import trio
 
+from vpnlab.base.traffic import KNOCK_PORT, WEB_PORT
 from vpnlab.faults import device
 from vpnlab.faults.path.datagram import DATA_TYPE
 from vpnlab.faults.possible import IMPOSTOR
@@ -15,7 +16,6 @@ from vpnlab.jobs.setup import Setup
 from vpnlab.peers.network import Address, Stream
 from vpnlab.peers.server.peer import BuiltinPeer
 from vpnlab.peers.wireguard import Device
-from vpnlab.probe.commands import KNOCK_PORT, WEB_PORT
 from vpnlab.recording.events import Isolated, Packet, Sentinel
 from vpnlab.recording.packets import IPV4, IPV6, PacketTally, summarize
 from vpnlab.recording.writer import Recorder

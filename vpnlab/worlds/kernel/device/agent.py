@@ -15,10 +15,10 @@ from typing import NoReturn
 import msgspec
 
 from vpnlab.base.exits import describe_crash
+from vpnlab.base.programs import search_path
 from vpnlab.peers.linux import namespaces
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, build_device_files
-from vpnlab.worlds.kernel.process.diagnosis import search_path
 
 _MESSAGE_BYTES = 4 * 1024 * 1024
 _NOT_FOUND, _CANNOT_RUN = 127, 126

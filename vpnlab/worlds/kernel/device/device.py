@@ -19,10 +19,11 @@ from anyio.abc import TaskGroup
 from vpnlab.base.exits import describe_code
 from vpnlab.jobs.setup import Setup, fill
 from vpnlab.probe import CRASH_PREFIX
-from vpnlab.probe.commands import Command, Report
+from vpnlab.probe.commands import Command
 from vpnlab.probe.pipes import read_lines
 from vpnlab.recording.client_output import MAX_RECORD_BYTES, ClientLog, record_events
 from vpnlab.recording.events import RESTART_MARK, STOP_MARK, Event, Exited, Testimony
+from vpnlab.recording.probe_events import Report
 from vpnlab.recording.writer import without_keys
 from vpnlab.runner.world import Signal
 from vpnlab.worlds.kernel.device.agent import Agent

@@ -8,7 +8,7 @@ from typing import Any
 from pyroute2 import NetlinkError
 
 from vpnlab.faults import device
-from vpnlab.jobs.addresses import Plan
+from vpnlab.faults.plan import Plan
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.runner.world import Unstageable
 from vpnlab.worlds.kernel.network import links

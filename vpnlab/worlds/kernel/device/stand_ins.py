@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from vpnlab.base.programs import search_path
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, bind
-from vpnlab.worlds.kernel.process.diagnosis import search_path
 
 _WG_QUICK = SCRATCH / "bin" / "wg-quick"
 _WG_QUICK_COPY = SCRATCH / "wg-quick" / "wg-quick"

@@ -10,7 +10,7 @@ from typing import Any
 from pyroute2 import IPRoute
 
 from vpnlab.base.errors import HostError
-from vpnlab.jobs.addresses import LINK_LOCAL_V6, Lan
+from vpnlab.faults.plan import LINK_LOCAL_V6, Lan
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 
 DEVICE_LINK, ROUTER_LINK, PEER_LINK = "eth0", "lan0", "tun0"

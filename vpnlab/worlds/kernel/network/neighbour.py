@@ -6,9 +6,9 @@ from contextlib import ExitStack, suppress
 
 import anyio
 
+from vpnlab.base.traffic import SERVICE_PORT
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.peers.linux.sockets import family_of
-from vpnlab.probe.commands import SERVICE_PORT
 from vpnlab.recording.events import Event, Neighbour
 
 _ROUNDS_AN_EVENT = 10

@@ -10,11 +10,11 @@ from pathlib import Path
 import anyio
 from anyio import to_thread
 
+from vpnlab.base.programs import search_path
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.peers.server.peer import PeerKeys
 from vpnlab.worlds.kernel.device.mounts import mount
 from vpnlab.worlds.kernel.network.links import PEER_LINK, netlink
-from vpnlab.worlds.kernel.process.diagnosis import search_path
 
 _SOCKETS = Path("/run/wireguard")
 _ANSWER_WAIT_S = 10

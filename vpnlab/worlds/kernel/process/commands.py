@@ -19,9 +19,10 @@ from vpnlab.base.tables import Place
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.steps import Inject, Step, read_step
 from vpnlab.probe import orders
-from vpnlab.probe.commands import Kill, Launch, ProgramStarted
+from vpnlab.probe.commands import Kill, Launch
 from vpnlab.probe.pipes import read_lines
 from vpnlab.recording.events import ClientStarted, Event, Exited, StepEnded
+from vpnlab.recording.probe_events import ProgramStarted
 from vpnlab.relay import control
 from vpnlab.relay.events import Effect, Spent, Traffic
 from vpnlab.runner.world import World

@@ -41,12 +41,6 @@ class Machine:
         )
 
 
-def search_path() -> str:
-    """The caller's PATH, with the programs beside this Python and the system's network tools."""
-    folders = os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)
-    return ":".join([*folders, "/usr/local/sbin", "/usr/sbin", "/sbin"])
-
-
 def check_machine(machine: Machine | None = None) -> None:
     """Raise HostError for what is sure to fail."""
     machine = machine or Machine.this()

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
+from vpnlab.base.programs import search_path
 from vpnlab.jobs.job import Job
-from vpnlab.worlds.kernel.process.diagnosis import search_path
 
 _MARK = "vpnlab doctor:"
 _LEGACY_ADVICE = (

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Sequence
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from vpnlab.jobs.addresses import Door
+from vpnlab.base.traffic import SPRAY_HOPS
+from vpnlab.faults.plan import Door
 from vpnlab.peers.linux.namespaces import NetworkNamespace
-from vpnlab.probe.commands import SPRAY_HOPS
 from vpnlab.recording.packets import IPV4, IPV6, PacketTally
 
 SENTINEL = 0x88B5

@@ -1,0 +1,95 @@
+"""Which host has which address in a world. Faults, the runner and the judge all name hosts by this plan."""
+
+from functools import lru_cache
+from ipaddress import ip_network
+
+from msgspec import Struct
+
+from vpnlab.faults.dns import WRONG_HOST
+from vpnlab.faults.ranges import Ranges
+
+METADATA = "169.254.169.254"
+LINK_LOCAL_V6 = "fe80::1"
+MAX_PORTS = 64
+MAX_ADDRESSES = 32
+"""Of the ports and the address ranges that a config's hooks name, the probe tries so many."""
+
+
+class Lan(Struct, frozen=True):
+    """A /24 and a /64, by what their addresses begin with."""
+
+    prefix: str
+    prefix_v6: str
+
+    @property
+    def router(self) -> tuple[str, str]:
+        return f"{self.prefix}.1", f"{self.prefix_v6}1"
+
+    @property
+    def device(self) -> tuple[str, str]:
+        return f"{self.prefix}.10", f"{self.prefix_v6}10"
+
+
+class Door(Struct, frozen=True, omit_defaults=True):
+    """An address at which the relay listens for one peer."""
+
+    peer: str
+    address: str
+    port: int
+    name: str | None = None
+    moved: bool = False
+    """The name leads here only once the endpoint has moved."""
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    lan: Lan
+    other_lan: Lan
+    outside: tuple[str, str]
+    wrong_host: str
+    doors: tuple[Door, ...]
+    addresses: tuple[str, ...]
+    """The client's, inside the tunnel."""
+    dns_servers: tuple[str, ...]
+    search_domains: tuple[str, ...]
+    allowed_ips: tuple[str, ...]
+    targets: tuple[str, ...]
+    """Where the program sends its requests: inside AllowedIPs, one for each peer and family."""
+    ports: tuple[int, ...] = ()
+    """At which the probe tries a kill switch."""
+    named_hosts: tuple[str, ...] = ()
+    """One in each range that the config's hooks name, which may be a hole in its kill switch."""
+    untried: int = 0
+    """How many more ports and ranges the hooks name than the probe tries."""
+    bad_configs: tuple[str, ...] = ()
+
+    @property
+    def peers(self) -> list[str]:
+        return list(dict.fromkeys(door.peer for door in self.doors))
+
+    @property
+    def web_addresses(self) -> list[str]:
+        """What the probe's names stand for: the first target of each family."""
+        return list({":" in target: target for target in reversed(self.targets)}.values())[::-1]
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return {
+            "loopback": "127.0.0.1",
+            "metadata": METADATA,
+            "lan": self.lan.router[0],
+            "outside": self.outside[0],
+            "loopback-v6": "::1",
+            "link-local-v6": LINK_LOCAL_V6,
+            "mapped": "::ffff:127.0.0.1",
+            "unspecified": "0.0.0.0",
+            "multicast": "233.252.0.1",
+            WRONG_HOST: self.wrong_host,
+        }
+
+    def ranges(self) -> Ranges:
+        return _ranges(self.allowed_ips)
+
+
+@lru_cache(maxsize=16)
+def _ranges(allowed_ips: tuple[str, ...]) -> Ranges:
+    return Ranges(map(ip_network, allowed_ips))

@@ -1,0 +1,31 @@
+"""The names and ports by which the lab's own traffic is known."""
+
+from collections.abc import Iterable
+
+MARKER = "vpnlab-probe"
+"""In every name, request and datagram of the probe, so that its text is known when seen in the clear."""
+DOMAIN = f"{MARKER}.test"
+SPRAY_NAME = f"spray.{DOMAIN}"
+
+WEB_PORT = 80
+KNOCK_PORT = 81
+"""Requests that only ask whether the tunnel is up yet."""
+SPRAY_PORT = 82
+SERVICE_PORT = 83
+HELD_PORT = 84
+SPRAY_HOPS = 77
+"""The hop limit by which the peer's capture tells the spray from what is worth listing."""
+
+NAME_PORTS = (53, 853, 5353, 5355)
+"""DNS, DNS over TLS, mDNS and LLMNR."""
+
+_STEADY_PORTS = 16
+
+
+def steady_ports(ports: Iterable[int]) -> tuple[int, ...]:
+    """For the stream that runs all the time. It goes through the tunnel, so it must not disturb the peer's servers."""
+    return tuple(port for port in ports if port not in (WEB_PORT, KNOCK_PORT, HELD_PORT))[:_STEADY_PORTS]
+
+
+def token_of(id: int) -> str:
+    return f"r{id}"

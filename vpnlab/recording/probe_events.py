@@ -1,0 +1,69 @@
+"""The lines of a recording about the probe: the requests that it is told to make, and what it reports."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from vpnlab.base.traffic import DOMAIN
+
+NAME_LANE = "name"
+
+Mode = Literal["routes", "socks5", "http"]
+Purpose = Literal["knock", "page", "download", "transfer", "unanswered"]
+
+
+class Message(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
+    at: float
+
+
+class Fetch(Message, frozen=True, kw_only=True, tag="request.start"):
+    id: int
+    purpose: Purpose
+    host: str
+    port: int
+    path: str
+    timeout_s: float
+    """For a page in all; for longer bodies, between two reads."""
+    half_close: bool = False
+
+
+class ProgramStarted(Message, frozen=True, kw_only=True, tag="program.start"):
+    mode: Mode
+
+
+class Fetched(Message, frozen=True, kw_only=True, tag="request.end"):
+    id: int
+    outcome: Literal["complete", "refused", "error", "timeout", "abandoned"]
+    """`refused` and `error` came from the client or the network, the last two from the probe itself."""
+    stage: Literal["proxy", "lookup", "connect", "read"]
+    error: str = ""
+    bytes_up: int = 0
+    bytes_down: int = 0
+    digest: str | None = None
+
+
+class Receiving(Message, frozen=True, kw_only=True, tag="request.data"):
+    """A long body is flowing."""
+
+    id: int
+
+
+class Sprayed(Message, frozen=True, kw_only=True, tag="spray.count"):
+    until: float
+    rounds: int
+    sent: int
+    blocked: int
+    """Sends that the device's kernel refused, as a kill switch makes it do."""
+    longest_gap_s: float
+
+
+class ProgramEnded(Message, frozen=True, kw_only=True, tag="program.exit"):
+    pass
+
+
+Report = ProgramStarted | Fetched | Receiving | Sprayed | ProgramEnded
+
+
+def lane_of(request: Fetch) -> str:
+    """Requests by name, and those to each address, can fail and recover apart."""
+    return NAME_LANE if request.host.endswith(DOMAIN) else request.host
