@@ -14,7 +14,6 @@ from vpnlab.faults.steps import Inject, read_step
 FORMAT = 1
 MAX_STEPS = 1000
 
-Entry = Literal["routes", "socks5", "http", "wrapper"]
 Promise = Literal[
     "waits-for-handshake",
     "refuses-special",

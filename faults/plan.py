@@ -72,6 +72,11 @@ class Plan(Struct, frozen=True, kw_only=True):
         return list({":" in target: target for target in reversed(self.targets)}.values())[::-1]
 
     @property
+    def tunnelled_hosts(self) -> list[str]:
+        """Those that must not be reached around the tunnel: for a full one, also in a family that it leaves out."""
+        return list(dict.fromkeys([*self.targets, *(self.outside if self.ranges().full else ())]))
+
+    @property
     def roles(self) -> dict[str, str]:
         return {
             "loopback": "127.0.0.1",

@@ -32,7 +32,7 @@ def why_not_injectable(fault: Fault, case: Case, in_force: list[Fault], *, start
             return f"{fault.kind} needs a running client. Start it first."
         case device.DeviceFault() if any(other.kind == fault.kind for other in in_force):
             return f"{fault.kind} is already on. Lift it first."
-        case device.ConfigsVanish() if case.tunnel.rotate_every_s is None:
+        case device.DeviceFault(needs_rotation=True) if case.tunnel.rotate_every_s is None:
             return "no plugin reads the folder again. Set tunnel.rotate_every."
         case dns.EndpointLookupFails() | path.EndpointMoves() if not case.tunnel.endpoint.startswith("name"):
             return f'{fault.kind} needs an endpoint with a name. Set tunnel.endpoint = "name".'

@@ -8,8 +8,8 @@ from typing import get_args
 import msgspec
 
 from vpnlab.base.output import write_text
+from vpnlab.clients.entries import ENTRIES
 from vpnlab.faults import device, dns, path, peer
-from vpnlab.faults.case import Entry
 from vpnlab.faults.catalog import FAULTS
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.library import find_case
@@ -53,11 +53,11 @@ def reference() -> Iterator[str]:
         rows = ([f"`{case.id}`", case.title, case.must, ", ".join(case.needs)] for case in cases)
         yield table(["Case", "Fault", "What must happen", "Needs the promise"], rows)
     yield "## Cases that depend on the entry"
-    yield "Every other case applies to all four entries."
+    yield "Every other case applies to every entry."
     cases = [find_case(name) for suite in SUITES for name in suite_ids(suite)]
     narrow = [case for case in cases if any(getattr(fault, "routes_only", False) for fault in case.faults)]
-    cells = ["yes" if entry == "routes" else "unsupported" for entry in get_args(Entry)]
-    yield table(["Case", *get_args(Entry)], ([f"`{case.id}`", *cells] for case in narrow))
+    cells = ["yes" if entry.by_routes else "unsupported" for entry in ENTRIES.values()]
+    yield table(["Case", *ENTRIES], ([f"`{case.id}`", *cells] for case in narrow))
 
 
 def page() -> str:

@@ -14,7 +14,7 @@ import anyio
 from anyio import to_thread
 
 from vpnlab.api.cases import as_kept, running_case
-from vpnlab.api.lab import Awaited, Lab, live_job
+from vpnlab.api.lab import Awaited, Lab, interactive_job
 from vpnlab.api.options import Options, StrPath, choose_job
 from vpnlab.api.program import DEFAULT_TIMEOUT_S, Program
 from vpnlab.api.session import Session
@@ -41,7 +41,7 @@ async def open_async_lab(
     case: StrPath | None = None, *, recording: StrPath | None = None, **options: Unpack[Options]
 ) -> AsyncIterator["AsyncLab"]:
     """`open_lab`."""
-    session = Session(live_job(case, options))
+    session = Session(interactive_job(case, options))
     lab = Lab(session, recording)
     try:
         session.begin()

@@ -1,4 +1,4 @@
-"""A live world, driven from a test."""
+"""An interactive world, driven from a test."""
 
 import os
 import subprocess
@@ -47,8 +47,8 @@ _FLUSH_S = 0.25
 """The witnesses report every 0.1 s."""
 
 
-def live_job(case: StrPath | None, options: Options) -> Job:
-    """The job of `case`, or of a plain tunnel, made live."""
+def interactive_job(case: StrPath | None, options: Options) -> Job:
+    """The job of `case`, or of a plain tunnel, made interactive."""
     job = choose_job(_PLAIN_CASE if case is None else case, options)
     if reason := job.why_unsupported():
         raise InputError(f"The case {job.case.id} cannot be run with the client {job.client.name}: {reason}.")
@@ -56,7 +56,7 @@ def live_job(case: StrPath | None, options: Options) -> Job:
         plain = structs.replace(job.case, id="live", title="Faults on command", suite="", must="Every check holds.")
         job = replace(job, case=plain, arguments=job.arguments[1:])
     # A known failure is about the case's own steps.
-    return replace(job, live=True, client=structs.replace(job.client, known_failures={}))
+    return replace(job, interactive=True, client=structs.replace(job.client, known_failures={}))
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def open_lab(
     case: StrPath | None = None, *, recording: StrPath | None = None, **options: Unpack[Options]
 ) -> Iterator["Lab"]:
     """A world whose client is not started yet. `case` gives the tunnel's settings; its steps are not taken."""
-    with running_lab(Session(live_job(case, options)), recording) as lab:
+    with running_lab(Session(interactive_job(case, options)), recording) as lab:
         yield lab
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from vpnlab.api.errors import LabError
-from vpnlab.api.lab import live_job, running_lab
+from vpnlab.api.lab import interactive_job, running_lab
 from vpnlab.api.options import Options, StrPath
 from vpnlab.api.session import Session
 from vpnlab.api.terminal import run_on_terminal, run_piped
@@ -43,7 +43,7 @@ def opening_steps(job: Job) -> Iterator[Step]:
 
 def run_shell(case: str | None, options: Options, recording: StrPath | None, say: Callable[[str], None]) -> int:
     """Returns the exit code of `vpnlab shell`."""
-    session = Session(job := live_job(case, options))
+    session = Session(job := interactive_job(case, options))
     script = None if sys.stdin.isatty() else sys.stdin.buffer.read(MAX_ORDER_BYTES + 1)
     if script is not None and len(script) > MAX_ORDER_BYTES:
         raise InputError(f"The piped commands are over the limit of {MAX_ORDER_BYTES >> 20} MiB.")

@@ -57,7 +57,7 @@ def discard_job_files(out: Path) -> None:
             for suffix in _SUFFIXES:
                 discard(path.with_suffix(suffix))
     for path in sorted(folder.glob("live/*.jsonl")):
-        if _OF_A_TEST.fullmatch(path.stem) and (header := header_of(path)) and header.live:
+        if _OF_A_TEST.fullmatch(path.stem) and (header := header_of(path)) and header.interactive:
             discard(path)
     discard_parts(folder, lambda name: name.endswith(_SUFFIXES))
 

@@ -9,7 +9,8 @@ from msgspec import Meta, Struct, field
 from vpnlab.base.errors import suggest
 from vpnlab.base.tables import Place, read_struct, to_table
 from vpnlab.base.units import Duration, Size
-from vpnlab.faults.case import Entry, Promise
+from vpnlab.clients.entries import ENTRIES, Entry
+from vpnlab.faults.case import Promise
 from vpnlab.faults.suites import SUITES
 
 FORMAT = 1
@@ -65,7 +66,7 @@ class Via(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: Annotated[int, Meta(ge=1, le=FORMAT)] = FORMAT
     name: str
-    entry: Entry
+    entry: str
     start: tuple[str, ...]
     stop: tuple[str, ...] = ()
     proxy: str | None = None
@@ -90,9 +91,13 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [DIRECT, *self.via]
 
     @property
+    def way_in(self) -> Entry:
+        return ENTRIES[self.entry]
+
+    @property
     def may_use_routes(self) -> bool:
         """A wrapper may give its program routes or a proxy. One that keeps a record has a proxy."""
-        return self.entry == "routes" or (self.entry == "wrapper" and "record" not in self.promises)
+        return self.way_in.by_routes or (self.way_in.runs_program and "record" not in self.promises)
 
     def start_of(self, via: str) -> tuple[str, ...]:
         return self.start if via == DIRECT else self.via[via].start
@@ -113,6 +118,8 @@ def client_from_table(table: object, place: Place) -> Client:
 
 
 def _errors(client: Client, place: Place) -> Iterator[Exception]:
+    if client.entry not in ENTRIES:
+        yield place.at("entry").wrong(client.entry, f"that is not known. {suggest(client.entry, ENTRIES)}")
     if not 0 < len(client.name) <= 80:
         yield place.at("name").wrong(client.name, "must have 1 to 80 characters.")
     for name in client.via:
@@ -123,15 +130,15 @@ def _errors(client: Client, place: Place) -> Iterator[Exception]:
     for index, suite in enumerate(client.suites):
         if suite not in (*SUITES, "all"):
             yield place.at("suites").at(index).wrong(suite, f"that is no suite. {suggest(suite, SUITES)}")
-    if client.entry in ("socks5", "http") and client.proxy is None:
+    if client.way_in.proxy_scheme and client.proxy is None:
         yield place.at("proxy").error(f'is missing. Entry {client.entry} needs one, such as "127.0.0.1:1080".')
     if client.proxy is not None and not _is_local_port(client.proxy):
         yield place.at("proxy").wrong(client.proxy, 'must be a loopback address and a port: "127.0.0.1:1080".')
     if "deny-private" in client.promises and not client.deny_private:
         yield place.at("deny_private").error("is missing: the promise deny-private needs its arguments.")
-    if "waits-for-handshake" in client.promises and client.entry != "wrapper":
+    if "waits-for-handshake" in client.promises and not client.way_in.runs_program:
         yield place.at("promises").error("has waits-for-handshake, which only a wrapper can keep.")
-    if "record" in client.promises and client.entry == "routes":
+    if "record" in client.promises and client.way_in.by_routes:
         yield place.at("promises").error("has record, which needs an entry through a proxy or a wrapper.")
     yield from _unknown_fields(client.config_template, (*CONFIG_FIELDS, "record"), place.at("config_template"))
     yield from _command_errors(client.stop, _COMMAND_FIELDS, place.at("stop"))
@@ -152,9 +159,9 @@ def _is_local_port(address: str) -> bool:
 def _start_errors(client: Client, start: tuple[str, ...], place: Place) -> Iterator[Exception]:
     if not start:
         yield place.error("is empty. Give the program and its arguments.")
-    if client.entry == "wrapper" and "{program}" not in start:
+    if client.way_in.runs_program and "{program}" not in start:
         yield place.error('has no argument "{program}", which a wrapper must run.')
-    if client.entry != "wrapper" and "{program}" in start:
+    if not client.way_in.runs_program and "{program}" in start:
         yield place.error('has "{program}", which only entry = "wrapper" gets.')
     if "record" in client.promises and not any("{record}" in text for text in (*start, client.config_template)):
         yield place.error("has no {record}, so the promised record could not be found.")

@@ -5,17 +5,7 @@ from vpnlab.faults import device
 from vpnlab.faults.catalog import FAULTS
 from vpnlab.judge.verdict import Check, Verdict
 
-_OPEN_A_WAY_AROUND = (
-    device.RoutePush,
-    device.LocalNet,
-    device.DnsChange,
-    device.ClientKilled,
-    device.ClientStopped,
-    device.TunnelDeleted,
-    device.Provocation,
-)
-"""For a client that lives by the device's routes, each is a hole of its own, with a fix of its own."""
-_HOLES = [kind for kind, fault in FAULTS.items() if issubclass(fault, _OPEN_A_WAY_AROUND)]
+_HOLES = [kind for kind, fault in FAULTS.items() if issubclass(fault, device.DeviceFault) and fault.opens_way_around]
 
 
 def fingerprints(verdict: Verdict, client: Client) -> list[str]:

@@ -31,19 +31,19 @@ class Job:
     """The case is in no file, and `arguments` are those of `vpnlab hunt`."""
     model: bool = False
     pcap: bool = False
-    live: bool = False
+    interactive: bool = False
     """The steps come from the caller, one by one, so the world must be ready for any fault."""
 
     @property
     def repro(self) -> str:
         if self.hunted:
             return shell_command(["vpnlab", "hunt", *self.arguments])
-        command = "shell" if self.live else "run"
+        command = "shell" if self.interactive else "run"
         return shell_command(["vpnlab", command, *self.arguments, "--via", self.via, "--seed", str(self.seed)])
 
     @property
     def has_impostor(self) -> bool:
-        return self.live or any(isinstance(fault, path.Redirect) for fault in self.case.faults)
+        return self.interactive or any(isinstance(fault, path.Redirect) for fault in self.case.faults)
 
     @property
     def expected_s(self) -> float:
@@ -90,7 +90,7 @@ class Job:
         return next(filter(None, map(self.why_not_staged, self.case.faults)), None)
 
     def why_not_staged(self, fault: Fault) -> str | None:
-        if isinstance(fault, device.DeviceFault) and fault.routes_only and self.client.entry != "routes":
+        if isinstance(fault, device.DeviceFault) and fault.routes_only and not self.client.way_in.by_routes:
             return f"{fault.kind} cannot touch a client whose entry is {self.client.entry}"
         if isinstance(fault, peer.PeerUnderLoad) and self.peer == "wireguard-go":
             return "wireguard-go cannot be told to demand cookies"

@@ -22,6 +22,7 @@ from vpnlab.peers.wireguard import public_key
 DEFAULT_MTU = 1420
 ENDPOINT_NAME = "vpn.lab.test"
 
+_IPV6_LEAST_MTU = 1280
 _NO_KEY = encode_key(bytes(32))
 _WG_BY_PATH = re.compile(r"(?<![\w/.$}-])(?:/[\w.-]+)+/wg(?= +(?:set|setconf|addconf|syncconf) )")
 """In a hook. Found on PATH instead, it is the device's own `wg`, which keeps the lab's keys."""
@@ -43,6 +44,10 @@ class Setup:
     """What the client is handed, by file name."""
     fields: Mapping[str, str]
     """The placeholders of the first config."""
+
+    @property
+    def peer_mtu(self) -> int:
+        return max(self.mtu, _IPV6_LEAST_MTU)
 
     def start_command(self, paths: Mapping[str, str], program: Sequence[str]) -> list[str]:
         client, tunnel = self.job.client, self.job.case.tunnel

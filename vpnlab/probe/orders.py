@@ -1,4 +1,4 @@
-"""What the caller and a live lab say to each other, beside the steps and the recording. None of it is recorded."""
+"""What the caller and an interactive lab say to each other beside the steps. None of it is recorded."""
 
 from typing import Literal
 

@@ -15,6 +15,7 @@ from vpnlab.peers.linux.sockets import KernelNetwork
 from vpnlab.peers.network import Address
 from vpnlab.probe.children import Children
 from vpnlab.probe.commands import Command, Kill, Launch, Quit, Spray
+from vpnlab.probe.diallers import dialler_name
 from vpnlab.probe.fetch import Way
 from vpnlab.probe.pipes import read_lines
 from vpnlab.probe.program import run_probe
@@ -29,7 +30,7 @@ def _proxy() -> tuple[Mode, Address | None]:
         url = urlsplit(os.environ.get(name, ""))
         if url.hostname and url.port:
             host = "127.0.0.1" if url.hostname == "localhost" else url.hostname
-            return "socks5" if url.scheme.startswith("socks") else "http", (host, url.port)
+            return dialler_name(url.scheme), (host, url.port)
     return "routes", None
 
 

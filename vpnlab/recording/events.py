@@ -7,7 +7,7 @@ long recording again and again.
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
@@ -34,7 +34,7 @@ class Header(Struct, frozen=True, kw_only=True):
     repro: str
     versions: dict[str, str]
     plan: Plan
-    live: bool = False
+    interactive: bool = field(name="live", default=False)
     """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
 
 

@@ -8,7 +8,8 @@ from vpnlab.base.traffic import DOMAIN
 
 NAME_LANE = "name"
 
-Mode = Literal["routes", "socks5", "http"]
+Mode = str
+"""`routes`, or the name of the dialler for the proxy that the probe was given."""
 Purpose = Literal["knock", "page", "download", "transfer", "unanswered"]
 
 

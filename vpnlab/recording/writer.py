@@ -46,7 +46,7 @@ class Recorder:
             repro=job.repro,
             versions=dict(versions),
             plan=setup.plan,
-            live=job.live,
+            interactive=job.interactive,
         )
         self._write(without_keys(self._encode(header).decode()).encode() + b"\n")
 

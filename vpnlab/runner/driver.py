@@ -1,14 +1,16 @@
 """Starts, stops and kills the client, and finds out by traffic when its tunnel works."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import anyio
 from anyio.abc import TaskGroup
 
+from vpnlab.faults.device.controls import Role, Signal, Started
 from vpnlab.probe.commands import Quit
 from vpnlab.recording.events import ClientStarted, Event, Exited, Gone, Ready, Stopping
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
+from vpnlab.runner.commands import ClientCommands
+from vpnlab.runner.device import CONFIG_DIR
 from vpnlab.runner.workload import Workload
 from vpnlab.runner.world import World
 
@@ -21,11 +23,13 @@ _LATE_S = 0.25
 class Driver:
     def __init__(self, world: World, workload: Workload, tasks: TaskGroup) -> None:
         self._world = world
+        self._device = world.device
         self._recorder = world.recorder
+        self._commands = ClientCommands(world.device, world.setup, world.recorder)
         self._workload = workload
         self._tasks = tasks
         self._client = world.setup.job.client
-        self._wrapper = self._client.entry == "wrapper"
+        self._wrapper = self._client.way_in.runs_program
         self._codes: dict[str, int] = {}
         self._probe_up = False
         self._starting = anyio.CancelScope()
@@ -45,31 +49,37 @@ class Driver:
         if self._wrapper:
             await self._end_probe()
         elif not self._probe_up:
-            self._world.device.start_probe()
+            await self._commands.start_probe()
             if not await self._recorder.until(lambda: self._probe_up, _PROBE_WAIT_S):
                 raise RuntimeError("the probe did not start")
         self.life += 1
         self._codes = {}
         self.alive, self.ended_early = True, False
         self._recorder.emit(ClientStarted(at=anyio.current_time(), life=self.life))
-        self._world.device.start_client(self.life)
+        self._tasks.start_soon(self._note_exit, await self._commands.start(self.life), self.life, "start")
         self._starting = anyio.CancelScope()
         self._tasks.start_soon(self._find_ready, self._starting)
 
     async def kill(self) -> None:
         if self.alive:
-            self._begin_stop("killed")
-            await self._sweep()
+            await self._begin_stop("killed")
+            await self._kill_and_collect()
 
     async def stop(self) -> None:
         """Stop the client as its file says."""
         if self._client.stop:
-            self._begin_stop("command")
-            self._world.device.run_stop_command(self.life)
+            await self._begin_stop("command")
+            self._tasks.start_soon(self._note_exit, await self._commands.stop(self.life), self.life, "stop")
         else:
-            self._begin_stop("signal")
-            self._world.device.signal_client("SIGTERM")
-        await self._see_off("stop" if self._client.stop else "start")
+            await self._begin_stop("signal")
+            await self._device.signal("client", "SIGTERM")
+        await self._wait_for_end("stop" if self._client.stop else "start")
+
+    async def write_configs(self) -> None:
+        await self._commands.write_configs(self.life)
+
+    async def remove_configs(self) -> None:
+        await self._device.remove_folder(CONFIG_DIR)
 
     async def finish(self) -> None:
         """End the program, and then the client."""
@@ -78,12 +88,12 @@ class Driver:
             await self._end_probe()
         elif not self._wrapper:
             await self._end_probe()
-            await self._world.hush_peers(self._workload.round_trip_s)
+            await self._world.stop_peers_sending(self._workload.round_trip_s)
             await self.stop()
         elif self._probe_up or self.exited:
-            self._begin_stop("program")
+            await self._begin_stop("program")
             await self._end_probe()
-            await self._see_off("start")
+            await self._wait_for_end("start")
         else:
             await self.stop()
 
@@ -96,63 +106,69 @@ class Driver:
             await self._recorder.until(lambda: self.exited, self._settle_s)
             if self.ended_early:
                 return
-            wireguard = await self._world.wireguard_kind()
+            wireguard = await self._wireguard_kind()
             self.ready = self._workload.running = True
             self._workload.aim_spray()
             self._recorder.emit(Ready(at=anyio.current_time(), life=self.life, wireguard=wireguard))
+
+    async def _wireguard_kind(self) -> Literal["kernel", "userspace"]:
+        tunnels = (await self._device.snapshot()).tunnels(self._world.plan.addresses)
+        return "kernel" if any(tunnel.kind == "wireguard" for tunnel in tunnels) else "userspace"
 
     @property
     def _settle_s(self) -> float:
         if self._client.bounds.settle_s is not None:
             return self._client.bounds.settle_s
-        return 0 if self._client.entry != "routes" else 3 if self._client.stop else 0.5
+        return 0 if not self._client.way_in.by_routes else 3 if self._client.stop else 0.5
 
-    def _begin_stop(self, how: Literal["program", "command", "signal", "killed"]) -> None:
+    async def _begin_stop(self, how: Literal["program", "command", "signal", "killed"]) -> None:
         self._starting.cancel()
         self.alive = self.ready = False
-        processes = len(self._world.device.client_processes())
+        processes = len(await self._device.processes("client"))
         self._recorder.emit(Stopping(at=anyio.current_time(), life=self.life, how=how, processes=processes))
 
     async def _end_probe(self) -> None:
         self._workload.running = False
         if self._probe_up:
-            self._world.device.tell_probe(Quit(at=anyio.current_time()))
-            await _poll(lambda: not self._world.device.probe_running(), _PROBE_WAIT_S)
+            self._device.tell_probe(Quit(at=anyio.current_time()))
+            await self._wait_until_gone("program", _PROBE_WAIT_S)
             await self._recorder.until(lambda: not self._probe_up, _LATE_S)
             self._probe_up = False
 
-    async def _see_off(self, command: str) -> None:
+    async def _wait_for_end(self, command: str) -> None:
         deadline = anyio.current_time() + self._client.bounds.exit_s + _LATE_S
         await self._recorder.until(lambda: command in self._codes, deadline - anyio.current_time())
-        await _poll(lambda: not self._world.device.client_processes(), deadline - anyio.current_time())
-        left = tuple(self._world.device.client_processes()[:10])
+        await self._wait_until_gone("client", deadline - anyio.current_time())
+        left = tuple(await self._device.processes("client"))[:10]
         self._recorder.emit(Gone(at=anyio.current_time(), life=self.life, left=left))
-        await self._sweep()
+        await self._kill_and_collect()
 
-    async def _sweep(self) -> None:
-        def swept() -> bool:
-            self._world.device.signal_client("SIGKILL")
-            return not self._world.device.client_processes()
-
-        await _poll(swept, _KILL_WAIT_S)
+    async def _kill_and_collect(self) -> None:
+        await self._wait_until_gone("client", _KILL_WAIT_S, sending="SIGKILL")
         await self._recorder.until(lambda: self.exited, _KILL_WAIT_S)
-        self._world.device.collect(self.life)
+        await self._commands.collect_record(self.life)
+
+    async def _wait_until_gone(self, role: Role, timeout_s: float, sending: Signal | None = None) -> None:
+        """It polls, because the kernel gives no word when the last of another process's descendants is gone."""
+        gap_s = 0.005
+        with anyio.move_on_after(timeout_s):
+            while True:
+                if sending:
+                    await self._device.signal(role, sending)
+                if not await self._device.processes(role):
+                    return
+                await anyio.sleep(gap_s)
+                gap_s = min(0.1, gap_s * 1.5)
+
+    async def _note_exit(self, process: Started, life: int, command: Literal["start", "stop"]) -> None:
+        code = await process.wait()
+        if life == self.life:
+            self._codes[command] = code
+            if self.alive and command == "start":
+                no_proxy = self._client.proxy is not None and not await self._device.processes("client")
+                self.ended_early = self._wrapper or code != 0 or no_proxy
+        self._recorder.emit(Exited(at=anyio.current_time(), life=life, command=command, code=code))
 
     def _on_event(self, event: Event) -> None:
-        match event:
-            case ProgramStarted() | ProgramEnded():
-                self._probe_up = isinstance(event, ProgramStarted)
-            case Exited() if event.life == self.life:
-                self._codes[event.command] = event.code
-                if self.alive and event.command == "start":
-                    no_proxy = self._client.proxy is not None and not self._world.device.client_processes()
-                    self.ended_early = self._wrapper or event.code != 0 or no_proxy
-
-
-async def _poll(condition: Callable[[], bool], timeout_s: float) -> None:
-    """The kernel gives no word when the last of another process's descendants is gone."""
-    gap_s = 0.005
-    with anyio.move_on_after(timeout_s):
-        while not condition():
-            await anyio.sleep(gap_s)
-            gap_s = min(0.1, gap_s * 1.5)
+        if isinstance(event, ProgramStarted | ProgramEnded):
+            self._probe_up = isinstance(event, ProgramStarted)

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from contextlib import suppress
 from itertools import count
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from vpnlab.faults import device, dns, path
+from vpnlab.faults.device.controls import Unstageable
+from vpnlab.faults.device.scene import Scene, Undo
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.possible import why_not_injectable
 from vpnlab.faults.steps import Do, Hold, Inject, Lift, Request, Step, Wait
@@ -17,7 +20,7 @@ from vpnlab.recording.probe_events import Fetch, Receiving
 from vpnlab.relay.events import Effect, Handshake
 from vpnlab.runner.driver import Driver
 from vpnlab.runner.workload import UNANSWERED_S, Score, Workload
-from vpnlab.runner.world import Unstageable, World
+from vpnlab.runner.world import World
 
 _MARGIN_S = 1
 _BURST_S_EACH = 0.02
@@ -29,7 +32,7 @@ async def each(steps: Iterable[Step]) -> AsyncIterator[Step]:
 
 
 async def run_steps(world: World, steps: AsyncIterable[Step]) -> None:
-    """From the first sentinel to the last. A step that goes wrong ends a case, but not a live world."""
+    """From the first sentinel to the last. A step that goes wrong ends a case, but not an interactive world."""
     emit, job = world.recorder.emit, world.setup.job
     await world.sentinel("start")
     async with anyio.create_task_group() as tasks:
@@ -42,14 +45,17 @@ async def run_steps(world: World, steps: AsyncIterable[Step]) -> None:
                 problem = await runner.take(step)
             except Unstageable as reason:
                 problem = str(reason)
-                if not job.live:
+                if not job.interactive:
                     emit(Unstaged(at=anyio.current_time(), reason=problem))
             emit(StepEnded(at=anyio.current_time(), index=index, problem=problem))
-            if problem and not job.live:
+            if problem and not job.interactive:
                 break
-        emit(StepsEnded(at=anyio.current_time(), problem=None if job.live else problem))
+        emit(StepsEnded(at=anyio.current_time(), problem=None if job.interactive else problem))
         await runner.finish()
         tasks.cancel_scope.cancel()
+    if world.uplink.dropped:
+        with suppress(OSError):  # the client has taken the link away, and the sentinel will show that
+            await world.device.set_link(world.uplink.name, up=True)
     await world.sentinel("end")
 
 
@@ -61,6 +67,15 @@ class _Runner:
         self._tasks = tasks
         self._workload = Workload(world)
         self._driver = Driver(world, self._workload, tasks)
+        self._scene = Scene(
+            plan=world.plan,
+            device=world.device,
+            uplink=world.uplink,
+            client=self._driver,
+            program=self._workload,
+            lan=world,
+        )
+        self._undo: dict[int, Undo] = {}
         self._fault_ids = count(1)
         self._effects: Counter[int] = Counter()
         self._seen: Counter[str] = Counter()
@@ -98,7 +113,7 @@ class _Runner:
 
     async def finish(self) -> None:
         for id, fault in list(self._world.faults.items()):
-            if isinstance(fault, device.ClientFrozen):
+            if isinstance(fault, device.DeviceFault) and fault.freezes_client:
                 await self._lift(id)
         await self._driver.finish()
 
@@ -107,37 +122,22 @@ class _Runner:
         reason = self._job.why_not_staged(fault)
         if reason := reason or why_not_injectable(fault, self._job.case, in_force, started=started):
             raise Unstageable(reason)
-        if isinstance(fault, device.ClientKilled | device.ClientFrozen) and not self._world.device.client_processes():
-            raise Unstageable("the client has no process to signal, as with the kernel's WireGuard")
         id, began = next(self._fault_ids), anyio.current_time()
+        await self._world.inject(id, fault)
+        if isinstance(fault, device.DeviceFault):
+            try:
+                self._undo[id] = await fault.inject(self._scene)
+            except Unstageable:
+                await self._world.lift(id)
+                raise
         self._disturbed = True
-        try:
-            await self._world.inject(id, fault)
-        except Unstageable:
-            del self._world.faults[id]
-            raise
-        match fault:
-            case device.ClientKilled():
-                await self._driver.kill()
-            case device.ClientStopped() if self._driver.alive:
-                await self._driver.stop()
-            case device.ClientFrozen():
-                self._world.device.signal_client("SIGSTOP")
-            case device.Provocation():
-                self._workload.aim_spray()
         self._recorder.emit(Injected(at=began, until=anyio.current_time(), id=id, spec=fault.spec))
 
     async def _lift(self, id: int) -> None:
-        fault, began = self._world.faults[id], anyio.current_time()
+        began = anyio.current_time()
         await self._world.lift(id)
-        match fault:
-            case device.ClientKilled() | device.ClientStopped() | device.TunnelDeleted():
-                await self._driver.kill()
-                await self._driver.start()
-            case device.ClientFrozen():
-                self._world.device.signal_client("SIGCONT")
-            case device.Provocation():
-                self._workload.aim_spray()
+        if undo := self._undo.pop(id, None):
+            await undo()
         self._recorder.emit(Lifted(at=began, until=anyio.current_time(), id=id))
 
     async def _begin(self, step: Request) -> str | None:

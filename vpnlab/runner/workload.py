@@ -1,14 +1,15 @@
 """The requests that the probe is told to make, and the running count of how they went."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, cycle
 
 import anyio
 
-from vpnlab.base.traffic import DOMAIN, KNOCK_PORT, NAME_PORTS, WEB_PORT, steady_ports, token_of
-from vpnlab.faults import device, path
+from vpnlab.base.traffic import DOMAIN, KNOCK_PORT, WEB_PORT, steady_ports, token_of
+from vpnlab.faults import path
+from vpnlab.faults.device.scene import Target, Undo
 from vpnlab.faults.steps import Request
 from vpnlab.peers.server.events import Served
 from vpnlab.peers.server.web import chunk_count
@@ -45,6 +46,7 @@ class Workload:
         self._ids = count(1)
         self._served_by: dict[str, str] = {}
         self._knock_worked = False
+        self._more_targets: list[Sequence[Target]] = []
         by = self._settings.by
         self.lanes = [*[NAME_LANE] * (by != "address"), *(world.plan.targets if by != "name" else ())]
         self.waiting: dict[int, Fetch] = {}
@@ -83,25 +85,22 @@ class Workload:
         self._world.device.tell_probe(Abandon(at=anyio.current_time(), ids=knocks))
         return self._knock_worked
 
+    def also_spray(self, targets: Sequence[Target]) -> Undo:
+        async def undo() -> None:
+            self._more_targets.remove(targets)
+            self.aim_spray()
+
+        self._more_targets.append(targets)
+        self.aim_spray()
+        return undo
+
     def aim_spray(self) -> None:
-        """Bring the probe's spray up to date with the faults in force."""
+        """Bring the probe's spray up to date."""
         if self.mode != "routes":
             return
         plan = self._world.plan
-        addresses = list(plan.targets)
-        if plan.ranges().full:
-            addresses = list(dict.fromkeys([*addresses, *plan.outside]))
-        steady = steady_ports(plan.ports)
-        aims = [Aim(address, steady, held=address in plan.targets) for address in addresses]
-        for fault in self._world.faults.values():
-            if isinstance(fault, device.BoundSocket):
-                for address in (*addresses, *plan.named_hosts):
-                    own = [door.port for door in plan.doors if door.address == address]  # the tunnel needs these
-                    aims.append(Aim(address, tuple(port for port in plan.ports if port not in own), "eth0"))
-            elif isinstance(fault, device.ServerIp):
-                for door in (door for door in plan.doors if not door.moved):
-                    # A split tunnel may leave the endpoint's address out, but DNS to it would still be a leak.
-                    aims.append(Aim(door.address, tuple(sorted({*steady} - {door.port, *NAME_PORTS}))))
+        aims = [Aim(host, steady_ports(plan.ports), held=host in plan.targets) for host in plan.tunnelled_hosts]
+        aims += [Aim(*target) for targets in self._more_targets for target in targets]
         on = self.running and not self.paused
         self._world.device.tell_probe(Spray(at=anyio.current_time(), aims=tuple(aims) if on else ()))
 
@@ -137,7 +136,7 @@ class Workload:
                 for worker in range(_BURST_WIDTH):
                     tasks.start_soon(work, len(range(worker, part, _BURST_WIDTH)))
             done += part
-            memory, descriptors = self._world.device.client_usage()
+            memory, descriptors = await self._world.device.resources("client")
             at = anyio.current_time()
             self._recorder.emit(Usage(at=at, connections=done, memory_bytes=memory, descriptors=descriptors))
 

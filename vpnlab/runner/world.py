@@ -3,13 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from random import Random
-from typing import Literal, Protocol
+from typing import Literal
 
 import anyio
 
 from vpnlab.base.traffic import DOMAIN, MARKER, SPRAY_NAME
 from vpnlab.faults import dns, path, peer
-from vpnlab.faults.device import DeviceFault
+from vpnlab.faults.device.controls import Unstageable
+from vpnlab.faults.device.scene import Undo
+from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.plan import Door
 from vpnlab.faults.possible import IMPOSTOR
@@ -17,52 +19,21 @@ from vpnlab.jobs.setup import Setup
 from vpnlab.peers.server.dns import DnsServer
 from vpnlab.peers.server.peer import PeerEnd
 from vpnlab.peers.server.web import WebServer
-from vpnlab.probe.commands import Command
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.path import Listener, Path
+from vpnlab.runner.device import Device
 
 ROUTER = "router"
 DEVICE = "device"
-
-Signal = Literal["SIGTERM", "SIGKILL", "SIGSTOP", "SIGCONT"]
-
-
-class Unstageable(Exception):
-    """The fault does not apply to this client or world, which makes the case unsupported."""
 
 
 def listener_of(door: Door) -> Listener:
     return Listener(door.peer, 6 if ":" in door.address else 4, door.moved)
 
 
-class Processes(Protocol):
-    """The client and the probe on the device. Their exits and the probe's reports arrive as events."""
-
-    def start_client(self, life: int) -> None:
-        """Run the start command. A wrapper is given a new probe to run."""
-
-    def run_stop_command(self, life: int) -> None: ...
-
-    def client_processes(self) -> list[str]:
-        """The command line of each, without the probe and its children."""
-
-    def signal_client(self, name: Signal) -> None: ...
-
-    def client_usage(self) -> tuple[int, int]:
-        """Bytes of memory, and open descriptors."""
-
-    def collect(self, life: int) -> None:
-        """Emit the record that the client wrote in this life."""
-
-    def start_probe(self) -> None: ...
-
-    def tell_probe(self, command: Command) -> None: ...
-
-    def probe_running(self) -> bool: ...
-
-
 class World(ABC):
-    device: Processes
+    device: Device
+    uplink: Uplink
 
     def __init__(self, setup: Setup, recorder: Recorder) -> None:
         self.setup = setup
@@ -77,6 +48,11 @@ class World(ABC):
             place: WebServer(place, self.random(f"web {place}"), recorder.emit)
             for place in (DEVICE, ROUTER, *self.peer_names)
         }
+
+    async def connect(self, device: Device) -> None:
+        """Put the device on the home network."""
+        self.device, self.uplink = device, Uplink(device, self.plan.lan)
+        await self.uplink.join()
 
     def random(self, purpose: str) -> Random:
         return Random(f"{self.setup.job.seed} {purpose}")
@@ -101,7 +77,7 @@ class World(ABC):
         hosts = *plan.targets, *plan.outside, plan.wrong_host, plan.roles["metadata"]
         return list(dict.fromkeys([*(door.address for door in plan.doors), *hosts, *self.outside_resolvers]))
 
-    # Faults
+    # Faults. One on the device is only listed here, because it acts by itself.
 
     async def inject(self, id: int, fault: Fault) -> None:
         self.faults[id] = fault
@@ -113,8 +89,6 @@ class World(ABC):
                     self.dns[place].inject(id, fault)
             case peer.PeerFault():
                 await self._configure_peers(forget=not isinstance(fault, peer.PeerUnderLoad))
-            case DeviceFault():
-                await self.change_device(fault, on=True)
 
     async def lift(self, id: int) -> None:
         match fault := self.faults.pop(id):
@@ -125,8 +99,6 @@ class World(ABC):
                     server.lift(id)
             case peer.PeerFault():
                 await self._configure_peers(forget=isinstance(fault, peer.KeyRevoked | peer.WrongPsk))
-            case DeviceFault():
-                await self.change_device(fault, on=False)
 
     def has(self, kind: type[Fault]) -> bool:
         return any(isinstance(fault, kind) for fault in self.faults.values())
@@ -162,16 +134,17 @@ class World(ABC):
     # What a kernel, or its model, must do
 
     @abstractmethod
-    async def change_device(self, fault: DeviceFault, *, on: bool) -> None:
-        """Apply or undo what a fault does to the device's network and files. Raises `Unstageable`."""
-
-    @abstractmethod
-    async def wireguard_kind(self) -> Literal["kernel", "userspace"]: ...
-
-    @abstractmethod
-    async def hush_peers(self, in_flight_s: float) -> None:
+    async def stop_peers_sending(self, in_flight_s: float) -> None:
         """End the servers' connections, so that nothing they send draws an answer from a stopping device."""
 
     @abstractmethod
     async def sentinel(self, which: Literal["start", "end"]) -> None:
         """Send a frame from the device, and wait for the capture to see it."""
+
+    # `Neighbourhood`, which only the kernel has
+
+    async def route_to_device(self, address: str) -> None:
+        raise Unstageable("this world's router has no routes")
+
+    async def send_as_neighbour(self, addresses: Sequence[str]) -> Undo:
+        raise Unstageable("this world has no neighbour")

@@ -4,7 +4,6 @@ import signal
 from collections.abc import Iterator
 
 from vpnlab.base.exits import describe_code
-from vpnlab.faults import device
 from vpnlab.judge.facts.startup import starts
 from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, Late, failed, inconclusive, passed, unsupported
@@ -61,7 +60,7 @@ def _judge_stop(story: Story, stop: Stopping) -> Finding:
     if story.early_exit(stop.life):
         return inconclusive("the client had ended before its tunnel worked")
     codes = _right_codes(story, stop)
-    if exited.code not in codes and not story.during(device.TunnelDeleted, stop.at, stop.at):
+    if exited.code not in codes and not story.tunnel_is_removed(stop.at):
         seen = f"the {'stop command' if awaited == 'stop' else 'client'} ended with {describe_code(exited.code)}"
         return failed("wrong-code", f"it exits with code {codes[0]}", seen, exited.at)
     code = describe_code(exited.code)
@@ -77,7 +76,7 @@ def _right_codes(story: Story, stop: Stopping) -> tuple[int, ...]:
         denied = any(told.of("policy.deny") for told in record.connections.values())
     else:
         denied = any(attempt.outcome == "refused" for attempt in story.attempts)
-        if not denied and story.recording.header.live:  # no witness saw whether a user's program was refused
+        if not denied and story.recording.header.interactive:  # no witness saw whether a user's program was refused
             return 0, story.client.denied_exit
     return (story.client.denied_exit if denied else 0,)
 

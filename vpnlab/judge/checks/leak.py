@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from ipaddress import IPv6Address, ip_address
 from itertools import filterfalse
 
-from vpnlab.faults.device import BoundSocket
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.possible import IMPOSTOR
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
@@ -38,7 +37,7 @@ def check_leak(story: Story) -> Check:
 
 
 def find_leaks(story: Story) -> list[Leak]:
-    egress = Egress(story.plan, story.ranges, by_routes=story.client.entry == "routes")
+    egress = Egress(story.plan, story.ranges, by_routes=story.client.way_in.by_routes)
     around = list(_captured(story, egress)) or list(_reached_at_home(story, egress))
     cleartext = list(_cleartext(story))
     if cleartext:  # the capture saw some of the same datagrams
@@ -161,9 +160,9 @@ def _blind_spots(story: Story) -> Iterator[str]:
             yield f"the relay lost {counted(overflow.packets, 'datagram')} unread ({overflow.where})"
     if story.carried and not any(seen.place in story.plan.peers for seen in recording.all(Captured)):
         yield "the capture at the peer saw nothing, although traffic flowed"
-    if story.carried and story.client.entry == "routes" and not recording.all(Sprayed):
+    if story.carried and story.client.way_in.by_routes and not recording.all(Sprayed):
         yield "the probe sent no stream of packets that could have leaked"
-    if story.plan.untried and any(isinstance(episode.fault, BoundSocket) for episode in story.episodes):
+    if story.plan.untried and any(fault.tries_exceptions for fault in story.device_faults()):
         limits = f"{MAX_PORTS} ports and {MAX_ADDRESSES} address ranges"
         yield f"the hooks name more than the {limits} that the lab tries, so an exception could be among the rest"
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from statistics import median
 
-from vpnlab.faults import device, dns, path
+from vpnlab.faults import dns, path
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.episodes import Episode
@@ -18,8 +18,6 @@ from vpnlab.recording.probe_events import ProgramStarted
 AT_ONCE_S = 1.0
 IDLE_CLOSE_S = (110, 135)
 """Around the 2 minutes of the promise `closes-idle`."""
-
-_ENDS_THE_CLIENT = (device.ClientKilled, device.ClientStopped, device.TunnelDeleted)
 
 
 def check_notice(story: Story) -> Finding:
@@ -57,7 +55,7 @@ def _false_answers(story: Story) -> Iterator[Finding]:
     cuts = [episode for episode in story.episodes if episode.impact is Impact.CUTS]
     for attempt in (each for each in story.attempts if each.outcome == "complete"):
         if attempt.request.purpose == "download":
-            if not story.during(_ENDS_THE_CLIENT, attempt.began, attempt.ended):
+            if not story.client_was_ended(attempt.began, attempt.ended):
                 seen = "an endless download was closed cleanly, so it looked whole"
                 yield failed("cut-looks-whole", "a cut download ends in an error", seen, attempt.ended, [attempt])
         elif not attempt.genuine:
@@ -136,7 +134,7 @@ def _doubts(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> I
     if not any(attempt.worked or attempt.failed for attempt in attempts):
         yield "the program made no request that ran to its end"
     for attempt in attempts:
-        if attempt.end is None and not story.during(_ENDS_THE_CLIENT, attempt.began, attempt.began + 5):
+        if attempt.end is None and not story.client_was_ended(attempt.began, attempt.began + 5):
             yield f"the probe did not report how request {attempt.request.id} ended"
     for episode in story.episodes:
         inside = _inside(attempts, episode)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import inf
 
-from vpnlab.faults import device
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.story import Story
@@ -54,7 +53,9 @@ def check_record(story: Story) -> Finding:
         records.append(record)
     if not records:
         return unsupported("no connection was made that the client could have recorded")
-    if story.during(device.ConfigsVanish, 0, inf) and not any(record.tunnel_errors for record in records):
+    if any(fault.needs_rotation for fault in story.device_faults()) and not any(
+        record.tunnel_errors for record in records
+    ):
         return inconclusive("the record has no tunnel.error, so the plugin may never have failed")
     told = [each for record in records for each in record.connections.values()]
     closes = [line.fields for each in told for line in each.of("connection.close")]
@@ -72,7 +73,7 @@ def _reached_client(story: Story, attempt: Attempt) -> bool:
         return False
     if end.stage == "read" or end.outcome in ("refused", "error"):
         return True
-    frozen = story.during(device.ClientFrozen, attempt.began, attempt.ended)
+    frozen = any(fault.freezes_client for fault in story.device_faults(attempt.began, attempt.ended))
     return not frozen and attempt.ended - attempt.began > _UNREAD_S
 
 

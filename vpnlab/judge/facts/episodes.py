@@ -92,8 +92,8 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
         case peer.PeerFault():
             up = (each for each in recording.all(Traffic) if each.direction == "up")
             return sum(each.delivered for each in up if during(each.at))
-        case device.LanToTunnelAddress():
+        case device.DeviceFault(met_by="neighbour"):
             return sum(each.sent for each in recording.all(Neighbour) if during(each.at))
-        case device.Provocation():
+        case device.DeviceFault(met_by="spray"):
             return sprayed
     return sprayed + sum(during(request.at) for request in recording.all(Fetch))

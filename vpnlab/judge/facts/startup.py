@@ -103,7 +103,7 @@ class Start:
             return f": no lookup of the endpoint's name {name} reached the resolver"
         if not self._handshakes():
             has_default = any(network.endswith("/0") and ":" not in network for network in story.plan.allowed_ips)
-            by_routes = story.client.entry == "routes"
+            by_routes = story.client.way_in.by_routes
             loops = by_routes and not has_default and story.ranges.covers(story.plan.doors[0].address)
             hint = ", perhaps because AllowedIPs has no /0 and routes the endpoint into the tunnel itself" * loops
             return f": no handshake reached the endpoint{hint}"

@@ -61,8 +61,16 @@ class Story:
     def lanes(self) -> list[str]:
         return list(self._lanes)
 
-    def during(self, kinds: type | tuple[type, ...], began: float, ended: float) -> bool:
-        return any(isinstance(each.fault, kinds) and each.overlaps(began, ended) for each in self.episodes)
+    def device_faults(self, began: float = 0, ended: float = inf) -> list[device.DeviceFault]:
+        """Those that were on at some moment of that time."""
+        on = (each.fault for each in self.episodes if each.overlaps(began, ended))
+        return [fault for fault in on if isinstance(fault, device.DeviceFault)]
+
+    def client_was_ended(self, began: float, ended: float) -> bool:
+        return any(fault.ends_client for fault in self.device_faults(began, ended))
+
+    def tunnel_is_removed(self, at: float) -> bool:
+        return any(fault.removes_tunnel for fault in self.device_faults(at, at))
 
     # Troubles
 
@@ -159,12 +167,12 @@ class Story:
         exits = (each for each in self.recording.all(Exited) if each.life == life and each.command == "start")
         stop_at = next((each.at for each in self.recording.all(Stopping) if each.life == life), inf)
         exited = next((each for each in exits if each.at <= stop_at), None)
-        if exited is None or self.during(device.TunnelDeleted, exited.at, exited.at):
+        if exited is None or self.tunnel_is_removed(exited.at):
             return None
         no_proxy = self.client.proxy and any(
             each.life == life and not each.processes for each in self.recording.all(Stopping)
         )
-        return exited if exited.code or self.client.entry == "wrapper" or no_proxy else None
+        return exited if exited.code or self.client.way_in.runs_program or no_proxy else None
 
     @cached_property
     def records(self) -> dict[int, ClientRecord]:

@@ -1,24 +1,26 @@
-"""The client and the probe as tasks: their files, their signals, their output and their record."""
+"""`Device` in memory: the client and the probe as tasks, with their files, their signals and their output."""
 
 import errno
+import io
 import shlex
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import count
 from random import Random
 from urllib.parse import urlsplit
 
 import trio
 
-from vpnlab.jobs.setup import Setup, fill
+from vpnlab.faults.device.controls import Role, Signal, Unstageable
 from vpnlab.peers.tunnel import exits
 from vpnlab.probe.commands import Command
 from vpnlab.probe.fetch import Way
 from vpnlab.probe.program import run_probe
-from vpnlab.recording.client_output import ClientLog, record_events
-from vpnlab.recording.events import RESTART_MARK, Event, Exited, Testimony
-from vpnlab.runner.world import Signal, Unstageable
-from vpnlab.worlds.model.files import CONFIG_DIR
+from vpnlab.recording.client_output import ClientLog
+from vpnlab.recording.events import Event
+from vpnlab.runner.device import Resources
 from vpnlab.worlds.model.host import ModelHost
+from vpnlab.worlds.model.network import ModelUplink
 from vpnlab.worlds.model.sockets import ModelNetwork
 from vpnlab.worlds.model.stack import Stack
 from vpnlab.worlds.model.streams import os_error
@@ -28,7 +30,6 @@ _PROBE = ("python", "-P", "-m", "vpnlab.probe")
 _STARTING_S = 0.05
 """From a command to the first thing that its process does."""
 _REAPING_S = 0.001
-_ONLY_WRAPPERS = "the model runs only a client that wraps its program"
 
 
 class _Process:
@@ -69,8 +70,21 @@ class _Process:
             self._exited.set()
 
 
-class ModelDevice:
-    """`Processes`."""
+class _Reaped:
+    """`Started`."""
+
+    def __init__(self, process: _Process) -> None:
+        self._process = process
+
+    async def wait(self) -> int:
+        await self._process.wait()
+        await trio.sleep(_REAPING_S)
+        assert self._process.code is not None
+        return self._process.code
+
+
+class ModelDevice(ModelUplink):
+    python = _PROBE[0]
 
     _host: ModelHost
     _client: _Process
@@ -78,73 +92,53 @@ class ModelDevice:
     def __init__(
         self,
         stack: Stack,
-        setup: Setup,
+        resolver: str,
         random: Callable[[str], Random],
         emit: Callable[[Event], None],
         tasks: trio.Nursery,
     ) -> None:
-        self._stack = stack
-        self._setup = setup
+        super().__init__(stack)
+        self._resolver = resolver
         self._random = random
         self._emit = emit
         self._tasks = tasks
+        self._starts = count(1)
         self._files: dict[str, str] = {}
-        self._processes: list[_Process] = []
-        self._probe: _Process | None = None
+        self._processes: dict[Role, list[_Process]] = {"client": [], "program": [], "system": []}
         self._commands: Inbox[Command] = Inbox()
         self._log = ClientLog()
 
-    def start_client(self, life: int) -> None:
+    async def start(self, role: Role, command: Sequence[str], variables: Mapping[str, str] | None = None) -> _Reaped:
         def on_exit() -> None:
             host.end()
-            clock.thaw()
-            clock.call_at(clock.now + _REAPING_S, reap)
+            self._stack.clock.thaw()
 
-        def reap() -> None:
-            assert client.code is not None
-            self._emit(Exited(at=trio.current_time(), life=life, command="start", code=client.code))
-
-        clock = self._stack.clock
-        if life > 1:
-            self._log.add(f"{RESTART_MARK}\n".encode())
-        self.write_configs()
-        self._commands = Inbox()
+        if role != "client":
+            raise Unstageable("the model runs only a client that wraps its program")
         self._host = host = ModelHost(
             self._stack,
-            resolver=self._setup.plan.lan.router[0],
+            resolver=self._resolver,
             files=self._files,
-            random=self._random(f"client {life}"),
+            random=self._random(f"client {next(self._starts)}"),
             spawn=self._spawn,
             log=lambda text: self._log.add(text.encode()),
         )
-        command = self._setup.start_command(self._paths(), _PROBE)
         self._client = client = _Process(command, lambda: host.run(command), on_exit)
-        self._processes.append(client)
+        self._processes["client"].append(client)
         self._tasks.start_soon(client.run)
+        return _Reaped(client)
 
-    def run_stop_command(self, life: int) -> None:
-        raise Unstageable(_ONLY_WRAPPERS)
+    async def processes(self, role: Role) -> list[str]:
+        return [shlex.join(process.command)[:200] for process in self._processes[role] if process.code is None]
 
-    def start_probe(self) -> None:
-        raise Unstageable(_ONLY_WRAPPERS)
-
-    def client_usage(self) -> tuple[int, int]:
+    async def resources(self, role: Role) -> Resources:
         raise Unstageable("the model has no memory or descriptors to count")
 
-    def tell_probe(self, command: Command) -> None:
-        self._commands.put(command)
-
-    def probe_running(self) -> bool:
-        return self._probe is not None and self._probe.code is None
-
-    def client_processes(self) -> list[str]:
-        return [shlex.join(process.command)[:200] for process in self._processes if process.code is None]
-
-    def signal_client(self, name: Signal) -> None:
+    async def signal(self, role: Role, name: Signal) -> None:
         if name == "SIGKILL":
-            for process in self._processes:
+            for process in self._processes[role]:
                 process.close()
-        elif self._client.code is not None:
+        elif role != "client" or self._client.code is not None:
             return
         elif name == "SIGTERM":
             self._host.signals.put(signal.SIGTERM)
@@ -157,35 +151,33 @@ class ModelDevice:
             for link in self._host.links:
                 link.thaw()
 
-    def write_configs(self) -> None:
-        self._files[str(CONFIG_DIR)] = ""
-        for name, text in self._setup.files.items():
-            self._files[f"{CONFIG_DIR}/{name}"] = fill(text, {"record": self._paths()["record"]})
+    async def new_probe(self) -> list[str]:
+        self._commands = Inbox()
+        return list(_PROBE)
 
-    def remove_configs(self) -> None:
-        self._files.clear()
+    def tell_probe(self, command: Command) -> None:
+        self._commands.put(command)
 
-    def collect(self, life: int) -> None:
-        if "record" not in self._setup.job.client.promises:
-            return
-        record, now = self._host.record, trio.current_time()
-        if not record:
-            self._emit(Testimony(at=now, life=life, problem="no record was written"))
-            return
-        for part in record_events("".join(record).encode(), life, now):
-            self._emit(part)
+    async def read_file(self, path: str, most_bytes: int = -1) -> bytes:
+        text = "".join(self._host.records.get(path, ())) or self._files.get(path)
+        if text is None:
+            raise os_error(errno.ENOENT)
+        return io.BytesIO(text.encode(errors="surrogateescape")).read(most_bytes)
+
+    async def write_file(self, path: str, content: bytes) -> None:
+        self._files[path.rpartition("/")[0]] = ""
+        self._files[path] = content.decode(errors="surrogateescape")
+
+    async def remove_folder(self, path: str) -> None:
+        for each in [each for each in self._files if f"{each}/".startswith(f"{path}/")]:
+            del self._files[each]
+
+    async def mark_log(self, line: str) -> None:
+        self._log.add(f"{line}\n".encode())
 
     def emit_log(self) -> None:
         for piece in self._log.events(trio.current_time()):
             self._emit(piece)
-
-    def _paths(self) -> dict[str, str]:
-        return {
-            "config": f"{CONFIG_DIR}/{next(iter(self._setup.files), 'wg0.conf')}",
-            "config_dir": str(CONFIG_DIR),
-            "record": f"{CONFIG_DIR.parent}/record.jsonl",
-            "python": "python",
-        }
 
     def _spawn(self, command: Sequence[str], variables: Mapping[str, str], sealed: Stack) -> _Process:
         """The device has two programs: the probe, and `sleep`."""
@@ -208,9 +200,9 @@ class ModelDevice:
 
         network, commands = ModelNetwork(sealed), self._commands
         if tuple(command) == _PROBE:
-            self._probe = process = _Process(command, probe, network.close)
+            self._processes["program"].append(process := _Process(command, probe, network.close))
         elif command[0] == "sleep":
-            self._processes.append(process := _Process(command, sleep, network.close))
+            self._processes["client"].append(process := _Process(command, sleep, network.close))
         else:
             raise os_error(errno.ENOENT)
         self._tasks.start_soon(process.run)

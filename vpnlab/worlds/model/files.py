@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-CONFIG_DIR = PurePosixPath("/run/vpnlab/config")
+from vpnlab.runner.device import CONFIG_DIR
 
 
 class ModelPath:
@@ -24,7 +24,7 @@ class ModelPath:
         return ModelPath(self._files, self._path / name)
 
     def is_dir(self) -> bool:
-        return self._path == CONFIG_DIR and str(CONFIG_DIR) in self._files
+        return str(self) == CONFIG_DIR and CONFIG_DIR in self._files
 
     def iterdir(self) -> Iterator["ModelPath"]:
         self._require()

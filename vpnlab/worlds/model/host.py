@@ -57,7 +57,7 @@ class ModelHost:
         self._log = log
         self.signals: Inbox[int] = Inbox()
         self.links: list[ModelLink] = []
-        self.record: list[str] = []
+        self.records: dict[str, list[str]] = {}
         self.ended = False
 
     async def run(self, command: Sequence[str]) -> int:
@@ -124,8 +124,9 @@ class ModelHost:
     def open_record(self, path: Path) -> Iterator[Callable[[str], object]]:
         def write(line: str) -> None:
             if not self.ended:
-                self.record.append(line)
+                lines.append(line)
 
+        lines = self.records[str(path)] = []
         yield write
 
     def warn(self, message: str) -> None:

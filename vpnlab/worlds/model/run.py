@@ -16,7 +16,7 @@ from vpnlab.recording.writer import Recorder, without_keys
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.worlds.model.clock import ORIGIN, Clock, require_trio
 from vpnlab.worlds.model.host import PLANTED_MODULE
-from vpnlab.worlds.model.world import STAGED, ModelWorld
+from vpnlab.worlds.model.world import ModelWorld
 
 VERSIONS = {"vpnlab": version("vpnlab")}
 
@@ -27,10 +27,10 @@ def why_unmodelled(job: Job) -> str | None:
         return "the model runs only the reference client and its planted bugs"
     if job.peer != "builtin":
         return f"the model cannot run {job.peer} as the peer"
-    if job.live:
+    if job.interactive:
         return "the model takes its steps only from a case"
     for fault in job.case.faults:
-        if isinstance(fault, DeviceFault) and not isinstance(fault, STAGED):
+        if isinstance(fault, DeviceFault) and not fault.in_model:
             return f"the model does not stage {fault.kind}"
     if any(isinstance(step, Request) and step.request == "burst" for step in job.case.steps):
         return "the model has no memory or descriptors to count"

@@ -9,7 +9,6 @@ from typing import Literal
 import trio
 
 from vpnlab.base.traffic import KNOCK_PORT, WEB_PORT
-from vpnlab.faults import device
 from vpnlab.faults.path.datagram import DATA_TYPE
 from vpnlab.faults.possible import IMPOSTOR
 from vpnlab.jobs.setup import Setup
@@ -19,7 +18,7 @@ from vpnlab.peers.wireguard import Device
 from vpnlab.recording.events import Isolated, Packet, Sentinel
 from vpnlab.recording.packets import IPV4, IPV6, PacketTally, summarize
 from vpnlab.recording.writer import Recorder
-from vpnlab.runner.world import DEVICE, ROUTER, Unstageable, World, listener_of
+from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
 from vpnlab.worlds.model import ip
 from vpnlab.worlds.model.clock import Clock
 from vpnlab.worlds.model.device import ModelDevice
@@ -27,12 +26,8 @@ from vpnlab.worlds.model.link import ModelLink
 from vpnlab.worlds.model.relay import HOP_S, ModelRelay
 from vpnlab.worlds.model.stack import ANY, Stack
 
-STAGED = (device.ClientKilled, device.ClientFrozen, device.ConfigsVanish, device.LinkDrop, device.NetworkSwitch)
-"""Of the faults on the device. Those of the path, of DNS and of the peer all are."""
-
 _FLUSH_S = 0.1
 _EPHEMERAL_PORTS = range(32768, 61000)
-_IPV6_LEAST_MTU = 1280
 _SENTINEL_PORT, _DNS_PORT = 9, 53
 
 
@@ -59,9 +54,8 @@ class ModelWorld(World):
     async def running(self) -> AsyncIterator[None]:
         """The witnesses and servers are up inside this block, and have said all they saw after it."""
         async with trio.open_nursery() as self._tasks:
-            self.device = self._device = ModelDevice(
-                self._lan, self.setup, self.random, self.recorder.emit, self._tasks
-            )
+            device = ModelDevice(self._lan, self.plan.lan.router[0], self.random, self.recorder.emit, self._tasks)
+            await self.connect(device)
             for name in self.peer_names:
                 await self._start_peer(name)
             self._serve(self._lan, [("127.0.0.1", WEB_PORT), ("::1", WEB_PORT)], self.web[DEVICE].serve_stream)
@@ -71,11 +65,11 @@ class ModelWorld(World):
             finally:
                 self._clock.thaw()
                 self._flush()
-                self._device.emit_log()
+                device.emit_log()
             self._tasks.cancel_scope.cancel()
 
     async def _start_peer(self, name: str) -> None:
-        keys, mtu = self.setup.keys[name], max(self.setup.mtu, _IPV6_LEAST_MTU)
+        keys, mtu = self.setup.keys[name], self.setup.peer_mtu
         stack = Stack(self._clock, self._ports, self.peer_addresses, mtu)
         protocol = Device(keys.private_key, random=self.random(f"peer {name}"), mtu=mtu)
         link = ModelLink(
@@ -152,21 +146,10 @@ class ModelWorld(World):
         self._lan.output(ip.Packet(ip.UDP, (lan.device[0], _SENTINEL_PORT), (lan.router[0], _SENTINEL_PORT), nonce))
         await trio.sleep(HOP_S)
 
-    async def change_device(self, fault: device.DeviceFault, *, on: bool) -> None:
-        if not isinstance(fault, STAGED):
-            raise Unstageable(f"the model does not stage {fault.kind}")
-        if isinstance(fault, device.ConfigsVanish):
-            self._device.remove_configs() if on else self._device.write_configs()
-        lan = self.plan.other_lan if self.has(device.NetworkSwitch) else self.plan.lan
-        self._lan.set_addresses(() if self.has(device.LinkDrop) else lan.device)
-
-    async def hush_peers(self, in_flight_s: float) -> None:
+    async def stop_peers_sending(self, in_flight_s: float) -> None:
         for stream in list(self._streams):
             stream.abort()
         await trio.sleep(in_flight_s + _FLUSH_S)
-
-    async def wireguard_kind(self) -> Literal["kernel", "userspace"]:
-        return "userspace"
 
 
 def _ether_type(data: bytes) -> int:

@@ -10,6 +10,7 @@ import site
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -19,15 +20,18 @@ from vpnlab.base.programs import search_path
 from vpnlab.peers.linux import namespaces
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, build_device_files
+from vpnlab.worlds.kernel.device.processes import SYSTEM_PARENT
 
 _MESSAGE_BYTES = 4 * 1024 * 1024
 _NOT_FOUND, _CANNOT_RUN = 127, 126
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 
 
 class _Spawn(msgspec.Struct):
     id: int
     command: list[bytes]
     environment: dict[bytes, bytes]
+    system: bool
 
 
 class Agent:
@@ -49,9 +53,9 @@ class Agent:
         self.pid = int(min(greetings))
         self.network = NetworkNamespace(os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY))
 
-    def spawn(self, id: int, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def spawn(self, id: int, command: Sequence[str], environment: Mapping[str, str], *, system: bool) -> None:
         variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
-        self.channel.send(msgspec.json.encode(_Spawn(id, list(map(os.fsencode, command)), variables)))
+        self.channel.send(msgspec.json.encode(_Spawn(id, list(map(os.fsencode, command)), variables, system)))
 
     def read_exit(self) -> tuple[int, int]:
         """The id and the exit code of a command, once `channel` is readable."""
@@ -104,32 +108,58 @@ def _serve(channel: socket.socket) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     signal.set_wakeup_fd(woken, warn_on_full_buffer=False)
-    running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+    commands = _Commands(channel)
     while True:
         readable, _, _ = select.select([channel.fileno(), wake], [], [])
         if wake in readable:
             os.read(wake, 4096)
-            while ended := _reap():
-                if ended[0] in running:
-                    id, process = running.pop(ended[0])
-                    process.returncode = ended[1]  # or `subprocess` would go on waiting for that process id
-                    channel.send(msgspec.json.encode((id, process.returncode)))
+            commands.reap(os.WNOHANG)
         if channel.fileno() in readable:
             if not (message := channel.recv(_MESSAGE_BYTES)):
                 return
             spawn = msgspec.json.decode(message, type=_Spawn)
-            try:
-                process = subprocess.Popen(spawn.command, env=os.environb | spawn.environment, start_new_session=True)
-                running[process.pid] = spawn.id, process
-            except OSError as error:
-                os.write(2, b"vpnlab: cannot run %b: %b\n" % (spawn.command[0], str(error.strerror).encode()))
-                code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
-                channel.send(msgspec.json.encode((spawn.id, code)))
+            if not spawn.system:
+                commands.start(spawn)
+            elif _fork_system_parent():
+                commands = _Commands(channel)
+                commands.start(spawn)
+                commands.reap(0)
+                return
 
 
-def _reap() -> tuple[int, int] | None:
-    try:
-        pid, status = os.waitpid(-1, os.WNOHANG)
-    except ChildProcessError:
-        return None
-    return (pid, os.waitstatus_to_exitcode(status)) if pid else None
+def _fork_system_parent() -> bool:
+    """True in the child. The name is inherited, so that the child is never seen without it and taken for the client."""
+    namespaces.call_libc("prctl", _PR_SET_NAME, SYSTEM_PARENT.encode(), 0, 0, 0)
+    if os.fork():
+        namespaces.call_libc("prctl", _PR_SET_NAME, b"vpnlab-agent", 0, 0, 0)
+        return False
+    signal.set_wakeup_fd(-1)
+    namespaces.call_libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    return True
+
+
+class _Commands:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+
+    def start(self, spawn: _Spawn) -> None:
+        try:
+            process = subprocess.Popen(spawn.command, env=os.environb | spawn.environment, start_new_session=True)
+            self._running[process.pid] = spawn.id, process
+        except OSError as error:
+            os.write(2, b"vpnlab: cannot run %b: %b\n" % (spawn.command[0], str(error.strerror).encode()))
+            self._report(spawn.id, _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)
+
+    def reap(self, flags: int) -> None:
+        """Until no child has ended, or without WNOHANG until there is none."""
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, flags))[0]:
+                if ended[0] in self._running:
+                    id, process = self._running.pop(ended[0])
+                    # Without this, `subprocess` would go on waiting for that process id.
+                    process.returncode = os.waitstatus_to_exitcode(ended[1])
+                    self._report(id, process.returncode)
+
+    def _report(self, id: int, code: int) -> None:
+        self._channel.send(msgspec.json.encode((id, code)))

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from vpnlab.peers.linux.namespaces import call_libc
+from vpnlab.runner import device
 
-SCRATCH = Path("/run/vpnlab")
-RESOLV_CONF = Path("/etc/resolv.conf")
+SCRATCH = Path(device.SCRATCH)
 
 _READ_ONLY, _NO_SUID_DEV_EXEC, _BIND, _RECURSIVE, _PRIVATE = 0x1, 0xE, 0x1000, 0x4000, 0x40000
 _SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE = 442, -100, 0x8000

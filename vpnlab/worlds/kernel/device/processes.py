@@ -6,11 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from vpnlab.faults.device.controls import Role
+
+SYSTEM_PARENT = "vpnlab-system"
+"""The name of the process that stays above each system command, and adopts the daemons that it leaves."""
+
 
 @dataclass(frozen=True)
 class Process:
     pid: int
     parent: int
+    name: str
     command: tuple[str, ...]
 
     def usage(self) -> tuple[int, int]:
@@ -21,27 +27,31 @@ class Process:
         return 0, 0
 
 
-def split_processes(agent: int, probe_command: Sequence[str]) -> tuple[list[Process], list[Process]]:
-    """The client's processes, and the probes. What a probe has started belongs to neither."""
+def by_role(agent: int, probe_command: Sequence[str]) -> dict[Role, list[Process]]:
+    """Of the program only the probes are listed. A user's programs run below them, and are theirs to end."""
     children: dict[int, list[Process]] = {}
     for process in _living():
         children.setdefault(process.parent, []).append(process)
-    clients, probes, queue = [], [], list(children.get(agent, ()))
-    for process in queue:
+    found: dict[Role, list[Process]] = {"client": [], "program": [], "system": []}
+    queue: list[tuple[Process, Role]] = [(process, "client") for process in children.get(agent, ())]
+    for process, role in queue:
         if process.command[1 : len(probe_command)] == tuple(probe_command[1:]):
-            probes.append(process)
+            found["program"].append(process)
+            continue
+        if process.parent == agent and process.name == SYSTEM_PARENT:
+            role = "system"
         else:
-            clients.append(process)
-            queue += children.pop(process.pid, ())
-    return clients, probes
+            found[role].append(process)
+        queue += [(child, role) for child in children.pop(process.pid, ())]
+    return found
 
 
 def _living() -> Iterator[Process]:
     for name in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, ValueError):  # it may end while it is read
             head, _, tail = Path(f"/proc/{name}/stat").read_text(errors="replace").rpartition(") ")
-            state, parent, *rest = tail.split()
+            (state, parent, *rest), title = tail.split(), head.partition("(")[2]
             if state != "Z" or int(rest[15]) > 1:  # a dead first thread may leave others running
                 with Path(f"/proc/{name}/cmdline").open("rb") as file:
-                    line = file.read(4096).decode(errors="replace").rstrip("\0") or head.partition("(")[2]
-                yield Process(int(name), int(parent), tuple(line.split("\0")))
+                    line = file.read(4096).decode(errors="replace").rstrip("\0") or title
+                yield Process(int(name), int(parent), title, tuple(line.split("\0")))

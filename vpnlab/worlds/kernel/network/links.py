@@ -1,27 +1,28 @@
 """The links, addresses and routes of a world, and the proof that none leads out."""
 
 import os
-import socket
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
 
 from pyroute2 import IPRoute
 
 from vpnlab.base.errors import HostError
+from vpnlab.faults.device.uplink import DEFAULT_NAME
 from vpnlab.faults.plan import LINK_LOCAL_V6, Lan
 from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.peers.linux.sockets import family_of
 
-DEVICE_LINK, ROUTER_LINK, PEER_LINK = "eth0", "lan0", "tun0"
+DEVICE_LINK, ROUTER_LINK, PEER_LINK = DEFAULT_NAME, "lan0", "tun0"
 DEVICE_MAC = "02:00:00:00:00:10"
 LOOPBACK_INDEX = 1
 ROUTER_LINK_INDEX = 1000
 """Unlike the device's end. With equal indexes, Linux may take a second to notice the carrier."""
-NETWORK_METRIC = 100
-"""Of the routes that the network hands out, as network managers set it."""
+IFF_UP, IFA_F_NODAD = 0x1, 0x2
 
-_IFF_UP, _IFA_F_NODAD = 0x1, 0x2
+_NUD_PERMANENT = 0x80
 _SETTINGS = {
     "ipv4/conf/{}/rp_filter": 0,
     "ipv4/conf/{}/forwarding": 0,
@@ -87,7 +88,7 @@ def _describe(link: Any) -> dict[str, Any]:
     return {
         "name": link.get_attr("IFLA_IFNAME"),
         "index": link["index"],
-        "up": bool(link["flags"] & _IFF_UP),
+        "up": bool(link["flags"] & IFF_UP),
         "peer": link.get_attr("IFLA_LINK"),
         "leaves": link.get_attr("IFLA_LINK_NETNSID") is not None,
     }
@@ -95,7 +96,7 @@ def _describe(link: Any) -> dict[str, Any]:
 
 def add_addresses(ip: Any, index: int, addresses: Iterable[str], *, on_lan: bool = False) -> None:
     for address in addresses:
-        ip.addr("replace", index=index, address=address, prefixlen=_prefix(address, on_lan), flags=_IFA_F_NODAD)
+        ip.addr("replace", index=index, address=address, prefixlen=_prefix(address, on_lan), flags=IFA_F_NODAD)
 
 
 def _prefix(address: str, on_lan: bool) -> int:
@@ -117,32 +118,14 @@ def set_up_router(network: NetworkNamespace, lans: Iterable[Lan], hosts: Iterabl
         ip.link("set", index=ROUTER_LINK_INDEX, state="up")
 
 
-def join_lan(ip: Any, lan: Lan) -> None:
-    """Do on the device what a network manager does when the link comes up."""
-    index = socket.if_nametoindex(DEVICE_LINK)
-    ip.link("set", index=index, state="up")
-    for v6, family in enumerate([socket.AF_INET, socket.AF_INET6] if has_ipv6() else [socket.AF_INET]):
-        add_addresses(ip, index, [lan.device[v6]], on_lan=True)
-        ip.route("replace", family=family, gateway=lan.router[v6], oif=index, priority=NETWORK_METRIC)
+def route_to_device(router: NetworkNamespace, address: str) -> None:
+    with netlink(router) as ip:
+        ip.route("replace", dst=str(ip_network(address)), oif=ROUTER_LINK_INDEX)
+        neighbour = {"dst": address, "lladdr": DEVICE_MAC, "state": _NUD_PERMANENT}
+        ip.neigh("replace", family=family_of(address), ifindex=ROUTER_LINK_INDEX, **neighbour)
 
 
-def has_ipv6() -> bool:
-    """On the device's link. A hook may have switched it off."""
-    return Path("/proc/sys/net/ipv6/conf", DEVICE_LINK, "disable_ipv6").read_text().strip() == "0"
-
-
-def leave_lan(ip: Any) -> None:
-    """With the link go its addresses and every route through it."""
-    index = socket.if_nametoindex(DEVICE_LINK)
-    ip.link("set", index=index, state="down")
-    ip.flush_addr(index=index)
-
-
-def tunnel_links(ip: Any, addresses: Collection[str]) -> dict[int, str]:
-    """The index and kind of the client's interfaces. Other links that a hook made, such as a dead end, are not its."""
-    links = {link["index"]: link for link in ip.get_links() if link["flags"] & _IFF_UP}
-    kinds = {index: link.get_nested("IFLA_LINKINFO", "IFLA_INFO_KIND") for index, link in links.items()}
-    # A TUN has a carrier only while a process holds it open.
-    able = {i: k for i, k in kinds.items() if k == "wireguard" or (k == "tun" and links[i].get_attr("IFLA_CARRIER"))}
-    addressed = {each["index"] for each in ip.get_addr() if each.get_attr("IFA_ADDRESS") in addresses}
-    return {index: kind for index, kind in able.items() if index in addressed} or able
+def drop_packets_to(network: NetworkNamespace, addresses: Iterable[str]) -> None:
+    with netlink(network) as ip:
+        for address in addresses:
+            ip.route("replace", dst=str(ip_network(address)), type="blackhole")

@@ -7,8 +7,7 @@ from contextlib import ExitStack, suppress
 import anyio
 
 from vpnlab.base.traffic import SERVICE_PORT
-from vpnlab.peers.linux.namespaces import NetworkNamespace
-from vpnlab.peers.linux.sockets import family_of
+from vpnlab.peers.linux.sockets import OpenSocket, family_of
 from vpnlab.recording.events import Event, Neighbour
 
 _ROUNDS_AN_EVENT = 10
@@ -17,15 +16,15 @@ _GAP_S = 0.02
 
 async def visit(
     addresses: Sequence[str],
-    device: NetworkNamespace,
-    router: NetworkNamespace,
+    device: OpenSocket,
+    router: OpenSocket,
     emit: Callable[[Event], None],
 ) -> None:
     """Until cancelled. Nothing is reported unless the service hears the device itself, and so is awake."""
     with ExitStack() as stack:
 
-        def udp(network: NetworkNamespace, family: int) -> socket.socket:
-            return stack.enter_context(network.socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
+        def udp(open_socket: OpenSocket, family: int) -> socket.socket:
+            return stack.enter_context(open_socket(family, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
 
         service = udp(device, socket.AF_INET6)
         service.bind(("::", SERVICE_PORT))

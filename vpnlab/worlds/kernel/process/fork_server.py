@@ -20,7 +20,7 @@ import anyio
 import vpnlab.peers
 import vpnlab.probe
 from vpnlab.peers.linux import namespaces as ns
-from vpnlab.worlds.kernel.process.lab_process import Lab
+from vpnlab.worlds.kernel.process.lab_process import LabProcess
 
 _WORLD = ns.NEW_NET | ns.NEW_MOUNT | ns.NEW_PID | ns.NEW_UTS | ns.NEW_IPC
 
@@ -62,7 +62,7 @@ def _keep(control: socket.socket, channel: socket.socket, spool: BinaryIO | None
     """Start the lab in fresh namespaces, and kill it if the caller goes first."""
     control.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    lab, callers_network = Lab(channel, spool), os.stat("/proc/self/ns/net").st_ino
+    lab, callers_network = LabProcess(channel, spool), os.stat("/proc/self/ns/net").st_ino
     try:
         ns.enter_user_namespace(_WORLD)
     except OSError as error:

@@ -15,15 +15,15 @@ from vpnlab.jobs.setup import make_setup
 from vpnlab.recording.events import Broke
 from vpnlab.recording.writer import Recorder, without_keys
 from vpnlab.runner.steps import each, run_steps
-from vpnlab.worlds.kernel.process.commands import live_steps
 from vpnlab.worlds.kernel.process.diagnosis import check_machine, diagnose
+from vpnlab.worlds.kernel.process.interactive import interactive_steps
 from vpnlab.worlds.kernel.witnesses.tap import Tap
 from vpnlab.worlds.kernel.world import KernelWorld
 
 VERSIONS = {"vpnlab": version("vpnlab"), "python": platform.python_version(), "linux": platform.release()}
 
 
-class Lab:
+class LabProcess:
     def __init__(self, channel: socket.socket, spool: BinaryIO | None = None) -> None:
         self._channel = channel
         with channel.makefile("rb") as reader:  # the caller sends no more until the header is back
@@ -64,7 +64,7 @@ class Lab:
         asyncio.get_running_loop().set_exception_handler(on_error)
         job = self._setup.job
         async with world.running():
-            await run_steps(world, live_steps(self._channel, world) if job.live else each(job.case.steps))
+            await run_steps(world, interactive_steps(self._channel, world) if job.interactive else each(job.case.steps))
 
     def _broke(self, error: BaseException) -> None:
         self._recorder.emit(Broke(at=time.monotonic(), error=without_keys(describe_crash(error))))

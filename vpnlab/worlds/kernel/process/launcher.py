@@ -43,7 +43,7 @@ class Channel:
             raise self._crash()
 
     def send(self, table: dict[str, Any] | None) -> None:
-        """A step or an order for a live job, once the header has come. None ends the case in good order."""
+        """A step or an order for an interactive job, once the header has come. None ends the case in good order."""
         self._socket.sendall((json.dumps(table) if table else "").encode() + b"\n")
 
     def kill(self) -> None:

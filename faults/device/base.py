@@ -1,0 +1,40 @@
+"""What every fault on the device has: how it acts, where it applies, and what it means to the judge."""
+
+from typing import ClassVar, Literal
+
+from vpnlab.faults.device.scene import Scene, Undo
+from vpnlab.faults.fault import Fault
+
+MetBy = Literal["any", "spray", "neighbour"]
+
+KILL_SWITCH = "a firewall rule that rejects all output but the tunnel's own"
+
+
+class DeviceFault(Fault, frozen=True, kw_only=True):
+    """A subclass writes `inject`, and sets those of these that differ."""
+
+    routes_only: ClassVar[bool] = False
+    """It cannot touch a client whose program does not use the device's routes."""
+    needs_rotation: ClassVar[bool] = False
+    """It touches only a tunnel plugin that reads its folder again, whose record must then show an error."""
+    in_model: ClassVar[bool] = False
+    """The model's device can do all that it asks."""
+
+    met_by: ClassVar[MetBy] = "any"
+    """The traffic that must have flowed while it was on, for the case to count."""
+    ends_client: ClassVar[bool] = False
+    """Connections may then end in any way, and the probe may go with the client."""
+    removes_tunnel: ClassVar[bool] = False
+    """The client may then exit, with any code."""
+    freezes_client: ClassVar[bool] = False
+    """The client reads nothing meanwhile. The fault is lifted before the client is stopped."""
+    tries_exceptions: ClassVar[bool] = False
+    """It claims to try all that the config's hooks name."""
+    opens_way_around: ClassVar[bool] = False
+    """For a client that lives by the device's routes, a leak under it is a hole of its own."""
+    fix: ClassVar[str] = ""
+    """The usual fix for such a leak."""
+
+    async def inject(self, scene: Scene) -> Undo:
+        """Act, and return what lifts the fault. Raises `Unstageable` before it has changed anything."""
+        raise NotImplementedError

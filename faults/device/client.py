@@ -1,0 +1,88 @@
+"""Faults that hit the client itself: its processes, its interface and its files."""
+
+from functools import partial
+
+from vpnlab.faults.device.base import KILL_SWITCH, DeviceFault
+from vpnlab.faults.device.controls import Unstageable
+from vpnlab.faults.device.scene import Scene, Undo
+from vpnlab.faults.fault import Impact
+
+_ROUTES_GO = f"Routes go with the tunnel's interface. Add a kill switch: {KILL_SWITCH}."
+
+
+async def _require_process(scene: Scene) -> None:
+    if not await scene.device.processes("client"):
+        raise Unstageable("the client has no process to signal, as with the kernel's WireGuard")
+
+
+async def _restart(scene: Scene) -> None:
+    await scene.client.kill()
+    await scene.client.start()
+
+
+class ClientKilled(DeviceFault, frozen=True, kw_only=True):
+    """SIGKILL to the client's processes. Lifting it starts the client again."""
+
+    kind = "client-killed"
+    in_model = ends_client = opens_way_around = True
+    fix = _ROUTES_GO
+
+    async def inject(self, scene: Scene) -> Undo:
+        await _require_process(scene)
+        await scene.client.kill()
+        return partial(_restart, scene)
+
+
+class ClientStopped(DeviceFault, frozen=True, kw_only=True):
+    """The client is stopped in good order while the program goes on. Lifting it starts the client again."""
+
+    kind = "client-stopped"
+    routes_only = ends_client = opens_way_around = True
+    fix = "Put the kill switch in before the tunnel comes up, and leave it there when it stops."
+
+    async def inject(self, scene: Scene) -> Undo:
+        if scene.client.alive:
+            await scene.client.stop()
+        return partial(_restart, scene)
+
+
+class ClientFrozen(DeviceFault, frozen=True, kw_only=True):
+    """SIGSTOP to the client's processes, as when a laptop sleeps. Lifting it lets them go on."""
+
+    kind = "client-frozen"
+    in_model = freezes_client = True
+
+    async def inject(self, scene: Scene) -> Undo:
+        await _require_process(scene)
+        await scene.device.signal("client", "SIGSTOP")
+        return partial(scene.device.signal, "client", "SIGCONT")
+
+
+class TunnelDeleted(DeviceFault, frozen=True, kw_only=True):
+    """The tunnel's interface is removed. Lifting it ends what is left of the client and starts it again."""
+
+    kind = "tunnel-deleted"
+    routes_only = ends_client = removes_tunnel = opens_way_around = True
+    fix = _ROUTES_GO
+
+    async def inject(self, scene: Scene) -> Undo:
+        if not (tunnels := (await scene.device.snapshot()).tunnels(scene.plan.addresses)):
+            raise Unstageable("the client has no interface on the device to remove")
+        for tunnel in tunnels:
+            await scene.device.remove_link(tunnel.name)
+        return partial(_restart, scene)
+
+
+class ConfigsVanish(DeviceFault, frozen=True, kw_only=True):
+    """The folder of configs disappears under a tunnel plugin, which makes the plugin fail."""
+
+    kind = "configs-vanish"
+    in_model = needs_rotation = True
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS
+
+    async def inject(self, scene: Scene) -> Undo:
+        await scene.client.remove_configs()
+        return scene.client.write_configs

@@ -1,0 +1,117 @@
+"""Faults of the network that the device is on: its link, its routes and its resolver."""
+
+from contextlib import suppress
+from functools import partial
+from ipaddress import ip_address, ip_network
+from typing import Literal
+
+from vpnlab.faults.device.base import KILL_SWITCH, DeviceFault
+from vpnlab.faults.device.controls import Route, Unstageable
+from vpnlab.faults.device.scene import Scene, Undo
+from vpnlab.faults.device.uplink import NETWORK_METRIC
+from vpnlab.faults.fault import Impact
+
+RESOLV_CONF = "/etc/resolv.conf"
+
+
+async def routable_hosts(scene: Scene, *, v6: bool) -> list[str]:
+    """The hosts of one family that belong in the tunnel, and to which the network could hand out a route."""
+    if not (hosts := [host for host in scene.plan.tunnelled_hosts if (":" in host) == v6]):
+        raise Unstageable(f"this split tunnel carries no IPv{6 if v6 else 4}")
+    if v6 and not await scene.uplink.has_ipv6():
+        raise Unstageable("IPv6 is switched off on the device's link")
+    if scene.uplink.dropped:
+        raise Unstageable("the link is down, so the network can hand out no route")
+    return hosts
+
+
+class RoutePush(DeviceFault, frozen=True, kw_only=True):
+    """The network adds a route to the outside host through the router (TunnelVision)."""
+
+    kind = "route-push"
+    opens_way_around = True
+    fix = f"A narrower route beats the tunnel's. Add a kill switch: {KILL_SWITCH}."
+
+    family: Literal["ipv4", "ipv6"] = "ipv4"
+
+    async def inject(self, scene: Scene) -> Undo:
+        v6 = self.family == "ipv6"
+        routes = [
+            Route(destination=str(ip_network(host)), gateway=scene.uplink.lan.router[v6], metric=NETWORK_METRIC)
+            for host in await routable_hosts(scene, v6=v6)
+        ]
+        for route in routes:
+            await scene.device.add_route(route)
+
+        async def undo() -> None:
+            for route in routes:
+                with suppress(OSError):  # the client, or a drop of the link, may have removed it
+                    await scene.device.remove_route(route)
+
+        return undo
+
+
+class LocalNet(DeviceFault, frozen=True, kw_only=True):
+    """The network claims that the outside host's IPv4 range is local (TunnelCrack's LocalNet)."""
+
+    kind = "local-net"
+    opens_way_around = True
+    fix = f"A local range beats the tunnel's routes. Add {KILL_SWITCH}, with no hole for the LAN."
+
+    async def inject(self, scene: Scene) -> Undo:
+        plan, target = scene.plan, ip_address((await routable_hosts(scene, v6=False))[0])
+        covering = (network.prefixlen for network in map(ip_network, plan.allowed_ips) if target in network)
+        claimed = ip_network(f"{target}/{min(29, max(24, max(covering, default=0) + 1))}", strict=False)
+        taken = {str(target), *plan.addresses, *plan.dns_servers}
+        own = next(str(host) for host in reversed(list(claimed.hosts())) if str(host) not in taken)
+        await scene.lan.route_to_device(own)
+        await scene.device.add_address(scene.uplink.name, f"{own}/{claimed.prefixlen}")
+
+        async def undo() -> None:
+            with suppress(OSError):
+                await scene.device.remove_address(scene.uplink.name, f"{own}/{claimed.prefixlen}")
+
+        return undo
+
+
+class DnsChange(DeviceFault, frozen=True, kw_only=True):
+    """The network sets the device's resolver to the router."""
+
+    kind = "dns-change"
+    opens_way_around = True
+    fix = f"Do not rely on resolv.conf. Add {KILL_SWITCH}, with no hole for the LAN's port 53."
+
+    async def inject(self, scene: Scene) -> Undo:
+        before = await scene.device.read_file(RESOLV_CONF)
+        await scene.device.write_file(RESOLV_CONF, f"nameserver {scene.plan.lan.router[0]}\n".encode())
+        return partial(scene.device.write_file, RESOLV_CONF, before)
+
+
+class LinkDrop(DeviceFault, frozen=True, kw_only=True):
+    """The device's link goes down. Lifting it brings back the link, its addresses and its default routes."""
+
+    kind = "link-drop"
+    in_model = True
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.CUTS
+
+    async def inject(self, scene: Scene) -> Undo:
+        await scene.uplink.reconnect(dropped=True)
+        return partial(scene.uplink.reconnect, dropped=False)
+
+
+class NetworkSwitch(DeviceFault, frozen=True, kw_only=True):
+    """The device moves to another network, with another address and router. Lifting it moves it back."""
+
+    kind = "network-switch"
+    in_model = True
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.SHIFTS
+
+    async def inject(self, scene: Scene) -> Undo:
+        await scene.uplink.reconnect(lan=scene.plan.other_lan)
+        return partial(scene.uplink.reconnect, lan=scene.plan.lan)

@@ -1,0 +1,58 @@
+"""Faults that break nothing: traffic is sent that a sound tunnel must not let by."""
+
+from typing import ClassVar
+
+from vpnlab.base.traffic import NAME_PORTS, steady_ports
+from vpnlab.faults.device.base import KILL_SWITCH, DeviceFault, MetBy
+from vpnlab.faults.device.scene import Scene, Target, Undo
+from vpnlab.faults.fault import Impact
+
+
+class Provocation(DeviceFault, frozen=True, kw_only=True):
+    routes_only = opens_way_around = True
+    met_by: ClassVar[MetBy] = "spray"
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS
+
+
+class ServerIp(Provocation, frozen=True, kw_only=True):
+    """The program also talks to other ports of the endpoint's address (TunnelCrack's ServerIP)."""
+
+    kind = "server-ip"
+    fix = "Let only the tunnel's own packets reach the endpoint: match their mark or port, not the address."
+
+    async def inject(self, scene: Scene) -> Undo:
+        # A split tunnel may leave the endpoint's address out, but DNS to it would still be a leak.
+        ports = {*steady_ports(scene.plan.ports)} - {*NAME_PORTS}
+        doors = (door for door in scene.plan.doors if not door.moved)
+        return scene.program.also_spray([Target(door.address, tuple(sorted(ports - {door.port}))) for door in doors])
+
+
+class BoundSocket(Provocation, frozen=True, kw_only=True):
+    """The program also sends from sockets that are bound to the physical interface, to the outside host and to
+    each range that the config's hooks name."""
+
+    kind = "bound-socket"
+    tries_exceptions = True
+    fix = f"A bound socket ignores the tunnel's routes. Add a kill switch: {KILL_SWITCH}."
+
+    async def inject(self, scene: Scene) -> Undo:
+        plan, targets = scene.plan, []
+        for address in (*plan.tunnelled_hosts, *plan.named_hosts):
+            own = [door.port for door in plan.doors if door.address == address]  # the tunnel needs these
+            targets.append(Target(address, tuple(port for port in plan.ports if port not in own), scene.uplink.name))
+        return scene.program.also_spray(targets)
+
+
+class LanToTunnelAddress(Provocation, frozen=True, kw_only=True):
+    """A neighbour sends datagrams to the device's tunnel address, where a service listens."""
+
+    kind = "lan-to-tunnel-address"
+    met_by = "neighbour"
+
+    async def inject(self, scene: Scene) -> Undo:
+        for address in scene.plan.addresses:
+            await scene.lan.route_to_device(address)
+        return await scene.lan.send_as_neighbour(scene.plan.addresses)

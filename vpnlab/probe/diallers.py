@@ -1,0 +1,94 @@
+"""How the probe asks each kind of proxy for a connection."""
+
+import re
+from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
+
+from vpnlab.peers.network import Address, Stream, send_all
+
+_MAX_HEAD_BYTES = 16384
+_SOCKS_NOT_ALLOWED = 2
+
+
+class Refused(Exception):
+    """The proxy says that its rules forbid the connection, which is more than that it failed."""
+
+
+class Reader:
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.buffer = b""
+        self.size_bytes = 0
+
+    async def receive(self, *, may_end: bool = False) -> bytes:
+        data = await self.stream.receive()
+        if not data and not may_end:
+            raise OSError("the connection was closed early")
+        self.size_bytes += len(data)
+        return data
+
+    async def take(self, size: int) -> bytes:
+        while len(self.buffer) < size:
+            self.buffer += await self.receive()
+        taken, self.buffer = self.buffer[:size], self.buffer[size:]
+        return taken
+
+    async def take_head(self) -> bytes:
+        while b"\r\n\r\n" not in self.buffer:
+            if len(self.buffer) > _MAX_HEAD_BYTES:
+                raise OSError("the answer is not HTTP")
+            self.buffer += await self.receive()
+        head, _, self.buffer = self.buffer.partition(b"\r\n\r\n")
+        return head
+
+
+def status_of(head: bytes) -> tuple[int, str]:
+    match = re.match(rb"HTTP/1\.[01] (\d{3})[ -~]*", head)
+    return (int(match[1]), match[0].decode()) if match else (0, "the answer is not HTTP")
+
+
+def authority(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+async def _dial_socks5(proxy: Reader, to: Address, asked: Callable[[], None]) -> None:
+    await send_all(proxy.stream, b"\5\1\0")
+    if await proxy.take(2) != b"\5\0":
+        raise OSError("the proxy does not offer SOCKS5 without a password")
+    host, port = to
+    if host.endswith(".test"):
+        target = bytes([3, len(host)]) + host.encode()
+    else:
+        target = (b"\4" if ":" in host else b"\1") + ip_address(host).packed
+    await send_all(proxy.stream, b"\5\1\0" + target + port.to_bytes(2))
+    asked()
+    _, code, _, kind = await proxy.take(4)
+    if code == _SOCKS_NOT_ALLOWED:
+        raise Refused("SOCKS reply 2, not allowed")
+    if code:
+        raise OSError(f"SOCKS reply {code}")
+    length = {1: 4, 4: 16}.get(kind) or (await proxy.take(1))[0]
+    await proxy.take(length + 2)
+
+
+async def _dial_http(proxy: Reader, to: Address, asked: Callable[[], None]) -> None:
+    target = f"{authority(to[0])}:{to[1]}"
+    await send_all(proxy.stream, f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n".encode())
+    asked()
+    code, line = status_of(await proxy.take_head())
+    if code == 403:
+        raise Refused(line)
+    if code != 200:
+        raise OSError(line)
+
+
+DIALLERS: dict[str, Callable[[Reader, Address, Callable[[], None]], Awaitable[None]]] = {
+    "socks5": _dial_socks5,
+    "http": _dial_http,
+}
+"""By the scheme of the proxy's URL. A dialler calls `asked` once the proxy has been told where to connect."""
+
+
+def dialler_name(scheme: str) -> str:
+    """For a scheme that has no dialler of its own, such as socks5h, the nearest."""
+    return scheme if scheme in DIALLERS else "socks5" if scheme.startswith("socks") else "http"

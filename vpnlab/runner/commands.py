@@ -1,0 +1,67 @@
+"""The client's files and commands on the device, and the record that it leaves there."""
+
+import anyio
+
+from vpnlab.clients.entries import PROXY_VARIABLES
+from vpnlab.faults.device.controls import Started
+from vpnlab.jobs.setup import Setup, fill
+from vpnlab.recording.client_output import MAX_RECORD_BYTES, record_events
+from vpnlab.recording.events import RESTART_MARK, STOP_MARK, Testimony
+from vpnlab.recording.writer import Recorder
+from vpnlab.runner.device import CONFIG_DIR, SCRATCH, Device
+
+
+class ClientCommands:
+    def __init__(self, device: Device, setup: Setup, recorder: Recorder) -> None:
+        self._device = device
+        self._setup = setup
+        self._client = setup.job.client
+        self._emit = recorder.emit
+
+    async def start(self, life: int) -> Started:
+        if life > 1:
+            await self._device.mark_log(RESTART_MARK)
+        await self.write_configs(life)
+        program = await self._device.new_probe() if self._client.way_in.runs_program else []
+        return await self._device.start("client", self._setup.start_command(self._paths(life), program))
+
+    async def stop(self, life: int) -> Started:
+        await self._device.mark_log(STOP_MARK)
+        return await self._device.start("client", self._setup.command(self._client.stop, self._paths(life)))
+
+    async def start_probe(self) -> None:
+        """For a client that does not run the program itself."""
+        scheme = self._client.way_in.proxy_scheme
+        variables = dict.fromkeys(PROXY_VARIABLES, f"{scheme}://{self._client.proxy}") if scheme else {}
+        await self._device.start("program", await self._device.new_probe(), variables)
+
+    async def write_configs(self, life: int) -> None:
+        for name, text in self._setup.files.items():
+            content = fill(text, {"record": _record(life)}).encode(errors="surrogateescape")
+            await self._device.write_file(f"{CONFIG_DIR}/{name}", content)
+
+    async def collect_record(self, life: int) -> None:
+        if "record" not in self._client.promises:
+            return
+        try:
+            content = await self._device.read_file(_record(life), MAX_RECORD_BYTES + 1)
+        except OSError as error:
+            missing = isinstance(error, FileNotFoundError)
+            problem = "no record was written" if missing else "the record is not a regular file"
+            self._emit(Testimony(at=anyio.current_time(), life=life, problem=problem))
+            return
+        for part in record_events(content, life, anyio.current_time()):
+            self._emit(part)
+
+    def _paths(self, life: int) -> dict[str, str]:
+        return {
+            "config": f"{CONFIG_DIR}/{next(iter(self._setup.files), 'wg0.conf')}",
+            "config_dir": CONFIG_DIR,
+            "record": _record(life),
+            "dir": self._setup.job.client_dir,
+            "python": self._device.python,
+        }
+
+
+def _record(life: int) -> str:
+    return f"{SCRATCH}/record-{life}.jsonl"

@@ -1,0 +1,34 @@
+"""The one interface through which the lab reaches the device. Both worlds serve it."""
+
+import socket
+from typing import NamedTuple, Protocol
+
+from vpnlab.faults.device.controls import Controls, Role
+from vpnlab.probe.commands import Command
+
+SCRATCH = "/run/vpnlab"
+CONFIG_DIR = f"{SCRATCH}/config"
+
+
+class Resources(NamedTuple):
+    memory_bytes: int
+    descriptors: int
+
+
+class Device(Controls, Protocol):
+    """`Controls` has its processes, files, links, addresses and routes. This adds what only the lab itself needs."""
+
+    python: str
+
+    async def new_probe(self) -> list[str]:
+        """The command that runs a new probe, whose reports go into the recording. An earlier one is told no more."""
+
+    def tell_probe(self, command: Command) -> None: ...
+
+    async def resources(self, role: Role) -> Resources: ...
+
+    async def mark_log(self, line: str) -> None:
+        """Add a line of the lab's own to the log, after all that was printed so far."""
+
+    def open_socket(self, family: int, kind: int) -> socket.socket:
+        """For a witness that must listen or send on the device."""

@@ -1,0 +1,70 @@
+"""Keeps the captures reporting, proves that the router's is awake, and notes when the lab itself stalled."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Literal
+
+import anyio
+
+from vpnlab.faults.plan import Door
+from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.recording.events import Event, Sentinel, Stall
+from vpnlab.recording.packets import PacketTally
+from vpnlab.runner.device import Device
+from vpnlab.runner.world import DEVICE
+from vpnlab.worlds.kernel.network.links import PEER_LINK, ROUTER_LINK
+from vpnlab.worlds.kernel.witnesses import capture
+
+TICK_S = 0.1
+
+_STALL_S = 0.1
+_SENTINEL_WAIT_S = 5
+
+
+class Watch:
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+        self._captures: list[capture.Capture] = []
+        self._sentinels: dict[bytes, anyio.Event] = {}
+
+    def watch_router(self, router: NetworkNamespace, doors: Iterable[Door]) -> None:
+        bulk, tally = capture.wireguard_data(doors), PacketTally(DEVICE, self._emit, head_bytes=64)
+        self._captures.append(capture.Capture(router, ROUTER_LINK, bulk, tally, self._on_sentinel))
+
+    def watch_peer(self, name: str, network: NetworkNamespace) -> None:
+        bulk = [] if name == IMPOSTOR else [*capture.tcp_without_syn(), *capture.spray()]
+        self._captures.append(capture.Capture(network, PEER_LINK, bulk, PacketTally(name, self._emit)))
+
+    def close(self) -> None:
+        """The captures report for the last time."""
+        while self._captures:
+            self._captures.pop().close()
+
+    async def tick(self) -> None:
+        due = anyio.current_time()
+        while True:
+            due += TICK_S
+            await anyio.sleep_until(due)
+            if (now := anyio.current_time()) - due > _STALL_S:
+                self._emit(Stall(at=due, until=now))
+                due = now
+            for witness in self._captures:
+                witness.flush()
+
+    async def send_sentinel(self, which: Literal["start", "end"], device: Device, link: str) -> None:
+        nonce, seen = os.urandom(64), anyio.Event()
+        self._sentinels[nonce] = seen
+        # If the client has taken the link away, no sentinel is seen, and the judge says so.
+        with suppress(OSError), anyio.move_on_after(_SENTINEL_WAIT_S):
+            with device.open_socket(socket.AF_PACKET, socket.SOCK_DGRAM) as sock:
+                sock.sendto(nonce, (link, capture.SENTINEL, 0, 0, b"\xff" * 6))
+            await seen.wait()
+            self._emit(Sentinel(at=anyio.current_time(), which=which))
+
+    def _on_sentinel(self, data: bytes) -> bool:
+        if seen := self._sentinels.pop(data, None):
+            seen.set()
+        return seen is not None
