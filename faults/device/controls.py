@@ -67,7 +67,9 @@ class Controls(Protocol):
         """Only a regular file is read."""
 
     async def write_file(self, path: str, content: bytes) -> None:
-        """A new file, and a new folder for it, are private."""
+        """A new file is private."""
+
+    async def make_folder(self, path: str) -> None: ...
 
     async def remove_folder(self, path: str) -> None: ...
 

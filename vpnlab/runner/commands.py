@@ -36,6 +36,7 @@ class ClientCommands:
         await self._device.start("program", await self._device.new_probe(), variables)
 
     async def write_configs(self, life: int) -> None:
+        await self._device.make_folder(CONFIG_DIR)
         for name, text in self._setup.files.items():
             content = fill(text, {"record": _record(life)}).encode(errors="surrogateescape")
             await self._device.write_file(f"{CONFIG_DIR}/{name}", content)

@@ -165,8 +165,10 @@ class ModelDevice(ModelUplink):
         return io.BytesIO(text.encode(errors="surrogateescape")).read(most_bytes)
 
     async def write_file(self, path: str, content: bytes) -> None:
-        self._files[path.rpartition("/")[0]] = ""
         self._files[path] = content.decode(errors="surrogateescape")
+
+    async def make_folder(self, path: str) -> None:
+        self._files[path] = ""
 
     async def remove_folder(self, path: str) -> None:
         for each in [each for each in self._files if f"{each}/".startswith(f"{path}/")]:

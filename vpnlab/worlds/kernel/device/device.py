@@ -133,9 +133,11 @@ class KernelDevice(DeviceNetwork):
             return file.read(most_bytes)
 
     async def write_file(self, path: str, content: bytes) -> None:
-        Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         Path(path).touch(mode=0o600)
         Path(path).write_bytes(content)
+
+    async def make_folder(self, path: str) -> None:
+        Path(path).mkdir(mode=0o700, parents=True, exist_ok=True)
 
     async def remove_folder(self, path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
