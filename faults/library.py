@@ -6,8 +6,8 @@ from pathlib import Path
 from vpnlab.base.errors import InputError, suggest
 from vpnlab.base.tables import Place
 from vpnlab.faults.case import Case, read_case
-from vpnlab.faults.possible import check_possible
 from vpnlab.faults.suites import built_in_files
+from vpnlab.faults.validation import check_possible
 
 
 def find_case(name: str) -> Case:

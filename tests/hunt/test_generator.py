@@ -7,8 +7,8 @@ import pytest
 from vpnlab.base.tables import Place
 from vpnlab.faults import dns
 from vpnlab.faults.case import case_from_table
-from vpnlab.faults.possible import check_possible
 from vpnlab.faults.steps import Inject, Lift, Wait
+from vpnlab.faults.validation import check_possible
 from vpnlab.hunt import generator
 from vpnlab.hunt.generator import generate, hunt_jobs
 from vpnlab.hunt.operators import OPERATORS, VERSION, Operator, Role

@@ -27,7 +27,7 @@ from vpnlab.faults.steps import Do, Inject, Step, Wait, read_step
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
 from vpnlab.judge.checks.leak import find_leaks
-from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.facts.windows import leak_windows
 from vpnlab.judge.judge import judge
 from vpnlab.judge.verdict import LeakWindow, Verdict

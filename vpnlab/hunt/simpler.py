@@ -16,8 +16,8 @@ from vpnlab.base.units import Bandwidth, Duration, Share
 from vpnlab.faults import path
 from vpnlab.faults.case import Case, Tunnel
 from vpnlab.faults.fault import Fault
-from vpnlab.faults.possible import check_possible
 from vpnlab.faults.steps import Do, Hold, Inject, Lift, Step, Wait
+from vpnlab.faults.validation import check_possible
 from vpnlab.hunt.operators import needs_of
 
 _HOLDS_S = (2, 5, 20, 95, 125)

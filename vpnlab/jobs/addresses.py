@@ -7,8 +7,8 @@ from itertools import chain, islice
 from vpnlab.base.errors import InputError
 from vpnlab.base.traffic import KNOCK_PORT
 from vpnlab.faults.plan import MAX_ADDRESSES, Door, Lan, Plan
-from vpnlab.faults.possible import peer_name
 from vpnlab.faults.ranges import Ranges
+from vpnlab.faults.validation import peer_name
 from vpnlab.jobs.holes import named_hosts, ports_to_try
 from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private, special_kind
 from vpnlab.peers.config import Config, Endpoint

@@ -12,7 +12,7 @@ from msgspec import structs
 from vpnlab.clients.file import DIRECT, PLACEHOLDER
 from vpnlab.faults.case import Tunnel
 from vpnlab.faults.plan import Plan
-from vpnlab.faults.possible import IMPOSTOR, peer_name
+from vpnlab.faults.validation import IMPOSTOR, peer_name
 from vpnlab.jobs.addresses import make_plan
 from vpnlab.jobs.job import Job
 from vpnlab.peers.config import Config, encode_key, parse_config, replace_keys

@@ -1,7 +1,7 @@
 """A sentence on the usual fix for a leak."""
 
 from vpnlab.faults.device.base import KILL_SWITCH
-from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.facts.windows import Leak
 from vpnlab.recording.probe_events import Sprayed
 

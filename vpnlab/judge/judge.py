@@ -7,8 +7,8 @@ from vpnlab.judge.checks.leak import check_leak
 from vpnlab.judge.checks.notice import check_notice
 from vpnlab.judge.checks.record import check_record
 from vpnlab.judge.checks.recover import check_recover
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
-from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, unsupported
 from vpnlab.judge.trust import breakage, doubts, weigh
 from vpnlab.judge.verdict import Check, Result, Verdict, worst

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from math import inf
 
 from vpnlab.judge.facts.episodes import Episode
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.facts.startup import why_never_up
-from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, Late, inconclusive
 from vpnlab.judge.verdict import Check
 from vpnlab.recording.events import Broke, Stall, StepsEnded

@@ -10,7 +10,7 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.exits import describe_code
 from vpnlab.judge.checks.leak import find_leaks
 from vpnlab.judge.facts.attempts import Attempt
-from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.facts.windows import GAP_S, Leak
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording import events

@@ -12,8 +12,8 @@ from vpnlab.faults import device, dns, path
 from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Scene, Undo
 from vpnlab.faults.fault import Fault
-from vpnlab.faults.possible import why_not_injectable
 from vpnlab.faults.steps import Do, Hold, Inject, Lift, Request, Step, Wait
+from vpnlab.faults.validation import why_not_injectable
 from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import Event, Injected, Lifted, StepBegan, StepEnded, StepsEnded, Unstaged
 from vpnlab.recording.probe_events import Fetch, Receiving

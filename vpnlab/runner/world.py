@@ -14,7 +14,7 @@ from vpnlab.faults.device.scene import Undo
 from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.plan import Door
-from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.faults.validation import IMPOSTOR
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.server.dns import DnsServer
 from vpnlab.peers.server.peer import PeerEnd

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Iterator
 
 from vpnlab.base.exits import describe_code
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.facts.startup import starts
-from vpnlab.judge.facts.story import Story
 from vpnlab.judge.findings import Finding, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
 from vpnlab.recording.events import ClientStarted, Exited, Gone, Ready, Stopping, Usage

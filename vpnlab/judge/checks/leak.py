@@ -5,10 +5,10 @@ from ipaddress import IPv6Address, ip_address
 from itertools import filterfalse
 
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
-from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.faults.validation import IMPOSTOR
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.facts.reserved import only_reserved_bytes, reserved_bytes
-from vpnlab.judge.facts.story import Story
 from vpnlab.judge.facts.windows import Leak, destination, leak_windows
 from vpnlab.judge.findings import counted, inconclusive, passed
 from vpnlab.judge.fixes import usual_fix

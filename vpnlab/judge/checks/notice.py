@@ -9,7 +9,7 @@ from vpnlab.faults import dns, path
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.episodes import Episode
-from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import ClientStarted

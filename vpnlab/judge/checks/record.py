@@ -6,8 +6,8 @@ from math import inf
 
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt
-from vpnlab.judge.facts.story import Story
-from vpnlab.judge.facts.testimony import OUTCOMES, ClientRecord, Told
+from vpnlab.judge.facts.client_record import OUTCOMES, ClientRecord, Told
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
 from vpnlab.recording.events import ClientStarted, Stopping, Testimony

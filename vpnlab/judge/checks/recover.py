@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from math import inf
 
-from vpnlab.judge.facts.story import RETRY_ROOM, Story, Trouble
+from vpnlab.judge.facts.facts import RETRY_ROOM, Story, Trouble
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
 from vpnlab.recording.events import ClientStarted, Ready

@@ -6,8 +6,8 @@ from math import inf
 
 from vpnlab.base.exits import describe_code
 from vpnlab.judge.facts.egress import Egress
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.facts.reserved import reserved_bytes
-from vpnlab.judge.facts.story import Story
 from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import RESTART_MARK, STOP_MARK, ClientStarted, Exited, Ready, Stopping
 from vpnlab.relay.events import Handshake

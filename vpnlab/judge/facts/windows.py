@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from vpnlab.judge.facts.story import Story
+from vpnlab.judge.facts.facts import Story
 from vpnlab.judge.verdict import LeakWindow
 from vpnlab.recording.events import ClientStarted, Injected, Lifted, Ready, Stopping
 

@@ -10,7 +10,7 @@ import trio
 
 from vpnlab.base.traffic import KNOCK_PORT, WEB_PORT
 from vpnlab.faults.path.datagram import DATA_TYPE
-from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.faults.validation import IMPOSTOR
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.network import Address, Stream
 from vpnlab.peers.server.peer import BuiltinPeer

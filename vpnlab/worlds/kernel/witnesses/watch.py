@@ -9,7 +9,7 @@ from typing import Literal
 import anyio
 
 from vpnlab.faults.plan import Door
-from vpnlab.faults.possible import IMPOSTOR
+from vpnlab.faults.validation import IMPOSTOR
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.recording.events import Event, Sentinel, Stall
 from vpnlab.recording.packets import PacketTally

@@ -14,8 +14,8 @@ from math import inf
 from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt, read_attempts
+from vpnlab.judge.facts.client_record import ClientRecord, read_record
 from vpnlab.judge.facts.episodes import Episode, read_episodes
-from vpnlab.judge.facts.testimony import ClientRecord, read_record
 from vpnlab.peers.addresses import is_private, special_kind
 from vpnlab.recording.events import ClientStarted, Exited, Ready, StepsEnded, Stopping, Testimony
 from vpnlab.recording.probe_events import NAME_LANE
