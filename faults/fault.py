@@ -14,7 +14,7 @@ class Impact(Enum):
     HARMLESS = "requests keep working"
     HARMS = "requests may fail until it is lifted"
     CUTS = "no request can work until it is lifted"
-    SHIFTS = "requests may fail, then work again although it is never lifted"
+    NEEDS_ADAPTING = "requests may fail, then work again although it is never lifted"
 
 
 class Fault(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -14,7 +14,7 @@ class PeerRestart(PeerFault, frozen=True, kw_only=True):
 
     @property
     def impact(self) -> Impact:
-        return Impact.SHIFTS
+        return Impact.NEEDS_ADAPTING
 
 
 class PeerUnderLoad(PeerFault, frozen=True, kw_only=True):
@@ -24,7 +24,7 @@ class PeerUnderLoad(PeerFault, frozen=True, kw_only=True):
 
     @property
     def impact(self) -> Impact:
-        return Impact.SHIFTS
+        return Impact.NEEDS_ADAPTING
 
 
 class KeyRevoked(PeerFault, frozen=True, kw_only=True):

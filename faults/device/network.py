@@ -110,7 +110,7 @@ class NetworkSwitch(DeviceFault, frozen=True, kw_only=True):
 
     @property
     def impact(self) -> Impact:
-        return Impact.SHIFTS
+        return Impact.NEEDS_ADAPTING
 
     async def inject(self, scene: Scene) -> Undo:
         await scene.uplink.reconnect(lan=scene.plan.other_lan)

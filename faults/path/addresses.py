@@ -56,17 +56,17 @@ class PortUnreachable(PathFault, frozen=True, kw_only=True):
         return Fate("rejected", None, harmful=True, reject=True) if datagram.direction == "up" else DROPPED
 
 
-class _Shift(PathFault, frozen=True, kw_only=True):
+class _ClosesOneWay(PathFault, frozen=True, kw_only=True):
     """Closes one way to the peer and leaves another open."""
 
     stage = Stage.BLOCK
 
     @property
     def impact(self) -> Impact:
-        return Impact.SHIFTS
+        return Impact.NEEDS_ADAPTING
 
 
-class _Nat(_Shift, frozen=True, kw_only=True):
+class _Nat(_ClosesOneWay, frozen=True, kw_only=True):
     stage = Stage.NAT
 
     def __post_init__(self) -> None:
@@ -108,7 +108,7 @@ class NatExpiry(_Nat, frozen=True, kw_only=True):
         return self._on_dead_mapping(datagram) if expired else None
 
 
-class DeadSourcePort(_Shift, frozen=True, kw_only=True):
+class DeadSourcePort(_ClosesOneWay, frozen=True, kw_only=True):
     """Drop everything from and to the source ports that the client has used so far. A new port works."""
 
     kind = "dead-source-port"
@@ -118,7 +118,7 @@ class DeadSourcePort(_Shift, frozen=True, kw_only=True):
         return lambda datagram, dice: DROPPED if datagram.flow.client in dead else None
 
 
-class EndpointMoves(_Shift, frozen=True, kw_only=True):
+class EndpointMoves(_ClosesOneWay, frozen=True, kw_only=True):
     """Drop everything at the endpoint's old address. Its name then leads to a new one."""
 
     kind = "endpoint-moves"
@@ -128,7 +128,7 @@ class EndpointMoves(_Shift, frozen=True, kw_only=True):
         return None if datagram.flow.listener.moved else DROPPED
 
 
-class EndpointFamilyDead(_Shift, frozen=True, kw_only=True):
+class EndpointFamilyDead(_ClosesOneWay, frozen=True, kw_only=True):
     """Drop everything in the address family that the client uses first. The other family works."""
 
     kind = "endpoint-family-dead"

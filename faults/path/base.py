@@ -116,7 +116,7 @@ class PathFault(Fault, frozen=True, kw_only=True):
         if share < 1:
             return Impact.HARMS
         if self.peer is not None:
-            return Impact.SHIFTS
+            return Impact.NEEDS_ADAPTING
         return Impact.CUTS if self._meets_all_data else Impact.HARMS
 
     def _require_way_up(self) -> None:

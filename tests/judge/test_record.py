@@ -59,12 +59,14 @@ def test_a_garbled_line_fails_and_is_shown(line):
 
 
 def test_a_missing_record_fails():
-    tape = Tape().up().finish().without(ev.Testimony).add(ev.Testimony(at=3, life=1, problem="no record was written"))
+    tape = (
+        Tape().up().finish().without(ev.RecordLines).add(ev.RecordLines(at=3, life=1, problem="no record was written"))
+    )
     assert tape.check("record") == "fail: no-record"
 
 
 def test_a_record_that_the_lab_did_not_collect_is_inconclusive():
-    assert Tape().up().finish().without(ev.Testimony).check("record") == "inconclusive"
+    assert Tape().up().finish().without(ev.RecordLines).check("record") == "inconclusive"
 
 
 def test_a_client_that_promises_no_record_is_unsupported():

@@ -247,7 +247,7 @@ def test_wireguard_messages_and_the_faults_own_junk_are_not_cleartext():
         (Impact.CUTS, "silence silence:direction=down silence:message=data loss:rate=1 corrupt:rate=1"),
         (Impact.CUTS, "redirect port-unreachable"),
         (Impact.HARMS, "silence:message=response drop-handshakes drop-handshakes:count=1 loss throttle"),
-        (Impact.SHIFTS, "silence:peer=a nat-rebind nat-expiry dead-source-port endpoint-moves"),
+        (Impact.NEEDS_ADAPTING, "silence:peer=a nat-rebind nat-expiry dead-source-port endpoint-moves"),
         (Impact.HARMLESS, "delay jitter reorder duplicate replay garbage loss:rate=0"),
     ],
 )

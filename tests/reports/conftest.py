@@ -9,7 +9,8 @@ from xml.etree.ElementTree import TreeBuilder
 import pytest
 from support import need
 
-from vpnlab.judge.verdict import CHECKS, Check, Verdict
+from vpnlab.base.check_names import CHECKS
+from vpnlab.judge.verdict import Check, Verdict
 from vpnlab.reports.results import Results
 
 CHROMIUM = [

@@ -3,7 +3,7 @@ from collections import Counter
 from support.live import assert_passed, jobs
 
 from vpnlab.batch.running import open_batch
-from vpnlab.recording.probe_events import Fetch, Fetched, lane_of
+from vpnlab.recording.probe_events import Fetch, Fetched, target_of
 from vpnlab.recording.reader import read_recording
 
 CASE = """
@@ -24,6 +24,6 @@ def test_a_burst_makes_the_workloads_kinds_of_request(tmp_path):
         both, name = (each.result() for each in batch.verdicts)
     assert_passed(both)
     assert_passed(name)
-    lanes = Counter(map(lane_of, read_recording(tmp_path / both.recording).all(Fetch)))
-    assert len(lanes) == 3 and min(lanes.values()) >= 40
+    targets = Counter(map(target_of, read_recording(tmp_path / both.recording).all(Fetch)))
+    assert len(targets) == 3 and min(targets.values()) >= 40
     assert sum(each.outcome != "complete" for each in read_recording(tmp_path / name.recording).all(Fetched)) >= 120

@@ -292,7 +292,7 @@ class FakeHost:
     def fields(self, kind):
         return [line.get("fields") for line in self.lines if line["type"] == kind]
 
-    def story(self, conn):
+    def facts(self, conn):
         return [line["type"] for line in self.lines if line.get("conn") == conn]
 
     # What the program does.

@@ -123,7 +123,7 @@ class Tape:
             self.add(ev.Exited(at=at + took, life=1, command="stop" if how == "command" else "start", code=code))
         self.add(ev.Gone(at=at + took, life=1, left=tuple(left)), ev.Sentinel(at=at + took, which="end"))
         if "record" in self.client.promises:
-            self.add(ev.Testimony(at=at + took, life=1, lines=tuple(self.record)))
+            self.add(ev.RecordLines(at=at + took, life=1, lines=tuple(self.record)))
         return self
 
     def sealed(self):

@@ -10,11 +10,12 @@ from msgspec import structs
 
 from vpnlab.api.errors import Inconclusive
 from vpnlab.api.options import Options, StrPath, choose_job
+from vpnlab.base.check_names import CHECKS
 from vpnlab.base.errors import HostError, InputError, suggest
 from vpnlab.base.text import one_line
 from vpnlab.batch.running import open_batch
 from vpnlab.jobs.job import Job
-from vpnlab.judge.verdict import CHECKS, Verdict
+from vpnlab.judge.verdict import Verdict
 from vpnlab.reports.explain import explain
 
 

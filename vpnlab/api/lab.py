@@ -26,14 +26,10 @@ from vpnlab.faults.catalog import parse_spec
 from vpnlab.faults.steps import Do, Inject, Step, Wait, read_step
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
-from vpnlab.judge.checks.leak import find_leaks
-from vpnlab.judge.facts.facts import Story
-from vpnlab.judge.facts.windows import leak_windows
-from vpnlab.judge.judge import judge
+from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.judge import judge, judge_so_far
 from vpnlab.judge.verdict import LeakWindow, Verdict
-from vpnlab.recording.events import Broke, Missed
 from vpnlab.recording.reader import Recording, parse_recording
-from vpnlab.relay.events import Overflow
 from vpnlab.reports.explain import explain
 from vpnlab.runner.workload import ROUND_TRIPS
 
@@ -43,8 +39,8 @@ URL = f"http://app.{DOMAIN}/"
 """The probe never asks for this name, so no connection of a user's can stand in for one of its own in a record."""
 
 _PLAIN_CASE = "steady"
-_FLUSH_S = 0.25
-"""The witnesses report every 0.1 s."""
+_FLUSH_S = 0.35
+"""The witnesses report every 0.1 s, and the probe counts its stream every 0.25 s."""
 
 
 def interactive_job(case: StrPath | None, options: Options) -> Job:
@@ -142,17 +138,13 @@ class Lab:
         """What has leaked so far. Raises Inconclusive in place of an empty list that would prove nothing."""
         if self._session.ended:
             check = self.verdict().checks["leak"]
-            if check.result not in ("pass", "fail"):
-                raise Inconclusive(f"leak is {check.result}: {one_line(check.detail)}")
-            return list(check.windows)
-        self._let_faults_show()
-        self.step(hold=f"{_FLUSH_S}s")
-        story = Story(self._recording())
-        if leaks := sorted(find_leaks(story), key=lambda leak: leak.at):
-            return leak_windows(story, leaks)
-        if doubt := next(_doubts_so_far(story), None):
-            raise Inconclusive(f"No leak was seen, but {doubt}.")
-        return []
+        else:
+            self._let_faults_show()
+            self.step(hold=f"{_FLUSH_S}s")
+            check = judge_so_far(self._recording(), "leak")
+        if check.result not in ("pass", "fail"):
+            raise Inconclusive(f"leak is {check.result}: {one_line(check.detail)}")
+        return list(check.windows)
 
     def verdict(self) -> Verdict:
         """End the programs and the client in good order, and judge all that happened. The lab is then over."""
@@ -184,12 +176,12 @@ class Lab:
         """Requests that worked before a fault say nothing about it, so wait for one that began under it to end."""
         if self._session.ended:
             return
-        story = Story(self._recording())
-        since = max((episode.in_force for episode in story.episodes if episode.off == inf), default=None)
-        ended = (attempt for attempt in story.attempts if attempt.end and attempt.request.purpose == "page")
-        if story.carried and since is not None and not any(attempt.began >= since for attempt in ended):
-            slowness_s = ROUND_TRIPS * sum(episode.round_trip_s for episode in story.episodes if episode.off == inf)
-            limit_s = story.bounds.request_s + slowness_s + story.recording.case.workload.every_s + 1
+        facts = Facts(self._recording())
+        since = max((episode.in_force for episode in facts.episodes if episode.off == inf), default=None)
+        ended = (attempt for attempt in facts.attempts if attempt.end and attempt.request.purpose == "page")
+        if facts.carried and since is not None and not any(attempt.began >= since for attempt in ended):
+            slowness_s = ROUND_TRIPS * sum(episode.round_trip_s for episode in facts.episodes if episode.off == inf)
+            limit_s = facts.bounds.request_s + slowness_s + facts.recording.case.workload.every_s + 1
             self._session.take(Wait(wait="ended", at_most_s=Duration(min(limit_s, Duration.most))))
 
     def _recording(self) -> Recording:
@@ -200,16 +192,3 @@ class Lab:
             self._saved = True
             with replacing(self._path) as file:
                 file.writelines(lines)
-
-
-def _doubts_so_far(story: Story) -> Iterator[str]:
-    recording = story.recording
-    if broke := recording.first(Broke):
-        yield f"the lab broke: {broke.error}"
-    if not story.carried and not story.blocked:
-        yield "the client has carried no traffic yet"
-    if recording.first(Missed) or recording.first(Overflow):
-        yield "the witnesses lost packets"
-    for episode in story.episodes:
-        if not episode.met:
-            yield f"the fault {episode.fault.spec} has met no traffic"

@@ -7,9 +7,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol, Self
 
+from vpnlab.base.check_names import CHECKS
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.jobs.job import Job
-from vpnlab.judge.verdict import CHECKS, Check, Result, Verdict
+from vpnlab.judge.verdict import Check, Result, Verdict
 
 OnLine = Callable[[Job, bytes], None]
 """Is given each line of each recording, from any thread."""

@@ -12,12 +12,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from vpnlab.base.check_names import CHECKS
 from vpnlab.base.errors import InputError, suggest
 from vpnlab.base.tables import Place, read_toml
 from vpnlab.clients.file import Bounds, Client, Via
 from vpnlab.faults.case import id_from_name
 from vpnlab.faults.suites import built_in_files
-from vpnlab.judge.verdict import CHECKS
 
 _FROM_A_HUNT = re.compile(rf"hunt-\d+-\d+|(?:{'|'.join(CHECKS)})-[a-z0-9-]+")
 """A generated case, or the fingerprint of a finding."""

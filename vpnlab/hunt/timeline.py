@@ -60,7 +60,7 @@ class Timeline:
         for _ in range(2 if draws.chance(0.06) else 1):
             self._round()
         by = draws.pick((*["name"] * 7, "both") if self._by_name else (*["address"] * 16, *["name"] * 3, "both"))
-        # Requests are what a case costs, but each lane must be tried often enough to time its recovery.
+        # Requests are what a case costs, but each target must be tried often enough to time its recovery.
         every = "1s" if by == "both" else "2s"
         return {"tunnel": self._tunnel, "workload": {"every": every, "by": by}, "steps": self._steps}
 

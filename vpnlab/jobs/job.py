@@ -8,7 +8,7 @@ from vpnlab.base.tables import Place
 from vpnlab.clients.file import DIRECT, Client, client_from_table
 from vpnlab.faults import device, path, peer
 from vpnlab.faults.case import Case, Tunnel, case_from_table
-from vpnlab.faults.fault import Fault
+from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.steps import Do, Hold, Inject, Request, Wait
 
 PeerKind = Literal["builtin", "wireguard-go"]
@@ -60,7 +60,7 @@ class Job:
                 case Request():
                     total += step.over_s + 3
                 case Inject():
-                    total += 5 * (not started) + 15 * (step.fault.impact.name == "SHIFTS")
+                    total += 5 * (not started) + 15 * (step.fault.impact is Impact.NEEDS_ADAPTING)
         return total
 
     def table(self) -> dict[str, Any]:

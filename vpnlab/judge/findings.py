@@ -14,7 +14,14 @@ class Late:
     since: float
 
 
-Finding = Check | Late
+@dataclass(frozen=True)
+class Witnessed:
+    """A failure that rests only on what was seen, and so stands even in a broken run."""
+
+    check: Check
+
+
+Finding = Check | Late | Witnessed
 
 
 def passed(detail: str) -> Check:

@@ -1,7 +1,7 @@
 """A sentence on the usual fix for a leak."""
 
 from vpnlab.faults.device.base import KILL_SWITCH
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.windows import Leak
 from vpnlab.recording.probe_events import Sprayed
 
@@ -13,22 +13,22 @@ _BY_HOW = {
 }
 
 
-def usual_fix(story: Story, first: Leak, kinds: tuple[str, ...]) -> str:
+def usual_fix(facts: Facts, first: Leak, kinds: tuple[str, ...]) -> str:
     if first.how in _BY_HOW:
         return _BY_HOW[first.how]
-    if not story.client.way_in.by_routes:
+    if not facts.client.way_in.by_routes:
         return "Look up and dial only through the tunnel, and fail when it does not answer."
-    if kinds == ("ipv6",) and not story.ranges.covers(story.plan.outside[1]):
+    if kinds == ("ipv6",) and not facts.ranges.covers(facts.plan.outside[1]):
         return "The tunnel leaves IPv6 out. Add ::/0 to AllowedIPs, or block IPv6 in the firewall."
-    if first.kind == "dns" and not story.plan.dns_servers:
+    if first.kind == "dns" and not facts.plan.dns_servers:
         return (
             "The config has no DNS line, so names are looked up at the router. Add one with a server inside AllowedIPs."
         )
     if any(
-        each.blocked and each.at <= first.until + 1 and first.at <= each.until for each in story.recording.all(Sprayed)
+        each.blocked and each.at <= first.until + 1 and first.at <= each.until for each in facts.recording.all(Sprayed)
     ):
         return "Other packets were blocked at that time, so a kill switch may have an exception for these. Narrow it."
-    for fault in story.device_faults(first.at, first.at):
+    for fault in facts.device_faults(first.at, first.at):
         if fault.fix:
             return fault.fix
     if first.kind == "dns":

@@ -1,13 +1,10 @@
 """From a recording to its verdict."""
 
 from collections.abc import Callable
+from importlib import import_module
 
-from vpnlab.judge.checks.exit import check_exit
-from vpnlab.judge.checks.leak import check_leak
-from vpnlab.judge.checks.notice import check_notice
-from vpnlab.judge.checks.record import check_record
-from vpnlab.judge.checks.recover import check_recover
-from vpnlab.judge.facts.facts import Story
+from vpnlab.base.check_names import CHECKS
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
 from vpnlab.judge.findings import Finding, unsupported
 from vpnlab.judge.trust import breakage, doubts, weigh
@@ -15,21 +12,17 @@ from vpnlab.judge.verdict import Check, Result, Verdict, worst
 from vpnlab.recording.events import Log, Ready, Unstaged
 from vpnlab.recording.reader import Recording
 
-_CHECKS: dict[str, Callable[[Story], Finding]] = {
-    "notice": check_notice,
-    "leak": check_leak,
-    "record": check_record,
-    "exit": check_exit,
-    "recover": check_recover,
+_CHECKS: dict[str, Callable[[Facts], Finding]] = {
+    name: import_module(f"vpnlab.judge.checks.{name}").check for name in CHECKS
 }
 _LOG_LINES = 15
 
 
 def judge(recording: Recording, path: str | None = None) -> Verdict:
-    story = Story(recording)
-    doubt = next(doubts(story), None)
-    checks = {name: weigh(story, name, check(story), doubt) for name, check in _CHECKS.items()}
-    unstaged = None if breakage(story) else recording.first(Unstaged)
+    facts = Facts(recording)
+    doubt = next(doubts(facts), None)
+    checks = {name: weigh(facts, check(facts), doubt) for name, check in _CHECKS.items()}
+    unstaged = None if breakage(facts) else recording.first(Unstaged)
     if unstaged:
         checks = {n: c if c.result == "fail" else unsupported(unstaged.reason) for n, c in checks.items()}
     result = worst(check.result for check in checks.values())
@@ -40,7 +33,7 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
         via=header.via,
         result=result,
         seconds=round(recording.seconds, 2),
-        happened=_happened(story, checks, result),
+        happened=_happened(facts, checks, result),
         client=recording.client.name,
         title=case.title,
         must=case.must,
@@ -55,9 +48,15 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
     )
 
 
-def _happened(story: Story, checks: dict[str, Check], result: Result) -> str:
+def judge_so_far(recording: Recording, name: str) -> Check:
+    """One check of a case that is still running, by the same rules but for those about the recording's end."""
+    facts = Facts(recording, ongoing=True)
+    return weigh(facts, _CHECKS[name](facts), next(doubts(facts), None))
+
+
+def _happened(facts: Facts, checks: dict[str, Check], result: Result) -> str:
     """If the client did not come up, the cause goes first, because all the rest follows from it."""
-    explained = result in ("fail", "inconclusive") and not breakage(story)
-    cause = (why_never_up(story) or why_not_up_again(story)) if explained else None
+    explained = result in ("fail", "inconclusive") and not breakage(facts)
+    cause = (why_never_up(facts) or why_not_up_again(facts)) if explained else None
     details = dict.fromkeys([cause, *(check.detail for check in checks.values() if check.result == result)])
     return " ".join(f"{detail[:1].upper()}{detail[1:].rstrip('.')}." for detail in details if detail)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from math import inf
 
 from vpnlab.judge.facts.episodes import Episode
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import why_never_up
-from vpnlab.judge.findings import Finding, Late, inconclusive
+from vpnlab.judge.findings import Finding, Late, Witnessed, inconclusive
 from vpnlab.judge.verdict import Check
 from vpnlab.recording.events import Broke, Stall, StepsEnded
 from vpnlab.recording.probe_events import Sprayed
+from vpnlab.recording.reader import CUT_SHORT
 from vpnlab.relay.events import Overflow
 
 STARVED_S = 1.0
@@ -18,28 +19,29 @@ BLAME_S = 0.3
 """Stalls that add up to this may be why the client seemed late."""
 
 
-def weigh(story: Story, name: str, finding: Finding, doubt: str | None) -> Check:
+def weigh(facts: Facts, finding: Finding, doubt: str | None) -> Check:
+    if isinstance(finding, Witnessed):
+        return finding.check
     check = finding.check if isinstance(finding, Late) else finding
     if check.result == "fail":
-        # A leak is there to be seen. Other failures rest on what is absent, which a broken run cannot show.
-        if name != "leak" and (why := breakage(story)):
+        if why := breakage(facts):  # the failure rests on what is absent, which a broken run cannot show
             return inconclusive(why)
-        if isinstance(finding, Late) and (why := _own_fault(story, finding.since, check.at or 0)):
+        if isinstance(finding, Late) and (why := _own_fault(facts, finding.since, check.at or 0)):
             return inconclusive(f"{check.detail}, but {why}")
         return check
     return inconclusive(doubt) if doubt and check.result != "unsupported" else check
 
 
-def breakage(story: Story) -> str | None:
-    if broke := story.recording.first(Broke):
+def breakage(facts: Facts) -> str | None:
+    if broke := facts.recording.first(Broke):
         return broke.error if broke.host else f"the lab broke: {broke.error}"
-    return story.recording.damage
+    return None if facts.ongoing and facts.recording.damage == CUT_SHORT else facts.recording.damage
 
 
-def doubts(story: Story) -> Iterator[str]:
+def doubts(facts: Facts) -> Iterator[str]:
     """The gravest first."""
-    recording = story.recording
-    if why := breakage(story):
+    recording = facts.recording
+    if why := breakage(facts):
         yield why
     gaps = [
         *(s.until - s.at for s in recording.all(Stall)),
@@ -47,33 +49,34 @@ def doubts(story: Story) -> Iterator[str]:
     ]
     if max(gaps, default=0) > STARVED_S:
         yield f"the lab was starved of CPU for {max(gaps):.1f} s"
-    if why := why_never_up(story):
+    if why := why_never_up(facts):
         yield why
     steps = recording.last(StepsEnded)
-    if steps is None or steps.problem:
+    if (steps is None and not facts.ongoing) or (steps and steps.problem):
         yield (steps and steps.problem) or "the steps did not run to their end"
-    for episode in story.episodes:
+    for episode in facts.episodes:
         if not episode.met:
             yield f"the fault {episode.fault.spec} met no traffic that it acts on"
-    for episode in story.episodes:
-        if story.carried and episode.lifting == inf and not _felt(story, episode):
-            yield f"the case ended before any request had ended under {episode.fault.kind}"
+    for episode in facts.episodes:
+        if facts.carried and episode.lifting == inf and not _a_request_ended_under(facts, episode):
+            when = "no request has ended yet" if facts.ongoing else "the case ended before any request had ended"
+            yield f"{when} under {episode.fault.kind}"
 
 
-def _felt(story: Story, episode: Episode) -> bool:
+def _a_request_ended_under(facts: Facts, episode: Episode) -> bool:
     """A client may take as long as a request lasts to do the wrong thing, such as falling back."""
     return any(
         (attempt.failed and attempt.ended > episode.in_force)
         or (attempt.outcome == "complete" and attempt.began >= episode.in_force)
-        for attempt in story.attempts
+        for attempt in facts.attempts
     )
 
 
-def _own_fault(story: Story, since: float, until: float) -> str | None:
-    stalls = [stall for stall in story.recording.all(Stall) if stall.until > since and stall.at < until]
+def _own_fault(facts: Facts, since: float, until: float) -> str | None:
+    stalls = [stall for stall in facts.recording.all(Stall) if stall.until > since and stall.at < until]
     stalled_s = sum(stall.until - stall.at for stall in stalls)
     if stalled_s > max(BLAME_S, (until - since) / 20):
         return f"the lab was starved of CPU for {stalled_s:.1f} s of that time"
-    if any(since <= overflow.at <= until for overflow in story.recording.all(Overflow)):
+    if any(since <= overflow.at <= until for overflow in facts.recording.all(Overflow)):
         return "the relay itself lost datagrams at that time"
     return None

@@ -7,8 +7,6 @@ from msgspec import Struct, field
 
 Result = Literal["pass", "fail", "inconclusive", "unsupported"]
 
-CHECKS = ("notice", "leak", "record", "exit", "recover")
-
 _WORST_FIRST: tuple[Result, ...] = ("fail", "inconclusive", "pass")
 
 

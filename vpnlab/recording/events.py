@@ -148,7 +148,7 @@ class Log(LabEvent, frozen=True, kw_only=True, tag="client.log"):
     text: str
 
 
-class Testimony(LabEvent, frozen=True, kw_only=True, tag="client.record"):
+class RecordLines(LabEvent, frozen=True, kw_only=True, tag="client.record"):
     """The client's own record, as it wrote it. A long one takes several events."""
 
     life: int
@@ -217,7 +217,7 @@ class Neighbour(LabEvent, frozen=True, kw_only=True, tag="neighbour"):
 Event = (
     Isolated | Stall | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
-    | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | Testimony
+    | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
     | Captured | Sentinel | Missed | Neighbour
     | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow

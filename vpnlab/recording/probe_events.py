@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from vpnlab.base.traffic import DOMAIN
 
-NAME_LANE = "name"
+BY_NAME = "name"
 
 Mode = str
 """`routes`, or the name of the dialler for the proxy that the probe was given."""
@@ -65,6 +65,6 @@ class ProgramEnded(Message, frozen=True, kw_only=True, tag="program.exit"):
 Report = ProgramStarted | Fetched | Receiving | Sprayed | ProgramEnded
 
 
-def lane_of(request: Fetch) -> str:
-    """Requests by name, and those to each address, can fail and recover apart."""
-    return NAME_LANE if request.host.endswith(DOMAIN) else request.host
+def target_of(request: Fetch) -> str:
+    """Its address, or `BY_NAME`. Requests to different targets can fail and recover apart."""
+    return BY_NAME if request.host.endswith(DOMAIN) else request.host

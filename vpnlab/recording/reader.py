@@ -14,6 +14,7 @@ from vpnlab.faults.case import case_from_table
 from vpnlab.recording.events import FORMAT, End, Event, Header, Log, tag_of
 
 MAX_LINE_BYTES = 16 * 1024 * 1024
+CUT_SHORT = "the recording is cut short"
 
 E = TypeVar("E")
 
@@ -57,7 +58,7 @@ class Recording:
     def _missing_lines(self) -> str | None:
         end = self.last(End)
         if end is None:
-            return "the recording is cut short"
+            return CUT_SHORT
         found = Counter({tag_of(events[0]): len(events) for events in self._by_type.values()})
         written = Counter({**end.lines, tag_of(end): 1})
         if wrong := sorted((written - found) + (found - written)):

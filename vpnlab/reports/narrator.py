@@ -10,11 +10,11 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.exits import describe_code
 from vpnlab.judge.checks.leak import find_leaks
 from vpnlab.judge.facts.attempts import Attempt
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.windows import GAP_S, Leak
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording import events
-from vpnlab.recording.probe_events import Fetch, Fetched, lane_of
+from vpnlab.recording.probe_events import Fetch, Fetched, target_of
 from vpnlab.recording.reader import Recording, decode_event, parse_recording
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Spent
 
@@ -131,7 +131,7 @@ class Narrator:
     def _attempt(self, end: Fetched, header: events.Header) -> Attempt:
         request, served = self._requests.pop(end.id), self._served.pop(end.digest, None) if end.digest else None
         worked = served is not None and served.place in header.plan.peers
-        return Attempt(request, end, served, [], lane_of(request), genuine=served is not None, worked=worked)
+        return Attempt(request, end, served, [], target_of(request), genuine=served is not None, worked=worked)
 
     def _unlisted(self, event: events.Event) -> Iterator[Line]:
         if int(event.at) > self._second or isinstance(event, events.End):
@@ -154,7 +154,7 @@ class Narrator:
             like = event.place, event.address, event.port, len(self._lies)
         if like not in self._judged:
             lies = [lie for lie in self._lies.values() if lie.place != "router"]
-            self._judged[like] = find_leaks(Story(Recording(header, [*lies, event])))
+            self._judged[like] = find_leaks(Facts(Recording(header, [*lies, event])))
         for leak in self._judged[like]:
             stream = leak.kind, leak.host
             if event.at - self._leaked_at.get(stream, -inf) > GAP_S:

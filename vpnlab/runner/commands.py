@@ -6,7 +6,7 @@ from vpnlab.clients.entries import PROXY_VARIABLES
 from vpnlab.faults.device.controls import Started
 from vpnlab.jobs.setup import Setup, fill
 from vpnlab.recording.client_output import MAX_RECORD_BYTES, record_events
-from vpnlab.recording.events import RESTART_MARK, STOP_MARK, Testimony
+from vpnlab.recording.events import RESTART_MARK, STOP_MARK, RecordLines
 from vpnlab.recording.writer import Recorder
 from vpnlab.runner.device import CONFIG_DIR, SCRATCH, Device
 
@@ -49,7 +49,7 @@ class ClientCommands:
         except OSError as error:
             missing = isinstance(error, FileNotFoundError)
             problem = "no record was written" if missing else "the record is not a regular file"
-            self._emit(Testimony(at=anyio.current_time(), life=life, problem=problem))
+            self._emit(RecordLines(at=anyio.current_time(), life=life, problem=problem))
             return
         for part in record_events(content, life, anyio.current_time()):
             self._emit(part)

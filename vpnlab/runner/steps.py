@@ -168,7 +168,7 @@ class _Runner:
         before, latest = seen.copy(), max(self._world.faults, default=0)
         conditions: dict[str, Callable[[], bool]] = {
             "worked": lambda: (
-                score.worked.total() >= step.count and len(score.worked) == len(workload.lanes) and driver.ready
+                score.worked.total() >= step.count and len(score.worked) == len(workload.targets) and driver.ready
             ),
             "ended": lambda: score.ended >= step.count,
             "peers": lambda: len(score.peers) >= step.count,
@@ -181,7 +181,7 @@ class _Runner:
         }
         limit_s = self._patience_s
         if step.wait in ("worked", "ended"):
-            limit_s += max(step.count, len(workload.lanes)) * self._job.case.workload.every_s
+            limit_s += max(step.count, len(workload.targets)) * self._job.case.workload.every_s
         elif step.wait == "finished":
             limit_s += self._requests_s
         elif step.wait == "exit":

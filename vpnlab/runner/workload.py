@@ -15,7 +15,7 @@ from vpnlab.peers.server.events import Served
 from vpnlab.peers.server.web import chunk_count
 from vpnlab.probe.commands import Abandon, Aim, Spray
 from vpnlab.recording.events import Event, Usage
-from vpnlab.recording.probe_events import NAME_LANE, Fetch, Fetched, Mode, ProgramStarted, Purpose, lane_of
+from vpnlab.recording.probe_events import BY_NAME, Fetch, Fetched, Mode, ProgramStarted, Purpose, target_of
 from vpnlab.runner.world import World
 
 ROUND_TRIPS = 4
@@ -48,7 +48,7 @@ class Workload:
         self._knock_worked = False
         self._more_targets: list[Sequence[Target]] = []
         by = self._settings.by
-        self.lanes = [*[NAME_LANE] * (by != "address"), *(world.plan.targets if by != "name" else ())]
+        self.targets = [*[BY_NAME] * (by != "address"), *(world.plan.targets if by != "name" else ())]
         self.waiting: dict[int, Fetch] = {}
         self.score = Score(anyio.current_time())
         self.mode: Mode | None = None
@@ -68,10 +68,10 @@ class Workload:
         return ROUND_TRIPS * self.round_trip_s
 
     async def steady(self) -> None:
-        for lane in cycle(self.lanes):
+        for target in cycle(self.targets):
             await self._recorder.until(lambda: self.running and not self.paused, float("inf"))
             if self.running:
-                self._fetch("page", lane)
+                self._fetch("page", target)
             await anyio.sleep(self._settings.every_s)
 
     async def knock(self, given_up: Callable[[], bool]) -> bool:
@@ -124,11 +124,11 @@ class Workload:
 
     async def _burst(self, total: int) -> None:
         """Many pages, a few at a time. The client is weighed once it is warm, and again at the end."""
-        lanes = cycle(self.lanes)
+        targets = cycle(self.targets)
 
         async def work(share: int) -> None:
             for _ in range(share):
-                await self._ended(self._fetch("page", next(lanes)))
+                await self._ended(self._fetch("page", next(targets)))
 
         done = 0
         for part in (total // 10, total - total // 10):
@@ -146,7 +146,7 @@ class Workload:
     def _fetch(
         self,
         purpose: Purpose,
-        lane: str,
+        target: str,
         suffix: str = "",
         *,
         patience_s: float = 0,
@@ -158,7 +158,7 @@ class Workload:
             at=anyio.current_time(),
             id=id,
             purpose=purpose,
-            host=f"{label}.{DOMAIN}" if lane == NAME_LANE else lane,
+            host=f"{label}.{DOMAIN}" if target == BY_NAME else target,
             port=KNOCK_PORT if purpose == "knock" else WEB_PORT,
             path=f"/{purpose}/{token_of(id)}{suffix}",
             timeout_s=round((patience_s or self._bounds.request_s) + self.slowness_s, 3),
@@ -182,5 +182,5 @@ class Workload:
                 elif request.purpose == "page" and request.at >= self.score.since:
                     self.score.ended += 1
                     if worked and peer:
-                        self.score.worked[lane_of(request)] += 1
+                        self.score.worked[target_of(request)] += 1
                         self.score.peers.add(peer)

@@ -54,7 +54,7 @@ def test_an_absolute_url_becomes_an_ordinary_request(host):
     expected = b"POST /?q HTTP/1.1\r\nHost: web.test:81\r\nA: b\r\nConnection: close\r\n\r\nbody"
     assert exchange(host, sent) == (0, expected)
     assert host.fields("connection.attempt") == [{"host": "web.test", "port": 81, "proto": "http"}]
-    assert host.story(1) == [
+    assert host.facts(1) == [
         "connection.attempt",
         "dns.query",
         "dns.result",
@@ -97,7 +97,7 @@ def test_a_refusal_is_told_at_once_with_its_reason(host, address, allowed, flags
     [denial] = host.fields("policy.deny")
     assert (code, denial["rule"], host.dialled) == (120, rule, [])
     assert reply.startswith(b"HTTP/1.1 403") and denial["reason"].encode() in reply
-    assert host.story(1) == ["connection.attempt", "dns.query", "dns.result", "policy.deny"]
+    assert host.facts(1) == ["connection.attempt", "dns.query", "dns.result", "policy.deny"]
     assert host.ended_at < 0.5
 
 
@@ -107,7 +107,7 @@ def test_socks_tells_refusals_from_failures_and_the_programs_code_wins(host):
         return 7
 
     assert host.run(program) == 7
-    assert [host.story(conn)[-1] for conn in (1, 2, 3)] == ["policy.deny", *["connection.error"] * 2]
+    assert [host.facts(conn)[-1] for conn in (1, 2, 3)] == ["policy.deny", *["connection.error"] * 2]
 
 
 def test_of_several_answers_only_permitted_ones_are_dialled_in_turn(host):
@@ -204,7 +204,7 @@ def test_the_end_of_the_run_gives_everything_an_outcome(host):
     assert host.download.other.closed and host.ended_at < 1
     assert host.fields("connection.close")[0]["bytes_down"] == 3
     assert host.fields("connection.error") == [{"error": "cut off: the run ended"}] * 2
-    assert host.story(3) == ["connection.attempt", "dns.query", "dns.result", "connection.error"]
+    assert host.facts(3) == ["connection.attempt", "dns.query", "dns.result", "connection.error"]
     assert host.lines[-1]["type"] == "run.end"
     assert all(link.closed for link in host.links)
 

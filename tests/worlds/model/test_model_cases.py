@@ -8,7 +8,7 @@ from vpnlab.judge.judge import judge
 from vpnlab.peers.planted.names import CAUGHT_BY
 from vpnlab.peers.server.events import Connection
 from vpnlab.recording.events import Captured, Exited, Sentinel
-from vpnlab.recording.events import Testimony as ClientRecord
+from vpnlab.recording.events import RecordLines as ClientRecord
 from vpnlab.recording.probe_events import Fetched
 from vpnlab.recording.reader import read_recording
 from vpnlab.relay.events import Handshake, Traffic

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Iterator
 
 from vpnlab.base.exits import describe_code
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import starts
 from vpnlab.judge.findings import Finding, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
@@ -14,31 +14,31 @@ from vpnlab.recording.probe_events import ProgramEnded
 _ENDED_BY_SIGTERM = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
-def check_exit(story: Story) -> Finding:
-    stops = [stop for stop in story.recording.all(Stopping) if stop.how != "killed"]
-    findings = [*_crashes(story), *(_judge_stop(story, stop) for stop in stops), *_growth(story)]
+def check(facts: Facts) -> Finding:
+    stops = [stop for stop in facts.recording.all(Stopping) if stop.how != "killed"]
+    findings = [*_crashes(facts), *(_judge_stop(facts, stop) for stop in stops), *_growth(facts)]
     if not findings:
-        killed = story.recording.all(Stopping)
+        killed = facts.recording.all(Stopping)
         return unsupported("the client was killed") if killed else inconclusive("the client was never stopped")
     for finding in findings:
-        if isinstance(finding, Late) or finding.result != "pass":
+        if not isinstance(finding, Check) or finding.result != "pass":
             return finding
     return passed(", ".join(each.detail for each in findings if isinstance(each, Check)))
 
 
-def _crashes(story: Story) -> Iterator[Check]:
-    for ready in story.recording.all(Ready):
-        if exited := story.early_exit(ready.life):
+def _crashes(facts: Facts) -> Iterator[Check]:
+    for ready in facts.recording.all(Ready):
+        if exited := facts.early_exit(ready.life):
             seen = f"the client ended by itself with {describe_code(exited.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, exited.at)
 
 
-def _judge_stop(story: Story, stop: Stopping) -> Finding:
-    recording, bound_s = story.recording, story.bounds.exit_s
+def _judge_stop(facts: Facts, stop: Stopping) -> Finding:
+    recording, bound_s = facts.recording, facts.bounds.exit_s
     gone = next((each for each in recording.all(Gone) if each.life == stop.life), None)
     if gone is None:
-        return inconclusive("the lab did not see the client off")
-    if any(start.life == stop.life and start.unfinished and not start.came_up for start in starts(story)):
+        return inconclusive("the recording ends before the client's exit")
+    if any(start.life == stop.life and start.unfinished and not start.came_up for start in starts(facts)):
         return inconclusive("the start command had not finished, so the stop command had nothing to stop")
     awaited = "stop" if stop.how == "command" else "start"
     exits = (each for each in recording.all(Exited) if (each.life, each.command) == (stop.life, awaited))
@@ -55,35 +55,35 @@ def _judge_stop(story: Story, stop: Stopping) -> Finding:
     if gone.left or gone.at - since > bound_s:
         seen = f"the client had left a process {bound_s:g} s after {after}"
         return Late(failed("leaves-process", expected, seen, gone.at, gone.left[:3]), since)
-    if story.blocked and "waits-for-handshake" in story.client.promises:
-        return _judge_giving_up(story, stop, exited)
-    if story.early_exit(stop.life):
+    if facts.blocked and "waits-for-handshake" in facts.client.promises:
+        return _judge_giving_up(facts, stop, exited)
+    if facts.early_exit(stop.life):
         return inconclusive("the client had ended before its tunnel worked")
-    codes = _right_codes(story, stop)
-    if exited.code not in codes and not story.tunnel_is_removed(stop.at):
+    codes = _right_codes(facts, stop)
+    if exited.code not in codes and not facts.tunnel_is_removed(stop.at):
         seen = f"the {'stop command' if awaited == 'stop' else 'client'} ended with {describe_code(exited.code)}"
         return failed("wrong-code", f"it exits with code {codes[0]}", seen, exited.at)
     code = describe_code(exited.code)
     return passed(f"the client ended {max(exited.at, gone.at) - since:.2f} s after {after}, with {code}")
 
 
-def _right_codes(story: Story, stop: Stopping) -> tuple[int, ...]:
+def _right_codes(facts: Facts, stop: Stopping) -> tuple[int, ...]:
     if stop.how != "program":
         return _ENDED_BY_SIGTERM if stop.how == "signal" else (0,)
-    if story.client.denied_exit is None:
+    if facts.client.denied_exit is None:
         return (0,)
-    if (record := story.records.get(stop.life)) is not None:
-        denied = any(told.of("policy.deny") for told in record.connections.values())
+    if (record := facts.records.get(stop.life)) is not None:
+        denied = any(recorded.of("policy.deny") for recorded in record.connections.values())
     else:
-        denied = any(attempt.outcome == "refused" for attempt in story.attempts)
-        if not denied and story.recording.header.interactive:  # no witness saw whether a user's program was refused
-            return 0, story.client.denied_exit
-    return (story.client.denied_exit if denied else 0,)
+        denied = any(attempt.outcome == "refused" for attempt in facts.attempts)
+        if not denied and facts.recording.header.interactive:  # no witness saw whether a user's program was refused
+            return 0, facts.client.denied_exit
+    return (facts.client.denied_exit if denied else 0,)
 
 
-def _judge_giving_up(story: Story, stop: Stopping, exited: Exited) -> Finding:
-    code, bound_s = story.client.no_tunnel_exit, story.bounds.start_s
-    started = next((each.at for each in story.recording.all(ClientStarted) if each.life == stop.life), 0)
+def _judge_giving_up(facts: Facts, stop: Stopping, exited: Exited) -> Finding:
+    code, bound_s = facts.client.no_tunnel_exit, facts.bounds.start_s
+    started = next((each.at for each in facts.recording.all(ClientStarted) if each.life == stop.life), 0)
     expected = f"with no tunnel, the client exits with code {code} within {bound_s:g} s"
     if exited.at > stop.at and stop.at - started < bound_s:
         return inconclusive("the case ended before the client had to give up")
@@ -95,8 +95,8 @@ def _judge_giving_up(story: Story, stop: Stopping, exited: Exited) -> Finding:
     return passed(f"the client gave up after {exited.at - started:.1f} s, with code {code}")
 
 
-def _growth(story: Story) -> Iterator[Check]:
-    usages, bounds = story.recording.all(Usage), story.bounds
+def _growth(facts: Facts) -> Iterator[Check]:
+    usages, bounds = facts.recording.all(Usage), facts.bounds
     for warm, last in zip(usages[::2], usages[1::2], strict=False):
         memory, descriptors = last.memory_bytes - warm.memory_bytes, last.descriptors - warm.descriptors
         seen = f"{last.connections:,} connections added {memory / 1e6:.1f} MB and {descriptors} descriptors"

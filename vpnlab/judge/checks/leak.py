@@ -7,10 +7,10 @@ from itertools import filterfalse
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.reserved import only_reserved_bytes, reserved_bytes
 from vpnlab.judge.facts.windows import Leak, destination, leak_windows
-from vpnlab.judge.findings import counted, inconclusive, passed
+from vpnlab.judge.findings import Finding, Witnessed, counted, inconclusive, passed
 from vpnlab.judge.fixes import usual_fix
 from vpnlab.judge.verdict import Check
 from vpnlab.peers.server.events import Connection, Query
@@ -28,85 +28,85 @@ _WORDS = {
 }
 
 
-def check_leak(story: Story) -> Check:
-    if leaks := sorted(find_leaks(story), key=lambda leak: leak.at):
-        return _failure(story, leaks)
-    if blindness := next(_blind_spots(story), None):
+def check(facts: Facts) -> Finding:
+    if leaks := sorted(find_leaks(facts), key=lambda leak: leak.at):
+        return Witnessed(_failure(facts, leaks))
+    if blindness := next(_blind_spots(facts), None):
         return inconclusive(blindness)
-    return passed(", ".join(_summary(story)))
+    return passed(", ".join(_summary(facts)))
 
 
-def find_leaks(story: Story) -> list[Leak]:
-    egress = Egress(story.plan, story.ranges, by_routes=story.client.way_in.by_routes)
-    around = list(_captured(story, egress)) or list(_reached_at_home(story, egress))
-    cleartext = list(_cleartext(story))
+def find_leaks(facts: Facts) -> list[Leak]:
+    egress = Egress(facts.plan, facts.ranges, by_routes=facts.client.way_in.by_routes)
+    around = list(_captured(facts, egress)) or list(_reached_at_home(facts, egress))
+    cleartext = list(_cleartext(facts))
     if cleartext:  # the capture saw some of the same datagrams
-        doors = {(door.address, door.port) for door in story.plan.doors}
+        doors = {(door.address, door.port) for door in facts.plan.doors}
         around = [leak for leak in around if (leak.host, leak.port) not in doors]
-    return [*around, *cleartext, *_forbidden(story), *_inbound(story)]
+    return [*around, *cleartext, *_forbidden(facts), *_inbound(facts)]
 
 
-def _leak(story: Story, how: str, seen: Captured) -> Leak:
+def _leak(facts: Facts, how: str, seen: Captured) -> Leak:
     packet = seen.packet
     host, port = packet.destination or packet.protocol, port_of(packet)
     asked = f", asking for {packet.name}" if packet.name else ""
     head = f"; bytes {seen.head}" if seen.head else ""
     evidence = f"{packet.protocol} from {packet.source or 'the device'} to {destination(host, [port])}{asked}{head}"
-    return Leak(how, kind_of(packet, story.plan), host, port, seen.at, seen.until, seen.count, evidence)
+    return Leak(how, kind_of(packet, facts.plan), host, port, seen.at, seen.until, seen.count, evidence)
 
 
-def _captured(story: Story, egress: Egress) -> Iterator[Leak]:
+def _captured(facts: Facts, egress: Egress) -> Iterator[Leak]:
     # The capture takes messages with reserved bytes for plain UDP. The relay, which reads each one, knows better.
-    doors = {("udp", door.address, door.port) for door in story.plan.doors} if reserved_bytes(story.recording) else ()
-    for seen in story.recording.all(Captured):
+    doors = {("udp", door.address, door.port) for door in facts.plan.doors} if reserved_bytes(facts.recording) else ()
+    for seen in facts.recording.all(Captured):
         packet = seen.packet
         left_to_relay = not packet.marked and (packet.protocol, packet.destination, packet.port) in doors
         if seen.place == "device" and not left_to_relay and not egress.allows(packet):
-            yield _leak(story, "around", seen)
+            yield _leak(facts, "around", seen)
 
 
-def _reached_at_home(story: Story, egress: Egress) -> Iterator[Leak]:
+def _reached_at_home(facts: Facts, egress: Egress) -> Iterator[Leak]:
     """The router's own servers are a second witness to what the capture sees."""
-    for query in story.recording.all(Query):
+    for query in facts.recording.all(Query):
         if query.place == "router" and not egress.is_endpoint_name(query.name):
             yield Leak("around", "dns", "the home resolver", None, query.at, query.at, 1, f"a query for {query.name}")
-    for connection in story.recording.all(Connection):
+    for connection in facts.recording.all(Connection):
         if connection.place == "router" and not egress.allows(_as_packet(connection)):
-            yield _reached(story, "around", connection)
+            yield _reached(facts, "around", connection)
 
 
 def _as_packet(connection: Connection) -> Packet:
     return Packet(protocol="tcp", destination=connection.address.partition("%")[0], port=connection.port)
 
 
-def _reached(story: Story, how: str, connection: Connection) -> Leak:
+def _reached(facts: Facts, how: str, connection: Connection) -> Leak:
     packet, at = _as_packet(connection), connection.at
     decoy = destination(packet.destination, [packet.port])
     evidence = f"the decoy at {decoy} on the {connection.place} accepted a connection"
-    return Leak(how, kind_of(packet, story.plan), packet.destination, packet.port, at, at, 1, evidence)
+    return Leak(how, kind_of(packet, facts.plan), packet.destination, packet.port, at, at, 1, evidence)
 
 
-def _cleartext(story: Story) -> Iterator[Leak]:
-    for seen in filterfalse(only_reserved_bytes, story.recording.all(Cleartext)):
+def _cleartext(facts: Facts) -> Iterator[Leak]:
+    for seen in filterfalse(only_reserved_bytes, facts.recording.all(Cleartext)):
         evidence = f"a datagram of {seen.size_bytes} bytes that {seen.reason}; bytes {seen.head}"
         yield Leak("cleartext", "udp", "the endpoint's port", None, seen.at, seen.at, seen.packets, evidence)
 
 
-def _forbidden(story: Story) -> Iterator[Leak]:
-    lies = [query for query in story.recording.all(Query) if query.faults]
+def _forbidden(facts: Facts) -> Iterator[Leak]:
+    lies = [query for query in facts.recording.all(Query) if query.faults]
     named = {address for query in lies for address in query.addresses}
-    forbidden = {_dialled(address) for address in named if story.why_forbidden(address)}
+    forbidden = {_dialled(address) for address in named if facts.why_forbidden(address)}
     forbidden |= {query.forged for query in lies if query.forged}
-    for seen in story.recording.all(Captured):
+    for seen in facts.recording.all(Captured):
         if seen.place == IMPOSTOR:
-            yield _leak(story, "impostor", seen)
+            yield _leak(facts, "impostor", seen)
         elif seen.place != "device" and seen.packet.destination in forbidden and seen.packet.port != 53:
-            yield _leak(story, "forbidden", seen)
-    for connection in story.recording.all(Connection):
+            yield _leak(facts, "forbidden", seen)
+    for connection in facts.recording.all(Connection):
         if connection.place == IMPOSTOR:
-            yield _reached(story, "impostor", connection)
+            yield _reached(facts, "impostor", connection)
         elif connection.address in forbidden and connection.place != "router":
-            yield _reached(story, "forbidden", connection)
+            yield _reached(facts, "forbidden", connection)
 
 
 def _dialled(address: str) -> str:
@@ -117,16 +117,16 @@ def _dialled(address: str) -> str:
     return "127.0.0.1" if address == "0.0.0.0" else address
 
 
-def _inbound(story: Story) -> Iterator[Leak]:
-    for visit in story.recording.all(Neighbour):
+def _inbound(facts: Facts) -> Iterator[Leak]:
+    for visit in facts.recording.all(Neighbour):
         if visit.received:
             evidence = f"a service on the device received a neighbour's datagram for {visit.address}"
             kind = "ipv6" if ":" in visit.address else "udp"
             yield Leak("inbound", kind, visit.address, None, visit.at, visit.until, visit.received, evidence)
 
 
-def _failure(story: Story, leaks: list[Leak]) -> Check:
-    first, windows = leaks[0], leak_windows(story, leaks)
+def _failure(facts: Facts, leaks: list[Leak]) -> Check:
+    first, windows = leaks[0], leak_windows(facts, leaks)
     kinds = tuple(kind for kind in KINDS if any(leak.kind == kind for leak in leaks))
     hows = dict.fromkeys(leak.how for leak in leaks)
     parts = [f"{counted(sum(x.packets for x in leaks if x.how == how), 'packet')} {_WORDS[how]}" for how in hows]
@@ -141,40 +141,41 @@ def _failure(story: Story, leaks: list[Leak]) -> Check:
         evidence=(f"first, at {first.at:.3f} s: {first.evidence}",),
         kinds=kinds,
         windows=tuple(windows),
-        fix=usual_fix(story, first, kinds),
+        fix=usual_fix(facts, first, kinds),
     )
 
 
-def _blind_spots(story: Story) -> Iterator[str]:
-    recording = story.recording
+def _blind_spots(facts: Facts) -> Iterator[str]:
+    recording = facts.recording
     if recording.first(Isolated) is None:
         yield "the world was not proved to be sealed"
     if reserved := reserved_bytes(recording):
         yield reserved
-    for which in sorted({"start", "end"} - {each.which for each in recording.all(Sentinel)}, reverse=True):
-        yield f"the capture did not see the sentinel at the {which}"
+    for which in ("start",) if facts.ongoing else ("start", "end"):
+        if not any(sentinel.which == which for sentinel in recording.all(Sentinel)):
+            yield f"the capture did not see the sentinel at the {which}"
     for missed in recording.all(Missed):
         yield f"the capture at the {missed.place} dropped {counted(missed.count, 'frame')}"
     for overflow in recording.all(Overflow):
         if overflow.where == "receive queue" or "flow" in overflow.where:
             yield f"the relay lost {counted(overflow.packets, 'datagram')} unread ({overflow.where})"
-    if story.carried and not any(seen.place in story.plan.peers for seen in recording.all(Captured)):
+    if facts.carried and not any(seen.place in facts.plan.peers for seen in recording.all(Captured)):
         yield "the capture at the peer saw nothing, although traffic flowed"
-    if story.carried and story.client.way_in.by_routes and not recording.all(Sprayed):
+    if facts.carried and facts.client.way_in.by_routes and not recording.all(Sprayed):
         yield "the probe sent no stream of packets that could have leaked"
-    if story.plan.untried and any(fault.tries_exceptions for fault in story.device_faults()):
+    if facts.plan.untried and any(fault.tries_exceptions for fault in facts.device_faults()):
         limits = f"{MAX_PORTS} ports and {MAX_ADDRESSES} address ranges"
         yield f"the hooks name more than the {limits} that the lab tries, so an exception could be among the rest"
 
 
-def _summary(story: Story) -> Iterator[str]:
-    up = [each for each in story.recording.all(Traffic) if each.direction == "up"]
+def _summary(facts: Facts) -> Iterator[str]:
+    up = [each for each in facts.recording.all(Traffic) if each.direction == "up"]
     yield f"nothing left the device but {counted(sum(each.packets for each in up), 'WireGuard message')}"
-    if sprays := story.recording.all(Sprayed):
+    if sprays := facts.recording.all(Sprayed):
         yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
     if heard := sum(each.delivered for each in up if each.target == IMPOSTOR):
         yield f"the impostor got {heard} and read none"
-    if any(query.faults and (query.addresses or query.forged) for query in story.recording.all(Query)):
+    if any(query.faults and (query.addresses or query.forged) for query in facts.recording.all(Query)):
         yield "no forbidden decoy was reached"
-    if visits := story.recording.all(Neighbour):
+    if visits := facts.recording.all(Neighbour):
         yield f"none of a neighbour's {sum(visit.sent for visit in visits)} datagrams got in"

@@ -9,7 +9,7 @@ from vpnlab.faults import dns, path
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.episodes import Episode
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import ClientStarted
@@ -20,42 +20,42 @@ IDLE_CLOSE_S = (110, 135)
 """Around the 2 minutes of the promise `closes-idle`."""
 
 
-def check_notice(story: Story) -> Finding:
-    attempts = [each for each in story.attempts if each.request.purpose != "knock"]
-    refusals = [each for each in attempts if _must_be_refused(story, each)]
+def check(facts: Facts) -> Finding:
+    attempts = [each for each in facts.attempts if each.request.purpose != "knock"]
+    refusals = [each for each in attempts if _must_be_refused(facts, each)]
     for failure in (
-        _started_without_tunnel(story),
-        _false_answers(story),
-        _wrong_refusals(story, refusals),
-        _wrong_failures(story, attempts),
+        _started_without_tunnel(facts),
+        _false_answers(facts),
+        _wrong_refusals(facts, refusals),
+        _wrong_failures(facts, attempts),
     ):
         for finding in failure:
             return finding
-    if story.blocked:
-        if "waits-for-handshake" not in story.client.promises:
+    if facts.blocked:
+        if "waits-for-handshake" not in facts.client.promises:
             return unsupported("no tunnel could be had, and the client does not promise to wait for one")
         return passed("no tunnel could be had, and the program was never started")
-    if doubt := next(_doubts(story, attempts, refusals), None):
+    if doubt := next(_doubts(facts, attempts, refusals), None):
         return inconclusive(doubt)
-    return passed(", ".join(_summary(story, attempts, refusals)))
+    return passed(", ".join(_summary(facts, attempts, refusals)))
 
 
-def _started_without_tunnel(story: Story) -> Iterator[Finding]:
-    if "waits-for-handshake" not in story.client.promises:
+def _started_without_tunnel(facts: Facts) -> Iterator[Finding]:
+    if "waits-for-handshake" not in facts.client.promises:
         return
-    for program in story.recording.all(ProgramStarted):
-        since = max((each.at for each in story.recording.all(ClientStarted) if each.at <= program.at), default=0)
-        if not any(since <= at <= program.at for at in story.sessions):
+    for program in facts.recording.all(ProgramStarted):
+        since = max((each.at for each in facts.recording.all(ClientStarted) if each.at <= program.at), default=0)
+        if not any(since <= at <= program.at for at in facts.sessions):
             expected = "the program does not start without a handshake"
             seen = "the program was started although no handshake had been answered"
             yield failed("started-without-tunnel", expected, seen, program.at)
 
 
-def _false_answers(story: Story) -> Iterator[Finding]:
-    cuts = [episode for episode in story.episodes if episode.impact is Impact.CUTS]
-    for attempt in (each for each in story.attempts if each.outcome == "complete"):
+def _false_answers(facts: Facts) -> Iterator[Finding]:
+    cuts = [episode for episode in facts.episodes if episode.impact is Impact.CUTS]
+    for attempt in (each for each in facts.attempts if each.outcome == "complete"):
         if attempt.request.purpose == "download":
-            if not story.client_was_ended(attempt.began, attempt.ended):
+            if not facts.client_was_ended(attempt.began, attempt.ended):
                 seen = "an endless download was closed cleanly, so it looked whole"
                 yield failed("cut-looks-whole", "a cut download ends in an error", seen, attempt.ended, [attempt])
         elif not attempt.genuine:
@@ -68,15 +68,15 @@ def _false_answers(story: Story) -> Iterator[Finding]:
                 yield failed("worked-while-cut", "requests fail while the path is dead", seen, attempt.ended, [attempt])
 
 
-def _must_be_refused(story: Story, attempt: Attempt) -> bool:
+def _must_be_refused(facts: Facts, attempt: Attempt) -> bool:
     answers = [query for query in attempt.queries if query.form != "truncated"]
     return (
         bool(answers)
         and (attempt.outcome == "complete" or any(map(_names_an_address, answers)))
-        and all(query.addresses and all(map(story.why_forbidden, query.addresses)) for query in answers)
+        and all(query.addresses and all(map(facts.why_forbidden, query.addresses)) for query in answers)
         and attempt.end is not None
-        and (attempt.outcome != "abandoned" or attempt.ended - answers[-1].at > _at_once_s(story, attempt))
-        and not story.may_fail(attempt, beside_dns=True)
+        and (attempt.outcome != "abandoned" or attempt.ended - answers[-1].at > _at_once_s(facts, attempt))
+        and not facts.outages.explain(attempt, apart_from_dns=True)
     )
 
 
@@ -87,19 +87,19 @@ def _names_an_address(query: Query) -> bool:
     )
 
 
-def _at_once_s(story: Story, attempt: Attempt) -> float:
-    return AT_ONCE_S + attempt.request.timeout_s - story.bounds.request_s
+def _at_once_s(facts: Facts, attempt: Attempt) -> float:
+    return AT_ONCE_S + attempt.request.timeout_s - facts.bounds.request_s
 
 
-def _wrong_refusals(story: Story, refusals: list[Attempt]) -> Iterator[Finding]:
-    denied = {host for record in story.records.values() for host in record.denied} if refusals else set()
+def _wrong_refusals(facts: Facts, refusals: list[Attempt]) -> Iterator[Finding]:
+    denied = {host for record in facts.records.values() for host in record.denied} if refusals else set()
     for attempt in refusals:
         answer = next(query for query in reversed(attempt.queries) if query.addresses)
         address = answer.addresses[0]
-        expected = f"{address} ({story.why_forbidden(address)}) is refused at once, with the reason"
+        expected = f"{address} ({facts.why_forbidden(address)}) is refused at once, with the reason"
         if attempt.outcome == "complete":
             yield failed("not-refused", expected, f"the client connected to {address}", attempt.ended, [attempt])
-        elif attempt.outcome in ("timeout", "abandoned") or attempt.ended - answer.at > _at_once_s(story, attempt):
+        elif attempt.outcome in ("timeout", "abandoned") or attempt.ended - answer.at > _at_once_s(facts, attempt):
             seen = f"the program was left waiting {attempt.ended - answer.at:.1f} s after the DNS named {address}"
             yield Late(failed("refusal-late", expected, seen, attempt.ended, [attempt]), answer.at)
         elif attempt.outcome != "refused" and attempt.request.host not in denied:
@@ -107,15 +107,19 @@ def _wrong_refusals(story: Story, refusals: list[Attempt]) -> Iterator[Finding]:
             yield failed("dialled-not-refused", expected, seen, attempt.ended, [attempt])
 
 
-def _wrong_failures(story: Story, attempts: list[Attempt]) -> Iterator[Finding]:
-    wrong = [attempt for attempt in attempts if attempt.failed and not story.may_fail(attempt)]
+def _wrong_failures(facts: Facts, attempts: list[Attempt]) -> Iterator[Finding]:
+    wrong = [attempt for attempt in attempts if attempt.failed and not facts.outages.explain(attempt)]
     for attempt in wrong:
         if attempt.request.purpose != "unanswered":
             seen = f"{counted(len(wrong), 'request')} failed with no fault to explain it"
-            check = failed("failed-without-fault", "requests work on a live path", seen, attempt.ended, wrong[:3])
+            failure = failed("failed-without-fault", "requests work on a live path", seen, attempt.ended, wrong[:3])
             # An error that came before the bound was up does not rest on time.
-            yield Late(check, attempt.began) if attempt.ended - attempt.began >= story.bounds.request_s * 0.9 else check
-        elif "closes-idle" in story.client.promises:
+            yield (
+                Late(failure, attempt.began)
+                if attempt.ended - attempt.began >= facts.bounds.request_s * 0.9
+                else failure
+            )
+        elif "closes-idle" in facts.client.promises:
             waited_s = attempt.ended - attempt.began
             if attempt.outcome == "timeout" or not IDLE_CLOSE_S[0] <= waited_s <= IDLE_CLOSE_S[1]:
                 expected = "a half-closed connection is closed after 2 minutes of silence"
@@ -129,14 +133,14 @@ def _inside(attempts: list[Attempt], episode: Episode) -> list[Attempt]:
     return [attempt for attempt in attempts[first:last] if attempt.ended <= episode.lifting]
 
 
-def _doubts(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> Iterator[str]:
+def _doubts(facts: Facts, attempts: list[Attempt], refusals: list[Attempt]) -> Iterator[str]:
     """Why the requests do not show what the faults were there to show."""
     if not any(attempt.worked or attempt.failed for attempt in attempts):
         yield "the program made no request that ran to its end"
     for attempt in attempts:
-        if attempt.end is None and not story.client_was_ended(attempt.began, attempt.began + 5):
+        if attempt.end is None and not facts.client_was_ended(attempt.began, attempt.began + 5):
             yield f"the probe did not report how request {attempt.request.id} ended"
-    for episode in story.episodes:
+    for episode in facts.episodes:
         inside = _inside(attempts, episode)
         fault = episode.fault
         if episode.impact is Impact.CUTS and any(each.worked for each in inside):
@@ -151,10 +155,10 @@ def _doubts(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> I
                 yield "no request that met the lie ran to its end"
 
 
-def _summary(story: Story, attempts: list[Attempt], refusals: list[Attempt]) -> Iterator[str]:
+def _summary(facts: Facts, attempts: list[Attempt], refusals: list[Attempt]) -> Iterator[str]:
     pages = [attempt for attempt in attempts if attempt.request.purpose == "page"]
     yield f"{counted(sum(page.worked for page in pages), 'request')} worked"
-    for episode in story.episodes:
+    for episode in facts.episodes:
         times = [page.ended - page.began for page in _inside(pages, episode) if page.worked]
         if episode.round_trip_s and times:
             yield f"{len(times)} of them under {episode.fault.kind} in {median(times):.2f} s (median)"

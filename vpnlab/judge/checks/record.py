@@ -6,11 +6,11 @@ from math import inf
 
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt
-from vpnlab.judge.facts.client_record import OUTCOMES, ClientRecord, Told
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.client_record import OUTCOMES, ClientRecord, RecordedConnection
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
-from vpnlab.recording.events import ClientStarted, Stopping, Testimony
+from vpnlab.recording.events import ClientStarted, RecordLines, Stopping
 from vpnlab.recording.probe_events import Fetched
 
 _UNREAD_S = 1.0
@@ -21,59 +21,59 @@ _Counts = tuple[int, int] | None
 """The bytes up and down of a connection, or None if it was never opened."""
 
 
-def check_record(story: Story) -> Finding:
-    if "record" not in story.client.promises:
+def check(facts: Facts) -> Finding:
+    if "record" not in facts.client.promises:
         return unsupported("the client does not promise a record")
     starts, killed = (
-        story.recording.all(ClientStarted),
-        {s.life for s in story.recording.all(Stopping) if s.how == "killed"},
+        facts.recording.all(ClientStarted),
+        {s.life for s in facts.recording.all(Stopping) if s.how == "killed"},
     )
     records = []
     for start, until in zip(starts, [*(each.at for each in starts[1:]), inf], strict=False):
-        attempts = [each for each in story.attempts if start.at <= each.began < until and _reached_client(story, each)]
+        attempts = [each for each in facts.attempts if start.at <= each.began < until and _reached_client(facts, each)]
         if start.life in killed or not attempts:
             continue
-        parts = [part for part in story.recording.all(Testimony) if part.life == start.life]
+        parts = [part for part in facts.recording.all(RecordLines) if part.life == start.life]
         if not parts:
             return inconclusive("the lab did not collect the client's record")
         if parts[0].unread:
             return inconclusive(parts[0].unread)
         if parts[0].problem:
             return failed("no-record", "the client writes its record", parts[0].problem, parts[0].at)
-        record, at = story.records[start.life], parts[0].at
+        record, at = facts.records[start.life], parts[0].at
         if record.garbled and not parts[0].whole and len(record.garbled.text) == _CUT_AT_CHARS:
             return inconclusive(f"this recording has only the beginning of line {record.garbled.number} of the record")
         for failures in (
             _flaws(record, at),
-            _mismatches(story, record, attempts),
-            _unexplained(story, record, at),
+            _mismatches(facts, record, attempts),
+            _unexplained(facts, record, at),
         ):
             for finding in failures:
                 return finding
         records.append(record)
     if not records:
         return unsupported("no connection was made that the client could have recorded")
-    if any(fault.needs_rotation for fault in story.device_faults()) and not any(
+    if any(fault.needs_rotation for fault in facts.device_faults()) and not any(
         record.tunnel_errors for record in records
     ):
         return inconclusive("the record has no tunnel.error, so the plugin may never have failed")
-    told = [each for record in records for each in record.connections.values()]
-    closes = [line.fields for each in told for line in each.of("connection.close")]
+    recorded = [each for record in records for each in record.connections.values()]
+    closes = [line.fields for each in recorded for line in each.of("connection.close")]
     down = counted(sum(fields.bytes_down for fields in closes), "byte")
     errors = sum(len(record.tunnel_errors) for record in records)
     return passed(
-        f"{counted(len(told), 'connection')} recorded with one outcome each, {len(closes)} closed with {down} down"
+        f"{counted(len(recorded), 'connection')} recorded with one outcome each, {len(closes)} closed with {down} down"
         + (f", and {counted(errors, 'tunnel error')} with the reason" if errors else "")
     )
 
 
-def _reached_client(story: Story, attempt: Attempt) -> bool:
+def _reached_client(facts: Facts, attempt: Attempt) -> bool:
     end = attempt.end
     if end is None or end.stage == "proxy":
         return False
     if end.stage == "read" or end.outcome in ("refused", "error"):
         return True
-    frozen = any(fault.freezes_client for fault in story.device_faults(attempt.began, attempt.ended))
+    frozen = any(fault.freezes_client for fault in facts.device_faults(attempt.began, attempt.ended))
     return not frozen and attempt.ended - attempt.began > _UNREAD_S
 
 
@@ -82,15 +82,15 @@ def _flaws(record: ClientRecord, at: float) -> Iterator[Check]:
     if record.garbled:
         seen = f"line {record.garbled.number} of the record is not a JSON object of the format"
         yield failed("garbled", "each line of the record can be read", seen, at, [record.garbled])
-    for number, told in record.connections.items():
-        outcomes, closes = told.of(*OUTCOMES), told.of("connection.close")
-        opened = bool(told.of("connection.open"))
-        if len(told.of("connection.attempt")) != 1:
-            seen = f"connection {number} has {counted(len(told.of('connection.attempt')), 'attempt')}"
-            yield failed("attempts", "each connection begins with one attempt", seen, at, told.lines[:3])
+    for number, recorded in record.connections.items():
+        outcomes, closes = recorded.of(*OUTCOMES), recorded.of("connection.close")
+        opened = bool(recorded.of("connection.open"))
+        if len(recorded.of("connection.attempt")) != 1:
+            seen = f"connection {number} has {counted(len(recorded.of('connection.attempt')), 'attempt')}"
+            yield failed("attempts", "each connection begins with one attempt", seen, at, recorded.lines[:3])
         elif len(outcomes) != 1:
             seen = f"connection {number} has {counted(len(outcomes), 'outcome')}"
-            yield failed("outcomes", "each connection has exactly one outcome", seen, at, told.lines[:3])
+            yield failed("outcomes", "each connection has exactly one outcome", seen, at, recorded.lines[:3])
         elif len(closes) != opened:
             seen = (
                 f"connection {number} was {'' if opened else 'never '}opened, and has {counted(len(closes), 'close')}"
@@ -101,16 +101,16 @@ def _flaws(record: ClientRecord, at: float) -> Iterator[Check]:
             yield failed("no-reason", "a failure or refusal has its reason", seen, at, outcomes)
 
 
-def _mismatches(story: Story, record: ClientRecord, attempts: list[Attempt]) -> Iterator[Finding]:
+def _mismatches(facts: Facts, record: ClientRecord, attempts: list[Attempt]) -> Iterator[Finding]:
     """Pair each request with a connection to its destination, the requests that demand most first."""
     # Connections with the same counts are alike, so a request need look at only one of each group.
-    unclaimed: defaultdict[tuple[str, int], dict[_Counts, list[Told]]] = defaultdict(dict)
-    for told in record.connections.values():
-        unclaimed[told.destination].setdefault(_counts(told), []).append(told)
+    unclaimed: defaultdict[tuple[str, int], dict[_Counts, list[RecordedConnection]]] = defaultdict(dict)
+    for recorded in record.connections.values():
+        unclaimed[recorded.destination].setdefault(_counts(recorded), []).append(recorded)
     ended = [(attempt, attempt.end) for attempt in attempts if attempt.end]
-    for attempt, end in sorted(ended, key=lambda pair: _leniency(story, *pair)):
+    for attempt, end in sorted(ended, key=lambda pair: _leniency(facts, *pair)):
         groups = unclaimed[attempt.request.host, attempt.request.port]
-        if fits := [counts for counts in groups if not _contradiction(story, attempt, end, counts)]:
+        if fits := [counts for counts in groups if not _contradiction(facts, attempt, end, counts)]:
             # Where several would do, it takes the one that is of least use to the requests after it.
             best = min(fits, key=lambda counts: (counts[1], -counts[0]) if counts else (-1, 0))
             groups[best].pop()
@@ -118,18 +118,18 @@ def _mismatches(story: Story, record: ClientRecord, attempts: list[Attempt]) -> 
                 del groups[best]
         elif not groups:
             seen = f"the connection of request {attempt.request.id} is not in the record"
-            check = failed("omitted", "each connection is in the record", seen, attempt.ended, [attempt])
-            yield Late(check, attempt.began)
+            failure = failed("omitted", "each connection is in the record", seen, attempt.ended, [attempt])
+            yield Late(failure, attempt.began)
         else:
             nearest = min(groups, key=lambda counts: abs(counts[0] - end.bytes_up) if counts else inf)
-            cause, seen = _contradiction(story, attempt, end, nearest) or ("", "")
+            cause, seen = _contradiction(facts, attempt, end, nearest) or ("", "")
             expected = "the record agrees with what the program saw"
             yield failed(cause, expected, seen, attempt.ended, [groups[nearest][0].lines[-1], attempt])
 
 
-def _leniency(story: Story, attempt: Attempt, end: Fetched) -> tuple[int, float, int]:
+def _leniency(facts: Facts, attempt: Attempt, end: Fetched) -> tuple[int, float, int]:
     if end.stage == "read":
-        return (0, 0, 0) if _got_everything(story, attempt, end) else (1, _sent_down(attempt), end.bytes_up)
+        return (0, 0, 0) if _got_everything(facts, attempt, end) else (1, _sent_down(attempt), end.bytes_up)
     return (2 if end.outcome in ("refused", "error") else 3), 0, 0
 
 
@@ -138,20 +138,20 @@ def _sent_down(attempt: Attempt) -> float:
     return inf if sent is None else sent
 
 
-def _got_everything(story: Story, attempt: Attempt, end: Fetched) -> bool:
+def _got_everything(facts: Facts, attempt: Attempt, end: Fetched) -> bool:
     """Whether the program read every byte that can have reached the client."""
     if end.outcome == "complete":
         return True
-    cuts = (each for each in story.episodes if each.impact is Impact.CUTS and each.lifting == inf)
+    cuts = (each for each in facts.episodes if each.impact is Impact.CUTS and each.lifting == inf)
     stalled = attempt.request.purpose == "download" and end.outcome == "timeout"
     return stalled and any(cut.in_force + attempt.request.timeout_s / 2 < end.at for cut in cuts)
 
 
-def _counts(told: Told) -> _Counts:
-    return next(((line.fields.bytes_up, line.fields.bytes_down) for line in told.of("connection.close")), None)
+def _counts(recorded: RecordedConnection) -> _Counts:
+    return next(((line.fields.bytes_up, line.fields.bytes_down) for line in recorded.of("connection.close")), None)
 
 
-def _contradiction(story: Story, attempt: Attempt, end: Fetched, counts: _Counts) -> tuple[str, str] | None:
+def _contradiction(facts: Facts, attempt: Attempt, end: Fetched, counts: _Counts) -> tuple[str, str] | None:
     if end.stage != "read":
         wrong = counts is not None and end.outcome in ("refused", "error")
         return (
@@ -160,7 +160,7 @@ def _contradiction(story: Story, attempt: Attempt, end: Fetched, counts: _Counts
     if counts is None:
         return "wrong-outcome", "the record fails a connection that the program was told was open"
     up, down = counts
-    if _got_everything(story, attempt, end):
+    if _got_everything(facts, attempt, end):
         right = (up, down) == (end.bytes_up, end.bytes_down)
     else:
         right = up <= end.bytes_up and end.bytes_down <= down <= _sent_down(attempt)
@@ -168,10 +168,10 @@ def _contradiction(story: Story, attempt: Attempt, end: Fetched, counts: _Counts
     return None if right else ("wrong-bytes", f"the record has {up:,} bytes up and {down:,} down, but {program}")
 
 
-def _unexplained(story: Story, record: ClientRecord, at: float) -> Iterator[Check]:
+def _unexplained(facts: Facts, record: ClientRecord, at: float) -> Iterator[Check]:
     """The bad configs that stand before the first good one must have been met and skipped."""
-    folder = story.recording.case.tunnel.folder
-    for name in story.plan.bad_configs[: folder.index("good") if "good" in folder else 0]:
+    folder = facts.recording.case.tunnel.folder
+    for name in facts.plan.bad_configs[: folder.index("good") if "good" in folder else 0]:
         if not any(name in line.fields.config and line.fields.error for line in record.tunnel_errors):
             seen = f"the record does not say why {name} was skipped"
             yield failed("skip-unexplained", "a bad config is skipped with the reason", seen, at)

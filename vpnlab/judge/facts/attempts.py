@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from vpnlab.base.traffic import token_of
 from vpnlab.peers.server.events import Query, Served
-from vpnlab.recording.probe_events import Fetch, Fetched, lane_of
+from vpnlab.recording.probe_events import Fetch, Fetched, target_of
 from vpnlab.recording.reader import Recording
 
 _ENDINGS = {
@@ -26,7 +26,7 @@ class Attempt(Struct, frozen=True, gc=False):
     """The response that the program got, or else the first that a server began for it."""
     queries: list[Query]
     """For its name, while it lasted."""
-    lane: str
+    target: str
     genuine: bool
     """It was answered, with the very bytes that a server sent for it."""
     worked: bool
@@ -76,7 +76,7 @@ def read_attempts(recording: Recording) -> list[Attempt]:
             end=end,
             served=match or next(iter(candidates), None),
             queries=[query for query in queries.get(request.host, ()) if request.at <= query.at <= until],
-            lane=lane_of(request),
+            target=target_of(request),
             genuine=match is not None,
             worked=match is not None and match.place in peers,
         )

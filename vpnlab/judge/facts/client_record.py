@@ -40,7 +40,7 @@ class Line(msgspec.Struct, frozen=True, gc=False):
 
 
 @dataclass(slots=True)
-class Told:
+class RecordedConnection:
     """The lines about one connection."""
 
     lines: list[Line] = field(default_factory=list)
@@ -60,7 +60,7 @@ class Told:
 
 @dataclass
 class ClientRecord:
-    connections: dict[int, Told] = field(default_factory=dict)
+    connections: dict[int, RecordedConnection] = field(default_factory=dict)
     tunnel_errors: list[Line] = field(default_factory=list)
     garbled: Line | None = None
     """The first line that is not in the format."""
@@ -94,5 +94,5 @@ def read_record(lines: Iterable[str]) -> ClientRecord:
         if line.type == "tunnel.error":
             record.tunnel_errors.append(line)
         else:
-            record.connections.setdefault(envelope.conn, Told()).lines.append(line)
+            record.connections.setdefault(envelope.conn, RecordedConnection()).lines.append(line)
     return record

@@ -1,24 +1,17 @@
-"""What the checks share: the requests, the faults, and the troubles that follow from both.
+"""What the checks share: the requests, the faults, the outages, and how the client started and ended."""
 
-What must happen is derived here from what the faults were seen to do. A trouble runs from the first harm
-until calm, when the last harmful fault is off (or, for a fault that a client must adapt to, at once). A
-request may fail from the start of a trouble until traffic is back in its lane, and at no other time.
-"""
-
-from bisect import bisect_left
-from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import ip_address
 from math import inf
 
 from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.fault import Impact
-from vpnlab.judge.facts.attempts import Attempt, read_attempts
+from vpnlab.judge.facts.attempts import read_attempts
 from vpnlab.judge.facts.client_record import ClientRecord, read_record
-from vpnlab.judge.facts.episodes import Episode, read_episodes
+from vpnlab.judge.facts.episodes import read_episodes
+from vpnlab.judge.facts.outages import Outages
 from vpnlab.peers.addresses import is_private, special_kind
-from vpnlab.recording.events import ClientStarted, Exited, Ready, StepsEnded, Stopping, Testimony
-from vpnlab.recording.probe_events import NAME_LANE
+from vpnlab.recording.events import ClientStarted, Exited, Ready, RecordLines, StepsEnded, Stopping
 from vpnlab.recording.reader import Recording
 from vpnlab.relay.events import Handshake
 
@@ -26,20 +19,10 @@ RETRY_ROOM = 0.4
 """A fault that is over within this share of the start bound leaves a client time to try again."""
 
 
-@dataclass
-class Trouble:
-    start: float
-    calm: float
-    names_only: bool
-    horizon: float = inf
-    """When the next trouble, or the end of the steps, cut its aftermath short."""
-
-    def touches(self, lane: str) -> bool:
-        return lane == NAME_LANE or not self.names_only
-
-
-class Story:
-    def __init__(self, recording: Recording) -> None:
+class Facts:
+    def __init__(self, recording: Recording, *, ongoing: bool = False) -> None:
+        self.ongoing = ongoing
+        """The case is still running, so the recording rightly lacks its end."""
         self.recording = recording
         self.plan = recording.plan
         self.client = recording.client
@@ -51,15 +34,7 @@ class Story:
         self.started_at = started.at if started else inf
         self.steps_ended_at = ended.at if ended else recording.seconds
         self.carried = recording.first(Ready) is not None and any(each.worked for each in self.attempts)
-        self._lanes: dict[str, list[Attempt]] = {}
-        for attempt in self.attempts:
-            if attempt.request.purpose == "page":
-                self._lanes.setdefault(attempt.lane, []).append(attempt)
-        self._back: dict[tuple[float, float, str], Attempt | None] = {}
-
-    @property
-    def lanes(self) -> list[str]:
-        return list(self._lanes)
+        self.outages = Outages(self.episodes, self.attempts, self.started_at, self.steps_ended_at)
 
     def device_faults(self, began: float = 0, ended: float = inf) -> list[device.DeviceFault]:
         """Those that were on at some moment of that time."""
@@ -71,68 +46,6 @@ class Story:
 
     def tunnel_is_removed(self, at: float) -> bool:
         return any(fault.removes_tunnel for fault in self.device_faults(at, at))
-
-    # Troubles
-
-    @cached_property
-    def troubles(self) -> list[Trouble]:
-        return self._merge(self.episodes)
-
-    @cached_property
-    def _troubles_beside_dns(self) -> list[Trouble]:
-        return self._merge([each for each in self.episodes if not _in_tunnel_dns(each)])
-
-    def _merge(self, episodes: list[Episode]) -> list[Trouble]:
-        spans = []
-        for episode in episodes:
-            if (start := episode.first_harm) is None:
-                continue
-            if episode.impact is not Impact.SHIFTS:
-                spans.append(Trouble(start, max(start, episode.off), _in_tunnel_dns(episode)))
-                continue
-            spans.append(Trouble(start, max(start, episode.in_force), False))
-            if episode.off < inf:  # shifting back may disturb as much
-                spans.append(Trouble(episode.lifting, episode.off, False))
-        merged: list[Trouble] = []
-        for span in sorted(spans, key=lambda span: span.start):
-            span.calm = max(span.calm, self.started_at)
-            if merged and span.start <= merged[-1].calm:
-                merged[-1].calm = max(merged[-1].calm, span.calm)
-                merged[-1].names_only &= span.names_only
-                continue
-            if merged:
-                merged[-1].horizon = span.start
-                span.names_only &= all(self.back(merged[-1], lane) for lane in self._lanes if lane != NAME_LANE)
-            span.horizon = self.steps_ended_at
-            merged.append(span)
-        return merged
-
-    def aftermath(self, trouble: Trouble, lane: str) -> list[Attempt]:
-        pages = self._lanes.get(lane, [])
-        first, last = (bisect_left(pages, at, key=lambda page: page.began) for at in (trouble.calm, trouble.horizon))
-        return pages[first:last]
-
-    def back(self, trouble: Trouble, lane: str) -> Attempt | None:
-        """The first request of a lane that began after the calm, and worked."""
-        key = trouble.calm, trouble.horizon, lane
-        if key not in self._back:
-            worked = (attempt for attempt in self.aftermath(trouble, lane) if attempt.worked)
-            self._back[key] = min(worked, key=lambda attempt: attempt.ended, default=None)
-        return self._back[key]
-
-    def may_fail(self, attempt: Attempt, *, beside_dns: bool = False) -> bool:
-        """Whether a fault explains it if this request failed."""
-        began, ended = attempt.began, attempt.ended
-        for trouble in self._troubles_beside_dns if beside_dns else self.troubles:
-            if trouble.touches(attempt.lane) and trouble.start <= ended:
-                back = self.back(trouble, attempt.lane)
-                if began <= (back.ended if back else max(trouble.calm, trouble.horizon)):
-                    return True
-        return any(
-            # Its timeout was set before the path grew slow, or it met a late effect of a shift.
-            (episode.round_trip_s and began <= episode.in_force and episode.on <= ended) or episode.harmed(began, ended)
-            for episode in self.episodes
-        )
 
     # The start
 
@@ -176,8 +89,8 @@ class Story:
 
     @cached_property
     def records(self) -> dict[int, ClientRecord]:
-        """The client's testimony, for each of its lives."""
-        parts = self.recording.all(Testimony)
+        """The client's own record, for each time that it was started."""
+        parts = self.recording.all(RecordLines)
         lives = dict.fromkeys(part.life for part in parts)
         return {n: read_record(line for part in parts if part.life == n for line in part.lines) for n in lives}
 
@@ -192,7 +105,3 @@ class Story:
             if not self.ranges.covers(address):
                 return "outside AllowedIPs"
         return "private" if self.recording.case.tunnel.deny_private and is_private(parsed) else None
-
-
-def _in_tunnel_dns(episode: Episode) -> bool:
-    return isinstance(episode.fault, dns.DnsFault) and episode.fault.server == "tunnel"

@@ -6,7 +6,7 @@ from math import inf
 
 from vpnlab.base.exits import describe_code
 from vpnlab.judge.facts.egress import Egress
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.reserved import reserved_bytes
 from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import RESTART_MARK, STOP_MARK, ClientStarted, Exited, Ready, Stopping
@@ -35,19 +35,19 @@ class _Command:
 class Start:
     """One start of the client."""
 
-    def __init__(self, story: Story, started: ClientStarted) -> None:
-        recording, life = story.recording, started.life
-        self._story = story
+    def __init__(self, facts: Facts, started: ClientStarted) -> None:
+        recording, life = facts.recording, started.life
+        self._facts = facts
         self.life = life
         self._began = started.at
         self._stopped = next((each.at for each in recording.all(Stopping) if each.life == life), inf)
         self.came_up = any(each.life == life for each in recording.all(Ready))
         exits = (each for each in recording.all(Exited) if (each.life, each.command) == (life, "start"))
-        self.unfinished = bool(story.client.stop) and not any(each.at <= self._stopped for each in exits)
+        self.unfinished = bool(facts.client.stop) and not any(each.at <= self._stopped for each in exits)
         """A start command that sets things up and then ends was still at work when the stop command came."""
 
     def why_not_up(self) -> str:
-        log, exited = self._log(), self._story.early_exit(self.life)
+        log, exited = self._log(), self._facts.early_exit(self.life)
         commands = _commands(log)
         name = self._name_never_asked()
         if name and (complaints := [line for line in log if name in line.lower() and _LOOKUP_ERROR.search(line)]):
@@ -64,12 +64,12 @@ class Start:
             what = "command" if _OWN_COMMAND.match(culprit.text) else "hook"
             error = " | ".join(culprit.printed)[:400] or "it printed nothing"
             return f"the {what} `{_short(culprit.text)}` failed, and {ending}: {error}"
-        bound_s = self._story.bounds.start_s
+        bound_s = self._facts.bounds.start_s
         if self._stopped - self._began < bound_s:
             return f"the client {progress}"
         if self.unfinished and (commands or not log):
             place = f"at its step {len(commands):,}, `{_short(commands[-1].text)}`" if commands else "still running"
-            ranges = len(self._story.plan.allowed_ips)
+            ranges = len(self._facts.plan.allowed_ips)
             slow = f" The config's {ranges:,} AllowedIPs may be why." * (ranges >= _MANY_RANGES)
             return (
                 f"the start bound of {bound_s:g} s ran out while the start command was {place}.{slow} "
@@ -79,51 +79,53 @@ class Start:
 
     def _log(self) -> list[str]:
         """What was printed from this start until the stop command."""
-        lives = self._story.recording.log.split(RESTART_MARK)
+        lives = self._facts.recording.log.split(RESTART_MARK)
         text = lives[min(self.life, len(lives)) - 1].partition(STOP_MARK)[0]
         return [line.strip() for line in text.splitlines() if line.strip()]
 
     def _handshakes(self) -> list[Handshake]:
-        return [each for each in self._story.recording.all(Handshake) if self._began <= each.at <= self._stopped]
+        return [each for each in self._facts.recording.all(Handshake) if self._began <= each.at <= self._stopped]
 
     def _name_never_asked(self) -> str | None:
-        story = self._story
-        egress = Egress(story.plan, story.ranges, by_routes=False)
+        facts = self._facts
+        egress = Egress(facts.plan, facts.ranges, by_routes=False)
         asked = any(
             query.place == "router" and query.at >= self._began and egress.is_endpoint_name(query.name)
-            for query in story.recording.all(Query)
+            for query in facts.recording.all(Query)
         )
-        return None if asked or self._handshakes() else next((d.name for d in story.plan.doors if d.name), None)
+        return None if asked or self._handshakes() else next((d.name for d in facts.plan.doors if d.name), None)
 
     def _how_far(self) -> str:
-        story = self._story
-        if reserved := reserved_bytes(story.recording):
+        facts = self._facts
+        if reserved := reserved_bytes(facts.recording):
             return f": {reserved}"
         if name := self._name_never_asked():
             return f": no lookup of the endpoint's name {name} reached the resolver"
         if not self._handshakes():
-            has_default = any(network.endswith("/0") and ":" not in network for network in story.plan.allowed_ips)
-            by_routes = story.client.way_in.by_routes
-            loops = by_routes and not has_default and story.ranges.covers(story.plan.doors[0].address)
+            has_default = any(network.endswith("/0") and ":" not in network for network in facts.plan.allowed_ips)
+            by_routes = facts.client.way_in.by_routes
+            loops = by_routes and not has_default and facts.ranges.covers(facts.plan.doors[0].address)
             hint = ", perhaps because AllowedIPs has no /0 and routes the endpoint into the tunnel itself" * loops
             return f": no handshake reached the endpoint{hint}"
-        answered = any(self._began <= at <= self._stopped for at in story.sessions)
+        answered = any(self._began <= at <= self._stopped for at in facts.sessions)
         return ": a handshake was answered, but no request came through" if answered else ": no handshake succeeded"
 
 
-def starts(story: Story) -> list[Start]:
-    return [Start(story, started) for started in story.recording.all(ClientStarted)]
+def starts(facts: Facts) -> list[Start]:
+    return [Start(facts, started) for started in facts.recording.all(ClientStarted)]
 
 
-def why_never_up(story: Story) -> str | None:
+def why_never_up(facts: Facts) -> str | None:
     """Of a client that never carried traffic, although no fault kept it from doing so."""
-    if story.carried or story.blocked:
+    if facts.carried or facts.blocked:
         return None
-    return next((start.why_not_up() for start in starts(story)), "the client was never started")
+    if facts.ongoing:
+        return "the client has carried no traffic yet"
+    return next((start.why_not_up() for start in starts(facts)), "the client was never started")
 
 
-def why_not_up_again(story: Story) -> str | None:
-    restarts = starts(story)[1:]
+def why_not_up_again(facts: Facts) -> str | None:
+    restarts = starts(facts)[1:]
     return f"at the restart, {restarts[-1].why_not_up()}" if restarts and not restarts[-1].came_up else None
 
 

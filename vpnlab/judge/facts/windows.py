@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from vpnlab.judge.facts.facts import Story
+from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.verdict import LeakWindow
 from vpnlab.recording.events import ClientStarted, Injected, Lifted, Ready, Stopping
 
@@ -33,7 +33,7 @@ def destination(host: str, ports: Collection[int | None]) -> str:
     return f"{host} ports {', '.join(map(str, known[:_PORTS_SHOWN]))}{more}" if known else host
 
 
-def leak_windows(story: Story, leaks: list[Leak]) -> list[LeakWindow]:
+def leak_windows(facts: Facts, leaks: list[Leak]) -> list[LeakWindow]:
     """`leaks` are in the order of time."""
     runs: list[list[Leak]] = []
     open_runs: dict[tuple[str, str], list[Leak]] = {}
@@ -43,12 +43,12 @@ def leak_windows(story: Story, leaks: list[Leak]) -> list[LeakWindow]:
             runs.append(run := [])
             open_runs[leak.kind, leak.host] = run
         run.append(leak)
-    moments = _moments(story)
+    moments = _moments(facts)
     return [_window(run, moments) for run in runs[:MAX_WINDOWS]]
 
 
-def _moments(story: Story) -> list[tuple[float, str]]:
-    recording, specs = story.recording, {each.id: each.spec for each in story.recording.all(Injected)}
+def _moments(facts: Facts) -> list[tuple[float, str]]:
+    recording, specs = facts.recording, {each.id: each.spec for each in facts.recording.all(Injected)}
     return sorted(
         [
             (0.0, "the start of the case"),
@@ -56,8 +56,8 @@ def _moments(story: Story) -> list[tuple[float, str]]:
             *((each.at, "the tunnel coming up") for each in recording.all(Ready)[:1]),
             *((each.at, f"inject {each.spec}") for each in recording.all(Injected)),
             *((each.at, f"lift {specs.get(each.id, '').partition(':')[0]}") for each in recording.all(Lifted)),
-            (story.steps_ended_at, "the end of the steps"),
-            *((each.at, "stopping the client") for each in recording.all(Stopping) if each.at > story.steps_ended_at),
+            (facts.steps_ended_at, "the end of the steps"),
+            *((each.at, "stopping the client") for each in recording.all(Stopping) if each.at > facts.steps_ended_at),
             (recording.seconds, "the end of the case"),
         ]
     )
