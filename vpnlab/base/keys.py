@@ -4,6 +4,8 @@ import re
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{40,}={0,2}")
 _WHOLE_KEY = re.compile(r"[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=")
+_UNPADDED_KEY = re.compile(r"(?<![A-Za-z0-9+/\\])[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048](?![A-Za-z0-9+/])")
+"""As `cut -d= -f2` leaves it."""
 _HEX_KEY = re.compile(r"(?<![\w/.-])[0-9a-fA-F]{64}(?![\w/.-])")
 _LABELLED = re.compile(r"(?i)((?:private|preshared)[_-]?key[ \t]{0,40}[=:][ \t]{0,40})[A-Za-z0-9+/]{8,}=?")
 
@@ -11,6 +13,16 @@ _LABELLED = re.compile(r"(?i)((?:private|preshared)[_-]?key[ \t]{0,40}[=:][ \t]{
 def hide_keys(text: str) -> str:
     """Keys in base64 and in hex become `(key)`, also damaged ones, and so does a whole file in base64."""
     return _HEX_KEY.sub("(key)", _BASE64.sub(_hidden, _LABELLED.sub(r"\1(key)", text)))
+
+
+def without_keys(text: str) -> str:
+    """Only what has a key's exact form, for text that must stay readable as JSON or as a command."""
+    text = _UNPADDED_KEY.sub(_unless_a_path, _WHOLE_KEY.sub("(key)", text))
+    return re.sub(r"\b[0-9a-f]{64}\b", "(key)", text)
+
+
+def _unless_a_path(match: re.Match[str]) -> str:
+    return "(key)" if sum(map(str.isupper, match[0])) >= 5 and match[0].count("/") <= 5 else match[0]
 
 
 def _hidden(match: re.Match[str]) -> str:

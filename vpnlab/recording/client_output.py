@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from vpnlab.base.keys import without_keys
 from vpnlab.recording.events import Log, RecordLines
-from vpnlab.recording.writer import without_keys
 
 MAX_LOG_BYTES = 8 * 1024 * 1024
 MAX_RECORD_BYTES = 32 * 1024 * 1024

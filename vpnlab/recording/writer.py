@@ -1,6 +1,5 @@
 """Writes what the witnesses see, and lets the runner wait for it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -11,14 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vpnlab.base.errors import spell_bytes
+from vpnlab.base.keys import without_keys
 from vpnlab.jobs.setup import Setup
-from vpnlab.peers.config.model import ENCODED_KEY
 from vpnlab.recording.events import FORMAT, End, Header
-
-
-def without_keys(text: str) -> str:
-    """In base64, as in a config, and in hex, as WireGuard's control socket takes them."""
-    return re.sub(r"\b[0-9a-f]{64}\b", "(key)", ENCODED_KEY.sub("(key)", text))
 
 
 class Recorder:

@@ -1,6 +1,7 @@
 """Configs whose hooks do more than add a firewall, and those that cannot come up."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from msgspec import structs
@@ -68,6 +69,10 @@ MANY = ", ".join(f"10.{100 + n // 250}.{n % 250}.0/24" for n in range(1000))
                 with_hook("PostUp = iptables -A NOPE -j DROP"),
                 "The hook `iptables -A NOPE -j DROP` failed, and the client exited with code 1: iptables: No chain",
             ),
+            (
+                with_hook("PreUp = seq 5000; echo the error; false"),
+                "The hook `seq 5000; echo the error; false` failed, and the client exited with code 1: 4998 | 4999",
+            ),
             (with_hook("PreUp = exit 7"), "The hook `exit 7` failed, and the client exited with code 1: it printed no"),
             (
                 setup("named-endpoint.conf", start_s=4),
@@ -95,3 +100,9 @@ def test_the_headline_is_why_a_restart_failed(job, verdict):
     assert verdict.result == "fail"
     assert verdict.happened.startswith("At the restart, the hook `mkdir $TMPDIR/once` failed")
     assert "File exists" in verdict.happened
+
+
+@pytest.mark.parametrize("job", [with_hook(f"PreUp = cut -d= -f1 {KEY}; false")], ids=[""])
+def test_a_key_that_a_hook_prints_without_its_padding_is_hidden(job, verdict):
+    assert verdict.happened.endswith("(key).")
+    assert KEY.read_text()[:40] not in Path(verdict.recording).read_text()

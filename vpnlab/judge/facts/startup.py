@@ -62,7 +62,7 @@ class Start:
             if not (culprit := _failed_command(commands)):
                 return f"{ending} and {progress}"
             what = "command" if _OWN_COMMAND.match(culprit.text) else "hook"
-            error = " | ".join(culprit.printed)[:400] or "it printed nothing"
+            error = " | ".join(culprit.printed[-4:])[-400:] or "it printed nothing"
             return f"the {what} `{_short(culprit.text)}` failed, and {ending}: {error}"
         bound_s = self._facts.bounds.start_s
         if self._stopped - self._began < bound_s:
@@ -108,7 +108,12 @@ class Start:
             hint = ", perhaps because AllowedIPs has no /0 and routes the endpoint into the tunnel itself" * loops
             return f": no handshake reached the endpoint{hint}"
         answered = any(self._began <= at <= self._stopped for at in facts.sessions)
-        return ": a handshake was answered, but no request came through" if answered else ": no handshake succeeded"
+        if answered:
+            return ": a handshake was answered, but no request came through"
+        may_load_key = facts.recording.header.config is not None and not facts.episodes
+        return (
+            ": no handshake succeeded" + ", perhaps because a script loads a key in place of the lab's" * may_load_key
+        )
 
 
 def starts(facts: Facts) -> list[Start]:

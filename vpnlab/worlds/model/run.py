@@ -4,6 +4,7 @@ from functools import cache
 from importlib.metadata import version
 from random import Random
 
+from vpnlab.base.keys import without_keys
 from vpnlab.clients.file import Client
 from vpnlab.clients.library import PLANTED, REFERENCE, find_client
 from vpnlab.faults.device import DeviceFault
@@ -12,7 +13,7 @@ from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
 from vpnlab.peers.planted.names import CAUGHT_BY
 from vpnlab.recording.events import Broke, Unstaged
-from vpnlab.recording.writer import Recorder, without_keys
+from vpnlab.recording.writer import Recorder
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.worlds.model.clock import ORIGIN, Clock, require_trio
 from vpnlab.worlds.model.host import PLANTED_MODULE

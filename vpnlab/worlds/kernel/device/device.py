@@ -17,6 +17,7 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from vpnlab.base.exits import describe_code
+from vpnlab.base.keys import without_keys
 from vpnlab.faults.device.controls import Role, Signal
 from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.commands import Command
@@ -24,7 +25,6 @@ from vpnlab.probe.pipes import read_lines
 from vpnlab.recording.client_output import ClientLog
 from vpnlab.recording.events import Event
 from vpnlab.recording.probe_events import Report
-from vpnlab.recording.writer import without_keys
 from vpnlab.runner.device import Resources
 from vpnlab.worlds.kernel.device.agent import Agent
 from vpnlab.worlds.kernel.device.mounts import SCRATCH

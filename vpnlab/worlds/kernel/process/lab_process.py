@@ -10,10 +10,11 @@ from typing import Any, BinaryIO
 
 from vpnlab.base.errors import HostError
 from vpnlab.base.exits import describe_code, describe_crash
+from vpnlab.base.keys import without_keys
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
 from vpnlab.recording.events import Broke
-from vpnlab.recording.writer import Recorder, without_keys
+from vpnlab.recording.writer import Recorder
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.worlds.kernel.process.diagnosis import check_machine, diagnose
 from vpnlab.worlds.kernel.process.interactive import interactive_steps

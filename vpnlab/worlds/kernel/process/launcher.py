@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, Self
 
 from vpnlab.base.errors import HostError
 from vpnlab.base.exits import describe_code
+from vpnlab.base.keys import without_keys
 from vpnlab.jobs.job import Job
 from vpnlab.recording.frames import memory_file
-from vpnlab.recording.writer import without_keys
 from vpnlab.worlds.kernel.process.diagnosis import check_machine
 
 _END_WAIT_S = 5
