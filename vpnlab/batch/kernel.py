@@ -10,7 +10,6 @@ from typing import Self
 
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.programs import search_path
-from vpnlab.batch.job_files import recording_paths, write_job_files
 from vpnlab.batch.running import OnLine, cores, unjudged
 from vpnlab.batch.turns import Turns
 from vpnlab.clients.library import require_programs
@@ -19,6 +18,7 @@ from vpnlab.judge.judge import judge
 from vpnlab.judge.verdict import Verdict
 from vpnlab.recording.events import Broke
 from vpnlab.recording.reader import parse_recording
+from vpnlab.reports.job_files import recording_paths, write_job_files
 from vpnlab.worlds.kernel.process.launcher import Channel, Launcher
 
 JOBS_A_CORE = 10

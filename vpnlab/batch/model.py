@@ -5,12 +5,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from vpnlab.batch.job_files import recording_paths, write_job_files
 from vpnlab.batch.running import OnLine, unjudged
 from vpnlab.jobs.job import Job
 from vpnlab.judge.judge import judge
 from vpnlab.judge.verdict import Verdict
 from vpnlab.recording.reader import parse_recording
+from vpnlab.reports.job_files import recording_paths, write_job_files
 from vpnlab.worlds.model.run import record, why_unmodelled
 
 

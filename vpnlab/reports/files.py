@@ -11,7 +11,7 @@ from pathlib import Path
 from vpnlab.base.claim import claimed, refusing
 from vpnlab.base.errors import InputError
 from vpnlab.base.output import check_writable, discard, discard_parts, noting, write_text
-from vpnlab.batch import job_files
+from vpnlab.reports import job_files
 from vpnlab.reports.html import write_html
 from vpnlab.reports.junit import write_junit
 from vpnlab.reports.markdown import lab_md
