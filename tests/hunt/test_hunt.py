@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from vpnlab.batch.running import unjudged
+from vpnlab.batch import model
+from vpnlab.batch.judging import unjudged
 from vpnlab.clients import library
 from vpnlab.clients.library import find_client
 from vpnlab.hunt import hunting, workers
@@ -14,7 +15,6 @@ from vpnlab.hunt.fingerprint import fingerprints
 from vpnlab.hunt.generator import hunt_jobs
 from vpnlab.jobs.selection import Selection
 from vpnlab.judge.verdict import Check, LeakWindow
-from vpnlab.worlds.model import run as model
 
 HUNT = ("hunt", "--model", "--seed", 1, "--json")
 STAYS_DOWN = (*HUNT, "--client", "planted:never-recovers", "--cases", 4, "--shrink", 0)

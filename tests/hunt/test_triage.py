@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from vpnlab.batch import model
 from vpnlab.hunt import files
-from vpnlab.worlds.model import run as model
 
 TRIAGE = ("triage", "--model", "--json", "--seed", 1, "--cases", 2, "--shrink", 0)
 BUGGY = (*TRIAGE, "--client", "planted:never-recovers")

@@ -14,9 +14,9 @@ MODEL = ("--vpnlab-model", "--vpnlab-via=direct")
 SIGNALS_WHEN_ONE_IS_JUDGED = """
 import os
 from concurrent.futures import Future
-from vpnlab.batch import model as batch
+from vpnlab.batch import model, running
 
-begin, record = batch.ModelBatch.__init__, batch.record
+begin, record = running.Batch.__init__, model.record
 
 def begin_with_one_that_hangs(self, *arguments, **keywords):
     begin(self, *arguments, **keywords)
@@ -27,19 +27,19 @@ def record_or_signal(job):
         os.kill(os.getppid() if "PYTEST_XDIST_WORKER" in os.environ else os.getpid(), {number})
     return record(job)
 
-batch.ModelBatch.__init__, batch.record = begin_with_one_that_hangs, record_or_signal
+running.Batch.__init__, model.record = begin_with_one_that_hangs, record_or_signal
 """
 LOGS_BATCHES = """
-from vpnlab.batch import model as batch
+from vpnlab.batch import running
 
-begin = batch.ModelBatch.__init__
+begin = running.Batch.__init__
 
 def logged(self, jobs, *arguments, **keywords):
     with open("batches", "a") as file:
         print(*(job.case.id for job in jobs), file=file)
     begin(self, jobs, *arguments, **keywords)
 
-batch.ModelBatch.__init__ = logged
+running.Batch.__init__ = logged
 """
 OWN_SCHEDULER = """
 def pytest_xdist_make_scheduler(config, log):

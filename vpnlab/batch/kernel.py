@@ -1,24 +1,17 @@
-"""Runs jobs side by side, each in a world of its own, and judges each recording as it ends."""
+"""Records jobs on the kernel, side by side, each in a world of its own."""
 
 import re
 import shutil
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Self
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.programs import search_path
-from vpnlab.batch.running import OnLine, cores, unjudged
-from vpnlab.batch.turns import Turns
+from vpnlab.batch.recorder import INTERRUPTED, NotRecorded, OnLine, Recorded
+from vpnlab.batch.turns import Turns, cores
 from vpnlab.clients.library import require_programs
 from vpnlab.jobs.job import Job
-from vpnlab.judge.judge import judge
-from vpnlab.judge.verdict import Verdict
-from vpnlab.recording.events import Broke
-from vpnlab.recording.reader import parse_recording
-from vpnlab.reports.job_files import recording_paths, write_job_files
 from vpnlab.worlds.kernel.process.launcher import Channel, Launcher
 
 JOBS_A_CORE = 10
@@ -43,72 +36,58 @@ def require_host(jobs: Sequence[Job]) -> None:
             raise HostError("--peer wireguard-go needs that program. On Debian: apt install wireguard-go.")
 
 
-class Batch:
-    """`Running` on the kernel."""
-
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        out: Path | None,
-        *,
-        at_once: int | None = None,
-        on_line: OnLine | None = None,
-    ) -> None:
+class KernelRecorder:
+    def __init__(self, jobs: Sequence[Job], at_once: int | None) -> None:
         require_host(jobs)
-        self._on_line = on_line or (lambda job, line: None)
-        self._launcher = Launcher()
-        self._pool = ThreadPoolExecutor(at_once or default_at_once(jobs))
+        self.at_once = at_once or default_at_once(jobs)
         self._turns = Turns(cores() + 1)
         self._lock = threading.Lock()
         self._channels: set[Channel] = set()
         self._stopped = False
-        self.errors: list[str] = []
-        paths = recording_paths(jobs, out) if out else [None for _ in jobs]
-        order = sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -jobs[index].expected_s))
-        try:
-            futures = {index: self._pool.submit(self._run, jobs[index], paths[index]) for index in order}
-        except BaseException:
-            self.__exit__()
-            raise
-        self.verdicts: list[Future[Verdict]] = [futures[index] for index in range(len(jobs))]
+        self._launcher = Launcher()
 
-    def __enter__(self) -> Self:
-        return self
+    def order(self, jobs: Sequence[Job]) -> Sequence[int]:
+        """Seed by seed, the longest first."""
+        return sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -jobs[index].expected_s))
 
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._stopped = self._turns.closed = True
-            for channel in self._channels:
-                channel.kill()
-        self._pool.shutdown()
-        self._launcher.close()
+    def why_unsupported(self, job: Job) -> str | None:
+        return job.why_unsupported()
 
-    def _run(self, job: Job, path: Path | None) -> Verdict:
-        if reason := job.why_unsupported():
-            return unjudged(job, "unsupported", reason)
-        with self._turns.take() as started:
-            with self._lock:
-                if self._stopped:
-                    return unjudged(job, "inconclusive", "the run was interrupted before this case")
-                self._channels.add(channel := self._launcher.open(job))
+    @contextmanager
+    def record(self, job: Job, on_line: OnLine) -> Iterator[Recorded]:
+        with self._turns.take() as started, self._world(job) as channel:
             try:
                 lines = []
                 for line in channel.lines(_silence_s(job)):
                     lines.append(line)
                     if _STARTED.match(line):
                         started()
-                    self._on_line(job, line)
-                recording = parse_recording(lines, str(path or job.case.id))
-                kept = write_job_files(path, recording, lines, self.errors, channel.spool)
-            except InputError:
-                return unjudged(job, "inconclusive", "the lab ended before it had recorded anything")
-            finally:
-                with self._lock:
-                    self._channels.discard(channel)
-                channel.close()
-        if (broke := recording.first(Broke)) and broke.host:
-            raise HostError(broke.error)
-        return judge(recording, kept)
+                    on_line(job, line)
+                yield Recorded(lines, channel.spool)
+            except InputError:  # the caller could not read the lines as a recording
+                raise NotRecorded("the lab ended before it had recorded anything") from None
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = self._turns.closed = True
+            for channel in self._channels:
+                channel.kill()
+
+    def close(self) -> None:
+        self._launcher.close()
+
+    @contextmanager
+    def _world(self, job: Job) -> Iterator[Channel]:
+        with self._lock:
+            if self._stopped:
+                raise NotRecorded(INTERRUPTED)
+            self._channels.add(channel := self._launcher.open(job))
+        try:
+            yield channel
+        finally:
+            with self._lock:
+                self._channels.discard(channel)
+            channel.close()
 
 
 def _silence_s(job: Job) -> float:

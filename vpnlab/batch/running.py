@@ -1,21 +1,21 @@
-"""Running many jobs, on the kernel or in the model: the way in, and what both have in common."""
+"""Runs many jobs side by side, on the kernel or in the model."""
 
-import os
 import traceback
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 from vpnlab.base.errors import HostError, InputError
+from vpnlab.batch.judging import run_and_judge
+from vpnlab.batch.recorder import OnLine, Recorder
 from vpnlab.jobs.job import Job
-from vpnlab.judge.verdict import CHECKS, Check, Result, Verdict
-
-OnLine = Callable[[Job, bytes], None]
-"""Is given each line of each recording, from any thread."""
+from vpnlab.judge.verdict import Verdict
+from vpnlab.reports.job_files import recording_paths
 
 
-class Running(Protocol):
+class Batch:
     """Jobs that have been started. Leaving the `with` block ends what still runs, which is then inconclusive."""
 
     verdicts: list[Future[Verdict]]
@@ -23,44 +23,45 @@ class Running(Protocol):
     errors: list[str]
     """The files that could not be written so far. Their jobs are judged all the same."""
 
-    def __enter__(self) -> Self: ...
+    def __init__(self, jobs: Sequence[Job], out: Path | None, recorder: Recorder, on_line: OnLine) -> None:
+        """The batch owns the recorder, and closes it."""
+        self._recorder = recorder
+        self._pool = ThreadPoolExecutor(recorder.at_once)
+        self.errors = []
+        run = partial(run_and_judge, recorder=recorder, errors=self.errors, on_line=on_line)
+        try:
+            paths = recording_paths(jobs, out) if out else [None for _ in jobs]
+            futures = {index: self._pool.submit(run, jobs[index], path=paths[index]) for index in recorder.order(jobs)}
+        except BaseException:
+            self.__exit__()
+            raise
+        self.verdicts = [futures[index] for index in range(len(jobs))]
 
-    def __exit__(self, *_: object) -> None: ...
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._recorder.stop()
+        self._pool.shutdown()
+        self._recorder.close()
 
 
 def open_batch(
     jobs: Sequence[Job], out: Path | None, *, at_once: int | None = None, on_line: OnLine | None = None
-) -> Running:
+) -> Batch:
     """The recordings are written under `out`, if any. Either all of the jobs are for the model, or none is."""
+    return Batch(jobs, out, _recorder_for(jobs, at_once), on_line or (lambda job, line: None))
+
+
+def _recorder_for(jobs: Sequence[Job], at_once: int | None) -> Recorder:
+    """Each world is slow to import, and a run needs only one."""
     if any(job.model for job in jobs):
-        from vpnlab.batch.model import ModelBatch
+        from vpnlab.batch.model import ModelRecorder
 
-        return ModelBatch(jobs, out, at_once=at_once, on_line=on_line)
-    from vpnlab.batch.kernel import Batch
+        return ModelRecorder()
+    from vpnlab.batch.kernel import KernelRecorder
 
-    return Batch(jobs, out, at_once=at_once, on_line=on_line)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-
-
-def unjudged(job: Job, result: Result, reason: str) -> Verdict:
-    """The verdict of a case that has no recording."""
-    return Verdict(
-        case=job.case.id,
-        via=job.via,
-        result=result,
-        happened=f"Not run: {reason}." if result == "unsupported" else f"{reason[:1].upper()}{reason[1:]}.",
-        world="model" if job.model else "kernel",
-        client=job.client.name,
-        title=job.case.title,
-        must=job.case.must,
-        seed=job.seed,
-        known_failure=job.client.known_failure(job.case.id, job.via),
-        repro=job.repro,
-        checks=dict.fromkeys(CHECKS, Check(result=result, detail=reason)),
-    )
+    return KernelRecorder(jobs, at_once)
 
 
 def describe_error(error: BaseException) -> str:

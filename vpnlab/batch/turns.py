@@ -16,6 +16,10 @@ _MOST_QUEUED_A_CORE = 2
 _SAMPLES, _SAMPLE_S, _QUEUE_LOOKS = 5, 0.01, 200
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+
+
 def idle_s() -> float:
     """How long the cores that this process may use have had nothing to do, added up."""
     ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}

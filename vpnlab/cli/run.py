@@ -16,7 +16,7 @@ from vpnlab.cli import options
 from vpnlab.cli.ending import Command, complain
 
 if TYPE_CHECKING:
-    from vpnlab.batch.running import Running
+    from vpnlab.batch.running import Batch
     from vpnlab.jobs.job import Job
     from vpnlab.judge.verdict import Verdict
 
@@ -104,9 +104,10 @@ def run(
     return results.exit_code
 
 
-def _gather(jobs: Sequence["Job"], batch: "Running") -> tuple[list["Verdict"], list[str]]:
+def _gather(jobs: Sequence["Job"], batch: "Batch") -> tuple[list["Verdict"], list[str]]:
     """The verdicts and errors of a batch that has ended. If an error left nothing judged, it is raised."""
-    from vpnlab.batch.running import describe_error, unjudged
+    from vpnlab.batch.judging import unjudged
+    from vpnlab.batch.running import describe_error
 
     raised = [error for future in batch.verdicts if (error := future.exception())]
     verdicts = [

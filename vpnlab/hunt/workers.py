@@ -17,11 +17,11 @@ from msgspec import structs
 
 from vpnlab.base.errors import HostError
 from vpnlab.base.interrupts import SIGNALS, signals_blocked
-from vpnlab.batch.running import cores, open_batch, unjudged
+from vpnlab.batch.judging import run_and_judge
+from vpnlab.batch.running import open_batch
+from vpnlab.batch.turns import cores
 from vpnlab.jobs.job import Job
-from vpnlab.judge.judge import judge
 from vpnlab.judge.verdict import Verdict
-from vpnlab.recording.reader import parse_recording
 
 _WORTH_A_POOL = 40
 """Fewer model cases are done before a new process has imported the lab."""
@@ -104,12 +104,10 @@ def _modelled_from_table(sent: tuple[type[Job], dict[str, Any]]) -> tuple[Verdic
 
 
 def _modelled(job: Job) -> tuple[Verdict, bytes]:
-    from vpnlab.worlds.model.run import record, why_unmodelled  # trio is slow to import, and a live hunt does without
+    from vpnlab.batch.model import ModelRecorder  # trio is slow to import, and a live hunt does without
 
-    if reason := job.why_unsupported() or why_unmodelled(job):
-        return unjudged(job, "unsupported", reason), b""
-    lines = record(job)
-    verdict = judge(parse_recording(lines, job.case.id))
+    lines: list[bytes] = []
+    verdict = run_and_judge(job, ModelRecorder(), path=None, errors=[], on_line=lambda _, line: lines.append(line))
     return verdict, b"" if verdict.result == "pass" else b"".join(lines)
 
 

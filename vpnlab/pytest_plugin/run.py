@@ -16,7 +16,7 @@ from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.interrupts import Interrupts
 from vpnlab.base.streams import guarded_streams
 from vpnlab.base.text import plain
-from vpnlab.batch.running import Running, open_batch
+from vpnlab.batch.running import Batch, open_batch
 from vpnlab.jobs.job import Job
 from vpnlab.judge.verdict import Verdict
 from vpnlab.pytest_plugin import settings, spread
@@ -57,7 +57,7 @@ class Runner:
         self._signals = ExitStack()
         config.add_cleanup(self._signals.close)
         self._batches = ExitStack()
-        self._started: list[Running] = []
+        self._started: list[Batch] = []
         self._errors: list[str] = []
         self._finished = False
         self._verdicts: dict[CaseItem, Future[Verdict]] = {}

@@ -19,7 +19,7 @@ CASES = ["peer-returns", "loss", "rotate-download", "client-killed", "endpoint-m
 
 DIGESTS = """
 import hashlib, sys
-from vpnlab.batch.model import ModelBatch
+import vpnlab.batch.model, vpnlab.batch.running
 from vpnlab.worlds.model.run import record
 from vpnlab.jobs.selection import Selection
 
