@@ -1,4 +1,4 @@
-"""The 36 cases of `make lab`."""
+"""The cases of `make lab`."""
 
 import json
 from dataclasses import replace

@@ -4,6 +4,7 @@ from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.tables import Place
 from vpnlab.clients.file import client_from_table
 from vpnlab.clients.library import find_client, require_programs, shipped_names
+from vpnlab.faults.suites import suite_ids
 from vpnlab.jobs.selection import Selection
 from vpnlab.jobs.setup import make_setup
 
@@ -100,5 +101,5 @@ def test_a_case_that_does_not_apply_is_not_run(client, case, reason):
 
 def test_the_default_run_is_core_through_both_vias():
     jobs = Selection(repeat=2, seed=5).jobs()
-    assert len({(job.case.id, job.via, job.seed) for job in jobs}) == len(jobs) == 72
-    assert jobs[-1].repro == "vpnlab run slow-path --via rotate --seed 6"
+    assert len({(job.case.id, job.via, job.seed) for job in jobs}) == len(jobs) == 2 * 2 * len(suite_ids("core"))
+    assert jobs[-1].repro == f"vpnlab run {suite_ids('core')[-1]} --via rotate --seed 6"

@@ -39,7 +39,7 @@ def test_every_fault_has_a_case():
 
 
 def test_all_is_every_suite_but_slow():
-    assert len(suite_ids("core")) == 18
+    assert set(suite_ids("core")) == {name for name in built_in_files() if find_case(name).suite == "core"}
     assert set(built_in_files()) - set(suite_ids("all")) == set(suite_ids("slow"))
 
 
