@@ -3,14 +3,19 @@ BIN := .venv/bin
 # Without bytecode each client and probe compiles itself anew, which adds a third to the CPU time of a run.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test test-pythons lint docs results bench
+.PHONY: lab test test-quick test-pythons lint docs results bench
 
 lab: .venv/.lab
 	$(BIN)/vpnlab run --out test/results
 
 # Two workers, so that one computes while the other waits. A file stays whole, since its cases share one batch.
+# tests/support/file_order.py puts the longest files first.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# The tests that build no world on the kernel.
+test-quick: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m "not live"
 
 # Needs micromamba. Each environment is made in .pythons/, and runs a few live cases with --pcap and one in the model.
 test-pythons:

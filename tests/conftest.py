@@ -8,6 +8,8 @@ from support import need
 
 from vpnlab.batch.running import open_batch
 
+pytest_plugins = ["support.live_marker", "support.file_order"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 

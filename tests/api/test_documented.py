@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from support import need
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -18,6 +19,7 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (DOCS / page).read_text())
 
 
+@pytest.mark.live
 def test_example_project_passes_plainly_and_on_two_workers(run_pytest, tmp_path):
     def run(name, *arguments):
         folder = shutil.copytree(DOCS / "example", tmp_path / name)
@@ -32,6 +34,7 @@ def test_example_project_passes_plainly_and_on_two_workers(run_pytest, tmp_path)
             each.result()
 
 
+@pytest.mark.live
 def test_examples_in_the_docs_run(run_pytest, tmp_path):
     need("curl", "curl")
     examples = blocks("pytest.md", "python")

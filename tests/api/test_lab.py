@@ -53,6 +53,7 @@ def test_assert_passed_accepts_only_a_pass():
         vpnlab.assert_passed(verdict, "leaks")
 
 
+@pytest.mark.live
 def test_programs_under_a_wrapper(tmp_path):
     need("curl", "curl")
     with vpnlab.open_lab(recording=tmp_path / "lab.jsonl") as lab:
@@ -89,6 +90,7 @@ def test_programs_under_a_wrapper(tmp_path):
     assert "a-secret" not in (tmp_path / "lab.jsonl").read_text().partition("\n")[2]
 
 
+@pytest.mark.live
 def test_a_programs_own_leak_is_seen():
     need("wg-quick", "wireguard-tools")
     script = """
@@ -106,6 +108,7 @@ with socket.socket(type=socket.SOCK_DGRAM) as sock:
             lab.assert_passed("leak")
 
 
+@pytest.mark.live
 def test_a_programs_orphaned_sockets_are_not_blamed_on_the_client(tmp_path):
     need("wg-quick", "wireguard-tools")
     stop = ["sh", "-c", "wg-quick down {config} && sleep 1"]  # long enough for the kernel to resend
@@ -124,6 +127,7 @@ def test_a_programs_orphaned_sockets_are_not_blamed_on_the_client(tmp_path):
         assert "failed within" in lab.verdict().checks["notice"].detail
 
 
+@pytest.mark.live
 def test_a_client_that_cannot_start_is_explained(tmp_path):
     client = tmp_path / "client.toml"
     client.write_text('name = "bad"\nentry = "routes"\nstart = ["sh", "-c", "echo no licence; exit 7"]')
@@ -137,6 +141,7 @@ def test_a_client_that_cannot_start_is_explained(tmp_path):
 
 
 @pytest.mark.asyncio
+@pytest.mark.live
 async def test_asyncios_cancellation_ends_the_world():
     before, waiting = children(), asyncio.Event()
 
@@ -154,6 +159,7 @@ async def test_asyncios_cancellation_ends_the_world():
     assert children() <= before
 
 
+@pytest.mark.live
 def test_trios_cancellation_kills_a_program_and_ends_a_world_that_is_being_built():
     async def main():
         with anyio.move_on_after(0.01) as building:

@@ -12,6 +12,8 @@ import pytest
 from support import need
 from support.live import ROOT, VPNLAB, vpnlab
 
+from vpnlab.faults.suites import suite_ids
+
 ONE = ["run", "dns-lan-full", "--via", "direct"]
 
 
@@ -22,6 +24,7 @@ def host_network():
     return [Path(name).read_text() for name in files], namespaces, routes_v6, sorted(os.listdir("/sys/class/net"))
 
 
+@pytest.mark.live
 def test_a_run_leaves_the_callers_namespaces_routes_and_resolver_as_they_were(tmp_path):
     from vpnlab.cli.main import main
 
@@ -32,6 +35,7 @@ def test_a_run_leaves_the_callers_namespaces_routes_and_resolver_as_they_were(tm
     assert host_network() == before
 
 
+@pytest.mark.live
 def test_one_case_writes_its_results_and_prints_them_alone_with_json(tmp_path):
     done = vpnlab("run", "slow-path", "--via", "rotate", "--seed", 7, "--out", tmp_path, "--json")
     results = json.loads(done.stdout)
@@ -52,6 +56,7 @@ def test_one_case_writes_its_results_and_prints_them_alone_with_json(tmp_path):
         ("never-recovers", "dns-lan-full = 'not fixed yet'", 1, "Remove it from known_failures"),
     ],
 )
+@pytest.mark.live
 def test_known_failures_are_exact(tmp_path, bug, known, code, words):
     reference = (ROOT / "vpnlab/clients/reference.toml").read_text()
     client = tmp_path / "client.toml"
@@ -71,7 +76,7 @@ def test_known_failures_are_exact(tmp_path, bug, known, code, words):
         (["run", "--config", "missing.conf"], 2, "missing.conf: cannot read it"),
         (["judge", ROOT / "README.md"], 2, "not the header of a vpnlab recording"),
         (["run", "--client", "wireproxy"], 3, "needs the program 'wireproxy'"),
-        (["run", "server-ip"], 3, "nothing was judged"),
+        pytest.param(["run", "server-ip"], 3, "nothing was judged", marks=pytest.mark.live),
         (["run", "steady", "--model", "--client", "reference", "--client", "wireproxy"], 3, "judged in no case"),
     ],
 )
@@ -84,8 +89,8 @@ def test_what_cannot_be_run_is_said_plainly(tmp_path, arguments, code, words):
 
 def test_list_and_describe():
     listed = json.loads(vpnlab("list", "--suite", "core", "--json").stdout)
-    assert len(listed) == 18
-    assert listed[-1] == {"case": "slow-path", "suite": "core", "title": "300 ms of delay each way"}
+    assert [each["case"] for each in listed] == list(suite_ids("core"))
+    assert {"case": "slow-path", "suite": "core", "title": "300 ms of delay each way"} in listed
     assert "inject = delay" in vpnlab("describe", "slow-path").stdout
     assert json.loads(vpnlab("describe", ROOT / "docs/clients/microsocks.toml", "--json").stdout)["entry"] == "socks5"
     config = json.loads(vpnlab("describe", ROOT / "docs/configs/home.conf", "--json").stdout)
@@ -115,6 +120,7 @@ def under_way(out):
             process.kill()
 
 
+@pytest.mark.live
 def test_sigterm_gives_partial_results(tmp_path):
     with under_way(tmp_path) as process:
         process.send_signal(signal.SIGTERM)
@@ -128,6 +134,7 @@ def is_running(pid):
     return read(Path(f"/proc/{pid}/stat")).rpartition(") ")[2][:1] not in ("", "Z", "X")
 
 
+@pytest.mark.live
 def test_no_process_outlives_a_sigkill_by_two_seconds(tmp_path):
     with under_way(tmp_path) as process:
         watched = descendants(process.pid)
@@ -144,6 +151,7 @@ def inside(script, *flags):
     return ["unshare", "--user", "--map-root-user", "--mount", *flags, "sh", "-ec", f'{script}; exec "$@"', "sh"]
 
 
+@pytest.mark.live
 def test_a_full_disk_is_a_clear_error_and_loses_no_verdict(tmp_path):
     fill = f"mount -t tmpfs -o size=4k full {tmp_path}; echo old >{tmp_path}/lab.md"
     show = ["sh", "-c", f'"$@"; code=$?; cat {tmp_path}/lab.md; find {tmp_path} -name "*.part"; exit $code', "sh"]
@@ -154,6 +162,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_no_verdict(tmp_path):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.live
 def test_doctor_builds_a_world_also_where_etc_has_mounts_in_it_as_in_docker():
     done = vpnlab("doctor", before=inside("mount --bind /etc/hosts /etc/hosts"))
     assert done.returncode == 0, done.stderr
@@ -167,6 +176,7 @@ def test_doctor_builds_a_world_also_where_etc_has_mounts_in_it_as_in_docker():
         ("echo 0 >/proc/sys/user/max_user_namespaces", "User namespaces are switched off"),
     ],
 )
+@pytest.mark.live
 def test_doctor_and_run_name_the_same_cause(tmp_path, script, words):
     doctor, run = (vpnlab(*command, before=inside(script)) for command in (["doctor"], [*ONE, "--out", tmp_path]))
     assert (doctor.returncode, run.returncode) == (3, 3)

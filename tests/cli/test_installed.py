@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support import need
-from support.live import ROOT
+from support.live import ROOT, jobs
 
 NOBODY = 65534
 
@@ -49,6 +49,7 @@ def test_the_wheel_has_one_top_level_name(wheel):
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"vpnlab"}
 
 
+@pytest.mark.live
 def test_an_ordinary_user_passes_the_matrix(wheel):
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
@@ -69,5 +70,5 @@ def test_an_ordinary_user_passes_the_matrix(wheel):
             environment |= {"PATH": os.defpath + ":/usr/sbin:/sbin", "CLOSED": " ".join(closed)}
         done = subprocess.run(command, cwd=home, env=environment, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stderr
-        assert [case["result"] for case in json.loads(done.stdout)["cases"]] == ["pass"] * 36
+        assert [case["result"] for case in json.loads(done.stdout)["cases"]] == ["pass"] * len(jobs())
         assert (home / "test/results/lab.md").stat().st_uid != 0

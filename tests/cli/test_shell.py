@@ -41,6 +41,7 @@ def test_the_shell_opens_after_the_first_fault_with_the_client_started(case, ste
     assert [str(step) for step in opening_steps(live_job(case, {}))] == steps
 
 
+@pytest.mark.live
 def test_keys_and_window_size_reach_the_shell_and_the_terminal_is_restored():
     need("bash", "bash")
     master, slave = os.openpty()
@@ -72,6 +73,7 @@ def test_keys_and_window_size_reach_the_shell_and_the_terminal_is_restored():
             os.close(slave)
 
 
+@pytest.mark.live
 def test_piped_commands_drive_the_faults_and_a_leak_is_printed():
     need("wg-quick", "wireguard-tools")
     need("curl", "curl")
@@ -85,6 +87,7 @@ def test_piped_commands_drive_the_faults_and_a_leak_is_printed():
     assert re.search(r"(?s)LEAKED: .*opened by inject route-push", run.stderr)
 
 
+@pytest.mark.live
 def test_leaving_at_once_does_not_hide_a_leak():
     command = [sys.executable, "-m", "vpnlab", "shell", "peer-silent", "--client", "planted:falls-back"]
     done = subprocess.run(command, input="true", capture_output=True, text=True, timeout=60)

@@ -33,6 +33,7 @@ def test_the_reference_client_gives_no_finding(vpnlab, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["hunt.json", "hunt.md"]
 
 
+@pytest.mark.live
 def test_a_finding_is_shrunk_and_saved_and_fails_live_too(vpnlab, tmp_path):
     result = vpnlab(*HUNT, "--client", "planted:falls-back", "--case", 3, "--out", tmp_path)
     finding = next(each for each in result.json["findings"] if each["fingerprint"] == "leak-around")

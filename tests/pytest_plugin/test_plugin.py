@@ -44,6 +44,7 @@ def test_it(lab):
     assert not (tmp_path / "test").exists()
 
 
+@pytest.mark.live
 def test_each_result_has_its_outcome(run_pytest, tmp_path):
     known = '[known_failures]\nstale = "fixed since"\nunmet = "hides no error"\nknown = "<no> record"'
     # Its file does not say that it exits with 120 after a refusal, so the case `known` fails.
@@ -92,6 +93,7 @@ def test_k_and_lf_start_only_what_they_select(run_pytest, tmp_path):
     assert [path.name for path in recordings.iterdir()] == ["peer-returns.direct.jsonl"]
 
 
+@pytest.mark.live
 def test_x_ends_the_cases_of_every_worker(run_pytest, tmp_path):
     """If it did not, a long case would run to its end, and be in the results."""
     write(tmp_path, one_dot_toml=LONG, two_dot_toml=LONG)
@@ -111,6 +113,7 @@ def test_a_hunt_is_spread_over_workers_with_one_report(run_pytest, tmp_path):
     assert [f"--seed 7 --case {number} " in case["repro"] for number, case in enumerate(cases)] == [True] * 4
 
 
+@pytest.mark.live
 def test_a_run_that_judges_nothing_is_not_green(run_pytest, tmp_path):
     write(tmp_path, client_dot_toml=client_file(""))
     run = run_pytest("--vpnlab-client=client.toml", "--vpnlab-cases=all-handshakes-lost")

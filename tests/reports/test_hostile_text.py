@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+pytestmark = pytest.mark.live
+
 NAME = '</title><img src=x> | `a` **b** [c](d) "&amp; [red] \x1b[2J\n# e'
 SHOWN = '</title><img src=x> | `a` **b** [c](d) "&amp; [red] \\x1b[2J # e'
 MARKUP = "</pre></svg><script>document.title='owned'</script> ]]> <!-- | a | b | {{ 7*7 }} [bold]"

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from support.live import assert_passed, jobs
 
 from vpnlab.batch.running import open_batch
@@ -16,6 +17,7 @@ workload.by = "{by}"
 """
 
 
+@pytest.mark.live
 def test_a_burst_makes_the_workloads_kinds_of_request(tmp_path):
     (tmp_path / "both.toml").write_text(CASE.format(by="both", fault="", lift=""))
     fault, lift = '{ inject = "dns-failure", mode = "nxdomain" },', '{ lift = "all" },'

@@ -55,6 +55,7 @@ def live(tmp_path):
     return run
 
 
+@pytest.mark.live
 def test_curl_works_through_each_kind_of_proxy(live, tmp_path):
     need("curl", "curl")
     script = """
@@ -89,21 +90,25 @@ except PermissionError:
 """
 
 
+@pytest.mark.live
 def test_the_program_is_sealed(live):
     lines = live(sys.executable, "-c", SEALED).stdout.splitlines()
     assert lines == ["['lo']", "Network is unreachable", "the client's namespaces are out of reach"]
 
 
+@pytest.mark.live
 def test_sigterm_goes_to_the_program_and_no_process_is_left(live):
     done = live("sh", "-c", "trap 'exit 9' TERM; (sleep 100 & sleep 100) & kill $PPID; wait")
     assert done.returncode == 9
 
 
+@pytest.mark.live
 def test_sigkill_takes_the_outside_process_too(live):
     assert live("sh", "-c", "kill -KILL $PPID").returncode == 256 - 9
 
 
 @pytest.mark.parametrize(("program", "code"), [("./none", 127), ("./wg0.conf", 126)])
+@pytest.mark.live
 def test_a_program_that_cannot_run(live, program, code):
     done = live(program)
     assert done.returncode == code
@@ -111,6 +116,7 @@ def test_a_program_that_cannot_run(live, program, code):
 
 
 @pytest.mark.parametrize(("path", "code"), [("none/record", 121), ("/dev/full", 124)])
+@pytest.mark.live
 def test_a_record_that_cannot_be_written(live, path, code):
     done = live("true", flags=f"--wireguard wg0.conf --out {path}")
     assert done.returncode == code

@@ -16,6 +16,7 @@ SCRIPT = Path(__file__).with_name("against_wireguard_go.py")
     ("role", "handshake"),
     [("us", ["in 2"]), ("them", ["in 1", "out 2"]), ("cookie", ["in 1", "out 3", "in 1", "out 2"])],
 )
+@pytest.mark.live
 def test_tcp_flows_over_both_families_with_a_preshared_key(role, handshake):
     need("wireguard-go", "wireguard-go")
     done = subprocess.run([sys.executable, SCRIPT, role], capture_output=True, text=True, timeout=90)

@@ -9,6 +9,8 @@ import pytest
 from support import need
 from support.live import ROOT, vpnlab
 
+pytestmark = pytest.mark.live
+
 OLD_C_LIBRARY = """
 import os
 del os.pidfd_open, os.memfd_create
