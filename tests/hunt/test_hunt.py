@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from vpnlab.batch.running import unjudged
+from vpnlab.batch import model
+from vpnlab.batch.judging import unjudged
 from vpnlab.clients import library
 from vpnlab.clients.library import find_client
 from vpnlab.hunt import hunting, workers
@@ -14,7 +15,6 @@ from vpnlab.hunt.fingerprint import fingerprints
 from vpnlab.hunt.generator import hunt_jobs
 from vpnlab.jobs.selection import Selection
 from vpnlab.judge.verdict import Check, LeakWindow
-from vpnlab.worlds.model import run as model
 
 HUNT = ("hunt", "--model", "--seed", 1, "--json")
 STAYS_DOWN = (*HUNT, "--client", "planted:never-recovers", "--cases", 4, "--shrink", 0)
@@ -33,6 +33,7 @@ def test_the_reference_client_gives_no_finding(vpnlab, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["hunt.json", "hunt.md"]
 
 
+@pytest.mark.live
 def test_a_finding_is_shrunk_and_saved_and_fails_live_too(vpnlab, tmp_path):
     result = vpnlab(*HUNT, "--client", "planted:falls-back", "--case", 3, "--out", tmp_path)
     finding = next(each for each in result.json["findings"] if each["fingerprint"] == "leak-around")
