@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.programs import search_path
+from vpnlab.batch.admission import Turns, cores
 from vpnlab.batch.recorder import INTERRUPTED, NotRecorded, OnLine, Recorded
-from vpnlab.batch.turns import Turns, cores
 from vpnlab.clients.library import require_programs
 from vpnlab.jobs.job import Job
 from vpnlab.worlds.kernel.process.launcher import Channel, Launcher

@@ -17,9 +17,9 @@ from msgspec import structs
 
 from vpnlab.base.errors import HostError
 from vpnlab.base.interrupts import SIGNALS, signals_blocked
+from vpnlab.batch.admission import cores
 from vpnlab.batch.judging import run_and_judge
 from vpnlab.batch.running import open_batch
-from vpnlab.batch.turns import cores
 from vpnlab.jobs.job import Job
 from vpnlab.judge.verdict import Verdict
 

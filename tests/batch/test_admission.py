@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from vpnlab.batch.turns import Turns, idle_s
+from vpnlab.batch.admission import Turns, idle_s
 
 
 class Machine:
