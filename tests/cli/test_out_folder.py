@@ -167,3 +167,18 @@ def test_notes_are_shown_as_text_in_every_report(tmp_path, verdict, capsys):
     assert results.exit_code == 0 and r"note: Mind <b>caf\udce9.conf." in capsys.readouterr().out
     assert all("Mind &lt;b&gt;caf" in (tmp_path / name).read_text() for name in ("lab.md", "report.html"))
     assert json.loads((tmp_path / "results.json").read_text())["notes"] == ["Mind <b>caf\udce9.conf."]
+
+
+@pytest.mark.parametrize("junit", ["my.toml", "out/recordings/my.direct.jsonl"])
+def test_junit_may_replace_neither_an_input_nor_a_recording(tmp_path, monkeypatch, junit):
+    monkeypatch.chdir(tmp_path)
+    case = "steps = [{do = 'start'}, {wait = 'worked'}]"
+    (tmp_path / "my.toml").write_text(case)
+    done = CliRunner().invoke(main, ["run", "my.toml", "--model", "--out", "out", "--junit", junit])
+    assert (done.exit_code, (tmp_path / "my.toml").read_text()) == (2, case)
+
+
+def test_judge_leaves_out_the_findings_of_a_hunt_in_a_runs_folder(tmp_path):
+    hunt = ["hunt", "--model", "--seed", "1", "--client", "planted:one-packet", "--cases", "1", "--out", str(tmp_path)]
+    commands = hunt, ["run", "steady", "--model", "--out", str(tmp_path)], ["judge", str(tmp_path)]
+    assert [CliRunner().invoke(main, command).exit_code for command in commands] == [1, 0, 0]

@@ -68,6 +68,8 @@ def run(
 
     began, out = time.monotonic(), out or DEFAULT_OUT
     selection = Selection(**chosen)
+    if junit and selection.reads(junit):
+        raise InputError(f"--junit is {junit}, which this run reads. Choose another name.")
     try:
         with interrupts.allowed():
             selected = selection.jobs()
@@ -130,7 +132,7 @@ def judge(recordings: tuple[Path, ...], as_json: bool) -> int:
     from vpnlab.reports.results import Results
 
     began = time.monotonic()
-    paths = [each for path in recordings for each in sorted(path.rglob("*.jsonl")) or [path]]
+    paths = [each for path in recordings for each in _recordings_in(path)]
     verdicts = [judge_recording(read_recording(path), str(path)) for path in paths]
     results = Results.of(verdicts, command=_command(), seconds=time.monotonic() - began)
     if as_json:
@@ -141,6 +143,12 @@ def judge(recordings: tuple[Path, ...], as_json: bool) -> int:
             terminal.show(verdict)
         terminal.conclude(results)
     return results.exit_code
+
+
+def _recordings_in(path: Path) -> list[Path]:
+    """Of a run's folder, only the run's own: a hunt may have left its findings there."""
+    is_a_runs = (path / "results.json").exists() and (path / "recordings").is_dir()
+    return sorted((path / "recordings" if is_a_runs else path).rglob("*.jsonl")) or [path]
 
 
 def _command() -> str:

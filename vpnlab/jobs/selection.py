@@ -1,5 +1,6 @@
 """From what the user asked for to the jobs that are run. All input is refused here, before any world."""
 
+import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -70,6 +71,10 @@ class Selection:
         elif text is not None:
             parse_config(text, str(self.config))
         return [replace(job, seed=seed + round) for round in range(self.repeat) for job in once]
+
+    def reads(self, path: Path) -> bool:
+        names = filter(None, [*self.cases, *self.clients, self.config])
+        return any(os.path.exists(name) and path.exists() and path.samefile(name) for name in names)
 
     def notes(self) -> list[str]:
         """Warnings about input that is run all the same, but may not be tested as its author meant."""

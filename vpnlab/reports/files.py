@@ -29,7 +29,7 @@ def fresh_folder(out: Path, junit: Path | None = None) -> Iterator[None]:
     """Claim `out`, refuse what could not be written, and only then remove what an earlier run wrote."""
     reports = [out / name for name in _REPORTS]
     with claimed(out):
-        if junit and os.path.realpath(junit) in map(os.path.realpath, [*reports, out / job_files.FOLDER]):
+        if junit and any(_is_within(junit, own) for own in (*reports, out / job_files.FOLDER)):
             raise InputError(f"--junit is {junit}, which the run writes itself. Choose another name.")
         files = [*reports, *filter(None, [junit])]
         for path in files:
@@ -65,13 +65,17 @@ def write_reports(results: Results, out: Path, junit: Path | None = None) -> tup
     return written, errors
 
 
+def _is_within(path: Path, other: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(other))
+
+
 def _earlier_junit(out: Path) -> list[Path]:
     """The file that the earlier run's command names, if that lies in `out` and is still ours."""
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         command = json.loads((out / JSON).read_bytes())["command"] if (out / JSON).is_file() else ""
         words = [part for word in shlex.split(command) for part in re.split("(?<=^--junit)=", word)]
         path = Path(words[words.index("--junit") + 1])
-        if path.is_file() and Path(os.path.realpath(path)).is_relative_to(os.path.realpath(out)):
+        if path.is_file() and _is_within(path, out):
             with path.open("rb") as file:
                 return [path] if _OUR_JUNIT.match(file.read(500)) else []
     return []

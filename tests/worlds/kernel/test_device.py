@@ -4,8 +4,11 @@ import json
 import os
 import re
 
+import pytest
 from support import need
 from support.live import ROOT, vpnlab
+
+pytestmark = pytest.mark.live
 
 DAEMON = """
 import anyio
