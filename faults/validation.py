@@ -28,7 +28,7 @@ def check_possible(case: Case, place: Place) -> None:
 def why_not_injectable(fault: Fault, case: Case, in_force: list[Fault], *, started: bool) -> str | None:
     peers = [peer_name(index) for index in range(case.tunnel.folder.count("good"))]
     match fault:
-        case device.DeviceFault() if not started:
+        case device.DeviceFault(before_start=False) if not started:
             return f"{fault.kind} needs a running client. Start it first."
         case device.DeviceFault() if any(other.kind == fault.kind for other in in_force):
             return f"{fault.kind} is already on. Lift it first."

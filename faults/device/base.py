@@ -17,6 +17,8 @@ class DeviceFault(Fault, frozen=True, kw_only=True):
     """It cannot touch a client whose program does not use the device's routes."""
     needs_rotation: ClassVar[bool] = False
     """It touches only a tunnel plugin that reads its folder again, whose record must then show an error."""
+    before_start: ClassVar[bool] = False
+    """It may be injected before the client is started."""
     in_model: ClassVar[bool] = False
     """The model's device can do all that it asks."""
 

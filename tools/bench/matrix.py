@@ -62,7 +62,7 @@ def rows() -> Iterator[Row]:
         alone_s = median(seconds(VPNLAB, "run", case, "--via", via, "--out", out) for case, via in longest)
     ratio = matrix_s / alone_s
     measured, baseline = f"{matrix_s:.1f} s, {ratio:.2f} times", f"{alone_s:.1f} s, its longest case alone"
-    yield Row("The 36-case matrix", measured, baseline, "at most 1.35 times", ratio <= 1.35)
+    yield Row("The 36-case matrix", measured, baseline, "at most 1.15 times", ratio <= 1.15)
     yield Row("Its memory, all processes (PSS)", f"{peak_gb:.2f} GB", "", "under 1.5 GB", peak_gb < _MEMORY_GB)
 
 
