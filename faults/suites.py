@@ -5,7 +5,9 @@ from pathlib import Path
 
 from vpnlab.base.errors import InputError, suggest
 
-SUITES = ("core", "leaks", "path", "peer", "dns", "rotate", "slow")
+_IN_ALL = ("core", "leaks", "path", "peer", "dns", "rotate")
+"""It never grows, so that a setup which passes `all` does not fail new cases after an upgrade."""
+SUITES = (*_IN_ALL, "edges", "machine", "slow")
 
 _FOLDER = Path(__file__).parent / "cases"
 
@@ -17,8 +19,7 @@ def built_in_files() -> dict[str, Path]:
 
 
 def suite_ids(suite: str) -> list[str]:
-    """`all` is every suite but `slow`."""
     if suite not in (*SUITES, "all"):
         raise InputError(f"There is no suite {suite!r:.100}. {suggest(suite, (*SUITES, 'all'))}")
-    wanted = set(SUITES) - {"slow"} if suite == "all" else {suite}
+    wanted = _IN_ALL if suite == "all" else {suite}
     return [name for name, path in built_in_files().items() if path.parent.name in wanted]

@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 @click.command(cls=Command)
 @click.argument("cases", nargs=-1, metavar="[CASE|FILE]...")
 @click.option(
-    "--suite", "suites", multiple=True, metavar="NAME", help="A suite. `all` is each but `slow`. See `vpnlab list`."
+    "--suite",
+    "suites",
+    multiple=True,
+    metavar="NAME",
+    help="A suite. `all` leaves out edges, machine and slow. See `vpnlab list`.",
 )
 @click.option(
     "--client",
