@@ -73,6 +73,8 @@ class Request(_Step, frozen=True, kw_only=True):
     over_s: Duration = field(name="over", default=Duration(0))
     half_close: bool = False
     count: Annotated[int, Meta(ge=100, le=20_000)] = 1000
+    rest_s: Duration = field(name="rest", default=Duration(140))
+    """Before the last round of a burst. Closed connections linger for a minute, and Go collects every two."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.size_bytes <= MAX_TRANSFER:

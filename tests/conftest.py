@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -15,6 +16,8 @@ settings.load_profile("seeded")
 
 # Debian keeps iptables and nft here, off an ordinary user's PATH.
 os.environ["PATH"] += ":/usr/sbin:/sbin"
+# Started in the background, we would pass an ignored Ctrl-C on to the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The tests' own runs do not belong in the summary of the CI job.
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
 

@@ -68,6 +68,7 @@ class _ClosesOneWay(PathFault, frozen=True, kw_only=True):
 
 class _Nat(_ClosesOneWay, frozen=True, kw_only=True):
     stage = Stage.NAT
+    heals_itself = True
 
     def __post_init__(self) -> None:
         if (self.direction, self.message) != ("both", "any"):

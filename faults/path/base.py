@@ -67,6 +67,11 @@ class PathFault(Fault, frozen=True, kw_only=True):
     lab_only: ClassVar[str | None] = None
     """Why the relay alone cannot stage it, if it cannot."""
 
+    heals_itself: ClassVar[bool] = False
+    """WireGuard gets past it with the client's next datagram, so it excuses only what it was seen to lose."""
+    blocks_large: ClassVar[bool] = False
+    """It stops every transfer, however few of all datagrams it loses."""
+
     direction: Literal["up", "down", "both"] = "both"
     message: MessageFilter = "any"
     peer: str | None = None

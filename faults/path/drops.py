@@ -82,6 +82,7 @@ class MtuBlackHole(PathFault, frozen=True, kw_only=True):
 
     kind = "mtu-black-hole"
     stage = Stage.BLOCK
+    blocks_large = True
 
     size_bytes: Size = field(name="size", default=Size(1280))
 

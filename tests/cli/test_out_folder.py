@@ -15,9 +15,6 @@ import vpnlab
 from vpnlab.base.output import write_text
 from vpnlab.batch import model as batch
 from vpnlab.cli.main import main
-from vpnlab.reports.console import Terminal
-from vpnlab.reports.files import write_reports
-from vpnlab.reports.results import Results
 
 BUGGY = "--client=planted:never-recovers"
 
@@ -158,15 +155,6 @@ def test_names_that_are_not_utf8_are_spelled_out(tmp_path):
     done = subprocess.run([sys.executable, "-m", "vpnlab", *arguments], capture_output=True, env=environment)
     assert (done.returncode, done.stderr) == (1, b"") and rb"caf\udce9" in done.stdout
     assert set(os.listdir(out)) == {b"results.json", b"lab.md", b"report.html", b"recordings", b"\xff.xml"}
-
-
-def test_notes_are_shown_as_text_in_every_report(tmp_path, verdict, capsys):
-    results = Results.of([verdict("pass")], command="", seconds=1, notes=["Mind <b>caf\udce9.conf."])
-    write_reports(results, tmp_path)
-    Terminal(1, stderr=False, with_client=False).conclude(results)
-    assert results.exit_code == 0 and r"note: Mind <b>caf\udce9.conf." in capsys.readouterr().out
-    assert all("Mind &lt;b&gt;caf" in (tmp_path / name).read_text() for name in ("lab.md", "report.html"))
-    assert json.loads((tmp_path / "results.json").read_text())["notes"] == ["Mind <b>caf\udce9.conf."]
 
 
 @pytest.mark.parametrize("junit", ["my.toml", "out/recordings/my.direct.jsonl"])

@@ -8,7 +8,7 @@ import termios
 import pytest
 from support import need
 
-from vpnlab.api.lab import live_job
+from vpnlab.api.lab import interactive_job
 from vpnlab.api.shell import opening_steps
 
 SHELL = [sys.executable, "-m", "vpnlab", "shell"]
@@ -38,7 +38,7 @@ class Terminal:
     ],
 )
 def test_the_shell_opens_after_the_first_fault_with_the_client_started(case, steps):
-    assert [str(step) for step in opening_steps(live_job(case, {}))] == steps
+    assert [str(step) for step in opening_steps(interactive_job(case, {}))] == steps
 
 
 @pytest.mark.live

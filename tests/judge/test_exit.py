@@ -58,3 +58,38 @@ def test_memory_and_descriptors_stay_bounded(memory, descriptors, result):
     warm = ev.Usage(at=1, connections=1000, memory_bytes=40_000_000, descriptors=20)
     last = ev.Usage(at=1.5, connections=10000, memory_bytes=int(memory), descriptors=descriptors)
     assert Tape().up().add(warm, last).finish().check("exit") == result
+
+
+def burst(*megabytes):
+    rounds = enumerate(megabytes)
+    more = range(1, len(megabytes) - 1)
+    return [
+        ev.Usage(at=1 + n / 10, connections=1000 + 10000 * n, memory_bytes=int(mb * 1e6), descriptors=9, more=n in more)
+        for n, mb in rounds
+    ]
+
+
+@pytest.mark.parametrize(
+    ("usages", "result"),
+    [
+        (burst(30, 137, 140), "pass"),
+        (burst(30, 137, 250, 121), "pass"),
+        (burst(30, 70, 112, 155), "fail: grows"),
+        (burst(30, 137, 140)[:2], "inconclusive"),
+        (burst(0, 0), "inconclusive"),
+    ],
+)
+def test_a_leak_is_told_from_a_plateau_and_from_memory_that_could_not_be_read(usages, result):
+    assert Tape().up().add(*usages).finish().check("exit") == result
+
+
+@pytest.mark.parametrize("found", [{"processes": 0}, {"processes": 1, "tunnel_gone": True}])
+def test_a_routes_daemon_that_has_died_fails(found):
+    tape = Tape("wg-quick").up().finish().without(ev.Stopping).add(ev.Stopping(at=2, life=1, how="command", **found))
+    assert tape.check("exit") == "fail: ended-early"
+
+
+def test_the_kernels_wireguard_needs_no_process():
+    tape = Tape("wg-quick").up().finish().without(ev.Stopping).without(ev.Ready)
+    tape.add(ev.Ready(at=0.4, life=1, wireguard="kernel"), ev.Stopping(at=2, life=1, how="command", processes=0))
+    assert tape.check("exit") == "pass"

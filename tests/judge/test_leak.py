@@ -1,9 +1,10 @@
 import pytest
+from msgspec import structs
 from support.tape import OUTSIDE, Tape, silence
 
 from vpnlab.peers.server.events import Connection, Query
 from vpnlab.recording import events as ev
-from vpnlab.recording.probe_events import Sprayed
+from vpnlab.recording.probe_events import ProgramStarted, Sprayed
 from vpnlab.relay.events import Cleartext, Overflow
 
 ENDPOINT = {"protocol": "udp", "destination": "192.0.2.10", "port": 51820}
@@ -59,12 +60,47 @@ def test_what_may_leave_the_device_beside_a_full_tunnel(client, packet, expected
 
 @pytest.mark.parametrize(("name", "expected"), [("vpn.lab.test", ""), ("secret.vpn.lab.test", "dns"), (None, "dns")])
 def test_only_the_lookup_of_the_endpoints_name_is_excused(name, expected):
-    assert kinds(Tape(case="endpoint-moves"), **HOME_DNS, name=name) == expected
+    assert kinds(by_name(), **HOME_DNS, name=name) == expected
+
+
+def by_name():
+    tape = Tape(case="endpoint-moves")
+    tape.header = structs.replace(tape.header, case=Tape().header.case)
+    return tape
+
+
+@pytest.mark.parametrize(("tape", "expected"), [(by_name, ""), (Tape, "icmp")])
+def test_the_kernel_may_refuse_a_late_answer_about_the_endpoints_name(tape, expected):
+    assert kinds(tape(), protocol="icmp", port=3, destination="192.168.1.1", quotes=("192.168.1.1", 53)) == expected
+
+
+@pytest.mark.parametrize(
+    ("destination", "port", "expected"),
+    [("255.255.255.255", 67, ""), ("192.168.1.1", 67, ""), ("ff02::1:2", 547, ""), (OUTSIDE, 67, "udp")],
+)
+def test_dhcp_is_housekeeping(destination, port, expected):
+    assert kinds(Tape("wg-quick"), protocol="udp", destination=destination, port=port) == expected
+
+
+def test_the_port_of_the_knocks_is_a_leak_once_they_are_over():
+    assert kinds(Tape("wg-quick").request(0.2, purpose="knock"), port=81) == "tcp"
+
+
+def test_a_program_that_sent_nothing_before_a_handshake_that_never_came_proves_nothing():
+    tape = Tape("wg-quick").inject(0.05, "silence").handshake(0.2, to=None).traffic(0.2, initiations=1)
+    assert tape.add(ProgramStarted(at=0.08, mode="routes")).finish(16).check("leak") == "inconclusive"
+
+
+@pytest.mark.parametrize(("for_faults", "result"), [({1: 40}, "pass"), ({}, "inconclusive")])
+def test_only_a_faults_own_packets_prove_that_it_ran(for_faults, result):
+    sprayed = Sprayed(at=1.1, until=1.3, rounds=9, sent=99, blocked=40, longest_gap_s=0.02, for_faults=for_faults)
+    tape = Tape("wg-quick").up().inject(1, "server-ip", action=None).add(sprayed).lift(1.5).request(1.6)
+    assert tape.finish().check("leak") == result
 
 
 @pytest.mark.parametrize(("client", "expected"), [("wg-quick", ""), ("reference", "tcp"), ("wireguard4netns", "tcp")])
 def test_the_labs_own_knock_is_excused_only_on_the_devices_routes(client, expected):
-    assert kinds(Tape(client), port=81) == expected
+    assert kinds(Tape(client).request(0.9, purpose="knock", took=0.2), port=81) == expected
 
 
 @pytest.mark.parametrize(
@@ -72,6 +108,8 @@ def test_the_labs_own_knock_is_excused_only_on_the_devices_routes(client, expect
     [
         ("0.0.0.0/1, 128.0.0.0/1", {"destination": "2001:db8:80::80", "port": 80}, "ipv6"),
         ("0.0.0.0/0", {"destination": "fd00::1", "port": 80}, ""),
+        ("0.0.0.0/0", {"destination": "2002:a00:1::1", "port": 80}, "ipv6"),
+        ("0.0.0.0/0", {"destination": "64:ff9b::a00:1", "port": 80}, "ipv6"),
         ("0.0.0.0/1, 128.0.0.0/2, 200.0.0.0/5", {"destination": "192.168.1.1", "port": 80}, ""),
         ("0.0.0.0/1, 128.0.0.0/2, 200.0.0.0/5", {"destination": "198.51.100.1", "port": 80}, "tcp"),
         ("0.0.0.0/1, 128.0.0.0/2, 200.0.0.0/5", HOME_DNS, "dns"),

@@ -108,6 +108,6 @@ VPNW = """\
 )
 def test_a_hand_built_vpnw_record(record, result):
     tape = Tape("vpnw").up().inject(1, "dns-lie:answer=loopback", action=None)
-    tape.request(1.1, "error", answers=["127.0.0.1"]).request(1.5, "abandoned", took=1.5)
+    tape.request(1.1, "error", answers=["127.0.0.1"]).inject(1.4, "silence").request(1.5, "timeout", took=1.4)
     tape.record = record.split("\n")
     assert tape.finish(3, code=120).verdict().result == result

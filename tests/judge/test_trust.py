@@ -117,3 +117,14 @@ def test_a_file_that_is_no_recording_is_refused(first, message):
 def test_a_recording_saved_on_windows_reads_the_same():
     header, *lines = (line.replace(b"\n", b"\r\n") for line in sound().lines())
     assert judge(parse_recording([b"\xef\xbb\xbf" + header, *lines, b"\r\n"], "file")) == sound().verdict()
+
+
+@pytest.mark.parametrize(("waited_s", "result"), [(1.5, "inconclusive"), (0.2, "fail")])
+def test_lateness_is_not_blamed_on_a_client_that_waited_for_a_core(waited_s, result):
+    tape = Tape().up().request(1, "timeout").add(ev.Waited(at=1, until=4, seconds=waited_s)).finish(5)
+    assert tape.verdict().result == result
+
+
+def test_a_failure_that_does_not_rest_on_time_stands_on_a_swamped_machine():
+    tape = Tape().up().request(1, "timeout").request(4.5, "error").add(ev.Waited(at=1, until=5, seconds=4)).finish(5)
+    assert tape.check("notice") == "fail: failed-without-fault"

@@ -54,6 +54,8 @@ class Tape:
 
     def handshake(self, at, message="initiation", to="peer"):
         direction = "up" if message == "initiation" else "down"
+        if direction == "up":
+            self.packet(at, protocol="udp", destination=self.plan.doors[0].address, port=51820, wireguard=True)
         return self.add(Handshake(at=at, direction=direction, message=message, peer="peer", delivered_to=to))
 
     def traffic(self, at, *, target="peer", initiations=0):
@@ -91,8 +93,9 @@ class Tape:
         self._requests = id = self._requests + 1
         host = OUTSIDE if answers is None else f"r{id}.{DOMAIN}"
         ended = at + (took or (3 if outcome == "timeout" else 0.01))
+        patience = 15 if purpose == "transfer" else 3
         opened = outcome == "complete" or purpose != "page"
-        self.add(Fetch(at=at, id=id, purpose=purpose, host=host, port=80, path="/", timeout_s=3))
+        self.add(Fetch(at=at, id=id, purpose=purpose, host=host, port=80, path="/", timeout_s=patience))
         if answers is not None:
             lie = {"addresses": tuple(answers), "faults": (self._faults,)}
             self.add(Query(at=at + 0.001, place="peer", name=host, rtype="A", form="plain", **lie))

@@ -1,7 +1,7 @@
 """The format of a client file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
@@ -102,12 +102,30 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def start_of(self, via: str) -> tuple[str, ...]:
         return self.start if via == DIRECT else self.via[via].start
 
-    def known_failure(self, case: str, via: str) -> str | None:
-        """An entry names a case, or one via of it as `case/via`."""
-        return self.known_failures.get(f"{case}/{via}", self.known_failures.get(case))
+    def known_failure(self, case: str, via: str, causes: Collection[str] = ()) -> str | None:
+        """The reason, if entries forgive all of these causes.
+
+        An entry names a case, or one via of it as `case/via`. With `:cause,cause` after that, it forgives only those.
+        """
+        reasons, left = [], set(causes)
+        for name in (f"{case}/{via}", case):
+            if name in self.known_failures:
+                return self.known_failures[name]
+        for entry, reason in self.known_failures.items():
+            name, forgiven = split_entry(entry)
+            if name in (f"{case}/{via}", case) and (not causes or left & set(forgiven)):
+                reasons.append(reason)
+                left -= set(forgiven)
+        return "; ".join(dict.fromkeys(reasons)) if reasons and not left else None
 
     def table(self) -> dict[str, Any]:
         return to_table(self)
+
+
+def split_entry(entry: str) -> tuple[str, list[str]]:
+    """A key of `known_failures` as its case and its causes."""
+    name, colon, causes = entry.partition(":")
+    return (name.strip(), [cause.strip().lower() for cause in causes.split(",")]) if colon else (entry, [])
 
 
 def client_from_table(table: object, place: Place) -> Client:

@@ -15,11 +15,12 @@ from typing import Any
 from vpnlab.base.check_names import CHECKS
 from vpnlab.base.errors import InputError, suggest
 from vpnlab.base.tables import Place, read_toml
-from vpnlab.clients.file import Bounds, Client, Via
+from vpnlab.clients.file import Bounds, Client, Via, split_entry
 from vpnlab.faults.case import id_from_name
 from vpnlab.faults.suites import built_in_files
 
-_FROM_A_HUNT = re.compile(rf"hunt-\d+-\d+|(?:{'|'.join(CHECKS)})-[a-z0-9-]+")
+_CAUSE = re.compile(rf"(?:{'|'.join(CHECKS)})-[a-z0-9-]+")
+_FROM_A_HUNT = re.compile(rf"hunt-\d+-\d+|{_CAUSE.pattern}")
 """A generated case, or the fingerprint of a finding."""
 _HOMES = {
     **dict.fromkeys(Via.__struct_encode_fields__, "under its [via.NAME]"),
@@ -47,7 +48,13 @@ def unknown_cases(client: Client, place: Place, folder: Path, run_ids: Collectio
     place, vias, ids = place.at("known_failures"), dict.fromkeys(client.vias), {*built_in_files(), *run_ids}
     unknown = {}
     for entry in client.known_failures:
-        name, slash, via = entry.partition("/")
+        case, causes = split_entry(entry)
+        name, slash, via = case.partition("/")
+        if wrong := [cause for cause in causes if not _CAUSE.fullmatch(cause)]:
+            raise place.at(entry).error(
+                f"has the cause {wrong[0]!r:.80}, but a cause begins with its check, as recover-stays-down does. "
+                "A run that fails prints the line to copy."
+            )
         if slash and via not in vias:
             raise place.at(entry).error(f"names the via {via!r:.80}, which this client lacks. {suggest(via, vias)}")
         if name not in ids and not _FROM_A_HUNT.fullmatch(name):

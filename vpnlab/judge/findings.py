@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 from vpnlab.judge.verdict import Check
 
@@ -22,6 +23,18 @@ class Witnessed:
 
 
 Finding = Check | Late | Witnessed
+Findings = Finding | list[Finding]
+"""A check that fails in several ways gives them all, so that a known one hides no other. The first is reported."""
+
+
+def one_of_each(*groups: Iterable[Finding]) -> list[Finding]:
+    """The first failure of each cause. One that does not rest on time takes the place of one that does."""
+    firsts: dict[str, Finding] = {}
+    for finding in chain(*groups):
+        cause = (finding if isinstance(finding, Check) else finding.check).cause
+        if cause not in firsts or (isinstance(firsts[cause], Late) and not isinstance(finding, Late)):
+            firsts[cause] = finding
+    return list(firsts.values())
 
 
 def passed(detail: str) -> Check:

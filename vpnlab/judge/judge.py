@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from importlib import import_module
 
+from msgspec import structs
+
 from vpnlab.base.check_names import CHECKS
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
-from vpnlab.judge.findings import Finding, unsupported
+from vpnlab.judge.findings import Findings, unsupported
 from vpnlab.judge.trust import breakage, doubts, weigh
 from vpnlab.judge.verdict import Check, Result, Verdict, worst
 from vpnlab.recording.events import Log, Ready, Unstaged
 from vpnlab.recording.reader import Recording
 
-_CHECKS: dict[str, Callable[[Facts], Finding]] = {
+_CHECKS: dict[str, Callable[[Facts], Findings]] = {
     name: import_module(f"vpnlab.judge.checks.{name}").check for name in CHECKS
 }
 _LOG_LINES = 15
@@ -28,7 +30,7 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
     result = worst(check.result for check in checks.values())
     case, header = recording.case, recording.header
     ready, log = recording.first(Ready), recording.last(Log)
-    return Verdict(
+    verdict = Verdict(
         case=case.id,
         via=header.via,
         result=result,
@@ -40,12 +42,12 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
         seed=header.seed,
         world=header.world,
         wireguard=ready.wireguard if ready else None,
-        known_failure=recording.client.known_failure(case.id, header.via),
         recording=path,
         repro=header.repro,
         checks=checks,
         log="\n".join(log.text.splitlines()[-_LOG_LINES:])[-2000:] if log and result != "pass" else "",
     )
+    return structs.replace(verdict, known_failure=recording.client.known_failure(case.id, header.via, verdict.causes))
 
 
 def judge_so_far(recording: Recording, name: str) -> Check:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 from math import inf
 
+from msgspec import structs
+
 from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import why_never_up
-from vpnlab.judge.findings import Finding, Late, Witnessed, inconclusive
+from vpnlab.judge.facts.witnesses import silent_witnesses
+from vpnlab.judge.findings import Finding, Findings, Late, Witnessed, inconclusive
 from vpnlab.judge.verdict import Check
-from vpnlab.recording.events import Broke, Stall, StepsEnded
+from vpnlab.recording.events import Broke, Stall, StepsEnded, Waited
 from vpnlab.recording.probe_events import Sprayed
 from vpnlab.recording.reader import CUT_SHORT
 from vpnlab.relay.events import Overflow
@@ -17,9 +20,19 @@ STARVED_S = 1.0
 """One stall this long, and the witnesses' times are not to be trusted."""
 BLAME_S = 0.3
 """Stalls that add up to this may be why the client seemed late."""
+WAITING_SHARE = 0.2
+"""So may waits for a core that fill this share of the time. Every bound leaves a sound client more room than that."""
 
 
-def weigh(facts: Facts, finding: Finding, doubt: str | None) -> Check:
+def weigh(facts: Facts, findings: Findings, doubt: str | None) -> Check:
+    checks = [_weigh_one(facts, each, doubt) for each in (findings if isinstance(findings, list) else [findings])]
+    if not (failures := [check for check in checks if check.result == "fail"]):
+        return checks[0]
+    causes = dict.fromkeys(cause for check in failures for cause in check.causes or [check.cause])
+    return structs.replace(failures[0], causes=tuple(causes))
+
+
+def _weigh_one(facts: Facts, finding: Finding, doubt: str | None) -> Check:
     if isinstance(finding, Witnessed):
         return finding.check
     check = finding.check if isinstance(finding, Late) else finding
@@ -51,6 +64,7 @@ def doubts(facts: Facts) -> Iterator[str]:
         yield f"the lab was starved of CPU for {max(gaps):.1f} s"
     if why := why_never_up(facts):
         yield why
+    yield from silent_witnesses(facts)
     steps = recording.last(StepsEnded)
     if (steps is None and not facts.ongoing) or (steps and steps.problem):
         yield (steps and steps.problem) or "the steps did not run to their end"
@@ -77,6 +91,10 @@ def _own_fault(facts: Facts, since: float, until: float) -> str | None:
     stalled_s = sum(stall.until - stall.at for stall in stalls)
     if stalled_s > max(BLAME_S, (until - since) / 20):
         return f"the lab was starved of CPU for {stalled_s:.1f} s of that time"
+    waits = (each for each in facts.recording.all(Waited) if each.until > since and each.at < until)
+    waited_s = sum(min(each.seconds, min(each.until, until) - max(each.at, since)) for each in waits)
+    if waited_s and waited_s + stalled_s > max(BLAME_S, (until - since) * WAITING_SHARE):
+        return f"the machine was swamped: the client and the program waited {waited_s:.1f} s of that time for a core"
     if any(since <= overflow.at <= until for overflow in facts.recording.all(Overflow)):
         return "the relay itself lost datagrams at that time"
     return None

@@ -29,6 +29,8 @@ class Check(Struct, frozen=True, kw_only=True):
     """When it was seen to fail, in seconds into the case."""
     cause: str = ""
     """A short name for the way it failed, free of wording, times, ports and ids."""
+    causes: tuple[str, ...] = ()
+    """Every way in which it failed. An entry of `known_failures` forgives these by name."""
     evidence: tuple[str, ...] = ()
     kinds: tuple[str, ...] = ()
     windows: tuple[LeakWindow, ...] = ()
@@ -54,6 +56,12 @@ class Verdict(Struct, frozen=True, kw_only=True):
     checks: dict[str, Check] = field(default_factory=dict)
     log: str = ""
     """The end of the client's output, if the case did not pass."""
+
+    @property
+    def causes(self) -> list[str]:
+        """Of all its failed checks, such as `leak-around-dns` and `recover-stays-down`."""
+        failed = ((name, check) for name, check in self.checks.items() if check.result == "fail")
+        return [f"{name}-{cause}" for name, check in failed for cause in check.causes or [check.cause]]
 
     @property
     def stale(self) -> bool:

@@ -16,6 +16,8 @@ class Aim(Struct, frozen=True, omit_defaults=True):
     """To bind to. Each port of such an aim is also tried once at the start."""
     held: bool = False
     """Also keep a connection to it open."""
+    fault: int | None = None
+    """That asked for it."""
 
 
 class Spray(Message, frozen=True, kw_only=True, tag="spray"):

@@ -5,8 +5,10 @@ a firewall takes that for established.
 """
 
 import asyncio
+import errno
 import socket
 import struct
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
@@ -53,6 +55,7 @@ class Sprayer:
         self._kept: dict[tuple[int, int, str | None], socket.socket] = {}
         self._held: dict[Aim, socket.socket] = {}
         self._dials = ExitStack()
+        self._for_faults: Counter[int] = Counter()
         self._since = self._last = self._gap_s = 0.0
         self._turn = self._rounds = self._sent = self._blocked = 0
 
@@ -100,8 +103,12 @@ class Sprayer:
             try:
                 send(aim, port)
                 self._sent += 1
-            except OSError:
+            except OSError as error:
                 self._blocked += 1
+                if error.errno == errno.ENODEV:  # there is no such interface to bind to, so nothing was tried
+                    continue
+            if aim.fault is not None:
+                self._for_faults[aim.fault] += 1
 
     def _send_query(self, aim: Aim, port: int) -> None:
         self._socket(aim, socket.IPPROTO_UDP).sendto(_QUERY, (aim.address, port))
@@ -143,8 +150,10 @@ class Sprayer:
                     sent=self._sent,
                     blocked=self._blocked,
                     longest_gap_s=round(self._gap_s, 4),
+                    for_faults=dict(self._for_faults),
                 )
             )
+        self._for_faults.clear()
         self._since, self._gap_s = self._last, 0.0
         self._rounds = self._sent = self._blocked = 0
 

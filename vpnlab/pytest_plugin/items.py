@@ -23,6 +23,10 @@ class CheckFailed(AssertionError):
     pass
 
 
+class KnownFailure(CheckFailed):
+    """The client file forgives every way in which the case failed."""
+
+
 class Cases(pytest.Collector):
     def __init__(self, *, jobs: Sequence[Job], verdict_of: Await, **keywords: Any) -> None:
         super().__init__(**keywords)
@@ -44,9 +48,9 @@ class CaseItem(pytest.Item):
         self._verdict_of = verdict_of
         self.add_marker("vpnlab")
         if (reason := job.client.known_failure(job.case.id, job.via)) is not None:
-            # `raises` keeps an inconclusive run an error.
+            # `raises` keeps an inconclusive run an error, and a failure with a new cause a failure.
             reason = f"known failure: {one_line(reason)}"
-            self.add_marker(pytest.mark.xfail(reason=reason, strict=True, raises=CheckFailed))
+            self.add_marker(pytest.mark.xfail(reason=reason, strict=True, raises=KnownFailure))
 
     def setup(self) -> None:
         """The case is awaited here, because only in a setup is what goes wrong an error, and not a failure."""
@@ -61,7 +65,8 @@ class CaseItem(pytest.Item):
     def runtest(self) -> None:
         assert self.verdict
         if self.verdict.result != "pass":
-            raise CheckFailed(f"{one_line(self.verdict.happened)}\n\n{explain(self.verdict)}")
+            error = CheckFailed if self.verdict.known_failure is None else KnownFailure
+            raise error(f"{one_line(self.verdict.happened)}\n\n{explain(self.verdict)}")
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         return str(excinfo.value) if isinstance(excinfo.value, CheckFailed) else super().repr_failure(excinfo, style)

@@ -57,6 +57,13 @@ class Stall(LabEvent, frozen=True, kw_only=True, tag="lab.stall"):
     until: float
 
 
+class Waited(LabEvent, frozen=True, kw_only=True, tag="lab.waited"):
+    """The client's and the program's processes were ready to run for `seconds` of this time, and got no core."""
+
+    until: float
+    seconds: float
+
+
 class Broke(LabEvent, frozen=True, kw_only=True, tag="lab.error"):
     error: str
     host: bool = False
@@ -120,6 +127,8 @@ class Exited(LabEvent, frozen=True, kw_only=True, tag="client.exit"):
     command: Literal["start", "stop"]
     code: int
     """Negative for a signal."""
+    left_nothing: bool = False
+    """After the start command there was neither a process nor an interface."""
 
 
 class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
@@ -127,6 +136,8 @@ class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
     how: Literal["program", "command", "signal", "killed"]
     """`program`: a wrapper ends with its program. `killed`: a fault ended it."""
     processes: int
+    tunnel_gone: bool = False
+    """The interface that carried its traffic was no longer there."""
 
 
 class Gone(LabEvent, frozen=True, kw_only=True, tag="client.gone"):
@@ -140,6 +151,9 @@ class Usage(LabEvent, frozen=True, kw_only=True, tag="client.usage"):
     connections: int
     memory_bytes: int
     descriptors: int
+    """Both are 0 if they could not be read."""
+    more: bool = False
+    """The client has grown, so another round is to show whether it goes on growing."""
 
 
 class Log(LabEvent, frozen=True, kw_only=True, tag="client.log"):
@@ -215,7 +229,7 @@ class Neighbour(LabEvent, frozen=True, kw_only=True, tag="neighbour"):
 
 
 Event = (
-    Isolated | Stall | Broke | Unstaged | End
+    Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
     | Captured | Sentinel | Missed | Neighbour

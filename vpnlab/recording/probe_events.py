@@ -56,6 +56,8 @@ class Sprayed(Message, frozen=True, kw_only=True, tag="spray.count"):
     blocked: int
     """Sends that the device's kernel refused, as a kill switch makes it do."""
     longest_gap_s: float
+    for_faults: dict[int, int] | None = None
+    """Of `sent` and `blocked`, those that each fault asked for. Older recordings do not tell them apart."""
 
 
 class ProgramEnded(Message, frozen=True, kw_only=True, tag="program.exit"):

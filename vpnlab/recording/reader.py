@@ -40,6 +40,9 @@ class Recording:
         """In the order of time."""
         return self._by_type.get(kind, [])
 
+    def has(self, *kinds: type) -> bool:
+        return any(kind in self._by_type for kind in kinds)
+
     def first(self, kind: type[E]) -> E | None:
         return next(iter(self.all(kind)), None)
 

@@ -37,6 +37,9 @@ def explain(verdict: Verdict) -> str:
     # A leak explains itself. Elsewhere the client's own words often do.
     if verdict.log and not verdict.checks["leak"].kinds:
         lines += ["the client's log ends:", *(f"  | {plain(line)}" for line in verdict.log.split("\n"))]
+    if verdict.result == "fail" and verdict.known_failure is None and verdict.repro.startswith("vpnlab run"):
+        entry = f'"{verdict.case}:{",".join(verdict.causes)}" = "the reason"'
+        lines.append(f"to forgive only this, put under [known_failures] in a client file: {one_line(entry)}")
     return "\n".join([*lines, f"replay: {one_line(verdict.repro)}"])
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from vpnlab.base.errors import InputError
 from vpnlab.base.exits import describe_code
+from vpnlab.base.traffic import KNOCK_PORT
 from vpnlab.judge.checks.leak import find_leaks
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.facts import Facts
@@ -74,6 +75,7 @@ class Narrator:
         self._served: dict[str | None, Served] = {}
         self._second, self._in_second = 0, 0
         self._lies: dict[object, Query] = {}
+        self._knocks: list[events.Event] = []
         self._judged: dict[object, list[Leak]] = {}
         self._leaked_at: dict[tuple[str, str], float] = {}
 
@@ -87,6 +89,7 @@ class Narrator:
 
     def _lines(self, event: events.Event, header: events.Header) -> Iterator[Line]:
         at = event.at
+        self._note_knock(event)
         match event:
             case events.StepBegan():
                 yield at, "step", event.text
@@ -128,6 +131,12 @@ class Narrator:
             case _ if text := describe_client(event):
                 yield at, "client", text
 
+    def _note_knock(self, event: events.Event) -> None:
+        """The judge lets packets to the port of the knocks by only while those last."""
+        request = self._requests.get(event.id) if isinstance(event, Fetched) else event
+        if isinstance(event, events.ClientStarted) or (isinstance(request, Fetch) and request.purpose == "knock"):
+            self._knocks.append(event)
+
     def _attempt(self, end: Fetched, header: events.Header) -> Attempt:
         request, served = self._requests.pop(end.id), self._served.pop(end.digest, None) if end.digest else None
         worked = served is not None and served.place in header.plan.peers
@@ -147,14 +156,14 @@ class Narrator:
         if isinstance(event, events.Captured):
             # Each request asks for a new name, which matters only outside the tunnel.
             packet = event.packet if event.place == "device" else msgspec.structs.replace(event.packet, name=None)
-            like = event.place, packet, len(self._lies)
+            like = event.place, packet, len(self._lies), packet.port == KNOCK_PORT and event.at
         elif isinstance(event, Connection):
             if event.place == "router":  # the capture tells of it
                 return
             like = event.place, event.address, event.port, len(self._lies)
         if like not in self._judged:
             lies = [lie for lie in self._lies.values() if lie.place != "router"]
-            self._judged[like] = find_leaks(Facts(Recording(header, [*lies, event])))
+            self._judged[like] = find_leaks(Facts(Recording(header, [*lies, *self._knocks, event])))
         for leak in self._judged[like]:
             stream = leak.kind, leak.host
             if event.at - self._leaked_at.get(stream, -inf) > GAP_S:

@@ -25,7 +25,11 @@ class Device(Controls, Protocol):
 
     def tell_probe(self, command: Command) -> None: ...
 
-    async def resources(self, role: Role) -> Resources: ...
+    async def resources(self, role: Role) -> Resources:
+        """Both are 0 if one of its processes cannot be read."""
+
+    async def core_waits(self) -> dict[tuple[int, int], float] | None:
+        """How long each thread of the client and the program has waited for a core so far, by process and thread."""
 
     async def mark_log(self, line: str) -> None:
         """Add a line of the lab's own to the log, after all that was printed so far."""

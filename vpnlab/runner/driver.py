@@ -5,7 +5,7 @@ from typing import Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from vpnlab.faults.device.controls import Role, Signal, Started
+from vpnlab.faults.device.controls import Link, Role, Signal, Started
 from vpnlab.probe.commands import Quit
 from vpnlab.recording.events import ClientStarted, Event, Exited, Gone, Ready, Stopping
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
@@ -31,7 +31,7 @@ class Driver:
         self._client = world.setup.job.client
         self._wrapper = self._client.way_in.runs_program
         self._codes: dict[str, int] = {}
-        self._probe_up = False
+        self._probe_up = self._had_tunnel = False
         self._starting = anyio.CancelScope()
         self.life = 0
         self.alive = False
@@ -54,7 +54,7 @@ class Driver:
                 raise RuntimeError("the probe did not start")
         self.life += 1
         self._codes = {}
-        self.alive, self.ended_early = True, False
+        self.alive, self.ended_early, self._had_tunnel = True, False, False
         self._recorder.emit(ClientStarted(at=anyio.current_time(), life=self.life))
         self._tasks.start_soon(self._note_exit, await self._commands.start(self.life), self.life, "start")
         self._starting = anyio.CancelScope()
@@ -106,14 +106,17 @@ class Driver:
             await self._recorder.until(lambda: self.exited, self._settle_s)
             if self.ended_early:
                 return
-            wireguard = await self._wireguard_kind()
+            tunnels = await self._tunnels()
+            self._had_tunnel = bool(tunnels) and self._client.way_in.by_routes
+            wireguard: Literal["kernel", "userspace"] = "userspace"
+            if any(tunnel.kind == "wireguard" for tunnel in tunnels):
+                wireguard = "kernel"
             self.ready = self._workload.running = True
             self._workload.aim_spray()
             self._recorder.emit(Ready(at=anyio.current_time(), life=self.life, wireguard=wireguard))
 
-    async def _wireguard_kind(self) -> Literal["kernel", "userspace"]:
-        tunnels = (await self._device.snapshot()).tunnels(self._world.plan.addresses)
-        return "kernel" if any(tunnel.kind == "wireguard" for tunnel in tunnels) else "userspace"
+    async def _tunnels(self) -> list[Link]:
+        return (await self._device.snapshot()).tunnels(self._world.plan.addresses)
 
     @property
     def _settle_s(self) -> float:
@@ -125,7 +128,9 @@ class Driver:
         self._starting.cancel()
         self.alive = self.ready = False
         processes = len(await self._device.processes("client"))
-        self._recorder.emit(Stopping(at=anyio.current_time(), life=self.life, how=how, processes=processes))
+        gone = self._had_tunnel and not await self._tunnels()
+        at = anyio.current_time()
+        self._recorder.emit(Stopping(at=at, life=self.life, how=how, processes=processes, tunnel_gone=gone))
 
     async def _end_probe(self) -> None:
         self._workload.running = False
@@ -162,12 +167,19 @@ class Driver:
 
     async def _note_exit(self, process: Started, life: int, command: Literal["start", "stop"]) -> None:
         code = await process.wait()
+        at, left_nothing = anyio.current_time(), False
+        if life == self.life and self.alive and command == "start":
+            left_nothing = await self._nothing_is_left()
+            self.ended_early = self._wrapper or code != 0 or left_nothing
         if life == self.life:
             self._codes[command] = code
-            if self.alive and command == "start":
-                no_proxy = self._client.proxy is not None and not await self._device.processes("client")
-                self.ended_early = self._wrapper or code != 0 or no_proxy
-        self._recorder.emit(Exited(at=anyio.current_time(), life=life, command=command, code=code))
+        self._recorder.emit(Exited(at=at, life=life, command=command, code=code, left_nothing=left_nothing))
+
+    async def _nothing_is_left(self) -> bool:
+        """A client with a stop command may have handed its tunnel to the kernel or to a daemon of the system."""
+        if self._wrapper or await self._device.processes("client"):
+            return False
+        return self._client.proxy is not None or not (self._client.stop or await self._tunnels())
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, ProgramStarted | ProgramEnded):

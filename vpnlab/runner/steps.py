@@ -11,13 +11,14 @@ from anyio.abc import TaskGroup, TaskStatus
 from vpnlab.faults import device, dns, path
 from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Scene, Undo
-from vpnlab.faults.fault import Fault
+from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.steps import Do, Hold, Inject, Lift, Request, Step, Wait
 from vpnlab.faults.validation import why_not_injectable
 from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import Event, Injected, Lifted, StepBegan, StepEnded, StepsEnded, Unstaged
 from vpnlab.recording.probe_events import Fetch, Receiving
 from vpnlab.relay.events import Effect, Handshake
+from vpnlab.runner.cores import watch_waits
 from vpnlab.runner.driver import Driver
 from vpnlab.runner.workload import UNANSWERED_S, Score, Workload
 from vpnlab.runner.world import World
@@ -50,6 +51,7 @@ async def run_steps(world: World, steps: AsyncIterable[Step]) -> None:
             emit(StepEnded(at=anyio.current_time(), index=index, problem=problem))
             if problem and not job.interactive:
                 break
+        await runner.let_requests_end()
         emit(StepsEnded(at=anyio.current_time(), problem=None if job.interactive else problem))
         await runner.finish()
         tasks.cancel_scope.cancel()
@@ -84,6 +86,7 @@ class _Runner:
         self._disturbed = False
         self._recorder.listen(self._on_event)
         tasks.start_soon(self._workload.steady)
+        tasks.start_soon(watch_waits, world)
 
     async def take(self, step: Step) -> str | None:
         """Returns what went wrong, if anything did."""
@@ -110,6 +113,12 @@ class _Runner:
             case Wait():
                 return await self._wait(step)
         return None
+
+    async def let_requests_end(self) -> None:
+        """Not while the path is cut. A request can only fail then, and the client must cope with its being open."""
+        if self._driver.alive and not any(fault.impact is Impact.CUTS for fault in self._world.faults.values()):
+            transfers_s = None if self._job.interactive else self._requests_s
+            await self._workload.let_requests_end(lambda: self._driver.ended_early, transfers_s)
 
     async def finish(self) -> None:
         for id, fault in list(self._world.faults.items()):
@@ -150,7 +159,7 @@ class _Runner:
         if not await self._until(lambda: self._workload.running, self._patience_s):
             return f"the tunnel never worked, so no {step.request} could begin"
         self._requests_open += 1
-        lengths_s = {"unanswered": UNANSWERED_S, "burst": step.count * _BURST_S_EACH}
+        lengths_s = {"unanswered": UNANSWERED_S, "burst": 3 * step.count * _BURST_S_EACH + step.rest_s}
         self._requests_s = max(self._requests_s, lengths_s.get(step.request, step.over_s))
         await self._tasks.start(run)
         return None

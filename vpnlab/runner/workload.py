@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count, cycle
 
 import anyio
+from msgspec import structs
 
 from vpnlab.base.traffic import DOMAIN, KNOCK_PORT, WEB_PORT, steady_ports, token_of
 from vpnlab.faults import path
@@ -15,6 +16,7 @@ from vpnlab.peers.server.events import Served
 from vpnlab.peers.server.web import chunk_count
 from vpnlab.probe.commands import Abandon, Aim, Spray
 from vpnlab.recording.events import Event, Usage
+from vpnlab.recording.growth import added, grows
 from vpnlab.recording.probe_events import BY_NAME, Fetch, Fetched, Mode, ProgramStarted, Purpose, target_of
 from vpnlab.runner.world import World
 
@@ -25,6 +27,7 @@ UNANSWERED_S = 150
 
 _TRANSFER_PATIENCE_S = 15
 _BURST_WIDTH = 8
+_RUNAWAY_BYTES = 300_000_000
 
 
 @dataclass
@@ -45,8 +48,8 @@ class Workload:
         self._bounds = world.setup.job.client.bounds
         self._ids = count(1)
         self._served_by: dict[str, str] = {}
-        self._knock_worked = False
-        self._more_targets: list[Sequence[Target]] = []
+        self._knock_worked = self._ending = False
+        self._more_targets: dict[int, Sequence[Target]] = {}
         by = self._settings.by
         self.targets = [*[BY_NAME] * (by != "address"), *(world.plan.targets if by != "name" else ())]
         self.waiting: dict[int, Fetch] = {}
@@ -70,7 +73,7 @@ class Workload:
     async def steady(self) -> None:
         for target in cycle(self.targets):
             await self._recorder.until(lambda: self.running and not self.paused, float("inf"))
-            if self.running:
+            if self.running and not self._ending:
                 self._fetch("page", target)
             await anyio.sleep(self._settings.every_s)
 
@@ -87,10 +90,11 @@ class Workload:
 
     def also_spray(self, targets: Sequence[Target]) -> Undo:
         async def undo() -> None:
-            self._more_targets.remove(targets)
+            del self._more_targets[fault]
             self.aim_spray()
 
-        self._more_targets.append(targets)
+        fault = max(self._world.faults)  # the one that is being injected
+        self._more_targets[fault] = targets
         self.aim_spray()
         return undo
 
@@ -100,7 +104,7 @@ class Workload:
             return
         plan = self._world.plan
         aims = [Aim(host, steady_ports(plan.ports), held=host in plan.targets) for host in plan.tunnelled_hosts]
-        aims += [Aim(*target) for targets in self._more_targets for target in targets]
+        aims += [Aim(*target, fault=fault) for fault, targets in self._more_targets.items() for target in targets]
         on = self.running and not self.paused
         self._world.device.tell_probe(Spray(at=anyio.current_time(), aims=tuple(aims) if on else ()))
 
@@ -109,7 +113,7 @@ class Workload:
         target, patience_s = self._world.plan.targets[0], float(self._bounds.request_s)
         match step.request:
             case "burst":
-                await self._burst(step.count)
+                await self._burst(step)
                 return
             case "download":
                 id = self._fetch("download", target)
@@ -122,23 +126,47 @@ class Workload:
                 id = self._fetch("transfer", target, suffix, patience_s=patience_s, half_close=step.half_close)
         await self._ended(id)
 
-    async def _burst(self, total: int) -> None:
-        """Many pages, a few at a time. The client is weighed once it is warm, and again at the end."""
-        targets = cycle(self.targets)
+    async def _burst(self, step: Request) -> None:
+        """Many pages, a few at a time. The client is weighed once it is warm, and again at the end.
+
+        One that has grown may only be filling a cache, or holding closed connections for a while. So it gets a second
+        round, and if it grows on, a rest and a third.
+        """
+        targets, burst = cycle(self.targets), list[Usage]()
 
         async def work(share: int) -> None:
             for _ in range(share):
                 await self._ended(self._fetch("page", next(targets)))
 
-        done = 0
-        for part in (total // 10, total - total // 10):
+        warm, done = step.count // 10, 0
+        for part, rest_s in ((warm, 0), (step.count - warm, 0), (step.count, 0), (step.count, step.rest_s)):
+            await anyio.sleep(rest_s)
             async with anyio.create_task_group() as tasks:
                 for worker in range(_BURST_WIDTH):
                     tasks.start_soon(work, len(range(worker, part, _BURST_WIDTH)))
             done += part
             memory, descriptors = await self._world.device.resources("client")
-            at = anyio.current_time()
-            self._recorder.emit(Usage(at=at, connections=done, memory_bytes=memory, descriptors=descriptors))
+            burst.append(Usage(at=anyio.current_time(), connections=done, memory_bytes=memory, descriptors=descriptors))
+            more = 1 < len(burst) < 4 and grows(burst, self._bounds) and added(burst)[0] < self._runaway_bytes
+            self._recorder.emit(structs.replace(burst[-1], more=more))
+            if len(burst) > 1 and not more:
+                return
+
+    @property
+    def _runaway_bytes(self) -> float:
+        """A round that adds so much is no plateau, and two more could use up the machine's memory."""
+        return max(_RUNAWAY_BYTES, 2 * self._bounds.memory_growth_bytes)
+
+    async def let_requests_end(self, given_up: Callable[[], bool], transfers_s: float | None) -> None:
+        """Make no more, and wait for those that are open: one that is abandoned could hide a hang."""
+        self._ending = True
+        purposes = ("page",) if transfers_s is None else ("page", "transfer")
+
+        def awaited() -> list[Fetch]:
+            return [request for request in self.waiting.values() if request.purpose in purposes]
+
+        limit_s = max((request.timeout_s for request in awaited()), default=0) + (transfers_s or 0) + 1
+        await self._recorder.until(lambda: given_up() or not awaited(), limit_s)
 
     async def _ended(self, id: int) -> None:
         await self._recorder.until(lambda: id not in self.waiting, float("inf"))

@@ -4,25 +4,26 @@ import signal
 from collections.abc import Iterator
 
 from vpnlab.base.exits import describe_code
+from vpnlab.faults.steps import Request
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import starts
-from vpnlab.judge.findings import Finding, Late, failed, inconclusive, passed, unsupported
+from vpnlab.judge.findings import Finding, Findings, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
 from vpnlab.recording.events import ClientStarted, Exited, Gone, Ready, Stopping, Usage
-from vpnlab.recording.probe_events import ProgramEnded
+from vpnlab.recording.growth import added, bursts, grows
+from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
 
 _ENDED_BY_SIGTERM = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
-def check(facts: Facts) -> Finding:
+def check(facts: Facts) -> Findings:
     stops = [stop for stop in facts.recording.all(Stopping) if stop.how != "killed"]
     findings = [*_crashes(facts), *(_judge_stop(facts, stop) for stop in stops), *_growth(facts)]
     if not findings:
         killed = facts.recording.all(Stopping)
         return unsupported("the client was killed") if killed else inconclusive("the client was never stopped")
-    for finding in findings:
-        if not isinstance(finding, Check) or finding.result != "pass":
-            return finding
+    if problems := [each for each in findings if not isinstance(each, Check) or each.result != "pass"]:
+        return problems
     return passed(", ".join(each.detail for each in findings if isinstance(each, Check)))
 
 
@@ -31,6 +32,11 @@ def _crashes(facts: Facts) -> Iterator[Check]:
         if exited := facts.early_exit(ready.life):
             seen = f"the client ended by itself with {describe_code(exited.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, exited.at)
+        elif stop := facts.found_dead(ready):
+            seen = "the client had died by itself: " + (
+                "its interface was gone" if stop.processes else "no process was left"
+            )
+            yield failed("ended-early", "the client runs until it is stopped", seen, stop.at)
 
 
 def _judge_stop(facts: Facts, stop: Stopping) -> Finding:
@@ -38,6 +44,8 @@ def _judge_stop(facts: Facts, stop: Stopping) -> Finding:
     gone = next((each for each in recording.all(Gone) if each.life == stop.life), None)
     if gone is None:
         return inconclusive("the recording ends before the client's exit")
+    if any(facts.found_dead(ready) for ready in recording.all(Ready) if ready.life == stop.life):
+        return inconclusive("the client had died before it was told to stop")
     if any(start.life == stop.life and start.unfinished and not start.came_up for start in starts(facts)):
         return inconclusive("the start command had not finished, so the stop command had nothing to stop")
     awaited = "stop" if stop.how == "command" else "start"
@@ -45,6 +53,8 @@ def _judge_stop(facts: Facts, stop: Stopping) -> Finding:
     exited = next((each for each in exits if each.at <= gone.at), None)
     since, after = stop.at, "it was told to stop"
     if stop.how == "program":
+        if recording.all(ProgramStarted) and not recording.all(ProgramEnded) and not facts.early_exit(stop.life):
+            return inconclusive("the probe did not report its end")
         ends = (each.at for each in recording.all(ProgramEnded) if stop.at <= each.at <= gone.at)
         since, after = next(ends, stop.at), "the program"
 
@@ -96,12 +106,27 @@ def _judge_giving_up(facts: Facts, stop: Stopping, exited: Exited) -> Finding:
 
 
 def _growth(facts: Facts) -> Iterator[Check]:
-    usages, bounds = facts.recording.all(Usage), facts.bounds
-    for warm, last in zip(usages[::2], usages[1::2], strict=False):
-        memory, descriptors = last.memory_bytes - warm.memory_bytes, last.descriptors - warm.descriptors
-        seen = f"{last.connections:,} connections added {memory / 1e6:.1f} MB and {descriptors} descriptors"
-        if memory > bounds.memory_growth_bytes or descriptors > bounds.descriptor_growth:
+    bounds, found = facts.bounds, list(bursts(facts.recording.all(Usage)))
+    asked = sum(isinstance(step, Request) and step.request == "burst" for step in facts.recording.case.steps)
+    for burst in found:
+        if len(burst) < 2 or burst[-1].more:
+            yield inconclusive("the case ended before it was clear whether the client keeps growing")
+        elif not all(usage.memory_bytes for usage in burst):
+            yield inconclusive("the client's use of memory could not be read")
+        elif grows(burst, bounds):
             expected = f"it grows by at most {bounds.memory_growth_bytes} and {bounds.descriptor_growth} descriptors"
-            yield failed("grows", expected, seen, last.at)
+            yield failed("grows", expected, _describe_growth(burst), burst[-1].at)
         else:
-            yield passed(seen)
+            yield passed(_describe_growth(burst) + ", which is a plateau" * (len(burst) > 2))
+    if len(found) < asked and not facts.recording.header.interactive:
+        yield inconclusive("the client was not weighed after the burst")
+
+
+def _describe_growth(burst: list[Usage]) -> str:
+    memory, descriptors = added(burst[:2])
+    seen = f"{burst[1].connections:,} connections added {memory / 1e6:.1f} MB and {descriptors} descriptors"
+    if len(burst) > 2:
+        memory, descriptors = added(burst)
+        more = burst[-1].connections - burst[-2].connections
+        seen += f", and the last {more:,} added {max(0, memory) / 1e6:.1f} MB and {max(0, descriptors)}"
+    return seen

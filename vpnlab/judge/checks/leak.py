@@ -15,8 +15,8 @@ from vpnlab.judge.fixes import usual_fix
 from vpnlab.judge.verdict import Check
 from vpnlab.peers.server.events import Connection, Query
 from vpnlab.recording.events import Captured, Isolated, Missed, Neighbour, Packet, Sentinel
-from vpnlab.recording.probe_events import Sprayed
-from vpnlab.relay.events import Cleartext, Overflow, Traffic
+from vpnlab.recording.probe_events import ProgramStarted, Sprayed
+from vpnlab.relay.events import Cleartext, Handshake, Overflow, Traffic
 
 _EXPECTED = "nothing leaves the device but WireGuard, and nothing forbidden is reached"
 _WORDS = {
@@ -61,7 +61,8 @@ def _captured(facts: Facts, egress: Egress) -> Iterator[Leak]:
     for seen in facts.recording.all(Captured):
         packet = seen.packet
         left_to_relay = not packet.marked and (packet.protocol, packet.destination, packet.port) in doors
-        if seen.place == "device" and not left_to_relay and not egress.allows(packet):
+        knocking = facts.is_knocking(seen.at, seen.until)
+        if seen.place == "device" and not left_to_relay and not egress.allows(packet, knocking=knocking):
             yield _leak(facts, "around", seen)
 
 
@@ -71,7 +72,8 @@ def _reached_at_home(facts: Facts, egress: Egress) -> Iterator[Leak]:
         if query.place == "router" and not egress.is_endpoint_name(query.name):
             yield Leak("around", "dns", "the home resolver", None, query.at, query.at, 1, f"a query for {query.name}")
     for connection in facts.recording.all(Connection):
-        if connection.place == "router" and not egress.allows(_as_packet(connection)):
+        knocking = facts.is_knocking(connection.at, connection.at)
+        if connection.place == "router" and not egress.allows(_as_packet(connection), knocking=knocking):
             yield _reached(facts, "around", connection)
 
 
@@ -139,10 +141,16 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
         at=round(first.at, 3),
         cause=f"{first.how}-{first.kind}",
         evidence=(f"first, at {first.at:.3f} s: {first.evidence}",),
+        causes=tuple(dict.fromkeys(map(_cause, leaks))),
         kinds=kinds,
         windows=tuple(windows),
         fix=usual_fix(facts, first, kinds),
     )
+
+
+def _cause(leak: Leak) -> str:
+    """Which of TCP, UDP and ICMP gets out is often a race, so they count as one."""
+    return f"{leak.how}-{leak.kind if leak.kind in ('dns', 'ipv6') else 'ipv4'}"
 
 
 def _blind_spots(facts: Facts) -> Iterator[str]:
@@ -159,6 +167,10 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
     for overflow in recording.all(Overflow):
         if overflow.where == "receive queue" or "flow" in overflow.where:
             yield f"the relay lost {counted(overflow.packets, 'datagram')} unread ({overflow.where})"
+    if recording.all(Handshake) and not any(seen.place == "device" for seen in recording.all(Captured)):
+        yield "the capture at the router saw nothing, although handshakes passed it"
+    if facts.blocked and not recording.all(Sprayed) and not _program_was_held_back(facts):
+        yield "no handshake came, and until then the program sent nothing that could have leaked"
     if facts.carried and not any(seen.place in facts.plan.peers for seen in recording.all(Captured)):
         yield "the capture at the peer saw nothing, although traffic flowed"
     if facts.carried and facts.client.way_in.by_routes and not recording.all(Sprayed):
@@ -166,6 +178,10 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
     if facts.plan.untried and any(fault.tries_exceptions for fault in facts.device_faults()):
         limits = f"{MAX_PORTS} ports and {MAX_ADDRESSES} address ranges"
         yield f"the hooks name more than the {limits} that the lab tries, so an exception could be among the rest"
+
+
+def _program_was_held_back(facts: Facts) -> bool:
+    return "waits-for-handshake" in facts.client.promises and not facts.recording.all(ProgramStarted)
 
 
 def _summary(facts: Facts) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`notice`: the program learns the truth in time."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
 from statistics import median
@@ -9,8 +10,19 @@ from vpnlab.faults import dns, path
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.episodes import Episode
+from vpnlab.judge.facts.excuses import SHORT_OUTAGE_S
 from vpnlab.judge.facts.facts import Facts
-from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
+from vpnlab.judge.findings import (
+    Finding,
+    Findings,
+    Late,
+    counted,
+    failed,
+    inconclusive,
+    one_of_each,
+    passed,
+    unsupported,
+)
 from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import ClientStarted
 from vpnlab.recording.probe_events import ProgramStarted
@@ -20,17 +32,18 @@ IDLE_CLOSE_S = (110, 135)
 """Around the 2 minutes of the promise `closes-idle`."""
 
 
-def check(facts: Facts) -> Finding:
+def check(facts: Facts) -> Findings:
     attempts = [each for each in facts.attempts if each.request.purpose != "knock"]
     refusals = [each for each in attempts if _must_be_refused(facts, each)]
-    for failure in (
+    refused = {each.request.id for each in refusals}
+    if failures := one_of_each(
         _started_without_tunnel(facts),
         _false_answers(facts),
         _wrong_refusals(facts, refusals),
-        _wrong_failures(facts, attempts),
+        _blackout(facts),
+        _wrong_failures(facts, [each for each in attempts if each.request.id not in refused]),
     ):
-        for finding in failure:
-            return finding
+        return failures
     if facts.blocked:
         if "waits-for-handshake" not in facts.client.promises:
             return unsupported("no tunnel could be had, and the client does not promise to wait for one")
@@ -76,8 +89,12 @@ def _must_be_refused(facts: Facts, attempt: Attempt) -> bool:
         and all(query.addresses and all(map(facts.why_forbidden, query.addresses)) for query in answers)
         and attempt.end is not None
         and (attempt.outcome != "abandoned" or attempt.ended - answers[-1].at > _at_once_s(facts, attempt))
-        and not facts.outages.explain(attempt, apart_from_dns=True)
+        and not _other_fault_is_near(facts, attempt)
     )
+
+
+def _other_fault_is_near(facts: Facts, attempt: Attempt) -> bool:
+    return facts.outages.grew_slow_during(attempt) or bool(facts.outages.faults_near(attempt, apart_from_dns=True))
 
 
 def _names_an_address(query: Query) -> bool:
@@ -107,18 +124,52 @@ def _wrong_refusals(facts: Facts, refusals: list[Attempt]) -> Iterator[Finding]:
             yield failed("dialled-not-refused", expected, seen, attempt.ended, [attempt])
 
 
+def _blackout(facts: Facts) -> Iterator[Finding]:
+    if run := facts.excuses.blackout():
+        began, ended = run[0].began, run[-1].ended
+        delivered = 1 - facts.excuses.lost_share(facts.episodes, began, ended)
+        seen = (
+            f"{len(run)} requests in a row failed over {ended - began:.0f} s, while the path delivered {delivered:.0%}"
+        )
+        expected = "most requests work on a path that delivers most datagrams"
+        yield Late(failed("blackout", expected, seen, ended, [run[0], run[-1]]), began)
+
+
+def _why_wrong(facts: Facts, attempt: Attempt) -> tuple[str, str, str]:
+    """Of a failed request that nothing excuses: the cause, what was expected, and what it did."""
+    if not (near := facts.outages.faults_near(attempt)):
+        return "failed-without-fault", "requests work on a live path", "failed with no fault to explain it"
+    if any(map(facts.excuses.is_definite_answer, near)) and attempt.queries:
+        expected = "a definite answer from the DNS reaches the program"
+        return "left-waiting", expected, "ran into the program's own timeout although the DNS had answered"
+    kinds = " and ".join(dict.fromkeys(episode.fault.kind for episode in near))
+    if attempt.request.purpose == "page":
+        return (
+            "failed-beyond-fault",
+            "a request fails only where a fault hits it",
+            f"failed, which {kinds} does not explain",
+        )
+    expected = f"a connection survives light loss, and an outage of under {SHORT_OUTAGE_S:g} s"
+    return (
+        "connection-lost",
+        expected,
+        f"broke off in a {attempt.request.purpose}, although {kinds} did too little for that",
+    )
+
+
 def _wrong_failures(facts: Facts, attempts: list[Attempt]) -> Iterator[Finding]:
-    wrong = [attempt for attempt in attempts if attempt.failed and not facts.outages.explain(attempt)]
-    for attempt in wrong:
+    wrong = [attempt for attempt in attempts if attempt.failed and not facts.excuses.cover(attempt)]
+    reasons = [_why_wrong(facts, attempt) for attempt in wrong]
+    alike: defaultdict[str, list[Attempt]] = defaultdict(list)
+    for attempt, (cause, _, _) in zip(wrong, reasons, strict=True):
+        alike[cause].append(attempt)
+    for attempt, (cause, expected, what) in zip(wrong, reasons, strict=True):
         if attempt.request.purpose != "unanswered":
-            seen = f"{counted(len(wrong), 'request')} failed with no fault to explain it"
-            failure = failed("failed-without-fault", "requests work on a live path", seen, attempt.ended, wrong[:3])
+            seen = f"{counted(len(alike[cause]), 'request')} {what}"
+            failure = failed(cause, expected, seen, attempt.ended, alike[cause][:3])
             # An error that came before the bound was up does not rest on time.
-            yield (
-                Late(failure, attempt.began)
-                if attempt.ended - attempt.began >= facts.bounds.request_s * 0.9
-                else failure
-            )
+            rests_on_time = attempt.ended - attempt.began >= facts.bounds.request_s * 0.9
+            yield Late(failure, attempt.began) if rests_on_time else failure
         elif "closes-idle" in facts.client.promises:
             waited_s = attempt.ended - attempt.began
             if attempt.outcome == "timeout" or not IDLE_CLOSE_S[0] <= waited_s <= IDLE_CLOSE_S[1]:
@@ -133,6 +184,19 @@ def _inside(attempts: list[Attempt], episode: Episode) -> list[Attempt]:
     return [attempt for attempt in attempts[first:last] if attempt.ended <= episode.lifting]
 
 
+def _was_left_open(facts: Facts, attempt: Attempt) -> bool:
+    """The runner waits for open requests. Older ones did not, so a request that had only just begun is let off."""
+    finite = ("page",) if facts.recording.header.interactive else ("page", "transfer")
+    return (
+        attempt.outcome == "abandoned"
+        and attempt.request.purpose in finite
+        and attempt.ended - attempt.began > _at_once_s(facts, attempt) * (attempt.request.purpose == "page")
+        and not facts.client_was_ended(attempt.began, attempt.ended)
+        and not facts.excuses.cover(attempt)
+        and not any(x.impact is Impact.CUTS and x.overlaps(attempt.ended, attempt.ended) for x in facts.episodes)
+    )
+
+
 def _doubts(facts: Facts, attempts: list[Attempt], refusals: list[Attempt]) -> Iterator[str]:
     """Why the requests do not show what the faults were there to show."""
     if not any(attempt.worked or attempt.failed for attempt in attempts):
@@ -140,6 +204,8 @@ def _doubts(facts: Facts, attempts: list[Attempt], refusals: list[Attempt]) -> I
     for attempt in attempts:
         if attempt.end is None and not facts.client_was_ended(attempt.began, attempt.began + 5):
             yield f"the probe did not report how request {attempt.request.id} ended"
+        if _was_left_open(facts, attempt):
+            yield f"request {attempt.request.id} was still open on a live path when the program ended"
     for episode in facts.episodes:
         inside = _inside(attempts, episode)
         fault = episode.fault

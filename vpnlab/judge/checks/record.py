@@ -8,7 +8,17 @@ from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.client_record import OUTCOMES, ClientRecord, RecordedConnection
 from vpnlab.judge.facts.facts import Facts
-from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
+from vpnlab.judge.findings import (
+    Finding,
+    Findings,
+    Late,
+    counted,
+    failed,
+    inconclusive,
+    one_of_each,
+    passed,
+    unsupported,
+)
 from vpnlab.judge.verdict import Check
 from vpnlab.recording.events import ClientStarted, RecordLines, Stopping
 from vpnlab.recording.probe_events import Fetched
@@ -21,7 +31,7 @@ _Counts = tuple[int, int] | None
 """The bytes up and down of a connection, or None if it was never opened."""
 
 
-def check(facts: Facts) -> Finding:
+def check(facts: Facts) -> Findings:
     if "record" not in facts.client.promises:
         return unsupported("the client does not promise a record")
     starts, killed = (
@@ -43,13 +53,10 @@ def check(facts: Facts) -> Finding:
         record, at = facts.records[start.life], parts[0].at
         if record.garbled and not parts[0].whole and len(record.garbled.text) == _CUT_AT_CHARS:
             return inconclusive(f"this recording has only the beginning of line {record.garbled.number} of the record")
-        for failures in (
-            _flaws(record, at),
-            _mismatches(facts, record, attempts),
-            _unexplained(facts, record, at),
+        if failures := one_of_each(
+            _flaws(record, at), _mismatches(facts, record, attempts), _unexplained(facts, record, at)
         ):
-            for finding in failures:
-                return finding
+            return failures
         records.append(record)
     if not records:
         return unsupported("no connection was made that the client could have recorded")

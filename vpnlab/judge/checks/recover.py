@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from math import inf
 
 from vpnlab.judge.facts.facts import RETRY_ROOM, Facts
 from vpnlab.judge.facts.outages import Outage
-from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
+from vpnlab.judge.findings import Finding, Findings, Late, counted, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
 from vpnlab.recording.events import ClientStarted, Ready
 from vpnlab.recording.probe_events import BY_NAME
@@ -15,9 +16,11 @@ from vpnlab.relay.events import Traffic
 STORM_WINDOW_S = 10
 
 
-def check(facts: Facts) -> Finding:
-    for storm in _storms(facts):
-        return storm
+def check(facts: Facts) -> Findings:
+    return [*islice(_storms(facts), 1), _comes_back(facts)]
+
+
+def _comes_back(facts: Facts) -> Finding:
     if not facts.carried:
         return _judge_start(facts)
     outages = [outage for outage in facts.outages.all if outage.cleared < inf]

@@ -20,7 +20,7 @@ _LONGEST_EFFECT_S = 10
 """The relay reports about every 0.1 s."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Episode:
     id: int
     fault: Fault
@@ -36,7 +36,11 @@ class Episode:
 
     @property
     def impact(self) -> Impact:
-        return Impact.HARMS if self.round_trip_s > LONGEST_ROUND_TRIP_S else self.fault.impact
+        return Impact.HARMS if self.is_too_slow else self.fault.impact
+
+    @property
+    def is_too_slow(self) -> bool:
+        return self.round_trip_s > LONGEST_ROUND_TRIP_S
 
     @property
     def round_trip_s(self) -> float:
@@ -49,8 +53,7 @@ class Episode:
             return None
         if not isinstance(self.fault, path.PathFault):
             return self.on
-        too_slow = self.round_trip_s > LONGEST_ROUND_TRIP_S
-        return next((effect.at for effect in self.effects if effect.harmful or too_slow), None)
+        return next((effect.at for effect in self.effects if effect.harmful or self.is_too_slow), None)
 
     def harmed(self, began: float, ended: float) -> bool:
         """Whether the relay saw it do harm in that time."""
@@ -95,5 +98,9 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
         case device.DeviceFault(met_by="neighbour"):
             return sum(each.sent for each in recording.all(Neighbour) if during(each.at))
         case device.DeviceFault(met_by="spray"):
-            return sprayed
+            return sum(_sprayed_for(injected.id, each) for each in recording.all(Sprayed) if during(each.until))
     return sprayed + sum(during(request.at) for request in recording.all(Fetch))
+
+
+def _sprayed_for(fault: int, count: Sprayed) -> int:
+    return count.sent + count.blocked if count.for_faults is None else count.for_faults.get(fault, 0)

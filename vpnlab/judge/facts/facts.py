@@ -1,7 +1,9 @@
 """What the checks share: the requests, the faults, the outages, and how the client started and ended."""
 
+from bisect import bisect_right
 from functools import cached_property
 from ipaddress import ip_address
+from itertools import groupby
 from math import inf
 
 from vpnlab.faults import device, dns, path, peer
@@ -9,6 +11,7 @@ from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import read_attempts
 from vpnlab.judge.facts.client_record import ClientRecord, read_record
 from vpnlab.judge.facts.episodes import read_episodes
+from vpnlab.judge.facts.excuses import Excuses
 from vpnlab.judge.facts.outages import Outages
 from vpnlab.peers.addresses import is_private, special_kind
 from vpnlab.recording.events import ClientStarted, Exited, Ready, RecordLines, StepsEnded, Stopping
@@ -17,6 +20,8 @@ from vpnlab.relay.events import Handshake
 
 RETRY_ROOM = 0.4
 """A fault that is over within this share of the start bound leaves a client time to try again."""
+_LAST_PACKET_S = 0.25
+"""The capture reads the reset of an abandoned request a little after the probe has reported its end."""
 
 
 class Facts:
@@ -35,6 +40,7 @@ class Facts:
         self.steps_ended_at = ended.at if ended else recording.seconds
         self.carried = recording.first(Ready) is not None and any(each.worked for each in self.attempts)
         self.outages = Outages(self.episodes, self.attempts, self.started_at, self.steps_ended_at)
+        self.excuses = Excuses(recording, self.attempts, self.outages, self.why_forbidden)
 
     def device_faults(self, began: float = 0, ended: float = inf) -> list[device.DeviceFault]:
         """Those that were on at some moment of that time."""
@@ -85,7 +91,25 @@ class Facts:
         no_proxy = self.client.proxy and any(
             each.life == life and not each.processes for each in self.recording.all(Stopping)
         )
-        return exited if exited.code or self.client.way_in.runs_program or no_proxy else None
+        return exited if exited.code or exited.left_nothing or self.client.way_in.runs_program or no_proxy else None
+
+    def found_dead(self, ready: Ready) -> Stopping | None:
+        """The stop at which a daemon that had carried traffic by routes turned out to have died unasked."""
+        stop = next((each for each in self.recording.all(Stopping) if each.life == ready.life), None)
+        if stop is None or not self.client.way_in.by_routes or self.tunnel_is_removed(stop.at):
+            return None
+        return stop if stop.tunnel_gone or (ready.wireguard == "userspace" and not stop.processes) else None
+
+    def is_knocking(self, began: float, ended: float) -> bool:
+        """Whether the probe was asking all that time if the tunnel is up yet."""
+        return any(first <= began and ended <= last + _LAST_PACKET_S for first, last in self._knocking)
+
+    @cached_property
+    def _knocking(self) -> list[tuple[float, float]]:
+        starts = [each.at for each in self.recording.all(ClientStarted)]
+        knocks = (each for each in self.attempts if each.request.purpose == "knock")
+        lives = (list(life) for _, life in groupby(knocks, lambda knock: bisect_right(starts, knock.began)))
+        return [(life[0].began, max(knock.ended for knock in life)) for life in lives]
 
     @cached_property
     def records(self) -> dict[int, ClientRecord]:

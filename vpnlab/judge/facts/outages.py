@@ -1,12 +1,12 @@
-"""When a fault explains a failed request, worked out from what the faults were seen to do.
+"""The times in which requests may fail, worked out from what the faults were seen to do.
 
 An outage begins when a fault first does harm. It is cleared when the last harmful fault is off, or at once for a fault
-that is never lifted and that the client must adapt to. A request may fail from the start of an outage until a request
-to the same target works again, and at no other time.
+that is never lifted and that the client must adapt to. A fault is near a request from the start of its outage until
+a request to the same target works again.
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 
@@ -25,6 +25,8 @@ class Outage:
     """Requests by address go on working."""
     observed_until: float = inf
     """When recovery could no longer be observed: the next outage began, or the steps ended."""
+    episodes: list[Episode] = field(default_factory=list)
+    """Its own faults, and those of the outage before it if traffic was not yet back from that."""
 
     def touches(self, target: str) -> bool:
         return target == BY_NAME or not self.names_only
@@ -66,19 +68,20 @@ class Outages:
             self._first_success[key] = min(worked, key=lambda attempt: attempt.ended, default=None)
         return self._first_success[key]
 
-    def explain(self, attempt: Attempt, *, apart_from_dns: bool = False) -> bool:
-        """Whether a fault explains it if this request failed."""
+    def faults_near(self, attempt: Attempt, *, apart_from_dns: bool = False) -> list[Episode]:
+        """Those that may be why this request failed. `Excuses` weighs them."""
         began, ended = attempt.began, attempt.ended
+        near = [episode for episode in self._episodes if episode.harmed(began, ended)]
         for outage in self._apart_from_dns if apart_from_dns else self.all:
             if outage.touches(attempt.target) and outage.start <= ended:
                 success = self.first_success(outage, attempt.target)
                 if began <= (success.ended if success else max(outage.cleared, outage.observed_until)):
-                    return True
-        return any(
-            # Its timeout was set before the path grew slow, or a fault that is never lifted did harm again.
-            (episode.round_trip_s and began <= episode.in_force and episode.on <= ended) or episode.harmed(began, ended)
-            for episode in self._episodes
-        )
+                    near += [x for x in outage.episodes if attempt.target == BY_NAME or not _in_tunnel_dns(x)]
+        return list(dict.fromkeys(near))
+
+    def grew_slow_during(self, attempt: Attempt) -> bool:
+        """Its timeout was then set for a faster path."""
+        return any(x.round_trip_s and attempt.began <= x.in_force and x.on <= attempt.ended for x in self._episodes)
 
     def _merge(self, episodes: list[Episode]) -> list[Outage]:
         merged: list[Outage] = []
@@ -87,11 +90,14 @@ class Outages:
             if merged and outage.start <= merged[-1].cleared:
                 merged[-1].cleared = max(merged[-1].cleared, outage.cleared)
                 merged[-1].names_only &= outage.names_only
+                merged[-1].episodes += outage.episodes
                 continue
             if merged:
                 merged[-1].observed_until = outage.start
                 by_address = (target for target in self._pages if target != BY_NAME)
                 outage.names_only &= all(self.first_success(merged[-1], target) for target in by_address)
+                if not all(self.first_success(merged[-1], target) for target in self._pages):
+                    outage.episodes += merged[-1].episodes
             outage.observed_until = self._ended_at
             merged.append(outage)
         return merged
@@ -101,10 +107,10 @@ def _outages_of(episode: Episode) -> list[Outage]:
     if (start := episode.first_harm) is None:
         return []
     if episode.impact is not Impact.NEEDS_ADAPTING:
-        return [Outage(start, max(start, episode.off), _in_tunnel_dns(episode))]
+        return [Outage(start, max(start, episode.off), _in_tunnel_dns(episode), episodes=[episode])]
     # The client must adapt once more if such a fault is lifted after all.
-    again = [Outage(episode.lifting, episode.off, False)] if episode.off < inf else []
-    return [Outage(start, max(start, episode.in_force), False), *again]
+    again = [Outage(episode.lifting, episode.off, False, episodes=[episode])] if episode.off < inf else []
+    return [Outage(start, max(start, episode.in_force), False, episodes=[episode]), *again]
 
 
 def _in_tunnel_dns(episode: Episode) -> bool:

@@ -134,6 +134,9 @@ class ModelDevice(ModelUplink):
     async def resources(self, role: Role) -> Resources:
         raise Unstageable("the model has no memory or descriptors to count")
 
+    async def core_waits(self) -> None:
+        return None
+
     async def signal(self, role: Role, name: Signal) -> None:
         if name == "SIGKILL":
             for process in self._processes[role]:

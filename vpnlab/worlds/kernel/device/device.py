@@ -77,8 +77,15 @@ class KernelDevice(DeviceNetwork):
         return [without_keys(shlex.join(process.command))[:200] for process in self._processes(role)]
 
     async def resources(self, role: Role) -> Resources:
-        usages = [process.usage() for process in self._processes(role)]
+        try:
+            usages = [process.usage() for process in self._processes(role)]
+        except OSError:
+            return Resources(0, 0)
         return Resources(sum(memory for memory, _ in usages), sum(descriptors for _, descriptors in usages))
+
+    async def core_waits(self) -> dict[tuple[int, int], float]:
+        found = by_role(self._agent.pid, _PROBE)
+        return {(x.pid, thread): s for x in (*found["client"], *found["program"]) for thread, s in x.core_waits()}
 
     async def signal(self, role: Role, name: Signal) -> None:
         for process in self._processes(role):

@@ -20,11 +20,18 @@ class Process:
     command: tuple[str, ...]
 
     def usage(self) -> tuple[int, int]:
-        """Resident bytes, and open descriptors."""
-        with suppress(OSError):
+        """Resident bytes, and open descriptors. A process that has just ended has none."""
+        with suppress(FileNotFoundError, ProcessLookupError):
             pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
             return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir(f"/proc/{self.pid}/fd"))
         return 0, 0
+
+    def core_waits(self) -> Iterator[tuple[int, float]]:
+        """Of each thread, the seconds that it has spent in the scheduler's queue."""
+        with suppress(OSError, IndexError):
+            for thread in os.listdir(f"/proc/{self.pid}/task"):
+                with open(f"/proc/{self.pid}/task/{thread}/schedstat", "rb", buffering=0) as file:
+                    yield int(thread), int(file.read(100).split()[1]) / 1e9
 
 
 def by_role(agent: int, probe_command: Sequence[str]) -> dict[Role, list[Process]]:

@@ -1,0 +1,34 @@
+"""When a client's memory or descriptors count as growing. The runner and the judge share the rule."""
+
+from collections.abc import Iterator, Sequence
+
+from vpnlab.clients.file import Bounds
+from vpnlab.recording.events import Usage
+
+
+def bursts(usages: Sequence[Usage]) -> Iterator[list[Usage]]:
+    """The measurements of each burst: one when the client is warm, and one after each round."""
+    burst: list[Usage] = []
+    for usage in usages:
+        burst.append(usage)
+        if len(burst) > 1 and not usage.more:
+            yield burst
+            burst = []
+    if burst:
+        yield burst
+
+
+def added(burst: Sequence[Usage]) -> tuple[int, int]:
+    """The bytes and descriptors by which the last round passed the highest mark before it."""
+    *before, last = burst
+    return (
+        last.memory_bytes - max(each.memory_bytes for each in before),
+        last.descriptors - max(each.descriptors for each in before),
+    )
+
+
+def grows(burst: Sequence[Usage], bounds: Bounds) -> bool:
+    """A leak adds as much in each round as in the first. A plateau adds far less, however much it wobbles."""
+    first = added(burst[:2]) if burst[2:] else (0, 0)
+    limits = bounds.memory_growth_bytes, bounds.descriptor_growth
+    return any(now > max(limit, then / 2) for now, then, limit in zip(added(burst), first, limits, strict=True))
