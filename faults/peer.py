@@ -1,5 +1,9 @@
 """Faults at the peer. They act on every real peer of the world, and never on the impostor."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from vpnlab.faults.fault import Fault, Impact
 
 
@@ -45,3 +49,16 @@ class WrongPsk(PeerFault, frozen=True, kw_only=True):
     @property
     def impact(self) -> Impact:
         return Impact.CUTS
+
+
+class PeerKeepalive(PeerFault, frozen=True, kw_only=True):
+    """The peer gets a PersistentKeepalive of `seconds`, and sends the first at once. The client must begin no
+    needless handshake."""
+
+    kind = "peer-keepalive"
+
+    seconds: Annotated[int, Meta(ge=1, le=65535)] = 25
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS

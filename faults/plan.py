@@ -39,6 +39,8 @@ class Door(Struct, frozen=True, omit_defaults=True):
     name: str | None = None
     moved: bool = False
     """The name leads here only once the endpoint has moved."""
+    second: bool = False
+    """Another port at the address of an earlier door, which no config names."""
 
 
 class Plan(Struct, frozen=True, kw_only=True):

@@ -13,6 +13,9 @@ class Link(Protocol):
     def initiate(self, peer: bytes) -> None:
         """Start a handshake now, with retries."""
 
+    def set_keepalive(self, peer: bytes, keepalive_s: int | None) -> None:
+        """Change the persistent keepalive, and send the first now."""
+
     def rebind(self) -> None:
         """Go on from a new source port."""
 

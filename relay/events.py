@@ -47,6 +47,10 @@ class Effect(PathEvent, frozen=True, kw_only=True, tag="relay.effect"):
     packets: int
     harmful: bool
     """A real datagram did not arrive intact, or the mapping changed."""
+    largest_bytes: int = 0
+    """The largest of those datagrams, without IP and UDP headers. Older recordings lack this and `family`."""
+    family: int | None = None
+    """Of the endpoint's address: 6 if any of them went over IPv6, and else 4."""
 
 
 class Spent(PathEvent, frozen=True, kw_only=True, tag="relay.spent"):

@@ -39,6 +39,7 @@ class Delivery(msgspec.Struct, frozen=True):
     delay_s: float
     target: str
     mapping: int
+    from_second_port: bool = False
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -126,7 +127,7 @@ class Path:
             dice.advance()  # for a lost datagram too, so that no fault shifts another's dice
             if not alive or (fate := staged.act(last, dice)) is None:
                 continue
-            self._tally.effect(staged.id, fate.action, fate.harmful, now)
+            self._tally.effect(staged.id, fate.action, fate.harmful, arrived)
             alive = fate.datagram is not None
             last = fate.datagram or last
             extras += fate.extras
@@ -150,7 +151,8 @@ class Path:
             self.flush(now)
             self._on_event(Spent(at=now, fault=id))
         sent = (last.data, *extras) if alive else ()
-        return Outcome([Delivery(each, last.delay_s, last.target, state.mapping) for each in sent], reject)
+        way = last.delay_s, last.target, state.mapping, last.from_second_port
+        return Outcome([Delivery(each, *way) for each in sent], reject)
 
     def carry_untouched(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vpnlab.faults.path import Direction
+from vpnlab.faults.path import Datagram, Direction
 from vpnlab.relay.events import Cleartext, Effect, Overflow, PathEvent, Traffic
 
 HEAD_BYTES = 64
@@ -21,15 +21,23 @@ class TrafficCount:
 @dataclass(slots=True)
 class _Count:
     at: float
-    until: float = 0.0
     packets: int = 0
     first: bytes = b""
+
+
+@dataclass(slots=True)
+class _EffectCount:
+    at: float
+    until: float = 0.0
+    packets: int = 0
+    largest_bytes: int = 0
+    family: int = 4
 
 
 class Tally:
     def __init__(self) -> None:
         self._traffic: dict[tuple[Direction, str], TrafficCount] = {}
-        self._effects: dict[tuple[int, str, bool], _Count] = {}
+        self._effects: dict[tuple[int, str, bool], _EffectCount] = {}
         self._cleartext: dict[str, _Count] = {}
         self._overflows: dict[str, _Count] = {}
 
@@ -39,10 +47,12 @@ class Tally:
             count = self._traffic[direction, target] = TrafficCount(now)
         return count
 
-    def effect(self, fault: int, action: str, harmful: bool, now: float) -> None:
-        count = self._effects.setdefault((fault, action, harmful), _Count(now))
-        count.until = now
+    def effect(self, fault: int, action: str, harmful: bool, datagram: Datagram) -> None:
+        count = self._effects.setdefault((fault, action, harmful), _EffectCount(datagram.at))
+        count.until = datagram.at
         count.packets += 1
+        count.largest_bytes = max(count.largest_bytes, len(datagram.data))
+        count.family = max(count.family, datagram.flow.listener.family)
 
     def cleartext(self, reason: str, data: bytes, now: float) -> None:
         self._cleartext.setdefault(reason, _Count(now, first=data)).packets += 1
@@ -62,14 +72,16 @@ class Tally:
                 initiations=traffic.initiations,
                 delivered=traffic.delivered,
             )
-        for (fault, action, harmful), count in self._effects.items():
+        for (fault, action, harmful), effect in self._effects.items():
             yield Effect(
-                at=count.at,
-                until=count.until,
+                at=effect.at,
+                until=effect.until,
                 fault=fault,
                 action=action,
-                packets=count.packets,
+                packets=effect.packets,
                 harmful=harmful,
+                largest_bytes=effect.largest_bytes,
+                family=effect.family,
             )
         for reason, count in self._cleartext.items():
             head = count.first[:HEAD_BYTES].hex()

@@ -31,12 +31,17 @@ OpenSocket = Callable[[int, int], socket.socket]
 
 @dataclass(eq=False, slots=True)
 class _Door:
-    """A listening socket."""
+    """A listening socket, and the second one that it may have."""
 
     port: Port
     listener: Listener
     address: Address
     flows: dict[Address, "_Flow"] = field(default_factory=dict)
+    second_port: Port | None = None
+
+    @property
+    def ports(self) -> list[Port]:
+        return [self.port, self.second_port] if self.second_port else [self.port]
 
 
 @dataclass(eq=False, slots=True)
@@ -94,7 +99,8 @@ class Relay:
     def __exit__(self, *exc_info: object) -> None:
         # The client's last words may still be waiting, and they may be a leak.
         for door in self._doors:
-            self._guard(self._read_up, door, _LAST_READS)
+            for port in door.ports:
+                self._guard(self._read_up, door, port, _LAST_READS)
         self._guard(self.flush)
         self._flush_timer.cancel()
         if self._release_timer is not None:
@@ -102,7 +108,8 @@ class Relay:
         for flow in self._flows():
             self._close_flow(flow)
         while self._doors:
-            self._close(self._doors.pop().port)
+            for port in self._doors.pop().ports:
+                self._close(port)
         if self._error is not None:
             raise self._error
 
@@ -118,12 +125,19 @@ class Relay:
         """Relay what arrives at this bound UDP socket to the target `listener.peer`."""
         door = _Door(Port(sock, self._lost), listener, sock.getsockname()[:2])
         self._doors.append(door)
-        self._loop.add_reader(sock, self._guard, self._read_up, door)
+        self._loop.add_reader(sock, self._guard, self._read_up, door, door.port)
+
+    def listen_also(self, sock: socket.socket, listener: Listener) -> None:
+        """Give a listener a second port, which shares its flows. Only a fault makes answers come from there."""
+        door = next(door for door in self._doors if door.listener == listener)
+        door.second_port = Port(sock, self._lost)
+        self._loop.add_reader(sock, self._guard, self._read_up, door, door.second_port)
 
     def flush(self) -> None:
         """Bring the events up to date, the kernel's drops included."""
         for door in self._doors:
-            door.port.count_kernel_drops()
+            for port in door.ports:
+                port.count_kernel_drops()
         for flow in self._flows():
             for upstream in flow.upstreams.values():
                 upstream.port.count_kernel_drops()
@@ -148,8 +162,8 @@ class Relay:
 
     # Reading
 
-    def _read_up(self, door: _Door, *reads: int) -> None:
-        for client, batch in door.port.receive(*reads):
+    def _read_up(self, door: _Door, port: Port, *reads: int) -> None:
+        for client, batch in port.receive(*reads):
             flow = door.flows.get(client)
             if flow is None:
                 if self.flow_count >= self._max_flows:
@@ -219,12 +233,15 @@ class Relay:
     # Sending
 
     def _deliver(self, due: list[_Due]) -> None:
-        for way, group in itertools.groupby(due, lambda d: (d[0], d[1], d[2].target, d[2].mapping)):
+        ways = itertools.groupby(due, lambda d: (d[0], d[1], d[2].target, d[2].mapping, d[2].from_second_port))
+        for way, group in ways:
             self._send([delivery.data for _, _, delivery in group], *way)
 
-    def _send(self, batch: Sequence[bytes], flow: _Flow, direction: Direction, target: str, mapping: int) -> None:
+    def _send(
+        self, batch: Sequence[bytes], flow: _Flow, direction: Direction, target: str, mapping: int, second: bool = False
+    ) -> None:
         if direction == "down":
-            flow.door.port.send(batch, flow.client)
+            flow.door.ports[second].send(batch, flow.client)
             return
         upstream = flow.upstreams.get(target)
         if upstream is None or upstream.mapping < mapping:

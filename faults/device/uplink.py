@@ -14,6 +14,8 @@ class Uplink:
         self.name = name
         self.lan = lan
         self.dropped = False
+        self.routed = True
+        """The network hands out default routes."""
 
     async def has_ipv6(self) -> bool:
         return (await self._device.snapshot()).links[self.name].has_ipv6
@@ -24,7 +26,8 @@ class Uplink:
         for (prefix, everywhere), address, router in zip(families, self.lan.device, self.lan.router, strict=False):
             await self._device.add_address(self.name, address + prefix)
             route = Route(destination=everywhere, gateway=router, link=self.name, metric=NETWORK_METRIC)
-            await self._device.add_route(route)
+            if self.routed:
+                await self._device.add_route(route)
 
     async def leave(self) -> None:
         """With the link go its addresses and every route through it."""

@@ -6,10 +6,11 @@ from vpnlab.faults.path.addresses import (
     EndpointMoves,
     NatExpiry,
     NatRebind,
+    PeerNewPort,
     PortUnreachable,
     Redirect,
 )
-from vpnlab.faults.path.base import DROPPED, Act, Fate, Injection, PathFault, Stage
+from vpnlab.faults.path.base import DROPPED, SPARED, Act, Fate, Injection, PathFault, Stage
 from vpnlab.faults.path.datagram import (
     Address,
     Datagram,
@@ -23,10 +24,12 @@ from vpnlab.faults.path.datagram import (
 from vpnlab.faults.path.dice import Dice
 from vpnlab.faults.path.drops import BurstLoss, Corrupt, DropHandshakes, Flapping, Loss, MtuBlackHole, Silence
 from vpnlab.faults.path.extras import Duplicate, Garbage, Replay
+from vpnlab.faults.path.narrow import NarrowPath
 from vpnlab.faults.path.timing import Delay, Jitter, Reorder, Throttle
 
 __all__ = [
     "DROPPED",
+    "SPARED",
     "Act",
     "Address",
     "BurstLoss",
@@ -51,9 +54,11 @@ __all__ = [
     "Loss",
     "Message",
     "MtuBlackHole",
+    "NarrowPath",
     "NatExpiry",
     "NatRebind",
     "PathFault",
+    "PeerNewPort",
     "PortUnreachable",
     "Redirect",
     "Reorder",

@@ -1,11 +1,13 @@
 """Faults of addresses and ports: NAT mappings, endpoints that die or move, and routes to the wrong peer."""
 
+from typing import Literal
+
 from msgspec import field
 from msgspec.structs import replace
 
 from vpnlab.base.units import Duration
 from vpnlab.faults.fault import Impact
-from vpnlab.faults.path.base import DROPPED, Act, Fate, Injection, PathFault, Stage
+from vpnlab.faults.path.base import DROPPED, SPARED, Act, Fate, Injection, PathFault, Stage
 from vpnlab.faults.path.datagram import Datagram
 from vpnlab.faults.path.dice import Dice
 
@@ -129,12 +131,20 @@ class EndpointMoves(_ClosesOneWay, frozen=True, kw_only=True):
 
 
 class EndpointFamilyDead(_ClosesOneWay, frozen=True, kw_only=True):
-    """Drop everything in the address family that the client uses first. The other family works."""
+    """Drop everything in the address family `family`, by default the one that the client uses first. The other
+    family works."""
 
     kind = "endpoint-family-dead"
     lab_only = "it needs an endpoint with both an IPv4 and an IPv6 address"
 
+    family: Literal["first", "ipv4", "ipv6"] = "first"
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate:
+        return DROPPED if self.family == f"ipv{datagram.flow.listener.family}" else Fate(SPARED, datagram)
+
     def start(self, injection: Injection) -> Act:
+        if self.family != "first":
+            return self.act
         dead: int | None = None
 
         def act(datagram: Datagram, dice: Dice) -> Fate | None:
@@ -143,3 +153,22 @@ class EndpointFamilyDead(_ClosesOneWay, frozen=True, kw_only=True):
             return DROPPED if datagram.flow.listener.family == dead else None
 
         return act
+
+
+class PeerNewPort(PathFault, frozen=True, kw_only=True):
+    """The peer's datagrams come from another port of the endpoint. It listens on both."""
+
+    kind = "peer-new-port"
+    stage = Stage.ROUTE
+    lab_only = "it needs an endpoint with a second port"
+
+    def __post_init__(self) -> None:
+        if self.direction == "up":
+            raise ValueError(f'{self.kind} acts on what the peer sends, so direction cannot be "up".')
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS
+
+    def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
+        return Fate("moved", replace(datagram, from_second_port=True)) if datagram.direction == "down" else None

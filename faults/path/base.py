@@ -46,6 +46,8 @@ class Fate(msgspec.Struct, frozen=True):
 
 
 DROPPED = Fate("dropped", None, harmful=True)
+SPARED = "spared"
+"""The action of a fault that a sound client may avoid altogether, on a datagram that did avoid it."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ Message = HandshakeMessage | Literal["data"]
 # A message starts with its type and three reserved zero bytes. Only data varies in size.
 DATA_TYPE = b"\4\0\0\0"
 LEAST_DATA_BYTES = 32
+"""A keepalive, and what WireGuard adds to each packet."""
+IP_AND_UDP_HEADER_BYTES = {4: 28, 6: 48}
 HANDSHAKES: dict[tuple[bytes, int], HandshakeMessage] = {
     (b"\1\0\0\0", 148): "initiation",
     (b"\2\0\0\0", 92): "response",
@@ -65,3 +67,5 @@ class Datagram(msgspec.Struct, frozen=True):
     target: str
     """Where it goes, or on the way down, where it came from."""
     delay_s: float = 0.0
+    from_second_port: bool = False
+    """On the way down, it leaves from the endpoint's second port."""

@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from vpnlab.base.units import Duration, Share, Size
 from vpnlab.faults.fault import Impact
 from vpnlab.faults.path.base import DROPPED, Act, Fate, Injection, MessageFilter, PathFault, Stage
-from vpnlab.faults.path.datagram import Datagram
+from vpnlab.faults.path.datagram import IP_AND_UDP_HEADER_BYTES, Datagram
 from vpnlab.faults.path.dice import Dice
 
-_IP_AND_UDP_HEADER_BYTES = {4: 28, 6: 48}
 _MAC2_BYTES = 16
 
 
@@ -86,7 +85,7 @@ class MtuBlackHole(PathFault, frozen=True, kw_only=True):
     size_bytes: Size = field(name="size", default=Size(1280))
 
     def act(self, datagram: Datagram, dice: Dice) -> Fate | None:
-        packet_bytes = len(datagram.data) + _IP_AND_UDP_HEADER_BYTES[datagram.flow.listener.family]
+        packet_bytes = len(datagram.data) + IP_AND_UDP_HEADER_BYTES[datagram.flow.listener.family]
         return DROPPED if packet_bytes > self.size_bytes else None
 
 

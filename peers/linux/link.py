@@ -61,6 +61,9 @@ class KernelLink:
     def initiate(self, peer: bytes) -> None:
         self._perform(self._device.initiate(peer, self._loop.time()))
 
+    def set_keepalive(self, peer: bytes, keepalive_s: int | None) -> None:
+        self._perform(self._device.set_keepalive(peer, keepalive_s, self._loop.time()))
+
     def rebind(self) -> None:
         if not self._closed:
             # The old socket is still open when the new one is made, so the port cannot be the same.

@@ -21,6 +21,9 @@ class PeerEnd(Protocol):
 
     async def admit_client(self, preshared_key: bytes | None) -> None: ...
 
+    async def set_keepalive(self, keepalive_s: int | None) -> None:
+        """Towards the client, until it is forgotten."""
+
     def demand_cookies(self, demanded: bool) -> None: ...
 
 
@@ -28,6 +31,7 @@ class BuiltinPeer:
     """Our own protocol, on a link of the kernel or of the model."""
 
     def __init__(self, link: Link, client_key: bytes, client_addresses: Sequence[str]) -> None:
+        self._link = link
         self._device = link.device
         self._client_key = client_key
         self._allowed_ips = [ip_network(address) for address in client_addresses]
@@ -41,6 +45,10 @@ class BuiltinPeer:
     async def admit_client(self, preshared_key: bytes | None) -> None:
         self._device.add_peer(self._client_key, allowed_ips=self._allowed_ips, preshared_key=preshared_key)
         self._admitted = True
+
+    async def set_keepalive(self, keepalive_s: int | None) -> None:
+        if self._admitted:
+            self._link.set_keepalive(self._client_key, keepalive_s)
 
     def demand_cookies(self, demanded: bool) -> None:
         self._device.under_load = demanded

@@ -67,6 +67,11 @@ class Device:
     def set_endpoint(self, public_key: bytes, endpoint: Address) -> None:
         self._peers[public_key].endpoint = endpoint
 
+    def set_keepalive(self, public_key: bytes, keepalive_s: int | None, now: float) -> list[Action]:
+        peer = self._peers[public_key]
+        peer.timers.set_keepalive(keepalive_s, now)
+        return peer.handle_timer(now)
+
     def initiate(self, public_key: bytes, now: float) -> list[Action]:
         """Start a round of initiations now, and with it the peer's persistent keepalive."""
         return self._peers[public_key].initiate(now)

@@ -52,6 +52,11 @@ class Timers:
             self.zero_at,
         )
 
+    def set_keepalive(self, keepalive_s: int | None, now: float) -> None:
+        """The first is due at once."""
+        self._persistent_s = keepalive_s or NEVER
+        self.persistent_at = now if keepalive_s else NEVER
+
     def sent(self, now: float, is_data: bool) -> None:
         self.keepalive_at = NEVER
         self.persistent_at = now + self._persistent_s

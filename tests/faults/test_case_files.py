@@ -38,9 +38,13 @@ def test_every_fault_has_a_case():
     assert {fault.kind for name in built_in_files() for fault in find_case(name).faults} == set(FAULTS)
 
 
-def test_all_is_every_suite_but_slow():
+def test_all_is_the_suites_of_the_first_release_but_slow():
     assert set(suite_ids("core")) == {name for name in built_in_files() if find_case(name).suite == "core"}
-    assert set(built_in_files()) - set(suite_ids("all")) == set(suite_ids("slow"))
+    assert set(built_in_files()) - set(suite_ids("all")) == {
+        *suite_ids("slow"),
+        *suite_ids("edges"),
+        *suite_ids("machine"),
+    }
 
 
 @pytest.mark.parametrize("saved", [GOOD, "\ufeff" + GOOD, GOOD.replace("\n", "\r\n"), GOOD.replace(" = ", "=")])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from vpnlab.base.errors import InputError
 from vpnlab.faults.catalog import FAULTS, parse_spec
 from vpnlab.faults.fault import Impact
-from vpnlab.faults.path import PathFault, Stage
+from vpnlab.faults.path import SPARED, PathFault, Stage
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, PathEvent, Spent, Traffic
 from vpnlab.relay.path import Listener, Path
 
@@ -81,8 +81,9 @@ def test_a_fault_records_each_datagram_that_it_touches_and_whether_it_harmed(kin
         run.events.clear()
         seen = [msgspec.structs.astuple(each) for each in run.carry(datagram, direction, now)]
         effects = run.of(Effect)
-        intact = bool(seen) and (seen[0][0], *seen[0][2:]) == (datagram, "peer", mapping)
-        assert len(effects) == (seen != [(datagram, 0, "peer", mapping)])
+        intact = bool(seen) and (seen[0][0], *seen[0][2:4]) == (datagram, "peer", mapping)
+        changes = [effect for effect in effects if effect.action != SPARED]
+        assert len(changes) == (seen != [(datagram, 0, "peer", mapping, False)])
         assert any(effect.harmful for effect in effects) == (not intact)
         assert intact or parse_spec(kind).impact is not Impact.HARMLESS
         touched += len(effects)
@@ -210,7 +211,7 @@ def test_counts_never_straddle_an_injection_or_a_lift():
         Handshake(at=1, direction="up", message="initiation", peer="peer", delivered_to="peer"),
         Traffic(at=1, until=2, packets=1, size_bytes=148, initiations=1, delivered=1, **same),
         Traffic(at=3, until=4, packets=2, size_bytes=128, initiations=0, delivered=0, **same),
-        Effect(at=3, until=4, fault=7, action="dropped", packets=2, harmful=True),
+        Effect(at=3, until=4, fault=7, action="dropped", packets=2, harmful=True, largest_bytes=64, family=4),
     ]
 
 

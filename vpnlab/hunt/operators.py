@@ -1,7 +1,7 @@
 """The faults that a hunt draws from.
 
 Old cases must stay what they were. So an operator is never changed, moved or removed: a new one goes at the
-end, with `since` one above `VERSION`, which follows.
+end, with `since` one above the last release's `VERSION`, which follows.
 """
 
 from collections.abc import Iterable, Mapping
@@ -93,6 +93,19 @@ OPERATORS = (
     Operator("corrupt", Role.HANDSHAKE, 2, {"message": ("initiation", "response"), "rate": (1.0,)}),
     Operator("delay", Role.HANDSHAKE, 3, {"message": ("initiation", "response"), "time": ("1s", "2s")}),
     Operator("duplicate", Role.HANDSHAKE, 2, {"message": ("handshake",), "rate": (1.0,)}),
+    Operator("narrow-path", Role.NOISE, 3, {"size": ("1372B", "1400B")}, since=2),
+    Operator("peer-new-port", Role.NOISE, 5, since=2),
+    Operator("peer-keepalive", Role.NOISE, 3, {"seconds": (5, 25)}, since=2),
+    Operator("no-default-route", Role.CUT, 5, since=2),
+    Operator(
+        "endpoint-family-dead",
+        Role.SHIFT,
+        2,
+        {"family": ("ipv4", "ipv6")},
+        needs=("tries-both-families",),
+        endpoint="name-both-families",
+        since=2,
+    ),
 )
 
 VERSION = max(operator.since for operator in OPERATORS)

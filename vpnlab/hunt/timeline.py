@@ -24,7 +24,7 @@ _MEET = {"wait": "effect", "at_most": "3min"}
 _RECOVER = {"wait": "worked"}
 _LONG_HOLDS = ("95s", "125s", "185s")
 """Just past the give-up, the rekey and the expiry of the keys."""
-_NEED_A_SCENE = ("mtu-black-hole", "nat-expiry")
+_NEED_A_SCENE = ("mtu-black-hole", "nat-expiry", "narrow-path", "peer-keepalive")
 """Steady requests do not meet these, and another fault could spoil the scene that does."""
 _GENTLE = ("delay", "jitter", "duplicate", "garbage")
 """They leave a start on time, and meet its first packets."""
@@ -107,6 +107,10 @@ class Timeline:
         self._inject(operator)
         if operator.kind == "mtu-black-hole":
             self._steps.append({"request": "transfer", "size": "4kB"})
+        elif operator.kind == "narrow-path":
+            self._steps += [{"request": "transfer", "size": "4kB"}, {"wait": "finished", "at_most": "30s"}]
+        elif operator.kind == "peer-keepalive":
+            self._steps += [{"do": "pause"}, {"hold": "30s"}, {"do": "resume"}]
         elif operator.kind == "nat-expiry":
             self._steps += [{"do": "pause"}, {"hold": "10s"}, {"do": "resume"}]
         self._meet(operator)
@@ -160,7 +164,7 @@ class Timeline:
         if outage.kind == "client-frozen" or draws.chance(0.7):
             self._steps.append({"wait": "ended", "count": draws.pick((2, 2, 2, 3)), "at_most": "20s"})
             return False
-        if outage.kind == "link-drop":  # no handshake reaches the relay
+        if outage.kind in ("link-drop", "no-default-route"):  # no handshake reaches the relay
             self._steps.append({"hold": "20s"})
         else:
             self._steps.append({"wait": "handshake", "count": draws.pick((1, 1, 2)), "at_most": "30s"})

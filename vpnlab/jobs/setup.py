@@ -10,8 +10,9 @@ from random import Random
 from msgspec import structs
 
 from vpnlab.clients.file import DIRECT, PLACEHOLDER
-from vpnlab.faults.case import Tunnel
-from vpnlab.faults.plan import Plan
+from vpnlab.faults.case import Case
+from vpnlab.faults.path import NarrowPath, PeerNewPort
+from vpnlab.faults.plan import Door, Plan
 from vpnlab.faults.validation import IMPOSTOR, peer_name
 from vpnlab.jobs.addresses import make_plan
 from vpnlab.jobs.job import Job
@@ -23,6 +24,7 @@ DEFAULT_MTU = 1420
 ENDPOINT_NAME = "vpn.lab.test"
 
 _IPV6_LEAST_MTU = 1280
+_FIRST_SECOND_PORT = 61820
 _NO_KEY = encode_key(bytes(32))
 _WG_BY_PATH = re.compile(r"(?<![\w/.$}-])(?:/[\w.-]+)+/wg(?= +(?:set|setconf|addconf|syncconf) )")
 """In a hook. Found on PATH instead, it is the device's own `wg`, which keeps the lab's keys."""
@@ -47,7 +49,8 @@ class Setup:
 
     @property
     def peer_mtu(self) -> int:
-        return max(self.mtu, _IPV6_LEAST_MTU)
+        """On a narrow path it keeps the default, as a server does, or it would make up for the client's MTU."""
+        return max(self.mtu, DEFAULT_MTU if _fitting_mtu(self.job.case) else _IPV6_LEAST_MTU)
 
     def start_command(self, paths: Mapping[str, str], program: Sequence[str]) -> list[str]:
         client, tunnel = self.job.client, self.job.case.tunnel
@@ -72,10 +75,12 @@ def fill(text: str, values: Mapping[str, str]) -> str:
 def make_setup(job: Job) -> Setup:
     tunnel, random = job.case.tunnel, Random(f"{job.seed} keys")
     source = job.config_path or "the lab's config"
-    originals = [job.config_text or _default_config(tunnel, i) for i in range(tunnel.folder.count("good") or 1)]
+    originals = [job.config_text or _default_config(job.case, i) for i in range(tunnel.folder.count("good") or 1)]
     keys: dict[str, PeerKeys] = {}
     texts = []
     parsed, plan = _read(tuple(originals), source, both_families=tunnel.endpoint == "name-both-families")
+    if job.interactive or any(isinstance(fault, PeerNewPort) for fault in job.case.faults):
+        plan = _with_second_ports(plan)
     for original, config in zip(originals, parsed, strict=True):
         client_key, new = random.randbytes(32), {}
         for peer in config.peers:
@@ -110,13 +115,30 @@ def _read(texts: tuple[str, ...], source: str, *, both_families: bool) -> tuple[
     return configs, make_plan(configs[0], endpoints, source, both_families=both_families)
 
 
-def _default_config(tunnel: Tunnel, index: int) -> str:
+def _with_second_ports(plan: Plan) -> Plan:
+    """The probe tries the other ports of the endpoint, so these must not be among them."""
+    taken = {*plan.ports, *(door.port for door in plan.doors)}
+    free = (port for port in range(_FIRST_SECOND_PORT, 65536) if port not in taken)
+    seconds = (Door(door.peer, door.address, next(free), moved=door.moved, second=True) for door in plan.doors)
+    return structs.replace(plan, doors=(*plan.doors, *seconds))
+
+
+def _fitting_mtu(case: Case) -> int | None:
+    """For the lab's own config, if the case has a narrow path."""
+    family = 4 if case.tunnel.endpoint in ("ipv4", "name") else 6
+    mtus = [fault.fitting_mtu(family) for fault in case.faults if isinstance(fault, NarrowPath)]
+    return min(DEFAULT_MTU, *mtus) if mtus else None
+
+
+def _default_config(case: Case, index: int) -> str:
+    tunnel, mtu = case.tunnel, _fitting_mtu(case)
     hosts = {"ipv4": f"192.0.2.{10 + index}", "ipv6": f"[2001:db8:ffff::{10 + index}]"}
     narrow = tunnel.allowed_ips == "narrow"
     lines = [
         "[Interface]",
         "Address = 10.9.0.2/24" + ("" if narrow else ", fd09::2/64"),
         "DNS = 10.9.0.1",
+        *([f"MTU = {mtu}"] if mtu else []),
         "[Peer]",
         f"PublicKey = {_NO_KEY}",
         f"PresharedKey = {encode_key(bytes(range(32)))}" if tunnel.preshared_key else "",

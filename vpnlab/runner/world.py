@@ -88,7 +88,7 @@ class World(ABC):
                 for place in [ROUTER] if fault.server == "home" else self.plan.peers:
                     self.dns[place].inject(id, fault)
             case peer.PeerFault():
-                await self._configure_peers(forget=not isinstance(fault, peer.PeerUnderLoad))
+                await self._configure_peers(forget=not isinstance(fault, peer.PeerUnderLoad | peer.PeerKeepalive))
 
     async def lift(self, id: int) -> None:
         match fault := self.faults.pop(id):
@@ -112,6 +112,8 @@ class World(ABC):
                 if not self.has(peer.KeyRevoked):
                     wrong = self.random("wrong psk").randbytes(32) if self.has(peer.WrongPsk) else None
                     await end.admit_client(wrong or self.setup.keys[name].preshared_key)
+            keepalives_s = [fault.seconds for fault in self.faults.values() if isinstance(fault, peer.PeerKeepalive)]
+            await end.set_keepalive(min(keepalives_s, default=None))
 
     def _dns_server(self, place: str) -> DnsServer:
         names = {door.name for door in self.plan.doors}

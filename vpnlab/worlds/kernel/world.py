@@ -94,7 +94,8 @@ class KernelWorld(World):
                 swallow_spray(network, self.plan, stack)
             relay.add_target(name, PEER_ADDRESS, network.socket)
         for door in self.plan.doors:
-            relay.listen(bind_udp(self._router, (door.address, door.port)), listener_of(door))
+            listen = relay.listen_also if door.second else relay.listen
+            listen(bind_udp(self._router, (door.address, door.port)), listener_of(door))
         servers.serve_web(self.device.open_socket, self.web[DEVICE], [("127.0.0.1", WEB_PORT), ("::1", WEB_PORT)])
         servers.serve_web(self._router.socket, self.web[ROUTER], _WEB)
         await servers.serve_dns(self._router, self.dns[ROUTER], [*self.plan.lan.router, *self.outside_resolvers])

@@ -45,6 +45,9 @@ class ModelLink:
     def initiate(self, peer: bytes) -> None:
         self._perform(self.device.initiate(peer, self._clock.now))
 
+    def set_keepalive(self, peer: bytes, keepalive_s: int | None) -> None:
+        self._perform(self.device.set_keepalive(peer, keepalive_s, self._clock.now))
+
     def rebind(self) -> None:
         if not self._closed:
             self._socket.close()

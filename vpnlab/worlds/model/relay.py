@@ -31,8 +31,9 @@ class ModelRelay:
         to_device: Callable[[Packet], None],
         on_activity: Callable[[], None],
     ) -> None:
-        """`on_activity` is called when the path has something to flush."""
+        """`on_activity` is called when the path has something to flush. A listener's later door is its second port."""
         self.doors = doors
+        self._doors_of = {each: [door for door in doors if doors[door] == each] for each in doors.values()}
         self._path = path
         self._clock = clock
         self._ports = ports
@@ -47,7 +48,7 @@ class ModelRelay:
         return _PeerSocket(self.carry_down)
 
     def carry_up(self, packet: Packet) -> None:
-        self._carry(packet.data, "up", packet.source, packet.destination, 0, None)
+        self._carry(packet.data, "up", packet.source, self._doors_of[self.doors[packet.destination]][0], 0, None)
 
     def carry_down(self, data: bytes, to: Address) -> None:
         if upstream := self._upstreams.get(to):
@@ -61,16 +62,17 @@ class ModelRelay:
         self._on_activity()
         current = self._path.carry_untouched((data,), direction, client, listener, now, mapping, target)
         if current is not None:
-            deliveries = [(data, 0.0, listener.peer, current)]
+            deliveries = [(data, 0.0, listener.peer, current, False)]
         else:
             # A rejection is not sent on: the client's socket is not connected, so Linux would not tell it.
             outcome = self._path.carry(data, direction, client, listener, now, mapping, target)
-            deliveries = [(each.data, each.delay_s, each.target, each.mapping) for each in outcome.deliveries]
-        for data, delay_s, target, mapping in deliveries:
+            deliveries = [(x.data, x.delay_s, x.target, x.mapping, x.from_second_port) for x in outcome.deliveries]
+        for data, delay_s, target, mapping, second in deliveries:
             if direction == "up":
                 clock.call_at(now + HOP_S + delay_s, self._deliver_up, data, client, door, target, mapping)
             else:
-                clock.call_at(now + HOP_S + delay_s, self._to_device, Packet(UDP, door, client, data))
+                source = self._doors_of[listener][1] if second else door
+                clock.call_at(now + HOP_S + delay_s, self._to_device, Packet(UDP, source, client, data))
 
     def _deliver_up(self, data: bytes, client: Address, door: Address, target: str, mapping: int) -> None:
         source = self._sources.get((client, door, target))

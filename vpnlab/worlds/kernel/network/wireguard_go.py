@@ -66,6 +66,10 @@ class WireguardGo:
         allowed_ips = (f"allowed_ip={route}" for route in self._routes)
         await self._set(f"public_key={self._keys.client_key.hex()}", preshared, *allowed_ips)
 
+    async def set_keepalive(self, keepalive_s: int | None) -> None:
+        interval = f"persistent_keepalive_interval={keepalive_s or 0}"
+        await self._set(f"public_key={self._keys.client_key.hex()}", "update_only=true", interval)
+
     def demand_cookies(self, demanded: bool) -> None:
         if demanded:
             raise NotImplementedError("wireguard-go demands cookies only under real load")
