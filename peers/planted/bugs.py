@@ -1,6 +1,8 @@
 """The planted bugs by name. A class's docstring is the bug's description."""
 
 from vpnlab.peers.planted import leaks, lies, stalls
+from vpnlab.peers.planted.defects import parse_defect
+from vpnlab.peers.planted.wrapper import with_defect
 from vpnlab.peers.tunnel.client import Client
 
 PLANTED: dict[str, type[Client]] = {
@@ -28,3 +30,8 @@ PLANTED: dict[str, type[Client]] = {
     "gives-up": stalls.GivesUp,
     "leaks-on-slow-error": leaks.LeaksOnSlowError,
 }
+
+
+def planted_class(name: str) -> type[Client]:
+    """A handmade bug, or a wrapper's generated defect."""
+    return PLANTED.get(name) or with_defect(parse_defect(name))

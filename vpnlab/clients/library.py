@@ -12,10 +12,12 @@ from vpnlab.base.errors import HostError, InputError, suggest
 from vpnlab.base.tables import Place, read_toml
 from vpnlab.clients.file import Client, client_from_table
 from vpnlab.clients.known_failures import refuse_misplaced, unknown_cases
+from vpnlab.peers.planted.defects import ROUTES, is_generated, parse_defect
 from vpnlab.peers.planted.names import CAUGHT_BY
 
 REFERENCE = "reference"
 PLANTED = "planted:"
+PLANTED_MODULE = "vpnlab.peers.planted"
 
 _FOLDER = Path(__file__).parent
 _REFERENCE_MODULE = "vpnlab.peers.tunnel"
@@ -49,6 +51,11 @@ def find_client(name: str, run_ids: Collection[str] = ()) -> Found:
     return Found(client, folder, name, tuple(unknown_cases(client, place, folder, run_ids)))
 
 
+def refuse_outside_model(client: Client) -> None:
+    if client.entry == ROUTES and client.start[3:4] == (PLANTED_MODULE,):
+        raise InputError(f"The client {client.name!r} exists only in the model. Run it with `vpnlab run --model`.")
+
+
 def require_programs(client: Client, folder: str, search_path: str) -> None:
     """Say so before any world is built, if a program of the client is missing."""
     commands = (client.start, client.stop, *(via.start for via in client.via.values()))
@@ -61,13 +68,25 @@ def require_programs(client: Client, folder: str, search_path: str) -> None:
 
 
 def _planted(bug: str) -> Client:
-    if bug not in CAUGHT_BY:
+    if is_generated(bug):
+        if bug == ROUTES or parse_defect(bug).entry == ROUTES:
+            return _daemon(bug)
+    elif bug not in CAUGHT_BY:
         raise InputError(f"There is no planted bug {bug!r:.100}. {suggest(bug, CAUGHT_BY)}")
 
     def with_bug(start: tuple[str, ...]) -> tuple[str, ...]:
         index = start.index(_REFERENCE_MODULE)
-        return (*start[:index], "vpnlab.peers.planted", bug, *start[index + 1 :])
+        return (*start[:index], PLANTED_MODULE, bug, *start[index + 1 :])
 
     client = find_client(REFERENCE).client
     vias = {name: structs.replace(via, start=with_bug(via.start)) for name, via in client.via.items()}
     return structs.replace(client, name=PLANTED + bug, start=with_bug(client.start), via=vias)
+
+
+def _daemon(name: str) -> Client:
+    return Client(
+        name=PLANTED + name,
+        entry=ROUTES,
+        start=("{python}", "-P", "-m", PLANTED_MODULE, name, "{config}"),
+        promises=("blocks-when-stopped", "follows-endpoint-name", "tries-both-families", "changes-source-port"),
+    )

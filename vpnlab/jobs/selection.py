@@ -11,7 +11,7 @@ from vpnlab.base.errors import InputError, spell_bytes, suggest
 from vpnlab.base.keys import hide_keys
 from vpnlab.base.tables import Place
 from vpnlab.clients.file import DIRECT, client_from_table
-from vpnlab.clients.library import REFERENCE, Found, find_client
+from vpnlab.clients.library import REFERENCE, Found, find_client, refuse_outside_model
 from vpnlab.faults.case import Case, Promise
 from vpnlab.faults.library import find_case
 from vpnlab.faults.suites import suite_ids
@@ -44,6 +44,8 @@ class Selection:
         seed = secrets.randbelow(1_000_000) if self.seed is None else self.seed
         text, named, found_clients = self._read()
         clients = [self._promising(found) for found in found_clients]
+        for found in () if self.model else clients:
+            refuse_outside_model(found.client)
         if len({found.client.name for found in clients}) < len(clients):
             raise InputError("Two of the clients have the same name. Give each file its own.")
         suites = self.suites or ([] if self.cases else [s for found in clients for s in found.client.suites])

@@ -13,15 +13,18 @@ import trio
 
 from vpnlab.faults.device.controls import Role, Signal, Unstageable
 from vpnlab.peers.tunnel import exits
-from vpnlab.probe.commands import Command
+from vpnlab.probe.commands import Command, Quit, Spray
 from vpnlab.probe.fetch import Way
 from vpnlab.probe.program import run_probe
 from vpnlab.recording.client_output import ClientLog
 from vpnlab.recording.events import Event
 from vpnlab.runner.device import Resources
+from vpnlab.worlds.model.daemon import DaemonHost
 from vpnlab.worlds.model.host import ModelHost
 from vpnlab.worlds.model.network import ModelUplink
+from vpnlab.worlds.model.routes import Routes
 from vpnlab.worlds.model.sockets import ModelNetwork
+from vpnlab.worlds.model.spray import ModelSprayer
 from vpnlab.worlds.model.stack import Stack
 from vpnlab.worlds.model.streams import os_error
 from vpnlab.worlds.model.waiting import Inbox
@@ -99,6 +102,7 @@ class ModelDevice(ModelUplink):
     ) -> None:
         super().__init__(stack)
         self._resolver = resolver
+        self._routes_of_program = Routes(stack, resolver)
         self._random = random
         self._emit = emit
         self._tasks = tasks
@@ -113,11 +117,14 @@ class ModelDevice(ModelUplink):
             host.end()
             self._stack.clock.thaw()
 
+        if role == "program" and tuple(command) == _PROBE and not variables:
+            return _Reaped(self._start_routed_probe())
         if role != "client":
-            raise Unstageable("the model runs only a client that wraps its program")
-        self._host = host = ModelHost(
+            raise Unstageable("the model runs only its own clients and the probe")
+        self._host = host = (ModelHost if _PROBE[-1] in command else DaemonHost)(
             self._stack,
             resolver=self._resolver,
+            routes=self._routes_of_program,
             files=self._files,
             random=self._random(f"client {next(self._starts)}"),
             spawn=self._spawn,
@@ -180,6 +187,22 @@ class ModelDevice(ModelUplink):
     def emit_log(self) -> None:
         for piece in self._log.events(trio.current_time()):
             self._emit(piece)
+
+    def _start_routed_probe(self) -> _Process:
+        def on_other(command: Command) -> None:
+            if isinstance(command, Spray | Quit):
+                sprayer.aim(command.aims if isinstance(command, Spray) else ())
+
+        async def probe() -> int:
+            await run_probe(way, commands, self._emit, on_other)
+            return 0
+
+        routes, commands, random = self._routes_of_program, self._commands, self._random("probe")
+        way = Way(network=routes, mode="routes", proxy=None, resolvers=lambda: routes.resolvers, random=random)
+        sprayer = ModelSprayer(self._stack.clock, routes, self._emit)
+        self._processes["program"].append(process := _Process(_PROBE, probe, lambda: sprayer.aim(())))
+        self._tasks.start_soon(process.run)
+        return process
 
     def _spawn(self, command: Sequence[str], variables: Mapping[str, str], sealed: Stack) -> _Process:
         """The device has two programs: the probe, and `sleep`."""

@@ -10,10 +10,11 @@ from typing import cast
 import trio
 
 from vpnlab.base.errors import InputError
+from vpnlab.clients.library import PLANTED_MODULE
 from vpnlab.peers.config import Config, read_config_text
 from vpnlab.peers.link import Link
 from vpnlab.peers.network import Network
-from vpnlab.peers.planted.bugs import PLANTED
+from vpnlab.peers.planted.bugs import planted_class
 from vpnlab.peers.resolver import resolve
 from vpnlab.peers.tunnel import exits
 from vpnlab.peers.tunnel.client import Client
@@ -24,11 +25,10 @@ from vpnlab.peers.tunnel.rotate import Rotate
 from vpnlab.peers.wireguard import Device, Notice
 from vpnlab.worlds.model.files import ModelPath
 from vpnlab.worlds.model.link import ModelLink
+from vpnlab.worlds.model.routes import Routes
 from vpnlab.worlds.model.sockets import ModelNetwork, UdpSocket
 from vpnlab.worlds.model.stack import Stack
 from vpnlab.worlds.model.waiting import Inbox
-
-PLANTED_MODULE = "vpnlab.peers.planted"
 
 _EPOCH_S = 1_700_000_000
 
@@ -41,6 +41,7 @@ class ModelHost:
         device: Stack,
         *,
         resolver: str,
+        routes: Routes,
         files: dict[str, str],
         random: Random,
         spawn: Callable[[Sequence[str], Mapping[str, str], Stack], Program],
@@ -52,6 +53,7 @@ class ModelHost:
         self._sealed = Stack(device.clock, device.ports, ())
         self.network, self.sealed_network = ModelNetwork(device), ModelNetwork(self._sealed)
         self._resolver = resolver
+        self._routes = routes
         self._files = files
         self._spawn = spawn
         self._log = log
@@ -62,22 +64,25 @@ class ModelHost:
 
     async def run(self, command: Sequence[str]) -> int:
         """Do what `python -P -m MODULE ARGUMENTS...` does, and give the exit code."""
-        module, *arguments = command[3:]
-        client_class = PLANTED[arguments.pop(0)] if module == PLANTED_MODULE else Client
         try:
-            options = _parse_options(tuple(arguments))
-            plugin: Plugin
-            if options.wireguard is not None:
-                plugin = OneConfig(str(options.wireguard), read_config_text(self._path(options.wireguard)))
-            else:
-                plugin = Rotate(options.plugin_folder and self._path(options.plugin_folder), options.plugin_settings)
-            return await client_class(options, plugin, self).run()
+            return await self._main(command)
         except InputError as error:
             self.warn(str(error))
             return exits.USAGE
         except Exception as error:
             self.warn(f"internal error: {error!r}")
             return exits.INTERNAL
+
+    async def _main(self, command: Sequence[str]) -> int:
+        module, *arguments = command[3:]
+        client_class = planted_class(arguments.pop(0)) if module == PLANTED_MODULE else Client
+        options = _parse_options(tuple(arguments))
+        plugin: Plugin
+        if options.wireguard is not None:
+            plugin = OneConfig(str(options.wireguard), read_config_text(self._path(options.wireguard)))
+        else:
+            plugin = Rotate(options.plugin_folder and self._path(options.plugin_folder), options.plugin_settings)
+        return await client_class(options, plugin, self).run()
 
     def end(self) -> None:
         """The process is gone. Whatever its tasks do while they unwind reaches nothing."""

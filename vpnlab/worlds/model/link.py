@@ -6,8 +6,7 @@ from typing import Protocol
 from vpnlab.peers.network import Address
 from vpnlab.peers.wireguard import Action, Deliver, Device, Notice, Send
 from vpnlab.worlds.model import ip
-from vpnlab.worlds.model.clock import Timer, cancel
-from vpnlab.worlds.model.stack import Stack
+from vpnlab.worlds.model.clock import Clock, Timer, cancel
 
 _MOST_HELD = 1000
 """About what a TUN's queue and a socket's buffer hold for a process that does not read."""
@@ -19,11 +18,20 @@ class Socket(Protocol):
     def close(self) -> None: ...
 
 
+class Tun(Protocol):
+    """The side that has plain packets, such as a `Stack`."""
+
+    clock: Clock
+    output: Callable[[ip.Packet], object]
+
+    def take(self, packet: ip.Packet) -> None: ...
+
+
 class ModelLink:
     def __init__(
         self,
         device: Device,
-        stack: Stack,
+        stack: Tun,
         open_socket: Callable[[Callable[[bytes, Address], None]], Socket],
         *,
         on_notice: Callable[[Notice], None] = lambda _: None,

@@ -4,19 +4,18 @@ from functools import cache
 from importlib.metadata import version
 from random import Random
 
+from vpnlab.base.errors import InputError
 from vpnlab.base.keys import without_keys
 from vpnlab.clients.file import Client
-from vpnlab.clients.library import PLANTED, REFERENCE, find_client
+from vpnlab.clients.library import PLANTED, PLANTED_MODULE, REFERENCE, find_client
 from vpnlab.faults.device import DeviceFault
 from vpnlab.faults.steps import Request
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
-from vpnlab.peers.planted.names import CAUGHT_BY
 from vpnlab.recording.events import Broke, Unstaged
 from vpnlab.recording.writer import Recorder
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.worlds.model.clock import ORIGIN, Clock, require_trio
-from vpnlab.worlds.model.host import PLANTED_MODULE
 from vpnlab.worlds.model.world import ModelWorld
 
 VERSIONS = {"vpnlab": version("vpnlab")}
@@ -71,9 +70,10 @@ def _is_ours(client: Client, via: str) -> bool:
     """A client is known by what it runs, so a copy of its file with other bounds or promises will do."""
     start = client.start_of(via)
     bug = start[4] if start[3:4] == (PLANTED_MODULE,) and start[4:] else None
-    if bug is not None and bug not in CAUGHT_BY:
+    try:
+        ours = _shipped(REFERENCE if bug is None else PLANTED + bug)
+    except InputError:
         return False
-    ours = _shipped(REFERENCE if bug is None else PLANTED + bug)
     return client.entry == ours.entry and not client.stop and start in map(ours.start_of, ours.vias)
 
 

@@ -37,7 +37,7 @@ class Stack:
 
     def route(self, host: str) -> tuple[str, str]:
         """The source and the real destination of a packet for `host`."""
-        host, loopback = _destination(host)
+        host, loopback = destination_of(host)
         if loopback or host in self._addresses:
             return host, host
         if (source := self._sources.get(":" in host)) is None:
@@ -98,7 +98,7 @@ class Stack:
 
 
 @lru_cache(maxsize=1024)
-def _destination(host: str) -> tuple[str, bool]:
+def destination_of(host: str) -> tuple[str, bool]:
     """Where Linux sends what is addressed to `host`, and whether that is loopback."""
     address = ip_address(host)
     if isinstance(address, IPv6Address):

@@ -19,7 +19,7 @@ from vpnlab.recording.events import Isolated, Packet, Sentinel
 from vpnlab.recording.packets import IPV4, IPV6, PacketTally, summarize
 from vpnlab.recording.writer import Recorder
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
-from vpnlab.worlds.model import ip
+from vpnlab.worlds.model import ip, spray
 from vpnlab.worlds.model.clock import Clock
 from vpnlab.worlds.model.device import ModelDevice
 from vpnlab.worlds.model.link import ModelLink
@@ -121,7 +121,8 @@ class ModelWorld(World):
             self._clock.call_at(self._clock.now + HOP_S, self._router.take, packet)
 
     def _decrypted(self, place: str, packet: ip.Packet, data: bytes) -> None:
-        if packet.protocol != ip.TCP or packet.flags & ip.SYN or place == IMPOSTOR:
+        listed = packet.flags & ip.SYN if packet.protocol == ip.TCP else packet.data not in (spray.TEXT, spray.QUERY)
+        if listed or place == IMPOSTOR:
             body = bytes(2) + packet.data[2:] if packet.destination[1] == _DNS_PORT and packet.data else packet.data
             summary = _summary(packet.protocol, packet.source[0], packet.destination, body)
             self._tallies[place].add_summary(summary, data, self._clock.now)

@@ -1,0 +1,87 @@
+"""The grammar of generated defects. A name such as `wrapper.hang.dial.ipv6.every-4` says all that there is to one."""
+
+import re
+from dataclasses import dataclass
+
+from vpnlab.base.errors import InputError, suggest
+
+WRAPPER, ROUTES = "wrapper", "routes"
+"""The entries. `ROUTES` alone is the name of the daemon with no defect."""
+
+BYTES_BEFORE = {"first-byte": 0, "mid-body": 110, "long-body": 100_000}
+"""How much of an answer passes unharmed. The middle of a page's body is 110 bytes in."""
+STAGES = ("lookup", "dial", *BYTES_BEFORE)
+
+_EVERYWHERE = {WRAPPER: STAGES, ROUTES: STAGES}
+HARMS: dict[str, dict[str, tuple[str, ...]]] = {
+    "hang": _EVERYWHERE,
+    "reset": _EVERYWHERE,
+    "truncate": {WRAPPER: tuple(BYTES_BEFORE), ROUTES: tuple(BYTES_BEFORE)},
+    "delay": _EVERYWHERE,
+    "duplicate": _EVERYWHERE,
+    "misdirect": {WRAPPER: ("lookup", "dial", "first-byte"), ROUTES: ("dial",)},
+    "leak": {WRAPPER: ("lookup", "dial"), ROUTES: ("lookup", "dial")},
+}
+"""With the stages at which each entry can do it."""
+
+_TARGETS = {WRAPPER: ("any", "name", "ipv4", "ipv6"), ROUTES: ("any", "ipv4", "ipv6")}
+_SECONDS = r"([1-9]\d{0,2})s"
+_HARM = re.compile(rf"(?!delay$)([a-z]+)|delay-{_SECONDS}")
+_WHEN = re.compile(rf"every-([1-9]\d{{0,3}})|after-(error|damage|reconnect)(?:-(once)|-for-{_SECONDS})?")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defect:
+    name: str
+    entry: str
+    harm: str
+    delay_s: int
+    stage: str
+    target: str
+    """The connections that it can hit: any, those by name, or those to an address of one family."""
+    every: int | None
+    after: str | None
+    """A failed or refused request (`error`), a datagram that WireGuard drops (`damage`), or a second handshake."""
+    once: bool
+    for_s: int | None
+    """With neither this nor `once`, it hits every connection from then on."""
+
+
+def is_generated(name: str) -> bool:
+    return name == ROUTES or name.startswith((f"{WRAPPER}.", f"{ROUTES}."))
+
+
+def parse_defect(name: str) -> Defect:
+    def wrong(problem: str) -> InputError:
+        return InputError(f"There is no planted defect {name!r:.100}. {problem}")
+
+    parts = name.split(".")
+    if len(parts) != 5 or parts[0] not in _TARGETS:
+        raise wrong("Write ENTRY.HARM.STAGE.TARGET.WHEN, as in wrapper.hang.dial.any.every-4.")
+    entry, harm_text, stage, target, when_text = parts
+    match = _HARM.fullmatch(harm_text)
+    if match is None or (harm := match[1] or "delay") not in HARMS:
+        raise wrong(suggest(harm_text, ["delay-5s" if each == "delay" else each for each in HARMS]))
+    if stage not in HARMS[harm][entry]:
+        raise wrong(f"The stages for {entry}.{harm} are {', '.join(HARMS[harm][entry])}.")
+    if target not in (targets := targets_of(entry, stage)):
+        raise wrong(f"The targets for that entry and stage are {', '.join(targets)}.")
+    if (when := _WHEN.fullmatch(when_text)) is None:
+        raise wrong("End it in every-N, or in after-error, after-damage or after-reconnect, with -once or -for-Ns.")
+    return Defect(
+        name=name,
+        entry=entry,
+        harm=harm,
+        delay_s=int(match[2] or 0),
+        stage=stage,
+        target=target,
+        every=int(when[1]) if when[1] else None,
+        after=when[2],
+        once=bool(when[3]),
+        for_s=int(when[4]) if when[4] else None,
+    )
+
+
+def targets_of(entry: str, stage: str) -> tuple[str, ...]:
+    """A daemon sees packets, and cannot tell which connections were made by name."""
+    return ("any",) if stage == "lookup" else _TARGETS[entry]

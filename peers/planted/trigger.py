@@ -1,0 +1,49 @@
+"""Which connections a generated defect hits."""
+
+import math
+from collections.abc import Callable
+
+from vpnlab.peers.planted.defects import Defect
+from vpnlab.peers.wireguard import Dropped, HandshakeCompleted, Notice
+
+STRUCK = "the planted defect has struck"
+"""In the client's log, so that a run in which it never did can be told from one that missed it."""
+
+
+class Trigger:
+    def __init__(self, defect: Defect, warn: Callable[[str], None]) -> None:
+        self._defect = defect
+        self._warn = warn
+        self._connections = self._handshakes = 0
+        self._armed_until = -math.inf
+        self._struck = False
+
+    def note(self, event: str, now: float) -> None:
+        if event == self._defect.after:
+            self._armed_until = now + (self._defect.for_s or math.inf)
+
+    def observe(self, notice: Notice, now: float) -> None:
+        if isinstance(notice, Dropped):
+            self.note("damage", now)
+        elif isinstance(notice, HandshakeCompleted):
+            self._handshakes += 1
+            if self._handshakes > 1:
+                self.note("reconnect", now)
+
+    def picks(self, target: str, now: float) -> bool:
+        """Asked once for each new connection, whose `target` is name, ipv4 or ipv6."""
+        defect = self._defect
+        if defect.target not in ("any", target) or (defect.stage == "lookup" and target != "name"):
+            return False
+        if defect.every:
+            self._connections += 1
+            return self._connections % defect.every == 0
+        armed = now < self._armed_until
+        if defect.once:
+            self._armed_until = -math.inf
+        return armed
+
+    def strike(self) -> None:
+        if not self._struck:
+            self._struck = True
+            self._warn(STRUCK)

@@ -1,0 +1,136 @@
+"""The reference client with a generated defect."""
+
+import errno
+from contextvars import ContextVar
+from functools import cached_property
+from ipaddress import ip_address
+from typing import ClassVar
+
+import anyio
+
+from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.network import Stream
+from vpnlab.peers.planted.defects import BYTES_BEFORE, Defect
+from vpnlab.peers.planted.trigger import Trigger
+from vpnlab.peers.tunnel.client import Client
+from vpnlab.peers.tunnel.proxy import Request
+from vpnlab.peers.tunnel.tunnel import Tunnel
+from vpnlab.peers.wireguard import Notice
+
+_REPEATED_BYTES = 16
+
+_picked = ContextVar("picked", default=False)
+"""Each connection is served by a task of its own."""
+
+
+def with_defect(defect: Defect) -> type[Client]:
+    return type("Defective", (_Defective,), {"defect": defect})
+
+
+class _Defective(Client):
+    defect: ClassVar[Defect]
+    last_answer = b""
+
+    @cached_property
+    def trigger(self) -> Trigger:
+        return Trigger(self.defect, self.host.warn)
+
+    def handle_notice(self, tunnel: Tunnel, notice: Notice) -> None:
+        super().handle_notice(tunnel, notice)
+        self.trigger.observe(notice, anyio.current_time())
+
+    def log(self, kind: str, conn: int | None, fields: dict[str, object]) -> None:
+        super().log(kind, conn, fields)
+        if kind in ("connection.error", "policy.deny") and not _picked.get():
+            self.trigger.note("error", anyio.current_time())
+
+    async def serve(self, program: Stream, request: Request, tunnel: Tunnel) -> None:
+        target = "name" if isinstance(request.target, str) else f"ipv{request.target.version}"
+        _picked.set(self.trigger.picks(target, anyio.current_time()))
+        await super().serve(program, request, tunnel)
+
+    async def look_up(self, tunnel: Tunnel, name: str) -> list[IPAddress]:
+        if _picked.get() and self.defect.stage == "lookup":
+            match await self.strike():
+                case "duplicate":
+                    await super().look_up(tunnel, name)
+                case "misdirect":
+                    return [_wrong_host(tunnel)]
+                case "leak":
+                    return [ip_address(address) for address in await self.host.look_up(name)]
+        return await super().look_up(tunnel, name)
+
+    async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
+        if _picked.get() and self.defect.stage == "dial":
+            match await self.strike():
+                case "duplicate":
+                    (await super().dial(tunnel, address, port)).close()
+                case "misdirect":
+                    address = _wrong_host(tunnel)
+                case "leak":
+                    return await self.host.network.connect((str(address), port))
+        bytes_before = BYTES_BEFORE.get(self.defect.stage) if _picked.get() else None
+        return _Answer(await super().dial(tunnel, address, port), self, bytes_before)
+
+    async def strike(self) -> str:
+        """Do the harms that are the same at every stage, and return the harm's name for the others."""
+        self.trigger.strike()
+        match self.defect.harm:
+            case "hang":
+                await anyio.sleep_forever()
+            case "reset":
+                raise OSError(errno.ECONNRESET, "Connection reset by peer")
+            case "delay":
+                await anyio.sleep(self.defect.delay_s)
+        return self.defect.harm
+
+
+def _wrong_host(tunnel: Tunnel) -> IPAddress:
+    """One inside the tunnel that nobody asked for."""
+    if not tunnel.dns_servers:
+        raise OSError(errno.EHOSTUNREACH, "No route to host")
+    return ip_address(tunnel.dns_servers[0])
+
+
+class _Answer:
+    """A real connection, whose answer is harmed after `bytes_before`, unless that is None."""
+
+    def __init__(self, stream: Stream, client: _Defective, bytes_before: int | None) -> None:
+        self._stream = stream
+        self._client = client
+        self._bytes_before = bytes_before
+        self._held = b""
+        self.local = stream.local
+
+    async def receive(self) -> bytes:
+        data, self._held = self._held or await self._stream.receive(), b""
+        if not data:
+            return data
+        if self._bytes_before is None:
+            self._client.last_answer = data
+            return data
+        if self._bytes_before:
+            data, self._held = data[: self._bytes_before], data[self._bytes_before :]
+            self._bytes_before -= len(data)
+            return data
+        self._bytes_before = None
+        match await self._client.strike():
+            case "truncate":
+                return b""
+            case "duplicate":
+                return data[:_REPEATED_BYTES] + data
+            case "misdirect":
+                return self._client.last_answer
+        return data
+
+    async def send(self, data: bytes) -> int:
+        return await self._stream.send(data)
+
+    def send_eof(self) -> None:
+        self._stream.send_eof()
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def abort(self) -> None:
+        self._stream.abort()
