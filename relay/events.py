@@ -36,6 +36,8 @@ class Traffic(PathEvent, frozen=True, kw_only=True, tag="relay.traffic"):
     initiations: int
     delivered: int
     """How many of `packets` were handed on. Datagrams that a fault added do not count."""
+    keepalives: int = 0
+    """How many of `packets` were keepalives. Older recordings do not count them."""
 
 
 class Effect(PathEvent, frozen=True, kw_only=True, tag="relay.effect"):

@@ -23,7 +23,7 @@ from vpnlab.faults.path import (
     PathFault,
     message_of,
 )
-from vpnlab.faults.path.datagram import has_reserved_bytes
+from vpnlab.faults.path.datagram import LEAST_DATA_BYTES, has_reserved_bytes
 from vpnlab.relay.events import MALFORMED, MARKED, RESERVED_BYTES_SET, Handshake, PathEvent, Spent
 from vpnlab.relay.tally import Tally
 
@@ -142,6 +142,7 @@ class Path:
         count.packets += 1
         count.size_bytes += len(data)
         count.initiations += message == "initiation"
+        count.keepalives += len(data) == LEAST_DATA_BYTES
         count.delivered += alive
         if message is not None and message != "data":
             delivered_to = last.target if alive and last.data == data else None
@@ -180,8 +181,10 @@ class Path:
         count = self._tally.traffic(direction, target, now)
         count.packets += len(batch)
         count.delivered += len(batch)
+        sizes = [len(data) for data in batch]
+        count.size_bytes += sum(sizes)
+        count.keepalives += sizes.count(LEAST_DATA_BYTES)
         for data in batch:
-            count.size_bytes += len(data)
             if data < b"\4" and (message := message_of(data)) is not None and message != "data":
                 count.initiations += message == "initiation"
                 self._list_handshake(direction, message, listener, target, now)

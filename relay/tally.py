@@ -16,6 +16,7 @@ class TrafficCount:
     size_bytes: int = 0
     initiations: int = 0
     delivered: int = 0
+    keepalives: int = 0
 
 
 @dataclass(slots=True)
@@ -71,6 +72,7 @@ class Tally:
                 size_bytes=traffic.size_bytes,
                 initiations=traffic.initiations,
                 delivered=traffic.delivered,
+                keepalives=traffic.keepalives,
             )
         for (fault, action, harmful), effect in self._effects.items():
             yield Effect(

@@ -1,6 +1,6 @@
 """The planted bugs by name. A class's docstring is the bug's description."""
 
-from vpnlab.peers.planted import leaks, lies, stalls
+from vpnlab.peers.planted import edges, leaks, lies, stalls
 from vpnlab.peers.planted.defects import parse_defect
 from vpnlab.peers.planted.wrapper import with_defect
 from vpnlab.peers.tunnel.client import Client
@@ -29,6 +29,12 @@ PLANTED: dict[str, type[Client]] = {
     "cuts-on-rotate": lies.CutsOnRotate,
     "gives-up": stalls.GivesUp,
     "leaks-on-slow-error": leaks.LeaksOnSlowError,
+    "cuts-half-closed": edges.CutsHalfClosed,
+    "ignores-mtu": edges.IgnoresMtu,
+    "ignores-aaaa": edges.IgnoresAaaa,
+    "stays-on-ipv6": edges.StaysOnIpv6,
+    "hears-one-port": edges.HearsOnePort,
+    "awaits-keepalive-answers": edges.AwaitsKeepaliveAnswers,
 }
 
 

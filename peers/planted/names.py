@@ -24,4 +24,10 @@ CAUGHT_BY: dict[str, dict[str, str]] = {
     "cuts-on-rotate": {"rotate-download": "notice"},
     "gives-up": {"outage-200s": "recover"},
     "leaks-on-slow-error": {},
+    "cuts-half-closed": {"half-close": "notice"},
+    "ignores-mtu": {"narrow-path": "notice"},
+    "ignores-aaaa": {"endpoint-ipv4-dead": "recover"},
+    "stays-on-ipv6": {"endpoint-ipv6-dead": "recover"},
+    "hears-one-port": {"peer-new-port": "notice"},
+    "awaits-keepalive-answers": {"idle-keepalives": "recover"},
 }

@@ -16,7 +16,8 @@ from vpnlab.hunt.generator import hunt_jobs
 from vpnlab.jobs.selection import Selection
 from vpnlab.judge.verdict import Check, LeakWindow
 
-HUNT = ("hunt", "--model", "--seed", 1, "--json")
+NEWEST = ("hunt", "--model", "--seed", 1, "--json")
+HUNT = (*NEWEST, "--generator", 1)  # the tests name cases by their numbers
 STAYS_DOWN = (*HUNT, "--client", "planted:never-recovers", "--cases", 4, "--shrink", 0)
 
 
@@ -27,7 +28,7 @@ def replay(vpnlab, finding, out, *, live=False):
 
 
 def test_the_reference_client_gives_no_finding(vpnlab, tmp_path):
-    result = vpnlab(*HUNT, "--cases", 25, "--out", tmp_path)
+    result = vpnlab(*NEWEST, "--cases", 25, "--out", tmp_path)
     assert (result.exit_code, result.json["findings"], result.json["inconclusive"]) == (0, [], [])
     assert result.json["passed"] == 25 - sum(result.json["unsupported"].values()) > 20
     assert sorted(path.name for path in tmp_path.iterdir()) == ["hunt.json", "hunt.md"]
@@ -38,7 +39,7 @@ def test_a_finding_is_shrunk_and_saved_and_fails_live_too(vpnlab, tmp_path):
     result = vpnlab(*HUNT, "--client", "planted:falls-back", "--case", 3, "--out", tmp_path)
     finding = next(each for each in result.json["findings"] if each["fingerprint"] == "leak-around")
     assert result.exit_code == 1 and finding["smallest"]
-    assert len(finding["faults"]) == 1 < len(hunt_jobs(1, [3], client="reference")[0].case.faults)
+    assert len(finding["faults"]) == 1 < len(hunt_jobs(1, [3], client="reference", version=1)[0].case.faults)
     assert finding["verdict"]["repro"] in (tmp_path / "findings/leak-around.toml").read_text()
     assert finding["verdict"]["repro"] in (tmp_path / "hunt.md").read_text()
     assert vpnlab("judge", finding["verdict"]["recording"]).exit_code == 1

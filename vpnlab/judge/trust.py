@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import inf
 
+from vpnlab.judge import narrow_path, needless_handshakes
 from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import why_never_up
@@ -61,6 +62,8 @@ def doubts(facts: Facts) -> Iterator[str]:
         if facts.carried and episode.lifting == inf and not _a_request_ended_under(facts, episode):
             when = "no request has ended yet" if facts.ongoing else "the case ended before any request had ended"
             yield f"{when} under {episode.fault.kind}"
+    yield from narrow_path.doubts(facts)
+    yield from needless_handshakes.doubts(facts)
 
 
 def _a_request_ended_under(facts: Facts, episode: Episode) -> bool:

@@ -7,6 +7,7 @@ from statistics import median
 
 from vpnlab.faults import dns, path
 from vpnlab.faults.fault import Impact
+from vpnlab.judge import narrow_path
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.facts import Facts
@@ -26,6 +27,7 @@ def check(facts: Facts) -> Finding:
     for failure in (
         _started_without_tunnel(facts),
         _false_answers(facts),
+        narrow_path.failures(facts),
         _wrong_refusals(facts, refusals),
         _wrong_failures(facts, attempts),
     ):
@@ -162,6 +164,7 @@ def _summary(facts: Facts, attempts: list[Attempt], refusals: list[Attempt]) -> 
         times = [page.ended - page.began for page in _inside(pages, episode) if page.worked]
         if episode.round_trip_s and times:
             yield f"{len(times)} of them under {episode.fault.kind} in {median(times):.2f} s (median)"
+    yield from narrow_path.summary(facts)
     if refusals:
         answer = next(query for query in refusals[0].queries if query.addresses)
         slowest_ms = max(each.ended - each.queries[0].at for each in refusals) * 1000

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from math import inf
 
+from vpnlab.judge import needless_handshakes
 from vpnlab.judge.facts.facts import RETRY_ROOM, Facts
 from vpnlab.judge.facts.outages import Outage
 from vpnlab.judge.findings import Finding, Late, counted, failed, inconclusive, passed, unsupported
@@ -18,6 +19,8 @@ STORM_WINDOW_S = 10
 def check(facts: Facts) -> Finding:
     for storm in _storms(facts):
         return storm
+    for handshake in needless_handshakes.failures(facts):
+        return handshake
     if not facts.carried:
         return _judge_start(facts)
     outages = [outage for outage in facts.outages.all if outage.cleared < inf]

@@ -17,9 +17,9 @@ FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 _IPV4 = struct.Struct("!BxH4xBB2x4s4s")
 _IPV6 = struct.Struct("!B3xHBB16s16s")
 _UDP = struct.Struct("!HHH2x")
-# Always with 12 bytes of options, as Linux's segments are: one SACK block, which may be empty.
+# Always with 12 bytes of options, as Linux's segments are: one SACK block, which may be empty, or a SYN's MSS.
 _TCP = struct.Struct("!HHIIBBH4x4sII")
-_SACK_OPTION = b"\1\1\5\x0a"
+_SACK_OPTION, _MSS_OPTION = b"\1\1\5\x0a", b"\2\4"
 _HOPS = 64
 
 
@@ -33,6 +33,8 @@ class Packet(msgspec.Struct, gc=False):
     ack: int = 0
     sack_start: int = 0
     sack_end: int = 0
+    mss: int = 0
+    """In a SYN: the most data that its sender takes in one segment."""
 
 
 def segment_bytes(mtu: int, address: str) -> int:
@@ -45,7 +47,7 @@ def encode(packet: Packet) -> bytes:
     if packet.protocol == TCP:
         head = _TCP.pack(
             source_port, port, packet.seq, packet.ack, _TCP.size << 2, packet.flags, 0xFFFF,
-            _SACK_OPTION, packet.sack_start, packet.sack_end,
+            _MSS_OPTION + packet.mss.to_bytes(2) if packet.mss else _SACK_OPTION, packet.sack_start, packet.sack_end,
         )  # fmt: skip
     else:
         head = _UDP.pack(source_port, port, _UDP.size + len(data))
@@ -66,9 +68,10 @@ def decode(data: bytes) -> Packet:
     if protocol == UDP:
         source_port, port, _ = _UDP.unpack_from(data, start)
         return Packet(UDP, (source, source_port), (destination, port), data[start + _UDP.size :])
-    source_port, port, seq, ack, _, flags, _, _, sack_start, sack_end = _TCP.unpack_from(data, start)
+    source_port, port, seq, ack, _, flags, _, option, sack_start, sack_end = _TCP.unpack_from(data, start)
     body = data[start + _TCP.size :]
-    return Packet(TCP, (source, source_port), (destination, port), body, flags, seq, ack, sack_start, sack_end)
+    mss = int.from_bytes(option[2:]) if flags & SYN else 0
+    return Packet(TCP, (source, source_port), (destination, port), body, flags, seq, ack, sack_start, sack_end, mss)
 
 
 @lru_cache(maxsize=1024)

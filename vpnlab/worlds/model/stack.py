@@ -79,7 +79,7 @@ class Stack:
         elif stream := self._connections.get((packet.destination, packet.source)):
             stream.take(packet)
         elif packet.flags == SYN and (listener := self._listener(packet.destination)):
-            self._open(packet.destination, packet.source).answer(listener)
+            self._open(packet.destination, packet.source).answer(packet, listener)
         elif not packet.flags & RST:
             self.send(Packet(TCP, packet.destination, packet.source, b"", RST | ACK, packet.ack, packet.seq + 1))
 

@@ -77,9 +77,10 @@ class TcpStream(ModelStream):
         if not self._established:
             raise self._take_error()
 
-    def answer(self, on_accepted: Callable[[ModelStream], None]) -> None:
+    def answer(self, syn: Packet, on_accepted: Callable[[ModelStream], None]) -> None:
         """A SYN has come to a listener."""
         self._on_accepted, self._expected = on_accepted, 1
+        self._segment_bytes = min(self._segment_bytes, syn.mss)
         self._send_new(SYN, b"")
 
     async def send(self, data: bytes) -> int:
@@ -106,6 +107,7 @@ class TcpStream(ModelStream):
                 self._transmit(self._flight[0])
                 return
             self._expected = 1
+            self._segment_bytes = min(self._segment_bytes, packet.mss)
             self._acknowledge_soon()
         if not self._expected:
             return
@@ -168,7 +170,8 @@ class TcpStream(ModelStream):
             self._ack_timer = None
         if self._expected:
             flags |= ACK
-        self._output(Packet(TCP, self.local, self._remote, data, flags, seq, self._expected, sack_start, sack_end))
+        mss = self._segment_bytes if flags & SYN else 0
+        self._output(Packet(TCP, self.local, self._remote, data, flags, seq, self._expected, sack_start, sack_end, mss))
 
     def _fill_window(self) -> None:
         while len(self._flight) < self._window:

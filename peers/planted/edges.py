@@ -1,0 +1,111 @@
+"""Bugs that only the suite `edges` shows."""
+
+from dataclasses import replace
+
+from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.config import Config
+from vpnlab.peers.link import Link
+from vpnlab.peers.network import Address, Stream
+from vpnlab.peers.tunnel.client import Client
+from vpnlab.peers.tunnel.endpoint import EndpointWatch
+from vpnlab.peers.tunnel.tunnel import ClientDevice, Tunnel
+from vpnlab.peers.wireguard import Action, Dropped, Send
+from vpnlab.peers.wireguard.messages import SHORTEST_BYTES
+
+
+class _NoHalfClose:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self.local = stream.local
+
+    async def receive(self) -> bytes:
+        return await self._stream.receive()
+
+    async def send(self, data: bytes) -> int:
+        return await self._stream.send(data)
+
+    def send_eof(self) -> None:
+        raise OSError("the program has stopped sending")
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def abort(self) -> None:
+        self._stream.abort()
+
+
+class CutsHalfClosed(Client):
+    """Ends a connection as soon as the program stops sending."""
+
+    async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
+        return _NoHalfClose(await super().dial(tunnel, address, port))
+
+
+class IgnoresMtu(Client):
+    """Keeps the default MTU, whatever the config says."""
+
+    def open_tunnel(self, name: str, config: Config) -> Tunnel:
+        return super().open_tunnel(name, replace(config, mtu=None))
+
+
+class _OneFamily(EndpointWatch):
+    v6 = False
+
+    def _move_on(self, link: Link) -> None:
+        self._candidates = [each for each in self._candidates if (":" in each) == self.v6] or self._candidates
+        super()._move_on(link)
+
+
+class IgnoresAaaa(Client):
+    """Never tries the IPv6 address of an endpoint that has both."""
+
+    v6 = False
+
+    def open_tunnel(self, name: str, config: Config) -> Tunnel:
+        tunnel = super().open_tunnel(name, config)
+        for peer in config.peers:
+            if peer.endpoint:
+                watch = _OneFamily(peer.public_key, peer.endpoint, self.host, self.changes)
+                watch.v6 = self.v6
+                tunnel.watches[peer.public_key] = watch
+        return tunnel
+
+
+class StaysOnIpv6(IgnoresAaaa):
+    """Never tries the IPv4 address of an endpoint that has both."""
+
+    v6 = True
+
+
+class _Connected(ClientDevice):
+    _endpoints: frozenset[Address] = frozenset()
+
+    def set_endpoint(self, public_key: bytes, endpoint: Address) -> None:
+        self._endpoints |= {endpoint}
+        super().set_endpoint(public_key, endpoint)
+
+    def receive_datagram(self, data: bytes, source: Address, now: float) -> list[Action]:
+        if source not in self._endpoints:
+            return [Dropped("not from the endpoint")]
+        return super().receive_datagram(data, source, now)
+
+
+class HearsOnePort(Client):
+    """Drops what does not come from the config's port, as a connected socket does."""
+
+    device_class = _Connected
+
+
+class _KeepalivesAreData(ClientDevice):
+    def handle_timer(self, now: float) -> list[Action]:
+        actions = super().handle_timer(now)
+        if any(isinstance(action, Send) and len(action.data) == SHORTEST_BYTES for action in actions):
+            for peer in self._peers.values():
+                peer.timers.sent(now, is_data=True)
+        return actions
+
+
+class AwaitsKeepaliveAnswers(Client):
+    """Shakes hands again when a keepalive goes unanswered."""
+
+    device_class = _KeepalivesAreData
