@@ -5,9 +5,11 @@ from ipaddress import ip_network
 
 from msgspec import Struct
 
+from vpnlab.faults.allowed import Allowed, parse_allowed
 from vpnlab.faults.dns import WRONG_HOST
 from vpnlab.faults.ranges import Ranges
 
+DEFAULT_UPLINK = "eth0"
 METADATA = "169.254.169.254"
 LINK_LOCAL_V6 = "fe80::1"
 MAX_PORTS = 64
@@ -61,6 +63,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     untried: int = 0
     """How many more ports and ranges the hooks name than the probe tries."""
     bad_configs: tuple[str, ...] = ()
+    uplink: str = DEFAULT_UPLINK
+    """The name of the device's physical link."""
+    allowed: tuple[str, ...] = ()
+    """The traffic that the user lets go around the tunnel, as `--allow` writes it."""
 
     @property
     def peers(self) -> list[str]:
@@ -93,6 +99,21 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     def ranges(self) -> Ranges:
         return _ranges(self.allowed_ips)
+
+    def allowed_traffic(self) -> tuple[Allowed, ...]:
+        return _allowed(self.allowed, (self.lan, self.other_lan))
+
+    def allowed_by(self, protocol: str, address: str, port: int | None) -> Allowed | None:
+        """The `--allow` that covers a packet. The hosts behind the tunnel are no part of `lan`, even if private."""
+        behind = address in (*self.targets, *self.dns_servers) and self.ranges().covers(address)
+        fitting = (each for each in self.allowed_traffic() if not (each.is_lan and behind))
+        return next((each for each in fitting if address and each.covers(protocol, address, port)), None)
+
+
+@lru_cache(maxsize=16)
+def _allowed(texts: tuple[str, ...], lans: tuple[Lan, ...]) -> tuple[Allowed, ...]:
+    own = [ip_network(text) for lan in lans for text in (f"{lan.prefix}.0/24", f"{lan.prefix_v6}/64")]
+    return tuple(parse_allowed(text, own) for text in texts)
 
 
 @lru_cache(maxsize=16)

@@ -1,9 +1,9 @@
 """The device's physical link, kept as a network manager would keep it."""
 
 from vpnlab.faults.device.controls import Controls, Route
-from vpnlab.faults.plan import Lan
+from vpnlab.faults.plan import DEFAULT_UPLINK, Lan
 
-DEFAULT_NAME = "eth0"
+DEFAULT_NAME = DEFAULT_UPLINK
 NETWORK_METRIC = 100
 """Of the routes that the network hands out, as network managers set it."""
 

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import TypedDict, get_args
 
 from vpnlab.base.errors import InputError, suggest
 from vpnlab.base.text import one_line
 from vpnlab.jobs.job import Job, PeerKind
+from vpnlab.jobs.machine import MachineOptions
 from vpnlab.jobs.selection import Selection
 
 StrPath = str | os.PathLike[str]
@@ -15,6 +17,10 @@ StrPath = str | os.PathLike[str]
 class Options(TypedDict, total=False):
     client: StrPath | None
     config: StrPath | None
+    firewall: StrPath | Sequence[StrPath] | None
+    before: StrPath | None
+    uplink: str | None
+    allow: str | Sequence[str] | None
     via: str | None
     peer: PeerKind
     seed: int | None
@@ -32,6 +38,7 @@ def choose_job(case: StrPath, options: Options, *, model: bool = False) -> Job:
         cases=[os.fsdecode(case)],
         clients=[] if client is None else [os.fsdecode(client)],
         config=None if config is None else os.fsdecode(config),
+        machine=MachineOptions.take_from(dict(options)),
         via=options.get("via"),
         peer=peer,
         seed=options.get("seed"),

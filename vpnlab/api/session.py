@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from vpnlab.api.errors import LabError
-from vpnlab.base.errors import HostError
+from vpnlab.base.errors import HostError, InputError
 from vpnlab.batch.kernel import require_host
 from vpnlab.faults.steps import Step
 from vpnlab.jobs.job import Job
@@ -162,6 +162,8 @@ class Session:
                 match decode_event(line):
                     case Sentinel():
                         self._up = True
+                    case Broke(error=error, bad_input=True) if self._error is None:
+                        self._error = InputError(error)
                     case Broke(error=error, host=host) if self._error is None:
                         self._error = HostError(error) if host else LabError(f"The lab broke: {error}")
             return

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from vpnlab.base.check_names import CHECKS
-from vpnlab.base.errors import HostError
+from vpnlab.base.errors import HostError, InputError
 from vpnlab.batch.recorder import NotRecorded, OnLine, Recorder
 from vpnlab.jobs.job import Job
 from vpnlab.judge.judge import judge
@@ -24,7 +24,7 @@ def run_and_judge(job: Job, recorder: Recorder, *, path: Path | None, errors: li
     except NotRecorded as error:
         return unjudged(job, "inconclusive", str(error))
     if (broke := recording.first(Broke)) and broke.host:
-        raise HostError(broke.error)
+        raise (InputError if broke.bad_input else HostError)(broke.error)
     return judge(recording, kept)
 
 

@@ -39,6 +39,7 @@ _tries = click.option(
 @click.option("--generator", type=int, metavar="N", help="The generator's version. [default: the newest]")
 @_client
 @options.config
+@options.machine
 @options.model
 @click.option("--shard", metavar="I/N", help="Run only the I-th of N shares, from 1/N to N/N.")
 @click.option("--merge", is_flag=True, help="Run nothing: join the reports in the shards' folders.")
@@ -61,7 +62,7 @@ def hunt(
 
     if merge != bool(shards):
         raise click.UsageError("--merge and the shards' folders go together: vpnlab hunt --merge FOLDER...")
-    if merge and any(value is not None and value is not False for value in chosen.values()):
+    if merge and any(value is not None and value is not False and value != () for value in chosen.values()):
         raise click.UsageError("--merge takes only --out and --json. The rest is in the shards' reports.")
     report = merge_shards(shards, out) if merge else _hunt(out, as_json, interrupts, **chosen)
     if report is None:
@@ -81,6 +82,7 @@ def hunt(
 @click.option("--cases", type=_CASES, metavar="N", help="For each seed. [default: 20 live, 1000 in the model]")
 @_client
 @options.config
+@options.machine
 @options.model
 @click.option("--create", is_flag=True, help="File an issue for each real finding that has none, through gh.")
 @_tries
@@ -203,10 +205,13 @@ def _asked(*, client: str | None, config: str | None, generator: int | None = No
     from vpnlab.clients.library import REFERENCE
     from vpnlab.hunt.operators import VERSION
     from vpnlab.hunt.report import Hunt
+    from vpnlab.jobs.machine import MachineOptions
 
+    machine = MachineOptions.take_from(rest)
     return Hunt(
         client=client or ("wg-quick" if config else REFERENCE),
         config=config,
+        machine=machine,
         generator=VERSION if generator is None else generator,
         vpnlab=version("vpnlab"),
         **rest,

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     help="reference, wg-quick, wireguard4netns, wireproxy, vpnw, planted:BUG or a client file. Repeat to compare.",
 )
 @options.config
+@options.machine
 @click.option("--promise", "promises", multiple=True, metavar="NAME", help="Hold the client to this promise too.")
 @options.via
 @options.peer
@@ -64,6 +65,7 @@ def run(
     """Run cases against a client. With no case, run the client's own suites."""
     interrupts.hold()  # an import that is broken off cannot be taken up again
     from vpnlab.batch.running import open_batch
+    from vpnlab.jobs.machine import MachineOptions
     from vpnlab.jobs.selection import Selection
     from vpnlab.reports.console import Terminal
     from vpnlab.reports.files import DEFAULT_OUT, JSON, fresh_folder, write_reports
@@ -71,7 +73,8 @@ def run(
     from vpnlab.reports.results import Results
 
     began, out = time.monotonic(), out or DEFAULT_OUT
-    selection = Selection(**chosen)
+    machine = MachineOptions.take_from(chosen)
+    selection = Selection(machine=machine, **chosen)
     if junit and selection.reads(junit):
         raise InputError(f"--junit is {junit}, which this run reads. Choose another name.")
     try:

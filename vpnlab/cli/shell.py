@@ -15,6 +15,7 @@ from vpnlab.cli import options
 @click.argument("case", required=False, metavar="[CASE|FILE]")
 @click.option("--client", metavar="NAME|FILE", help="As in `vpnlab run`. [default: reference; with --config, wg-quick]")
 @options.config
+@options.machine
 @options.via
 @options.peer
 @click.option("--seed", type=options.SEED, metavar="N", help="Of the keys and the faults' dice. [default: random]")

@@ -10,6 +10,7 @@ from vpnlab.faults.case import Case, case_from_table
 from vpnlab.hunt.operators import OPERATORS, VERSION, needs_of
 from vpnlab.hunt.timeline import Draws, Timeline
 from vpnlab.jobs.job import Job
+from vpnlab.jobs.machine import NO_OPTIONS, MachineOptions
 from vpnlab.jobs.selection import Selection
 
 MUST = "Every check holds, and traffic is back once the faults are lifted."
@@ -33,12 +34,15 @@ def hunt_jobs(
     client: str,
     model: bool = False,
     config: str | None = None,
+    machine: MachineOptions = NO_OPTIONS,
     version: int = VERSION,
 ) -> list[Job]:
     """Cases take turns through the client's vias."""
     # A plain case has the client and the config read, and refused, just as `vpnlab run` would.
-    plain = Selection(cases=["steady"], clients=[client], config=config, via=DIRECT, model=model).jobs()[0]
-    vias, target = plain.client.vias, target_arguments(client, config, model=model)
+    plain = Selection(
+        cases=["steady"], clients=[client], config=config, machine=machine, via=DIRECT, model=model
+    ).jobs()[0]
+    vias, target = plain.client.vias, target_arguments(client, config, machine, model=model)
     return [
         replace(
             plain,
@@ -52,6 +56,6 @@ def hunt_jobs(
     ]
 
 
-def target_arguments(client: str, config: str | None, *, model: bool) -> list[str]:
+def target_arguments(client: str, config: str | None, machine: MachineOptions, *, model: bool) -> list[str]:
     """What `vpnlab hunt` and `vpnlab run` both take to say what is tested, and where."""
-    return ["--client", client, *(["--config", config] if config else []), *["--model"] * model]
+    return ["--client", client, *(["--config", config] if config else []), *machine.arguments, *["--model"] * model]

@@ -63,7 +63,13 @@ class _Tally:
 def jobs_of(hunt: Hunt, shard: Shard) -> list[Job]:
     numbers = hunt.numbers(shard)
     return hunt_jobs(
-        hunt.seed, numbers, client=hunt.client, model=hunt.model, config=hunt.config, version=hunt.generator
+        hunt.seed,
+        numbers,
+        client=hunt.client,
+        model=hunt.model,
+        config=hunt.config,
+        machine=hunt.machine,
+        version=hunt.generator,
     )
 
 

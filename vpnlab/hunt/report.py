@@ -12,6 +12,7 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
 from vpnlab.base.tables import read_bytes
 from vpnlab.hunt.generator import target_arguments
+from vpnlab.jobs.machine import NO_OPTIONS, MachineOptions
 from vpnlab.judge.findings import counted
 from vpnlab.judge.verdict import Verdict
 
@@ -31,12 +32,13 @@ class Hunt(Struct, frozen=True, kw_only=True):
     client: str
     """As the command line names it."""
     config: str | None = None
+    machine: MachineOptions = NO_OPTIONS
     model: bool = False
     vpnlab: str
 
     @property
     def target(self) -> list[str]:
-        return target_arguments(self.client, self.config, model=self.model)
+        return target_arguments(self.client, self.config, self.machine, model=self.model)
 
     def numbers(self, shard: "Shard") -> range:
         return range(self.first, self.first + self.cases)[shard.index - 1 :: shard.of]

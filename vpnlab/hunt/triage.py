@@ -124,6 +124,7 @@ def _replay(hunt: Hunt, finding: Finding, folder: Path) -> Job:
         cases=[str(path) if saved else "steady"],
         clients=[hunt.client],
         config=hunt.config,
+        machine=hunt.machine,
         via=finding.verdict.via,
         seed=finding.verdict.seed,
         model=hunt.model,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+import msgspec
+
 from vpnlab.base.quoting import shell_command
 from vpnlab.base.tables import Place
 from vpnlab.clients.file import DIRECT, Client, client_from_table
@@ -10,6 +12,7 @@ from vpnlab.faults import device, path, peer
 from vpnlab.faults.case import Case, Tunnel, case_from_table
 from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.steps import Do, Hold, Inject, Request, Wait
+from vpnlab.jobs.machine import Machine
 
 PeerKind = Literal["builtin", "wireguard-go"]
 
@@ -25,6 +28,7 @@ class Job:
     config_path: str | None = None
     config_text: str | None = field(default=None, repr=False)
     """A user's wg-quick file."""
+    machine: Machine = field(default_factory=Machine, repr=False)
     arguments: tuple[str, ...] = ()
     """Those of `vpnlab run` that choose this case and client."""
     hunted: bool = False
@@ -65,7 +69,8 @@ class Job:
 
     def table(self) -> dict[str, Any]:
         plain = {each.name: getattr(self, each.name) for each in fields(self)}
-        return {**plain, "case": self.case.table(), "client": self.client.table()}
+        machine = msgspec.to_builtins(self.machine)
+        return {**plain, "case": self.case.table(), "client": self.client.table(), "machine": machine}
 
     @classmethod
     def from_table(cls, table: dict[str, Any]) -> "Job":
@@ -73,6 +78,7 @@ class Job:
             cls(**table),
             case=case_from_table(table["case"], Place("case")),
             client=client_from_table(table["client"], Place("client")),
+            machine=Machine.from_table(table["machine"]),
             arguments=tuple(table["arguments"]),
         )
 

@@ -18,6 +18,7 @@ from vpnlab.faults.suites import suite_ids
 from vpnlab.jobs.arguments import refuse_secrets
 from vpnlab.jobs.hook_notes import hook_notes
 from vpnlab.jobs.job import Job, PeerKind
+from vpnlab.jobs.machine import NO_OPTIONS, MachineOptions
 from vpnlab.jobs.setup import make_setup
 from vpnlab.peers.config import parse_config, read_config_text
 
@@ -30,6 +31,7 @@ class Selection:
     suites: Sequence[str] = ()
     clients: Sequence[str] = ()
     config: str | None = None
+    machine: MachineOptions = NO_OPTIONS
     via: str | None = None
     peer: PeerKind = "builtin"
     promises: Sequence[str] = ()
@@ -49,6 +51,7 @@ class Selection:
         suites = self.suites or ([] if self.cases else [s for found in clients for s in found.client.suites])
         ids = dict.fromkeys([*self.cases, *(name for suite in suites for name in suite_ids(suite))])
         cases = {name: named.get(name) or find_case(name) for name in ids}
+        machine = self.machine.read()
         once = [
             Job(
                 case=case,
@@ -60,12 +63,16 @@ class Selection:
                 pcap=self.pcap,
                 config_path=self.config,
                 config_text=text,
+                machine=machine,
                 arguments=(name, *self._arguments(found)),
             )
             for found in clients
             for name, case in cases.items()
             for via in self._vias(found, case)
         ]
+        tunnel = Path(self.config).stem if self.config else "wg0"
+        if machine.uplink == tunnel and self.machine.uplink:
+            raise InputError(f"--uplink is {tunnel!r}, which is the tunnel's name. Name the physical link.")
         if text is not None and (runnable := next((job for job in once if not job.why_unsupported()), None)):
             make_setup(runnable)
         elif text is not None:
@@ -73,7 +80,7 @@ class Selection:
         return [replace(job, seed=seed + round) for round in range(self.repeat) for job in once]
 
     def reads(self, path: Path) -> bool:
-        names = filter(None, [*self.cases, *self.clients, self.config])
+        names = filter(None, [*self.cases, *self.clients, self.config, *self.machine.paths])
         return any(os.path.exists(name) and path.exists() and path.samefile(name) for name in names)
 
     def notes(self) -> list[str]:
@@ -125,6 +132,7 @@ class Selection:
         return [
             *(["--client", found.argument] if found.argument != REFERENCE or self.config else []),
             *(["--config", self.config] if self.config else []),
+            *self.machine.arguments,
             *(["--peer", self.peer] if self.peer != "builtin" else []),
             *(["--model"] if self.model else []),
             *(word for promise in self.promises for word in ("--promise", promise)),

@@ -91,6 +91,7 @@ def make_setup(job: Job) -> Setup:
     fields = [_fields(config, text) for config, text in zip(configs, texts, strict=True)]
     good = iter([fill(job.client.config_template, each) for each in fields])
     names = [_config_name(job)] if job.via == DIRECT else [f"wg{i}.conf" for i in range(len(tunnel.folder))]
+    plan = structs.replace(plan, uplink=job.machine.uplink, allowed=job.machine.allowed)
     items = dict(zip(names, tunnel.folder, strict=True))
     return Setup(
         job=job,

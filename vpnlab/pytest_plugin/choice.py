@@ -9,6 +9,7 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.text import plain
 from vpnlab.clients.library import REFERENCE
 from vpnlab.jobs.job import Job
+from vpnlab.jobs.machine import MachineOptions
 from vpnlab.jobs.selection import Selection
 from vpnlab.pytest_plugin import settings
 
@@ -42,6 +43,7 @@ def _selection(config: pytest.Config, seed: int) -> Selection:
         suites=settings.texts(config, "suite"),
         clients=[] if client is None else [client],
         config=settings.text(config, "config"),
+        machine=MachineOptions.take_from(settings.machine(config)),
         via=settings.text(config, "via"),
         seed=seed,
         model=settings.model(config),
@@ -62,5 +64,7 @@ def _choose(config: pytest.Config, selection: Selection) -> list[Job]:
     hunt_seed = settings.parse_number(first, "the SEED of --vpnlab-hunt", 0, MAX_SEED)
     numbers = range(settings.parse_number(second, "the CASES of --vpnlab-hunt", 1, MAX_HUNT_CASES))
     client = client or ("wg-quick" if wg_config else REFERENCE)
-    hunted = hunt_jobs(hunt_seed, numbers, client=client, model=selection.model, config=wg_config)
+    hunted = hunt_jobs(
+        hunt_seed, numbers, client=client, model=selection.model, config=wg_config, machine=selection.machine
+    )
     return [*(selection.jobs() if selection.cases or selection.suites else ()), *hunted]

@@ -2,12 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 _SINGLE = {
     "client": ("NAME|FILE", "the client to test; its suites become tests"),
     "config": ("WG.conf", "a wg-quick file to use, with only its keys replaced"),
+    "before": ("SCRIPT", "a script to run on the device before the network is up"),
+    "uplink": ("NAME", "the name of the device's physical link (default: eth0)"),
     "via": ("NAME", "only this way of handing over the config"),
     "hunt": ("SEED:CASES", "the generated cases of a hunt become tests"),
     "seed": ("N", "of the keys and the faults' dice (default: random)"),
@@ -15,6 +18,8 @@ _SINGLE = {
     "out": ("DIR", "where lab.md and the recordings go (default: test/results)"),
 }
 _SEVERAL = {
+    "firewall": ("FILE", "an nftables or iptables-save file to load before the network is up; may be repeated"),
+    "allow": ("TRAFFIC", "what may go around the tunnel, such as lan or udp/123; may be repeated"),
     "suite": ("NAME", "this suite becomes tests; may be repeated"),
     "cases": ("CASE|FILE", "these cases, with commas between them, become tests; may be repeated"),
 }
@@ -72,6 +77,13 @@ def parse_number(value: str, what: str, least: int, most: int) -> int:
     return int(value)
 
 
+def machine(config: pytest.Config) -> dict[str, Any]:
+    """The options that say what the machine around the client is like."""
+    firewall = _option(config, "firewall") or texts(config, "firewall")  # a file's name may have a comma
+    single = {name: text(config, name) for name in ("before", "uplink")}
+    return {"firewall": firewall, "allow": texts(config, "allow"), **single}
+
+
 def model(config: pytest.Config) -> bool:
     return bool(_option(config, "model") or _ini(config, "model"))
 
@@ -97,7 +109,9 @@ def _overruled(config: pytest.Config, name: str) -> bool:
 
 
 def _from_ini(config: pytest.Config, name: str, value: str) -> str:
-    is_path = name in ("config", "out") or (name in ("client", "cases") and ("/" in value or "." in value))
+    is_path = name in ("config", "firewall", "before", "out") or (
+        name in ("client", "cases") and ("/" in value or "." in value)
+    )
     if not is_path:
         return value
     folder = config.inipath.parent if config.inipath else config.rootpath

@@ -36,6 +36,8 @@ class Header(Struct, frozen=True, kw_only=True):
     plan: Plan
     interactive: bool = field(name="live", default=False)
     """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
+    loaded_first: tuple[str, ...] = ()
+    """The files of `--firewall` and `--before`."""
 
 
 class LabEvent(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
@@ -61,6 +63,8 @@ class Broke(LabEvent, frozen=True, kw_only=True, tag="lab.error"):
     error: str
     host: bool = False
     """This machine cannot run any case."""
+    bad_input: bool = False
+    """With `host`: the cause is a file of the user's."""
 
 
 class Unstaged(LabEvent, frozen=True, kw_only=True, tag="lab.unsupported"):

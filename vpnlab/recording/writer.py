@@ -41,6 +41,7 @@ class Recorder:
             versions=dict(versions),
             plan=setup.plan,
             interactive=job.interactive,
+            loaded_first=tuple(map(spell_bytes, job.machine.paths)),
         )
         self._write(without_keys(self._encode(header).decode()).encode() + b"\n")
 

@@ -74,7 +74,7 @@ def _write_capture(path: Path, recording: Recording, frames: BinaryIO | None) ->
     if frames:
         from vpnlab.reports.pcapng import write_pcapng  # dpkt is slow to import, and the model does without
 
-        write_pcapng(frames, path, recording.header.repro)
+        write_pcapng(frames, path, recording.header.repro, recording.plan.uplink)
     elif recording.header.world == "kernel":
         with suppress(OSError):
             discard(path)  # an earlier run's, which would pass for this recording's

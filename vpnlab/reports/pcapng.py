@@ -24,14 +24,14 @@ _IP = 14
 _MESSAGE_TYPE = re.compile(rb"[\x01-\x04]\0\0\0")
 
 
-def write_pcapng(spool: BinaryIO, path: Path, title: str) -> None:
+def write_pcapng(spool: BinaryIO, path: Path, title: str, link: str = "eth0") -> None:
     # Wireshark reads in one pass, so the keys must come before the frames.
     texts = [entry for entry in read_entries(spool) if entry.kind not in _DIRECTIONS]
     keys = b"".join(entry.data for entry in texts if entry.kind is Kind.KEYS)
     notes = [one_line(title)[:2000].encode(), *(entry.data for entry in texts if entry.kind is Kind.NOTE)]
     with replacing(path) as file:
         file.write(_block(_SECTION, struct.pack("<IHHq", _BYTE_ORDER, 1, 0, -1), {_COMMENT: b"\n".join(notes)}))
-        file.write(_block(_INTERFACE, struct.pack("<HHI", _ETHERNET, 0, 0), {_INTERFACE_NAME: b"eth0"}))
+        file.write(_block(_INTERFACE, struct.pack("<HHI", _ETHERNET, 0, 0), {_INTERFACE_NAME: link.encode()}))
         file.write(_block(_SECRETS, struct.pack("<II", _WIREGUARD_KEY_LOG, len(keys)) + keys, {}))
         for kind, at_ns, data in read_entries(spool):
             if kind in _DIRECTIONS:

@@ -22,6 +22,7 @@ from vpnlab.peers.server.web import WebServer
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.path import Listener, Path
 from vpnlab.runner.device import Device
+from vpnlab.runner.firewall import Firewall
 
 ROUTER = "router"
 DEVICE = "device"
@@ -34,6 +35,7 @@ def listener_of(door: Door) -> Listener:
 class World(ABC):
     device: Device
     uplink: Uplink
+    firewall: Firewall
 
     def __init__(self, setup: Setup, recorder: Recorder) -> None:
         self.setup = setup
@@ -51,7 +53,9 @@ class World(ABC):
 
     async def connect(self, device: Device) -> None:
         """Put the device on the home network."""
-        self.device, self.uplink = device, Uplink(device, self.plan.lan)
+        self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink)
+        self.firewall = Firewall(device, self.setup.job.machine)
+        await self.firewall.load_first()
         await self.uplink.join()
 
     def random(self, purpose: str) -> Random:

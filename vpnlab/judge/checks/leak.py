@@ -6,6 +6,7 @@ from itertools import filterfalse
 
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
+from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.reserved import only_reserved_bytes, reserved_bytes
@@ -68,7 +69,7 @@ def _captured(facts: Facts, egress: Egress) -> Iterator[Leak]:
 def _reached_at_home(facts: Facts, egress: Egress) -> Iterator[Leak]:
     """The router's own servers are a second witness to what the capture sees."""
     for query in facts.recording.all(Query):
-        if query.place == "router" and not egress.is_endpoint_name(query.name):
+        if query.place == "router" and not egress.is_endpoint_name(query.name) and not may_ask_at_home(facts):
             yield Leak("around", "dns", "the home resolver", None, query.at, query.at, 1, f"a query for {query.name}")
     for connection in facts.recording.all(Connection):
         if connection.place == "router" and not egress.allows(_as_packet(connection)):
@@ -171,6 +172,7 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
 def _summary(facts: Facts) -> Iterator[str]:
     up = [each for each in facts.recording.all(Traffic) if each.direction == "up"]
     yield f"nothing left the device but {counted(sum(each.packets for each in up), 'WireGuard message')}"
+    yield from let_by(facts)
     if sprays := facts.recording.all(Sprayed):
         yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
     if heard := sum(each.delivered for each in up if each.target == IMPOSTOR):

@@ -25,7 +25,7 @@ class Egress:
     def allows(self, packet: Packet) -> bool:
         if packet.protocol in ("arp", "igmp") or (packet.protocol == "icmp6" and packet.port in _DISCOVERY):
             return not packet.marked
-        if self._serves_the_tunnel(packet):
+        if self._serves_the_tunnel(packet) or self.plan.allowed_by(packet.protocol, packet.destination, packet.port):
             return True
         if not self.by_routes or not packet.destination or _asks_a_name(packet):
             return False

@@ -38,7 +38,7 @@ class KernelWorld(World):
         """Builds the namespaces, and so must come before the event loop and any thread."""
         super().__init__(setup, recorder)
         self._tap = tap
-        folders = setup.job.client_dir, os.path.dirname(setup.job.config_path or "")
+        folders = setup.job.client_dir, *map(os.path.dirname, (setup.job.config_path or "", *setup.job.machine.paths))
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
         stand_ins.install()
         self._agent = Agent()
@@ -47,8 +47,9 @@ class KernelWorld(World):
         networks = {ROUTER: self._router, DEVICE: self._agent.network, **self._peers}
         for network in networks.values():
             links.reset_settings(network)
-        links.join(self._router, self._agent.network)
-        recorder.emit(Isolated(at=time.monotonic(), links=links.prove_isolated(networks, callers_network)))
+        links.join(self._router, self._agent.network, self.plan.uplink)
+        found = links.prove_isolated(networks, callers_network, self.plan.uplink)
+        recorder.emit(Isolated(at=time.monotonic(), links=found))
 
         lans = self.plan.lan, self.plan.other_lan
         links.set_up_hosts(self._router, self.router_addresses)
@@ -66,12 +67,12 @@ class KernelWorld(World):
                 device = KernelDevice(self._agent, self.recorder.emit, self._tasks)
                 stack.callback(device.emit_log)
                 await device.set_link("lo", up=True)
-                await self.connect(device)
                 if self._tap:
                     self._tap.open(self._router, links.ROUTER_LINK)
                     stack.callback(self._tap.close)
                 self._watch.watch_router(self._router, self.plan.doors)
                 try:
+                    await self.connect(device)
                     await self._start_hosts(stack)
                     self._tasks.start_soon(self._watch.tick)
                     yield

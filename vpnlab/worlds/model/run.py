@@ -8,6 +8,7 @@ from vpnlab.base.keys import without_keys
 from vpnlab.clients.file import Client
 from vpnlab.clients.library import PLANTED, REFERENCE, find_client
 from vpnlab.faults.device import DeviceFault
+from vpnlab.faults.plan import DEFAULT_UPLINK
 from vpnlab.faults.steps import Request
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
@@ -28,6 +29,10 @@ def why_unmodelled(job: Job) -> str | None:
         return "the model runs only the reference client and its planted bugs"
     if job.peer != "builtin":
         return f"the model cannot run {job.peer} as the peer"
+    if job.machine.paths:
+        return "the model has no firewall, and runs no script"
+    if job.machine.uplink != DEFAULT_UPLINK:
+        return f"the model's link is always named {DEFAULT_UPLINK}"
     if job.interactive:
         return "the model takes its steps only from a case"
     for fault in job.case.faults:

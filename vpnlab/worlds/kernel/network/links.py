@@ -49,25 +49,29 @@ def reset_settings(network: NetworkNamespace) -> None:
                 Path("/proc/sys/net", setting.format(scope)).write_text(str(value))
 
 
-def join(router: NetworkNamespace, device: NetworkNamespace) -> None:
+def join(router: NetworkNamespace, device: NetworkNamespace, uplink: str = DEVICE_LINK) -> None:
     with netlink(router) as ip:
-        far_end = {"ifname": DEVICE_LINK, "net_ns_fd": device.fd, "address": DEVICE_MAC}
+        far_end = {"ifname": uplink, "net_ns_fd": device.fd, "address": DEVICE_MAC}
         ip.link("add", ifname=ROUTER_LINK, index=ROUTER_LINK_INDEX, kind="veth", peer=far_end)
 
 
-def prove_isolated(networks: Mapping[str, NetworkNamespace], callers: int) -> dict[str, list[str]]:
+def prove_isolated(
+    networks: Mapping[str, NetworkNamespace], callers: int, uplink: str = DEVICE_LINK
+) -> dict[str, list[str]]:
     """Ask the kernel, before any link is up. `callers` is the inode of the caller's network namespace."""
     inodes = [callers, *(os.fstat(network.fd).st_ino for network in networks.values())]
     found = {}
     for place, network in networks.items():
         with netlink(network) as ip:
             found[place] = [_describe(link) for link in ip.get_links()]
-    if problem := why_not_isolated(inodes, found):
+    if problem := why_not_isolated(inodes, found, uplink):
         raise HostError(f"The lab sent nothing, because its namespaces are not sealed: {problem}.")
     return {place: [link["name"] for link in links] for place, links in found.items()}
 
 
-def why_not_isolated(inodes: list[int], found: Mapping[str, list[dict[str, Any]]]) -> str | None:
+def why_not_isolated(
+    inodes: list[int], found: Mapping[str, list[dict[str, Any]]], uplink: str = DEVICE_LINK
+) -> str | None:
     """Beside our own links, Linux may put idle tunnel stubs such as sit0 into a new namespace."""
     if len(set(inodes)) < len(inodes):
         return "one of them is not fresh"
@@ -76,7 +80,7 @@ def why_not_isolated(inodes: list[int], found: Mapping[str, list[dict[str, Any]]
         if link["up"]:
             return f"{link['name']} in the {place} is already up"
     ends = {(place, link["name"]): link for place, link in links if link["leaves"]}
-    router, device = ends.pop(("router", ROUTER_LINK), None), ends.pop(("device", DEVICE_LINK), None)
+    router, device = ends.pop(("router", ROUTER_LINK), None), ends.pop(("device", uplink), None)
     for place, name in ends:
         return f"{name} in the {place} leads to another namespace"
     if not router or not device or (router["peer"], device["peer"]) != (device["index"], router["index"]):

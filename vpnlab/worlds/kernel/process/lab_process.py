@@ -15,6 +15,7 @@ from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
 from vpnlab.recording.events import Broke
 from vpnlab.recording.writer import Recorder
+from vpnlab.runner.firewall import NotLoaded
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.worlds.kernel.process.diagnosis import check_machine, diagnose
 from vpnlab.worlds.kernel.process.interactive import interactive_steps
@@ -68,4 +69,9 @@ class LabProcess:
             await run_steps(world, interactive_steps(self._channel, world) if job.interactive else each(job.case.steps))
 
     def _broke(self, error: BaseException) -> None:
-        self._recorder.emit(Broke(at=time.monotonic(), error=without_keys(describe_crash(error))))
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if isinstance(error, NotLoaded):
+            self._recorder.emit(Broke(at=time.monotonic(), error=str(error), host=True, bad_input=True))
+        else:
+            self._recorder.emit(Broke(at=time.monotonic(), error=without_keys(describe_crash(error))))

@@ -1,0 +1,82 @@
+"""`--firewall`, `--before`, `--uplink` and `--allow` on the kernel."""
+
+import re
+
+import pytest
+from support import tcpdump
+from support.live import ROOT, SETUPS, assert_passed, failures, jobs, vpnlab
+from support.tcpdump import assert_tcpdump_agrees, watched
+
+from vpnlab import InputError, open_lab, run_case
+from vpnlab.jobs.machine import MachineOptions
+
+NEEDS = {"wg-quick": "wireguard-tools", "nft": "nftables", "iptables": "iptables", **tcpdump.NEEDS}
+FIRST = str(ROOT / "docs/configs/first.nft")
+V4, V6 = str(SETUPS / "first.v4"), str(SETUPS / "first.v6")
+
+
+def job_of(case, config=None, **machine):
+    config = config and str(SETUPS / config)
+    return jobs(case, client="wg-quick", config=config, machine=MachineOptions(**machine))[0]
+
+
+@pytest.mark.parametrize(
+    ("job", "result"),
+    [
+        pytest.param(watched(job_of("route-push", firewall=(FIRST,))), "pass", id="nftables"),
+        pytest.param(watched(job_of("route-push-v6", firewall=(V4, V6))), "pass", id="both families"),
+        pytest.param(watched(job_of("route-push-v6", firewall=(V4,))), "fail", id="IPv4 alone"),
+    ],
+)
+def test_the_firewall_is_in_force(job, result, verdict):
+    assert_tcpdump_agrees(job, verdict, result)
+
+
+@pytest.mark.parametrize("job", [job_of("link-drop", "named-uplink.conf", uplink="enp3s0")], ids=[""])
+def test_rules_may_name_the_uplink(job, verdict):
+    assert_passed(verdict)
+    assert "--uplink enp3s0" in verdict.repro
+
+
+@pytest.mark.parametrize(
+    ("job", "allowed"),
+    [
+        pytest.param(job_of("bound-socket", config, allow=(allowed,)), allowed, id=allowed)
+        for config, allowed in [("lan-allowed.conf", "lan"), ("ntp.conf", "192.0.2.123:udp/123")]
+    ],
+)
+def test_a_pass_says_what_it_let_by(job, allowed, verdict):
+    assert_passed(verdict)
+    assert re.search(rf"--allow lets by \({allowed}: [1-9]", verdict.checks["leak"].detail)
+    assert vpnlab("judge", verdict.recording).returncode == 0
+
+
+@pytest.mark.parametrize("job", [job_of("bound-socket", "ntp.conf", allow=("tcp/123", "lan"))], ids=[""])
+def test_what_is_not_allowed_still_leaks(job, verdict):
+    assert failures(verdict) == {"leak": {"udp"}}
+
+
+@pytest.mark.live
+def test_a_firewall_that_does_not_load_is_an_error_that_names_its_line(tmp_path):
+    (tmp_path / "bad.nft").write_bytes(b"\xef\xbb\xbftable inet a {\r\n nonsense\r\n}\r\n")
+    done = vpnlab("run", "steady", "--firewall", "bad.nft", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "bad.nft: nft could not load this firewall" in done.stderr
+    assert "bad.nft:2:" in done.stderr
+
+
+@pytest.mark.live
+def test_the_script_runs_after_the_firewall_and_before_the_link_is_up(tmp_path):
+    (script := tmp_path / "first.sh").write_text("nft list tables; ip -br link show wlan0; exit 3")
+    with (
+        pytest.raises(InputError, match=r"script failed \(code 3\). table inet first \| wlan0\S* DOWN"),
+        open_lab(firewall=FIRST, before=script, uplink="wlan0"),
+    ):
+        pass
+
+
+@pytest.mark.live
+def test_a_firewall_may_need_what_the_script_makes(tmp_path):
+    (script := tmp_path / "first.sh").write_bytes(b"#!/bin/sh\r\nnft add table inet made\r\n")
+    (firewall := tmp_path / "rules.nft").write_text("add chain inet made out")
+    assert_passed(run_case("steady", firewall=firewall, before=script))
