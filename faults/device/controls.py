@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
+
+from vpnlab.faults.device.rules import LoadedRules
 
 Role = Literal["client", "program", "system"]
 """Of a process and all that it starts. Only the client's are stopped, killed and judged as the client."""
@@ -46,6 +48,11 @@ class Snapshot:
         return [x for x in able if any(each.partition("/")[0] in addresses for each in x.addresses)] or able
 
 
+class User(NamedTuple):
+    uid: int
+    gid: int
+
+
 class Started(Protocol):
     async def wait(self) -> int:
         """The exit code, which is negative for a signal."""
@@ -54,9 +61,21 @@ class Started(Protocol):
 class Controls(Protocol):
     """A call raises OSError where the device refuses, and `Unstageable` where this world has no such thing."""
 
+    id_count: int
+    """The users and the groups below this number exist. With 1, there is only root."""
+
     async def start(
-        self, role: Role, command: Sequence[str], variables: Mapping[str, str] | None = None
-    ) -> Started: ...
+        self,
+        role: Role,
+        command: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        *,
+        user: User | None = None,
+    ) -> Started:
+        """As root, or as `user`, who may not be able to read the lab's own Python and files."""
+
+    async def read_rules(self) -> LoadedRules:
+        """Each reading goes into the recording."""
 
     async def processes(self, role: Role) -> list[str]:
         """The command line of each."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
@@ -165,6 +166,16 @@ class RecordLines(LabEvent, frozen=True, kw_only=True, tag="client.record"):
     """No line is cut. Older recordings keep only the first 4,096 characters of each."""
 
 
+# The device
+
+
+class Rules(LabEvent, frozen=True, kw_only=True, tag="device.rules"):
+    """One reading of the firewall and policy rules."""
+
+    until: float
+    loaded: LoadedRules
+
+
 # Captures
 
 
@@ -222,6 +233,7 @@ Event = (
     Isolated | Stall | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
+    | Rules
     | Captured | Sentinel | Missed | Neighbour
     | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow

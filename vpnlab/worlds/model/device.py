@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 import trio
 
-from vpnlab.faults.device.controls import Role, Signal, Unstageable
+from vpnlab.faults.device.controls import Role, Signal, Unstageable, User
+from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.peers.tunnel import exits
 from vpnlab.probe.commands import Command, Quit, Spray
 from vpnlab.probe.fetch import Way
@@ -88,6 +89,7 @@ class _Reaped:
 
 class ModelDevice(ModelUplink):
     python = _PROBE[0]
+    id_count = 1
 
     _host: ModelHost
     _client: _Process
@@ -112,7 +114,17 @@ class ModelDevice(ModelUplink):
         self._commands: Inbox[Command] = Inbox()
         self._log = ClientLog()
 
-    async def start(self, role: Role, command: Sequence[str], variables: Mapping[str, str] | None = None) -> _Reaped:
+    async def start(
+        self,
+        role: Role,
+        command: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        *,
+        user: User | None = None,
+    ) -> _Reaped:
+        if user:
+            raise Unstageable("the model has no users")
+
         def on_exit() -> None:
             host.end()
             self._stack.clock.thaw()
@@ -137,6 +149,9 @@ class ModelDevice(ModelUplink):
 
     async def processes(self, role: Role) -> list[str]:
         return [shlex.join(process.command)[:200] for process in self._processes[role] if process.code is None]
+
+    async def read_rules(self) -> LoadedRules:
+        raise Unstageable("the model has no firewall")
 
     async def resources(self, role: Role) -> Resources:
         raise Unstageable("the model has no memory or descriptors to count")

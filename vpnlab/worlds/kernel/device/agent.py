@@ -17,10 +17,12 @@ import msgspec
 
 from vpnlab.base.exits import describe_crash
 from vpnlab.base.programs import search_path
+from vpnlab.faults.device.controls import User
 from vpnlab.peers.linux import namespaces
 from vpnlab.peers.linux.namespaces import NetworkNamespace
-from vpnlab.worlds.kernel.device.mounts import SCRATCH, build_device_files
+from vpnlab.worlds.kernel.device.mounts import SCRATCH, build_device_files, mount_sys
 from vpnlab.worlds.kernel.device.processes import SYSTEM_PARENT
+from vpnlab.worlds.kernel.process.ids import share_ids
 
 _MESSAGE_BYTES = 4 * 1024 * 1024
 _NOT_FOUND, _CANNOT_RUN = 127, 126
@@ -32,6 +34,7 @@ class _Spawn(msgspec.Struct):
     command: list[bytes]
     environment: dict[bytes, bytes]
     system: bool
+    user: User | None
 
 
 class Agent:
@@ -44,18 +47,30 @@ class Agent:
             _become_agent(theirs, log)
         theirs.close()
         os.close(log)
+        self._await("user")
+        share_ids(helper)
+        self.channel.send(b"go on")
+        self._await("network")
+        self.network = NetworkNamespace(os.open(f"/proc/{helper}/ns/net", os.O_RDONLY))
+        with self.network.entered():
+            mount_sys()
+        self.channel.send(b"go on")
         os.waitpid(helper, 0)
         self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MESSAGE_BYTES)
         greetings = [self.channel.recv(1000).decode() for _ in range(2)]
         if errors := [text for text in greetings if text != "ready" and not text.isdigit()]:
-            number, _, text = errors[0].partition(" ")
-            raise OSError(int(number or 0), text or "the device's first process was killed")
+            raise _error(errors[0])
         self.pid = int(min(greetings))
-        self.network = NetworkNamespace(os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY))
 
-    def spawn(self, id: int, command: Sequence[str], environment: Mapping[str, str], *, system: bool) -> None:
+    def _await(self, word: str) -> None:
+        if (said := self.channel.recv(1000).decode()) != word:
+            raise _error(said)
+
+    def spawn(
+        self, id: int, command: Sequence[str], environment: Mapping[str, str], *, system: bool, user: User | None = None
+    ) -> None:
         variables = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
-        self.channel.send(msgspec.json.encode(_Spawn(id, list(map(os.fsencode, command)), variables, system)))
+        self.channel.send(msgspec.json.encode(_Spawn(id, list(map(os.fsencode, command)), variables, system, user)))
 
     def read_exit(self) -> tuple[int, int]:
         """The id and the exit code of a command, once `channel` is readable."""
@@ -65,6 +80,25 @@ class Agent:
         return msgspec.json.decode(message, type=tuple[int, int])
 
 
+def _error(said: str) -> OSError:
+    number, _, text = said.partition(" ")
+    return OSError(int(number or 0), text or "the device's first process was killed")
+
+
+def _enter_namespaces(channel: socket.socket) -> None:
+    """One by one, with the lab's turn between them.
+
+    The ids come before the network, whose files in /proc would else belong to nobody. The lab mounts the network's /sys
+    before the mounts are copied, which locks it: `ip netns exec` asks for a read-only /sys, the only kind that it can
+    get, only if it cannot unmount the old one.
+    """
+    for namespace, word in ((namespaces.NEW_USER, b"user"), (namespaces.NEW_NET, b"network")):
+        namespaces.call_libc("unshare", namespace)
+        channel.send(word)
+        channel.recv(1000)
+    namespaces.call_libc("unshare", namespaces.NEW_MOUNT | namespaces.NEW_PID)
+
+
 def _become_agent(channel: socket.socket, log: int) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -72,7 +106,7 @@ def _become_agent(channel: socket.socket, log: int) -> NoReturn:
         os.dup2(log, 2)
         os.closerange(3, channel.fileno())
         os.closerange(channel.fileno() + 1, 4096)
-        namespaces.enter_user_namespace(namespaces.NEW_NET | namespaces.NEW_MOUNT | namespaces.NEW_PID)
+        _enter_namespaces(channel)
         if pid := os.fork():
             channel.send(str(pid).encode())
         else:
@@ -145,7 +179,14 @@ class _Commands:
 
     def start(self, spawn: _Spawn) -> None:
         try:
-            process = subprocess.Popen(spawn.command, env=os.environb | spawn.environment, start_new_session=True)
+            process = subprocess.Popen(
+                spawn.command,
+                env=os.environb | spawn.environment,
+                start_new_session=True,
+                user=spawn.user.uid if spawn.user else None,
+                group=spawn.user.gid if spawn.user else None,
+                extra_groups=() if spawn.user else None,
+            )
             self._running[process.pid] = spawn.id, process
         except OSError as error:
             os.write(2, b"vpnlab: cannot run %b: %b\n" % (spawn.command[0], str(error.strerror).encode()))

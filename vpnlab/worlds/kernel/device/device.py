@@ -18,19 +18,22 @@ from anyio.abc import TaskGroup
 
 from vpnlab.base.exits import describe_code
 from vpnlab.base.keys import without_keys
-from vpnlab.faults.device.controls import Role, Signal
+from vpnlab.faults.device.controls import Role, Signal, Unstageable, User
+from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.commands import Command
 from vpnlab.probe.pipes import read_lines
 from vpnlab.recording.client_output import ClientLog
-from vpnlab.recording.events import Event
+from vpnlab.recording.events import Event, Rules
 from vpnlab.recording.probe_events import Report
 from vpnlab.runner.device import Resources
 from vpnlab.worlds.kernel.device.agent import Agent
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
 from vpnlab.worlds.kernel.device.network import DeviceNetwork
 from vpnlab.worlds.kernel.device.processes import Process, by_role
+from vpnlab.worlds.kernel.device.rules import read_rules
 from vpnlab.worlds.kernel.device.stand_ins import with_stand_in
+from vpnlab.worlds.kernel.process.ids import count_ids
 
 # -P keeps the modules in the user's folder from hiding ours.
 _PROBE = (sys.executable, "-P", "-m", "vpnlab.probe")
@@ -54,6 +57,7 @@ class KernelDevice(DeviceNetwork):
 
     def __init__(self, agent: Agent, emit: Callable[[Event], None], tasks: TaskGroup) -> None:
         super().__init__(agent.network)
+        self.id_count = count_ids()
         self._agent = agent
         self._emit = emit
         self._tasks = tasks
@@ -67,10 +71,21 @@ class KernelDevice(DeviceNetwork):
 
     # Processes
 
-    async def start(self, role: Role, command: Sequence[str], variables: Mapping[str, str] | None = None) -> _Started:
+    async def start(
+        self,
+        role: Role,
+        command: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        *,
+        user: User | None = None,
+    ) -> _Started:
+        if user == (0, 0):
+            user = None
+        if user and not 0 <= min(user) <= max(user) < self.id_count:
+            raise Unstageable(f"the device has no user {user.uid} with group {user.gid}; `vpnlab doctor` says more")
         id = next(self._ids)
         self._running[id] = started = _Started(role)
-        self._agent.spawn(id, with_stand_in(command), variables or {}, system=role == "system")
+        self._agent.spawn(id, with_stand_in(command), variables or {}, system=role == "system", user=user)
         return started
 
     async def processes(self, role: Role) -> list[str]:
@@ -99,6 +114,11 @@ class KernelDevice(DeviceNetwork):
                 self._take_log()
                 last_line = self._log.text().strip().rpartition("\n")[2][-300:] if code > 0 else "it was killed"
                 raise RuntimeError(f"the probe ended with {describe_code(code)}: {last_line}")
+
+    async def read_rules(self) -> LoadedRules:
+        began, loaded = anyio.current_time(), await read_rules(self)
+        self._emit(Rules(at=began, until=anyio.current_time(), loaded=loaded))
+        return loaded
 
     # The probe
 

@@ -47,12 +47,16 @@ def build_files(home_resolver: str, keep: Sequence[Path]) -> None:
 
 
 def build_device_files() -> None:
-    """In the device's namespaces, whose own processes and links /proc and /sys must show."""
+    """In the device's namespaces, whose own processes /proc must show."""
     mount("proc", "/proc", flags=_NO_SUID_DEV_EXEC)
     # Started by root, the device's root could otherwise set the host's kernel parameters.
     bind("/proc/sys", "/proc/sys")
     bind("/proc/sys/net", "/proc/sys/net")
     _make_read_only("/proc/sys", 0)
+
+
+def mount_sys() -> None:
+    """For the network that this thread is in."""
     with suppress(PermissionError):  # a container may mask parts of /sys, and then keeps the host's
         mount("sysfs", "/sys", flags=_READ_ONLY | _NO_SUID_DEV_EXEC)
 

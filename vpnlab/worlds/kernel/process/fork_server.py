@@ -20,6 +20,7 @@ import anyio
 import vpnlab.peers
 import vpnlab.probe
 from vpnlab.peers.linux import namespaces as ns
+from vpnlab.worlds.kernel.process import ids
 from vpnlab.worlds.kernel.process.lab_process import LabProcess
 
 _WORLD = ns.NEW_NET | ns.NEW_MOUNT | ns.NEW_PID | ns.NEW_UTS | ns.NEW_IPC
@@ -29,13 +30,14 @@ def serve(control: socket.socket) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     _compile_device_programs()
     anyio.run(anyio.sleep, 0)  # loads its backend once for all
+    more_ids = ids.find_more_ids()
     gc.freeze()  # so that no collection in a child copies the shared pages
     while fds := socket.recv_fds(control, 1, 2)[1]:
         with (
             socket.socket(fileno=fds[0]) as channel,
             open(fds[1], "wb", buffering=0) if fds[1:] else nullcontext() as spool,
         ):
-            _fork(lambda: _keep(control, channel, spool))
+            _fork(lambda: _keep(control, channel, spool, more_ids))
 
 
 def _compile_device_programs() -> None:
@@ -58,13 +60,13 @@ def _fork(work: Callable[[], None]) -> int:
         os._exit(0)
 
 
-def _keep(control: socket.socket, channel: socket.socket, spool: BinaryIO | None) -> None:
+def _keep(control: socket.socket, channel: socket.socket, spool: BinaryIO | None, more_ids: ids.MoreIds | None) -> None:
     """Start the lab in fresh namespaces, and kill it if the caller goes first."""
     control.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     lab, callers_network = LabProcess(channel, spool), os.stat("/proc/self/ns/net").st_ino
     try:
-        ns.enter_user_namespace(_WORLD)
+        ids.enter_user_namespace(_WORLD, more_ids)
     except OSError as error:
         lab.cannot_build(error)
         return

@@ -1,0 +1,27 @@
+"""The firewall and policy rules that the device's kernel holds, as its own tools print them."""
+
+from msgspec import Struct, field
+
+NFT, NFT_TEXT, IPSET = "nft", "nft-text", "ipset"
+IPTABLES = ("iptables-nft", "ip6tables-nft", "iptables-legacy", "ip6tables-legacy")
+POLICY = ("ip-rule", "ip6-rule")
+
+COMMANDS = {
+    NFT: "nft -j list ruleset",
+    NFT_TEXT: "nft --handle --stateless --terse list ruleset",
+    **{source: f"{source}-save" for source in IPTABLES},
+    IPSET: "ipset save",
+    POLICY[0]: "ip -4 -j rule",
+    POLICY[1]: "ip -6 -j rule",
+}
+"""By source. `nft-text` is for quoting a rule by its handle, and leaves out the elements of named sets."""
+
+
+class LoadedRules(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Each source is in one of the three."""
+
+    texts: dict[str, str]
+    missing: tuple[str, ...] = ()
+    """Its program is not installed, so no hook could call that either."""
+    unread: dict[str, str] = field(default_factory=dict)
+    """Why there may be rules that the lab did not get."""

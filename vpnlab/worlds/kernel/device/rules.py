@@ -1,0 +1,71 @@
+"""Asks the device's kernel for its loaded rules. The text of a hook says nothing reliable about them."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import anyio
+import msgspec
+
+from vpnlab.base.keys import without_keys
+from vpnlab.faults.device.controls import Controls
+from vpnlab.faults.device.rules import COMMANDS, LoadedRules
+from vpnlab.worlds.kernel.device.mounts import SCRATCH
+
+MAX_RULES_BYTES = 14 * 1024 * 1024
+"""Of all sources as they stand in the recording, where they share one line."""
+
+_WAIT_S = 20
+_NOT_FOUND = "127"
+_LEGACY_TABLES = {"iptables-legacy": "/proc/net/ip_tables_names", "ip6tables-legacy": "/proc/net/ip6_tables_names"}
+
+
+def _line(source: str) -> str:
+    run = f"{COMMANDS[source]} >{source} 2>{source}.error; echo $? >{source}.code"
+    if names := _LEGACY_TABLES.get(source):
+        # The program fails on a kernel that has not loaded this back end, which then holds no rules.
+        return (
+            f"if [ -e {names} ] && ! {{ read -r _; [ $? = 1 ]; }} <{names}; then {run}; else echo 0 >{source}.code; fi"
+        )
+    return run
+
+
+_SCRIPT = "\n".join(['cd "$1" || exit', *map(_line, COMMANDS)])
+
+
+async def read_rules(device: Controls) -> LoadedRules:
+    folder = Path(tempfile.mkdtemp(prefix="rules-", dir=SCRATCH))
+    try:
+        with anyio.move_on_after(_WAIT_S):
+            await (await device.start("system", ["sh", "-c", _SCRIPT, "sh", str(folder)])).wait()
+        return collect(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def collect(folder: Path) -> LoadedRules:
+    """From what the script left there."""
+    texts, missing, unread, room_bytes = {}, [], {}, MAX_RULES_BYTES
+    for source, command in COMMANDS.items():
+        code, text = _read(folder / f"{source}.code").strip(), _read(folder / source)
+        if not code:
+            unread[source] = f"`{command}` did not end within {_WAIT_S} s"
+        elif code == _NOT_FOUND:
+            missing.append(source)
+        elif code != "0":
+            said = without_keys(_read(folder / f"{source}.error")).strip().partition("\n")[0][:200]
+            unread[source] = f"`{command}` failed: {said or f'code {code}'}"
+        elif (size_bytes := len(msgspec.json.encode(text))) > room_bytes:
+            unread[source] = f"with `{command}`, the rules are over the limit of {MAX_RULES_BYTES >> 20} MiB"
+        else:
+            texts[source] = without_keys(text)
+            room_bytes -= size_bytes
+    return LoadedRules(texts=texts, missing=tuple(missing), unread=unread)
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_RULES_BYTES + 1).decode(errors="replace")
+    except FileNotFoundError:
+        return ""

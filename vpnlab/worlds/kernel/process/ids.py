@@ -1,0 +1,124 @@
+"""The user and group ids of a world. Its root is whoever started it, and the rest are ids that own nothing on the host.
+
+Only a process outside a user namespace can give it more than one id. Root does that itself, with ids that no account
+has: the device's root has power over the files of every id that it can name. An ordinary user needs newuidmap, and a
+range in /etc/subuid and /etc/subgid.
+"""
+
+import os
+import pwd
+import shutil
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from vpnlab.peers.linux import namespaces
+
+MOST_IDS = 65536
+"""Root included. The last but one is `nobody`."""
+UNUSED_IDS = 2_000_000_000
+"""Above the ranges that useradd and container managers hand out, and below 2**31, which some programs misread."""
+
+_KINDS = ("uid", "gid")
+
+
+class Range(NamedTuple):
+    first: int
+    length: int
+
+
+@dataclass(frozen=True)
+class MoreIds:
+    """The host's ids that become 1 and up."""
+
+    users: Range
+    groups: Range
+    programs: tuple[str, ...] = ()
+    """newuidmap and newgidmap, unless this process may write the maps itself."""
+
+
+def find_more_ids() -> MoreIds | None:
+    unused = Range(UNUSED_IDS, MOST_IDS - 1)
+    if os.geteuid() == 0 and all(maps_all(_read(f"/proc/self/{kind}_map"), unused) for kind in _KINDS):
+        return MoreIds(unused, unused)
+    owners = {str(os.geteuid())}
+    with suppress(KeyError):
+        owners.add(pwd.getpwuid(os.geteuid()).pw_name)
+    users, groups = (granted(_read(f"/etc/sub{kind}"), owners) for kind in _KINDS)
+    programs = tuple(filter(None, (shutil.which(f"new{kind}map") for kind in _KINDS)))
+    return MoreIds(users, groups, programs) if users and groups and len(programs) == len(_KINDS) else None
+
+
+def maps_all(id_map: str, wanted: Range) -> bool:
+    """In a container, root has only some of the ids."""
+    lines = ([int(word) for word in line.split()] for line in id_map.splitlines())
+    return any(first <= wanted.first and sum(wanted) <= first + length for first, _, length in lines)
+
+
+def granted(text: str, owners: set[str]) -> Range | None:
+    """The longest range that /etc/subuid or /etc/subgid gives to this user, by name or number."""
+    ranges = []
+    for line in text.splitlines():
+        with suppress(ValueError):
+            owner, first, length = line.strip().split(":")
+            if owner in owners and int(first) > 0 and int(length) > 0:
+                ranges.append(Range(int(first), min(int(length), MOST_IDS - 1)))
+    return max(ranges, key=lambda each: each.length, default=None)
+
+
+def enter_user_namespace(others: int, more: MoreIds | None) -> None:
+    """As its root. Where the host refuses `more` after all, that is the only id."""
+    if more is None:
+        namespaces.enter_user_namespace(others)
+        return
+    own, pid = (os.geteuid(), os.getegid()), os.readlink("/proc/self")
+    wait, go = os.pipe()
+    if (outside := os.fork()) == 0:
+        try:
+            os.close(go)
+            if os.read(wait, 1):
+                _write_maps(pid, own, more)
+        finally:
+            os._exit(0)
+    try:
+        namespaces.call_libc("unshare", namespaces.NEW_USER | others)
+        os.write(go, b"!")
+    finally:
+        os.close(go)
+        os.close(wait)
+        os.waitpid(outside, 0)
+    for kind, id in zip(_KINDS, own, strict=True):
+        if not _read(f"/proc/self/{kind}_map"):
+            if kind == "gid":
+                Path("/proc/self/setgroups").write_text("deny")
+            Path(f"/proc/self/{kind}_map").write_text(f"0 {id} 1")
+
+
+def _write_maps(pid: str, own: tuple[int, int], more: MoreIds) -> None:
+    for index, (first, length) in enumerate((more.users, more.groups)):
+        lines = f"0 {own[index]} 1\n1 {first} {length}\n"
+        if more.programs:
+            subprocess.run([more.programs[index], pid, *lines.split()], check=True, capture_output=True)
+        else:
+            Path(f"/proc/{pid}/{_KINDS[index]}_map").write_text(lines)
+
+
+def share_ids(pid: int) -> None:
+    """Give all of this namespace's ids, under the same numbers, to the nested one that `pid` has just entered."""
+    for kind in _KINDS:
+        lines = (line.split() for line in _read(f"/proc/self/{kind}_map").splitlines())
+        Path(f"/proc/{pid}/{kind}_map").write_text("".join(f"{first} {first} {n}\n" for first, _, n in lines))
+
+
+def count_ids() -> int:
+    """In a world: the users and the groups below this number exist."""
+    return min(sum(map(int, _read(f"/proc/self/{kind}_map").split()[2::3])) for kind in _KINDS)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
