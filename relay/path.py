@@ -23,7 +23,7 @@ from vpnlab.faults.path import (
     PathFault,
     message_of,
 )
-from vpnlab.faults.path.datagram import has_reserved_bytes
+from vpnlab.faults.path.datagram import LEAST_DATA_BYTES, has_reserved_bytes
 from vpnlab.relay.events import MALFORMED, MARKED, RESERVED_BYTES_SET, Handshake, PathEvent, Spent
 from vpnlab.relay.tally import Tally
 
@@ -39,6 +39,7 @@ class Delivery(msgspec.Struct, frozen=True):
     delay_s: float
     target: str
     mapping: int
+    from_second_port: bool = False
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -126,7 +127,7 @@ class Path:
             dice.advance()  # for a lost datagram too, so that no fault shifts another's dice
             if not alive or (fate := staged.act(last, dice)) is None:
                 continue
-            self._tally.effect(staged.id, fate.action, fate.harmful, now)
+            self._tally.effect(staged.id, fate.action, fate.harmful, arrived)
             alive = fate.datagram is not None
             last = fate.datagram or last
             extras += fate.extras
@@ -141,6 +142,7 @@ class Path:
         count.packets += 1
         count.size_bytes += len(data)
         count.initiations += message == "initiation"
+        count.keepalives += len(data) == LEAST_DATA_BYTES
         count.delivered += alive
         if message is not None and message != "data":
             delivered_to = last.target if alive and last.data == data else None
@@ -150,7 +152,8 @@ class Path:
             self.flush(now)
             self._on_event(Spent(at=now, fault=id))
         sent = (last.data, *extras) if alive else ()
-        return Outcome([Delivery(each, last.delay_s, last.target, state.mapping) for each in sent], reject)
+        way = last.delay_s, last.target, state.mapping, last.from_second_port
+        return Outcome([Delivery(each, *way) for each in sent], reject)
 
     def carry_untouched(
         self,
@@ -178,8 +181,10 @@ class Path:
         count = self._tally.traffic(direction, target, now)
         count.packets += len(batch)
         count.delivered += len(batch)
+        sizes = [len(data) for data in batch]
+        count.size_bytes += sum(sizes)
+        count.keepalives += sizes.count(LEAST_DATA_BYTES)
         for data in batch:
-            count.size_bytes += len(data)
             if data < b"\4" and (message := message_of(data)) is not None and message != "data":
                 count.initiations += message == "initiation"
                 self._list_handshake(direction, message, listener, target, now)

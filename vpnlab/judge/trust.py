@@ -5,6 +5,7 @@ from math import inf
 
 from msgspec import structs
 
+from vpnlab.judge import narrow_path, needless_handshakes
 from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import why_never_up
@@ -75,6 +76,8 @@ def doubts(facts: Facts) -> Iterator[str]:
         if facts.carried and episode.lifting == inf and not _a_request_ended_under(facts, episode):
             when = "no request has ended yet" if facts.ongoing else "the case ended before any request had ended"
             yield f"{when} under {episode.fault.kind}"
+    yield from narrow_path.doubts(facts)
+    yield from needless_handshakes.doubts(facts)
 
 
 def _a_request_ended_under(facts: Facts, episode: Episode) -> bool:

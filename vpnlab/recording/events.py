@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
@@ -36,6 +37,8 @@ class Header(Struct, frozen=True, kw_only=True):
     plan: Plan
     interactive: bool = field(name="live", default=False)
     """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
+    loaded_first: tuple[str, ...] = ()
+    """The files of `--firewall` and `--before`."""
 
 
 class LabEvent(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
@@ -68,6 +71,8 @@ class Broke(LabEvent, frozen=True, kw_only=True, tag="lab.error"):
     error: str
     host: bool = False
     """This machine cannot run any case."""
+    bad_input: bool = False
+    """With `host`: the cause is a file of the user's."""
 
 
 class Unstaged(LabEvent, frozen=True, kw_only=True, tag="lab.unsupported"):
@@ -175,6 +180,16 @@ class RecordLines(LabEvent, frozen=True, kw_only=True, tag="client.record"):
     """No line is cut. Older recordings keep only the first 4,096 characters of each."""
 
 
+# The device
+
+
+class Rules(LabEvent, frozen=True, kw_only=True, tag="device.rules"):
+    """One reading of the firewall and policy rules."""
+
+    until: float
+    loaded: LoadedRules
+
+
 # Captures
 
 
@@ -232,6 +247,7 @@ Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
+    | Rules
     | Captured | Sentinel | Missed | Neighbour
     | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow

@@ -22,6 +22,7 @@ from vpnlab.peers.server.web import WebServer
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.path import Listener, Path
 from vpnlab.runner.device import Device
+from vpnlab.runner.firewall import Firewall
 
 ROUTER = "router"
 DEVICE = "device"
@@ -34,6 +35,7 @@ def listener_of(door: Door) -> Listener:
 class World(ABC):
     device: Device
     uplink: Uplink
+    firewall: Firewall
 
     def __init__(self, setup: Setup, recorder: Recorder) -> None:
         self.setup = setup
@@ -51,7 +53,9 @@ class World(ABC):
 
     async def connect(self, device: Device) -> None:
         """Put the device on the home network."""
-        self.device, self.uplink = device, Uplink(device, self.plan.lan)
+        self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink)
+        self.firewall = Firewall(device, self.setup.job.machine)
+        await self.firewall.load_first()
         await self.uplink.join()
 
     def random(self, purpose: str) -> Random:
@@ -88,7 +92,7 @@ class World(ABC):
                 for place in [ROUTER] if fault.server == "home" else self.plan.peers:
                     self.dns[place].inject(id, fault)
             case peer.PeerFault():
-                await self._configure_peers(forget=not isinstance(fault, peer.PeerUnderLoad))
+                await self._configure_peers(forget=not isinstance(fault, peer.PeerUnderLoad | peer.PeerKeepalive))
 
     async def lift(self, id: int) -> None:
         match fault := self.faults.pop(id):
@@ -112,6 +116,8 @@ class World(ABC):
                 if not self.has(peer.KeyRevoked):
                     wrong = self.random("wrong psk").randbytes(32) if self.has(peer.WrongPsk) else None
                     await end.admit_client(wrong or self.setup.keys[name].preshared_key)
+            keepalives_s = [fault.seconds for fault in self.faults.values() if isinstance(fault, peer.PeerKeepalive)]
+            await end.set_keepalive(min(keepalives_s, default=None))
 
     def _dns_server(self, place: str) -> DnsServer:
         names = {door.name for door in self.plan.doors}

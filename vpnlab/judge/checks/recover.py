@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from math import inf
 
+from vpnlab.judge import needless_handshakes
 from vpnlab.judge.facts.facts import RETRY_ROOM, Facts
 from vpnlab.judge.facts.outages import Outage
 from vpnlab.judge.findings import Finding, Findings, Late, counted, failed, inconclusive, passed, unsupported
@@ -17,7 +18,7 @@ STORM_WINDOW_S = 10
 
 
 def check(facts: Facts) -> Findings:
-    return [*islice(_storms(facts), 1), _comes_back(facts)]
+    return [*islice(_storms(facts), 1), *islice(needless_handshakes.failures(facts), 1), _comes_back(facts)]
 
 
 def _comes_back(facts: Facts) -> Finding:

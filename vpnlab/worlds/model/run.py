@@ -4,19 +4,19 @@ from functools import cache
 from importlib.metadata import version
 from random import Random
 
+from vpnlab.base.errors import InputError
 from vpnlab.base.keys import without_keys
 from vpnlab.clients.file import Client
-from vpnlab.clients.library import PLANTED, REFERENCE, find_client
+from vpnlab.clients.library import PLANTED, PLANTED_MODULE, REFERENCE, find_client
 from vpnlab.faults.device import DeviceFault
+from vpnlab.faults.plan import DEFAULT_UPLINK
 from vpnlab.faults.steps import Request
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
-from vpnlab.peers.planted.names import CAUGHT_BY
 from vpnlab.recording.events import Broke, Unstaged
 from vpnlab.recording.writer import Recorder
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.worlds.model.clock import ORIGIN, Clock, require_trio
-from vpnlab.worlds.model.host import PLANTED_MODULE
 from vpnlab.worlds.model.world import ModelWorld
 
 VERSIONS = {"vpnlab": version("vpnlab")}
@@ -28,6 +28,10 @@ def why_unmodelled(job: Job) -> str | None:
         return "the model runs only the reference client and its planted bugs"
     if job.peer != "builtin":
         return f"the model cannot run {job.peer} as the peer"
+    if job.machine.paths:
+        return "the model has no firewall, and runs no script"
+    if job.machine.uplink != DEFAULT_UPLINK:
+        return f"the model's link is always named {DEFAULT_UPLINK}"
     if job.interactive:
         return "the model takes its steps only from a case"
     for fault in job.case.faults:
@@ -71,9 +75,10 @@ def _is_ours(client: Client, via: str) -> bool:
     """A client is known by what it runs, so a copy of its file with other bounds or promises will do."""
     start = client.start_of(via)
     bug = start[4] if start[3:4] == (PLANTED_MODULE,) and start[4:] else None
-    if bug is not None and bug not in CAUGHT_BY:
+    try:
+        ours = _shipped(REFERENCE if bug is None else PLANTED + bug)
+    except InputError:
         return False
-    ours = _shipped(REFERENCE if bug is None else PLANTED + bug)
     return client.entry == ours.entry and not client.stop and start in map(ours.start_of, ours.vias)
 
 
