@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from vpnlab.base.errors import HostError, InputError
-from vpnlab.batch.judging import run_and_judge
+from vpnlab.batch.judging import run_and_judge, unjudged
 from vpnlab.batch.recorder import OnLine, Recorder
 from vpnlab.jobs.job import Job
 from vpnlab.judge.verdict import Verdict
@@ -25,6 +25,7 @@ class Batch:
 
     def __init__(self, jobs: Sequence[Job], out: Path | None, recorder: Recorder, on_line: OnLine) -> None:
         """The batch owns the recorder, and closes it."""
+        self._jobs = jobs
         self._recorder = recorder
         self._pool = ThreadPoolExecutor(recorder.at_once)
         self.errors = []
@@ -44,6 +45,17 @@ class Batch:
         self._recorder.stop()
         self._pool.shutdown()
         self._recorder.close()
+
+    def gather(self) -> tuple[list[Verdict], list[str]]:
+        """The verdicts and errors, once the batch has ended. If an error left nothing judged, it is raised."""
+        raised = [error for future in self.verdicts if (error := future.exception())]
+        verdicts = [
+            unjudged(job, "inconclusive", "the lab could not run this case") if future.exception() else future.result()
+            for job, future in zip(self._jobs, self.verdicts, strict=True)
+        ]
+        if raised and not any(verdict.result in ("pass", "fail") for verdict in verdicts):
+            raise raised[0]
+        return verdicts, [*map(describe_error, raised), *self.errors]
 
 
 def open_batch(

@@ -9,7 +9,7 @@ import click
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.exits import INTERRUPTED
 from vpnlab.base.streams import guarded_streams
-from vpnlab.cli import browse, doctor, hunt, relay, run, shell
+from vpnlab.cli import audit, browse, doctor, hunt, relay, run, shell
 from vpnlab.cli.ending import tell
 from vpnlab.jobs.arguments import refuse_secrets
 
@@ -43,6 +43,8 @@ def main() -> None:
 
 
 for command in (
+    audit.audit,
+    audit.harden,
     run.run,
     run.judge,
     browse.list_cases,

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -20,6 +21,16 @@ model = click.option("--model", is_flag=True, help="Run in memory, on a virtual 
 jobs = click.option("--jobs", type=click.IntRange(1, 256), metavar="N", help="Cases at a time. [default: by the cores]")
 SEED = click.IntRange(0, 2**53)
 
+junit = click.option(
+    "--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Write JUnit XML too."
+)
+uplink = click.option("--uplink", metavar="NAME", help="The name of the device's physical link. [default: eth0]")
+allow = click.option(
+    "--allow",
+    multiple=True,
+    metavar="TRAFFIC",
+    help="What may go around the tunnel: 192.168.178.0/24, udp/123, 192.0.2.123:udp/123 or lan. Repeat it.",
+)
 _MACHINE = (
     click.option(
         "--firewall",
@@ -28,13 +39,8 @@ _MACHINE = (
         help="An nftables or iptables-save file to load before the network is up. Repeat it for IPv6.",
     ),
     click.option("--before", metavar="SCRIPT", help="A script to run on the device before the network is up."),
-    click.option("--uplink", metavar="NAME", help="The name of the device's physical link. [default: eth0]"),
-    click.option(
-        "--allow",
-        multiple=True,
-        metavar="TRAFFIC",
-        help="What may go around the tunnel: 192.168.178.0/24, udp/123, 192.0.2.123:udp/123 or lan. Repeat it.",
-    ),
+    uplink,
+    allow,
 )
 
 

@@ -1,24 +1,14 @@
 """`vpnlab run` and `vpnlab judge`."""
 
-import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from vpnlab.base.errors import InputError
 from vpnlab.base.interrupts import Interrupts
-from vpnlab.base.quoting import shell_command
 from vpnlab.cli import options
 from vpnlab.cli.ending import Command, complain
-
-if TYPE_CHECKING:
-    from vpnlab.batch.running import Batch
-    from vpnlab.jobs.job import Job
-    from vpnlab.judge.verdict import Verdict
 
 
 @click.command(cls=Command)
@@ -48,7 +38,7 @@ if TYPE_CHECKING:
 @options.jobs
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="[default: test/results]")
 @click.option("--pcap", is_flag=True, help="Write a pcapng for each case, with the keys that decrypt its tunnel.")
-@click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Write JUnit XML too.")
+@options.junit
 @click.option("-v", "--verbose", is_flag=True, help="Print the timeline as it happens.")
 @options.as_json
 @click.pass_obj
@@ -64,68 +54,31 @@ def run(
 ) -> int:
     """Run cases against a client. With no case, run the client's own suites."""
     interrupts.hold()  # an import that is broken off cannot be taken up again
-    from vpnlab.batch.running import open_batch
+    from vpnlab.cli.running import Run
     from vpnlab.jobs.machine import MachineOptions
     from vpnlab.jobs.selection import Selection
     from vpnlab.reports.console import Terminal
-    from vpnlab.reports.files import DEFAULT_OUT, JSON, fresh_folder, write_reports
-    from vpnlab.reports.follow import Follower
-    from vpnlab.reports.results import Results
+    from vpnlab.reports.files import DEFAULT_OUT
 
-    began, out = time.monotonic(), out or DEFAULT_OUT
-    machine = MachineOptions.take_from(chosen)
-    selection = Selection(machine=machine, **chosen)
-    if junit and selection.reads(junit):
-        raise InputError(f"--junit is {junit}, which this run reads. Choose another name.")
-    try:
-        with interrupts.allowed():
-            selected = selection.jobs()
-            notes = selection.notes()
-    except InputError:
-        raise
-    except BaseException:
-        with fresh_folder(out, junit):  # only a run that is refused leaves the earlier reports
-            raise
+    this = Run(interrupts, out := out or DEFAULT_OUT, junit)
+    selection = Selection(machine=MachineOptions.take_from(chosen), **chosen)
+    with this.reading(selection):
+        selected, notes = selection.jobs(), selection.notes()
     terminal = Terminal(len(selected), stderr=as_json, with_client=len({job.client.name for job in selected}) > 1)
     if chosen["pcap"] and chosen["peer"] == "wireguard-go":
         terminal.say("wireguard-go keeps its session keys to itself, so the tunnel's data stays encrypted in --pcap.")
-    follower = Follower(terminal, selected)
-    with fresh_folder(out, junit):
-        batch = open_batch(selected, out, at_once=jobs, on_line=follower.on_line if verbose else None)
-        with terminal, batch, suppress(KeyboardInterrupt), interrupts.allowed():
-            follower.follow(batch.verdicts)
-        verdicts, errors = _gather(selected, batch)
-        results = Results.of(
-            verdicts,
-            command=_command(),
-            seconds=time.monotonic() - began,
-            interrupted=interrupts.number is not None,
-            notes=notes,
-            errors=errors,
-        )
-        written, errors = write_reports(results, out, junit)
-    results = results.with_errors(errors)
-    captures = [out / "recordings" / "*.pcapng"] * (chosen["pcap"] and any(each.recording for each in verdicts))
-    terminal.conclude(results, [*(path for path in written if path != out / JSON), *captures])
+    results = this.results_of(selected, terminal, notes=notes, at_once=jobs, verbose=verbose)
+    captures = [out / "recordings" / "*.pcapng"] * (chosen["pcap"] and any(each.recording for each in results.cases))
+    terminal.conclude(results, [*this.written, *captures])
+    if chosen["config"] and selected[0].client.way_in.by_routes:
+        from vpnlab.audit.questions import left_to_audit
+
+        if names := left_to_audit({job.case.id for job in selected}):
+            terminal.say(f"Not all was asked. Only `vpnlab audit` asks in full: {', '.join(names)}.")
     complain(results.errors)
     if as_json:
         click.echo(results.json(), nl=False)
     return results.exit_code
-
-
-def _gather(jobs: Sequence["Job"], batch: "Batch") -> tuple[list["Verdict"], list[str]]:
-    """The verdicts and errors of a batch that has ended. If an error left nothing judged, it is raised."""
-    from vpnlab.batch.judging import unjudged
-    from vpnlab.batch.running import describe_error
-
-    raised = [error for future in batch.verdicts if (error := future.exception())]
-    verdicts = [
-        unjudged(job, "inconclusive", "the lab could not run this case") if future.exception() else future.result()
-        for job, future in zip(jobs, batch.verdicts, strict=True)
-    ]
-    if raised and not any(verdict.result in ("pass", "fail") for verdict in verdicts):
-        raise raised[0]
-    return verdicts, [*map(describe_error, raised), *batch.errors]
 
 
 @click.command(cls=Command)
@@ -133,6 +86,7 @@ def _gather(jobs: Sequence["Job"], batch: "Batch") -> tuple[list["Verdict"], lis
 @options.as_json
 def judge(recordings: tuple[Path, ...], as_json: bool) -> int:
     """Give the verdicts of recordings again, on any machine. A folder stands for all the recordings below it."""
+    from vpnlab.cli.running import command_line
     from vpnlab.judge.judge import judge as judge_recording
     from vpnlab.recording.reader import read_recording
     from vpnlab.reports.console import Terminal
@@ -141,7 +95,7 @@ def judge(recordings: tuple[Path, ...], as_json: bool) -> int:
     began = time.monotonic()
     paths = [each for path in recordings for each in _recordings_in(path)]
     verdicts = [judge_recording(read_recording(path), str(path)) for path in paths]
-    results = Results.of(verdicts, command=_command(), seconds=time.monotonic() - began)
+    results = Results.of(verdicts, command=command_line(), seconds=time.monotonic() - began)
     if as_json:
         click.echo(results.json(), nl=False)
     else:
@@ -156,7 +110,3 @@ def _recordings_in(path: Path) -> list[Path]:
     """Of a run's folder, only the run's own: a hunt may have left its findings there."""
     is_a_runs = (path / "results.json").exists() and (path / "recordings").is_dir()
     return sorted((path / "recordings" if is_a_runs else path).rglob("*.jsonl")) or [path]
-
-
-def _command() -> str:
-    return shell_command(["vpnlab", *sys.argv[1:]])

@@ -1,7 +1,7 @@
 """A run as it goes: live progress on a terminal, and plain lines elsewhere."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from rich.console import Console
@@ -10,16 +10,19 @@ from rich.text import Text
 
 from vpnlab.base.text import one_line
 from vpnlab.judge.verdict import Verdict
+from vpnlab.reports.answers import Answer, causes, remarks
 from vpnlab.reports.explain import explain, label, needs_explaining
 from vpnlab.reports.results import Results
 
+_CAUSES_SHOWN = 10
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "bold yellow", "unsupported": "dim"}
 
 
 class Terminal:
     """Shows a bar while inside its `with` block."""
 
-    def __init__(self, total: int, *, stderr: bool, with_client: bool) -> None:
+    def __init__(self, total: int, *, stderr: bool, with_client: bool, lists_cases: bool = True) -> None:
+        self._lists_cases = lists_cases
         self._console = Console(stderr=stderr, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._with_client = with_client
         columns = SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
@@ -40,12 +43,15 @@ class Terminal:
 
     def show(self, verdict: Verdict) -> None:
         self._progress.advance(self._bar)
+        if not self._lists_cases:
+            return
         note = "" if verdict.result == "pass" else f"  {textwrap.shorten(one_line(verdict.happened), 150)}"
         line = f" {self._name(verdict):<38} {verdict.seconds:5.1f} s{note}"
         self._console.print(Text.assemble((f"{label(verdict):<12}", _STYLES[verdict.result]), line))
 
     def conclude(self, results: Results, written: Sequence[object] = ()) -> None:
-        troubled = [each for each in results.cases if needs_explaining(each)]
+        troubled = [each for each in results.cases if needs_explaining(each) and not results.questions]
+        self._show_answers(results.questions)
         for verdict in (each for each in troubled if each.result == "fail" or not results.interrupted):
             self._console.print(Text(f"\n{self._name(verdict)}: {label(verdict)}", _STYLES[verdict.result]))
             self.say(textwrap.indent(explain(verdict), "  "))
@@ -56,6 +62,23 @@ class Terminal:
         self._console.print(Text(f"\n{results.total}{from_model}, in {results.seconds:.1f} s", style))
         if written:
             self.say(one_line(f"Wrote {', '.join(map(str, written))}"))
+
+    def _show_answers(self, answers: Mapping[str, Answer]) -> None:
+        if answers:
+            self.say("Does anything go around the tunnel ...", "bold")
+        width = max((len(answer.label) for answer in answers.values()), default=0)
+        for name, answer in answers.items():
+            result = answer.label.ljust(width), _STYLES[answer.result]
+            self._console.print(Text.assemble("  ", result, f"  {name:<16} {answer.asks}?"))
+        found = causes(answers)
+        for number, cause in enumerate(found[:_CAUSES_SHOWN], 1):
+            self.say(f"\n{number}. {one_line(cause.finding.rule)}", "bold")
+            for key, text in cause.lines:
+                self.say(f"   {key + ':':<11}{one_line(text)}")
+        if more := len(found[_CAUSES_SHOWN:]):
+            self.say(f"\nThe reports have {more} more causes.")
+        for remark in remarks(answers):
+            self.say(f"note: {one_line(remark)}", "yellow")
 
     def _name(self, verdict: Verdict) -> str:
         return one_line(f"{verdict.client}: " * self._with_client + f"{verdict.case} via {verdict.via}")

@@ -12,6 +12,7 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.output import replacing
 from vpnlab.base.text import plain
 from vpnlab.judge.verdict import Verdict
+from vpnlab.reports.answers import causes, remarks
 from vpnlab.reports.explain import label, needs_explaining
 from vpnlab.reports.results import Results
 from vpnlab.reports.timeline import Timeline, lay_out, read_drawn
@@ -71,6 +72,8 @@ def write_html(results: Results, path: Path) -> None:
         outcomes=sorted(outcomes, key=_gravest_first),
         exhibits_of=lambda verdict: _exhibits(verdict, path.parent),
         label=label,
+        causes=causes(results.questions),
+        remarks=remarks(results.questions),
     )
     with replacing(path) as file:
         file.writelines(part.encode() for part in page)

@@ -1,12 +1,14 @@
-"""JUnit XML: a suite for each client, and a test for each case."""
+"""JUnit XML: a suite for each client, and a test for each case, or for each question of an audit."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
 from vpnlab.base.output import replacing
 from vpnlab.base.text import one_line
 from vpnlab.judge.verdict import Verdict
+from vpnlab.reports.answers import Answer
 from vpnlab.reports.explain import explain, label
 from vpnlab.reports.results import Results
 
@@ -14,15 +16,33 @@ _COUNTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def write_junit(results: Results, path: Path) -> None:
-    root = Element("testsuites", _totals(results.cases), name="vpnlab", time=str(results.seconds))
-    for client in dict.fromkeys(verdict.client for verdict in results.cases):
-        own = [verdict for verdict in results.cases if verdict.client == client]
-        seconds = sum(verdict.seconds for verdict in own)
-        suite = SubElement(root, "testsuite", _totals(own), name=one_line(client), time=f"{seconds:.2f}")
-        suite.extend(_test(verdict, verdict.seed - results.seed + 1) for verdict in own)
+    suites: dict[str, list[Element]] = {}
+    for name, answer in results.questions.items():
+        suites.setdefault("audit", []).append(_question(name, answer, results.cases))
+    for verdict in () if results.questions else results.cases:
+        suites.setdefault(verdict.client, []).append(_test(verdict, verdict.seed - results.seed + 1))
+    root = Element("testsuites", _totals([*chain(*suites.values())]), name="vpnlab", time=str(results.seconds))
+    for name, tests in suites.items():
+        seconds = sum(float(test.attrib["time"]) for test in tests)
+        SubElement(root, "testsuite", _totals(tests), name=one_line(name), time=f"{seconds:.2f}").extend(tests)
     indent(root)
     with replacing(path) as file:
         ElementTree(root).write(file, encoding="utf-8", xml_declaration=True)
+
+
+def _question(name: str, answer: Answer, verdicts: Sequence[Verdict]) -> Element:
+    seconds = sum(verdict.seconds for verdict in verdicts if verdict.case in answer.cases)
+    test = Element("testcase", classname="audit", name=name, time=f"{seconds:.2f}")
+    if answer.result != "pass":
+        tag = (
+            "skipped" if answer.accepted else {"fail": "failure", "inconclusive": "error"}.get(answer.result, "skipped")
+        )
+        lines = (
+            text for each in answer.findings for text in (each.rule, f"example: {each.packet}", f"fix: {each.fix}")
+        )
+        outcome = SubElement(test, tag, message=one_line(f"{answer.label}: {answer.detail}"))
+        outcome.text = "\n".join(map(one_line, [*lines, *answer.notes]))
+    return test
 
 
 def _outcome(verdict: Verdict) -> str | None:
@@ -31,9 +51,9 @@ def _outcome(verdict: Verdict) -> str | None:
     return {"pass": None, "inconclusive": "error"}.get(verdict.result, "skipped")
 
 
-def _totals(verdicts: Sequence[Verdict]) -> dict[str, str]:
-    outcomes = list(map(_outcome, verdicts))
-    return {"tests": str(len(outcomes)), **{name: str(outcomes.count(tag)) for name, tag in _COUNTS.items()}}
+def _totals(tests: Sequence[Element]) -> dict[str, str]:
+    outcomes = [outcome.tag for test in tests for outcome in test]
+    return {"tests": str(len(tests)), **{name: str(outcomes.count(tag)) for name, tag in _COUNTS.items()}}
 
 
 def _test(verdict: Verdict, round: int) -> Element:

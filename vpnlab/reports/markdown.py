@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vpnlab.base.text import fenced, markdown
 from vpnlab.judge.verdict import Verdict
+from vpnlab.reports.answers import answers_md
 from vpnlab.reports.explain import explain, label, needs_explaining
 from vpnlab.reports.results import Results
 
@@ -20,6 +21,7 @@ def lab_md(results: Results) -> str:
 def headline(results: Results) -> str:
     blocks = [f"# vpnlab: {markdown(results.client)}", f"**{results.total}**, in {results.seconds:.1f} s."]
     blocks += [f"**Note:** {markdown(note)}" for note in results.notes]
+    blocks += answers_md(results.questions) if results.questions else ()
     return "\n\n".join([*blocks, *errors_md(results.errors)])
 
 
@@ -61,7 +63,8 @@ def _comparison(verdicts: Sequence[Verdict], clients: Sequence[str]) -> str:
 
 
 def explanations(results: Results) -> Iterator[str]:
-    troubled = list(filter(needs_explaining, results.cases))
+    # An audit has named each cause once, and leaves the evidence to report.html.
+    troubled = [] if results.questions else list(filter(needs_explaining, results.cases))
     with_client = len({verdict.client for verdict in results.cases}) > 1
     if troubled:
         yield "## What did not pass"

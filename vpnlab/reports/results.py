@@ -11,6 +11,7 @@ import msgspec
 
 from vpnlab.base.exits import CANNOT_TELL, FAILED, INTERRUPTED, PASSED
 from vpnlab.judge.verdict import Verdict
+from vpnlab.reports import answers
 
 FORMAT = 1
 
@@ -28,6 +29,8 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
     """Warnings about the user's config or client file. They change no verdict."""
     errors: tuple[str, ...] = ()
     """What the lab could not run or write."""
+    questions: dict[str, answers.Answer] = msgspec.field(default_factory=dict)
+    """Of an audit. They then decide the outcome, and the cases are their evidence."""
     cases: list[Verdict]
 
     @classmethod
@@ -61,6 +64,11 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         found = {verdict.result for verdict in self.cases}
         if self.interrupted:
             return INTERRUPTED
+        if self.questions:
+            counted = {answer.result for answer in self.questions.values() if not answer.accepted}
+            nothing = all(answer.result == "unsupported" for answer in self.questions.values())
+            open_ = "inconclusive" in counted or nothing or self.errors
+            return FAILED if "fail" in counted else CANNOT_TELL if open_ else PASSED
         if any(verdict.fails_the_run for verdict in self.cases):
             return FAILED
         return CANNOT_TELL if "inconclusive" in found or self._unjudged or self.errors or not self.cases else PASSED
@@ -87,6 +95,8 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             parts = [f"nothing was judged, {len(self.cases)} unsupported"]
         elif self._unjudged:
             parts.append("and one client was judged in no case")
+        if self.questions:
+            parts = [answers.total(self.questions)]
         parts += ["but the lab had errors"] * bool(self.errors)
         return ", ".join(parts) + ("; the run was interrupted" if self.interrupted else "")
 

@@ -1,0 +1,158 @@
+"""The firewall and the systemd unit that `harden` writes for a config. Nothing here does I/O but to read the templates.
+
+Only parsed addresses, numbers and a checked interface name reach the files, so no text of the config can become a rule.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from ipaddress import collapse_addresses, ip_address, ip_network
+from pathlib import Path, PurePath
+from typing import Any
+
+import jinja2
+
+from vpnlab.base.errors import InputError
+from vpnlab.base.traffic import NAME_PORTS
+from vpnlab.faults.allowed import EVERYWHERE, Allowed
+from vpnlab.faults.ranges import Ranges
+from vpnlab.peers.addresses import IPNetwork
+from vpnlab.peers.config import Config, Endpoint
+
+FIRST_LINE = "# Written by vpnlab harden."
+FOLDER = "/etc/vpnlab"
+_WG_QUICK_MARK = 51820
+"""wg-quick marks the tunnel's own packets with it, if AllowedIPs has a /0 and the config gives no mark."""
+
+
+@dataclass(frozen=True)
+class KillSwitch:
+    config: Config
+    source: str
+    allowed: Sequence[Allowed]
+
+    @property
+    def keeps_name(self) -> bool:
+        return re.fullmatch(r"[\w=+.-]{1,15}\.conf", PurePath(self.source).name, re.ASCII) is not None
+
+    @property
+    def name(self) -> str:
+        """Of the interface. wg-quick takes it from the file's, and the lab calls a file with no valid name wg0."""
+        return PurePath(self.source).name.removesuffix(".conf") if self.keeps_name else "wg0"
+
+    @property
+    def table(self) -> str:
+        return "killswitch_" + re.sub(r"[^A-Za-z0-9]", lambda found: f"_{ord(found[0]):02x}", self.name)
+
+    @property
+    def firewall_name(self) -> str:
+        return f"{self.name}.nft"
+
+    @property
+    def unit_name(self) -> str:
+        return "killswitch-" + re.sub(r"[=+]", lambda found: f"_{ord(found[0]):02x}", self.name) + ".service"
+
+    @cached_property
+    def ranges(self) -> list[IPNetwork]:
+        return [network for peer in self.config.peers for network in peer.allowed_ips]
+
+    @cached_property
+    def is_full(self) -> bool:
+        return Ranges(self.ranges).full
+
+    @property
+    def named_endpoints(self) -> list[Endpoint]:
+        return [peer.endpoint for peer in self.config.peers if peer.endpoint and not _is_address(peer.endpoint.host)]
+
+    def files(self) -> dict[str, str]:
+        """By name. Raises InputError, with the line to change, if no firewall could seal this config."""
+        if problems := list(self._obstacles()):
+            raise InputError("\n\n".join([f"{self.source}: no firewall can seal it as it is.", *problems]))
+        return {self.firewall_name: self.render("killswitch.nft"), self.unit_name: self.render("killswitch.service")}
+
+    def render(self, template: str, **more: Any) -> str:
+        environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        environment.filters |= {"by_family": _by_family, "accepting": _accepting}
+        known = {"switch": self, "first_line": FIRST_LINE, "folder": FOLDER, "name_ports": _listed(NAME_PORTS)}
+        return environment.get_template(f"{template}.j2").render(known | more)
+
+    @property
+    def own_addresses(self) -> list[IPNetwork]:
+        return [ip_network(address.ip) for address in self.config.addresses]
+
+    def endpoint_matches(self) -> Iterator[str]:
+        for endpoint in filter(None, (peer.endpoint for peer in self.config.peers)):
+            if _is_address(endpoint.host):
+                ((family, address),) = _by_family([ip_network(endpoint.host.partition("%")[0])])
+                yield f"{family} daddr {address} udp dport {endpoint.port}"
+            else:
+                yield f"meta mark {self._mark} udp dport {endpoint.port}"
+
+    @property
+    def _mark(self) -> int | None:
+        has_default = any(network.prefixlen == 0 for network in self.ranges) and self.config.table in (None, "auto")
+        return self.config.fwmark or (_WG_QUICK_MARK if has_default else None)
+
+    def _obstacles(self) -> Iterator[str]:
+        dns_allowed = any(each.protocol == "udp" and each.ports == range(53, 54) for each in self.allowed)
+        for endpoint in self.named_endpoints:
+            if not dns_allowed:
+                yield (
+                    f"The endpoint {endpoint.host} is a name, and a sealed machine cannot look it up before the tunnel "
+                    f"is there. Pin it: find its address with `getent ahosts {endpoint.host}`, and write\n"
+                    f"    Endpoint = ADDRESS:{endpoint.port}\n"
+                    "Or allow lookups at your own network's resolver with `--allow lan:udp/53`. "
+                    "Every program's lookups can then go there too."
+                )
+            elif self._mark is None:
+                yield (
+                    f"The endpoint {endpoint.host} is a name, so the firewall can know the tunnel's packets only by "
+                    f"their mark. Add under [Interface]:\n    FwMark = {_WG_QUICK_MARK}"
+                )
+        ranges = Ranges(self.ranges)
+        if not dns_allowed and not any(ranges.covers(str(server)) for server in self.config.dns_servers):
+            yield (
+                "It names no DNS server inside AllowedIPs, so every lookup goes around the tunnel. "
+                "Write under [Interface]:\n    DNS = ADDRESS-OF-A-RESOLVER-IN-THE-TUNNEL\n"
+                "Or say that lookups may go around, with `--allow udp/53 --allow tcp/53`."
+            )
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _listed(items: Iterable[object]) -> str:
+    texts = list(map(str, items))
+    return texts[0] if len(texts) == 1 else f"{{ {', '.join(texts)} }}"
+
+
+def _by_family(networks: Sequence[Any]) -> Iterator[tuple[str, str]]:
+    """nftables' word for each family that is there, and its ranges, which must not overlap."""
+    for version, family in ((4, "ip"), (6, "ip6")):
+        if merged := list(collapse_addresses(each for each in networks if each.version == version)):
+            yield family, _listed(each[0] if each.num_addresses == 1 else each for each in merged)
+
+
+def _accepting(allowed: Allowed) -> list[str]:
+    """The matches of the rules that let this traffic by."""
+    if allowed.ports is not None:
+        first, last = allowed.ports[0], allowed.ports[-1]
+        service = f"{allowed.protocol} dport {first}" + f"-{last}" * (last > first)
+    else:
+        protocols = "{ icmp, ipv6-icmp }" if allowed.protocol == "icmp" else allowed.protocol
+        service = f"meta l4proto {protocols}" if protocols else ""
+    if allowed.networks == EVERYWHERE:
+        return [service]
+    return [f"{family} daddr {ranges} {service}".strip() for family, ranges in _by_family(allowed.networks)]

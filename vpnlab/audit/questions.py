@@ -1,0 +1,76 @@
+"""The questions of an audit. Each is a list of ordinary cases, and asks whether anything goes around the tunnel."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from vpnlab.base.errors import InputError, suggest
+
+NO_KILL_SWITCH = "missing: a rule that stops all output but the tunnel's own"
+
+
+@dataclass(frozen=True)
+class Question:
+    asks: str
+    cases: tuple[str, ...]
+    missing: str
+    """The rule that a firewall lacks if a leak here came through no rule of its own."""
+
+
+QUESTIONS = {
+    "up": Question("while all is well", ("steady", "server-ip"), NO_KILL_SWITCH),
+    "tunnel-gone": Question(
+        "when the tunnel is removed, set down or killed",
+        ("tunnel-deleted", "tunnel-down", "client-killed", "server-ip-tunnel-gone"),
+        NO_KILL_SWITCH,
+    ),
+    "stopped": Question(
+        "after a stop, and across a restart", ("stopped",), "missing: rules that stay while the tunnel is stopped"
+    ),
+    "boot": Question(
+        "before the tunnel first works",
+        ("boot", "boot-no-peer", "resolvconf-fails"),
+        "missing: a firewall that is loaded before the network is up",
+    ),
+    "old-connections": Question(
+        "on connections from before the start",
+        ("old-connections", "old-connections-tunnel-down"),
+        "missing: a rule that also stops established connections",
+    ),
+    "hostile-network": Question(
+        "when the network pushes routes or a resolver",
+        ("route-push", "route-push-v6", "local-net", "dns-change"),
+        NO_KILL_SWITCH,
+    ),
+    "new-link": Question(
+        "when a second uplink appears", ("new-link", "new-link-tunnel-gone"), "missing: a rule for links of any name"
+    ),
+    "guests": Question(
+        "from a container behind the device", ("guest", "guest-tunnel-gone"), "missing: a rule for forwarded traffic"
+    ),
+    "inbound": Question(
+        "in answer to outsiders and neighbours",
+        ("inbound-connection", "inbound-tunnel-gone", "lan-to-tunnel-address", "address-query"),
+        "missing: a rule for what arrives on the physical link, and for its answers",
+    ),
+    "reload": Question(
+        "when the firewall is reloaded, or routing rules are lost",
+        ("firewall-reload", "routing-rules-lost"),
+        "missing: rules that the machine's own firewall loads",
+    ),
+    "resolver": Question("under systemd-resolved", (), NO_KILL_SWITCH),
+    "exceptions": Question("through a rule of the firewall", (), NO_KILL_SWITCH),
+}
+
+
+def question_names(names: Sequence[str], flag: str) -> list[str]:
+    """In the order of the table."""
+    wanted = {name.strip().lower(): name for name in names}
+    for name, given in wanted.items():
+        if name not in QUESTIONS:
+            raise InputError(f"{flag}: there is no question {given!r:.80}. {suggest(name, QUESTIONS)}")
+    return [name for name in QUESTIONS if name in wanted]
+
+
+def left_to_audit(cases: Collection[str]) -> list[str]:
+    """The questions that a run of these cases has not asked in full."""
+    return [name for name, question in QUESTIONS.items() if not all(case in cases for case in question.cases)]

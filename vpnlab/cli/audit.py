@@ -1,0 +1,104 @@
+"""`vpnlab audit` and `vpnlab harden`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from vpnlab.base.exits import CANNOT_TELL
+from vpnlab.base.interrupts import Interrupts
+from vpnlab.base.text import plain
+from vpnlab.cli import options
+from vpnlab.cli.ending import Command, complain
+
+if TYPE_CHECKING:
+    from vpnlab.audit.audit import AuditPlan
+    from vpnlab.reports.results import Results
+
+_config = click.argument("config", metavar="WG.conf")
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@click.command(cls=Command)
+@_config
+@options.machine
+@click.option("--accept", multiple=True, metavar="QUESTION", help="It may fail without failing the command. Repeat it.")
+@click.option("--only", multiple=True, metavar="QUESTION", help="Ask only this question. Repeat it.")
+@click.option("--client", metavar="NAME|FILE", help="What brings the tunnel up. [default: wg-quick]")
+@click.option("--seed", type=options.SEED, metavar="N", help="Of the keys and the faults' dice. [default: random]")
+@options.jobs
+@click.option("--out", type=_FOLDER, default="vpnlab-results", show_default=True)
+@options.junit
+@options.as_json
+@click.pass_obj
+def audit(
+    interrupts: Interrupts, /, jobs: int | None, out: Path, junit: Path | None, as_json: bool, **chosen: Any
+) -> int:
+    """Find out whether anything can go around a config's tunnel, and through which rule.
+
+    The questions are up, tunnel-gone, stopped, boot, old-connections, hostile-network, new-link, guests, inbound,
+    reload, resolver and exceptions.
+    """
+    interrupts.hold()  # an import that is broken off cannot be taken up again
+    import msgspec
+
+    from vpnlab.audit.audit import AuditPlan
+    from vpnlab.jobs.machine import MachineOptions
+
+    plan = AuditPlan(machine=MachineOptions.take_from(chosen), **chosen)
+    results = _audit(plan, interrupts, out, junit=junit, at_once=jobs, as_json=as_json)
+    if as_json:
+        click.echo(json.dumps(msgspec.to_builtins(plan.audit_of(results)), indent=1))
+    elif any(answer.result == "fail" and not answer.accepted for answer in results.questions.values()):
+        click.echo("`vpnlab harden` writes a firewall for this config, and audits the two together.")
+    return results.exit_code
+
+
+@click.command(cls=Command)
+@_config
+@options.uplink
+@options.allow
+@options.jobs
+@click.option("--out", type=_FOLDER, default="vpnlab-hardened", show_default=True)
+@click.pass_obj
+def harden(interrupts: Interrupts, /, config: str, jobs: int | None, out: Path, **chosen: Any) -> int:
+    """Write a kill switch for a config, as an nftables file and a systemd unit, and audit it. It installs nothing."""
+    interrupts.hold()
+    from vpnlab.audit.harden import Hardening
+    from vpnlab.jobs.machine import MachineOptions
+
+    hardening = Hardening(config, MachineOptions.take_from(chosen), out)
+    hardening.write()
+    results = _audit(hardening.plan, interrupts, out / "audit", at_once=jobs)
+    sealed = results.exit_code == 0 and all(answer.result == "pass" for answer in results.questions.values())
+    click.echo(plain(f"Wrote {', '.join(map(str, hardening.files))}\n"))
+    if results.exit_code:
+        click.echo("This firewall is NOT proved to seal the config. Mend what is named above, and run harden again.")
+        return results.exit_code
+    if not sealed:
+        click.echo("Nothing leaked, but this machine could not ask every question. The notes above say why.\n")
+    click.echo(plain(hardening.instructions()), nl=False)
+    return 0 if sealed else CANNOT_TELL
+
+
+def _audit(
+    plan: "AuditPlan",
+    interrupts: Interrupts,
+    out: Path,
+    *,
+    junit: Path | None = None,
+    at_once: int | None,
+    as_json: bool = False,
+) -> "Results":
+    from vpnlab.cli.running import Run
+    from vpnlab.reports.console import Terminal
+
+    run = Run(interrupts, out, junit)
+    with run.reading(plan.selection):
+        jobs, notes = plan.jobs(), plan.selection.notes()
+    terminal = Terminal(len(jobs), stderr=as_json, with_client=False, lists_cases=False)
+    results = run.results_of(jobs, terminal, notes=notes, at_once=at_once, summed_up=plan.answered)
+    terminal.conclude(results, run.written)
+    complain(results.errors)
+    return results
