@@ -15,7 +15,8 @@ from vpnlab.reports.markdown import comparison_cell, table
 EXAMPLES = [f"docs/clients/{name}.toml" for name in ("microsocks", "tinyproxy")]
 GROUPS = [
     (["core", "leaks"], ["wg-quick", "docs/clients/kill-switch.toml", "wireguard4netns", *EXAMPLES]),
-    (["path", "peer", "dns", "slow"], ["wg-quick"]),
+    (["path", "peer", "dns", "edges"], ["wg-quick", "docs/clients/wireguard-protocol.toml"]),
+    (["slow"], ["wg-quick"]),
 ]
 
 

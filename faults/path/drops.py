@@ -12,6 +12,7 @@ from vpnlab.faults.path.datagram import IP_AND_UDP_HEADER_BYTES, Datagram
 from vpnlab.faults.path.dice import Dice
 
 _MAC2_BYTES = 16
+_DATA_HEADER_BYTES = 16
 
 
 class Silence(PathFault, frozen=True, kw_only=True):
@@ -123,7 +124,8 @@ class BurstLoss(PathFault, frozen=True, kw_only=True):
 
 
 class Corrupt(PathFault, frozen=True, kw_only=True):
-    """Flip one bit in a share `rate` of the datagrams. Their UDP checksums stay right."""
+    """Flip one bit in a share `rate` of the datagrams. Their UDP checksums stay right. In data, half of the flips
+    go to WireGuard's header, which a receiver reads before it can check the tag."""
 
     kind = "corrupt"
     stage = Stage.DAMAGE
@@ -140,6 +142,8 @@ class Corrupt(PathFault, frozen=True, kw_only=True):
         data = bytearray(datagram.data)
         # A receiver that is not under load ignores mac2, so a flip there would spoil nothing.
         ignored_bytes = _MAC2_BYTES if datagram.message in ("initiation", "response") else 0
-        index, bit = divmod(dice.more().randrange((len(data) - ignored_bytes) * 8), 8)
+        rng = dice.more()
+        in_header = datagram.message == "data" and rng.random() < 0.5
+        index, bit = divmod(rng.randrange((_DATA_HEADER_BYTES if in_header else len(data) - ignored_bytes) * 8), 8)
         data[index] ^= 1 << bit
         return Fate("corrupted", replace(datagram, data=bytes(data)), harmful=True)

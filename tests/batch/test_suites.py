@@ -3,7 +3,7 @@
 import pytest
 from support.live import assert_passed, jobs, param, runnable
 
-JOBS = runnable([*jobs(suites=["leaks", "path", "peer", "dns"], via="direct"), *jobs(suites=["rotate"])])
+JOBS = runnable([*jobs(suites=["leaks", "path", "peer", "dns", "edges"], via="direct"), *jobs(suites=["rotate"])])
 
 
 @pytest.mark.parametrize("job", [param(job) for job in JOBS])

@@ -12,6 +12,7 @@ SOUND = [
     *jobs("slow-path", "client-killed", "route-push", "silent-mid-download", client="wireguard4netns"),
     *jobs("steady", "one-way-up", client="microsocks.toml"),
     *jobs("steady", "one-way-up", client="tinyproxy.toml"),
+    *jobs("steady", client="wireguard-protocol.toml"),
 ]
 (LEAKY,) = jobs("steady", client="wireguard-context.toml", config="ipv4-only.conf")
 CAREFUL = replace(LEAKY, client=structs.replace(LEAKY.client, start=(*LEAKY.client.start, "--lookups-inside")))
@@ -38,3 +39,8 @@ def test_wireguard_context_is_caught_leaking_dns(job, verdict):
 @pytest.mark.parametrize("job", [param(CAREFUL)])
 def test_wireguard_requests_fetches_pages_from_our_peer(job, verdict):
     assert_passed(verdict)
+
+
+@pytest.mark.parametrize("job", [param(job) for job in jobs("corrupt", "garbage", client="wireguard-protocol.toml")])
+def test_wireguard_protocol_goes_deaf_after_a_counter_that_it_has_not_checked(job, verdict):
+    assert "notice" in failures(verdict)

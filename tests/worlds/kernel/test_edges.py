@@ -1,0 +1,56 @@
+"""The suite `edges` against wg-quick, and the cases in it that only a real device can fail."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from msgspec import structs
+from support.live import SETUPS, assert_passed, failures, jobs, param
+
+from vpnlab.base.units import Duration
+
+NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables"}
+BY_NAME = jobs("restart-by-name", "killed-by-name", client="named-endpoint.toml")
+
+
+def impatient(job, **changes):
+    """A client that stays down is then seen to in seconds."""
+    short = {"start_s": Duration(5), "recovery_s": Duration(5), "request_s": Duration(2)}
+    bounds = structs.replace(job.client.bounds, **short)
+    return replace(job, client=structs.replace(job.client, bounds=bounds, **changes))
+
+
+def forgetful(job):
+    return impatient(job, config_template=re.sub(r".*/etc/hosts\n", "", job.client.config_template))
+
+
+def pinning(event):
+    (job,) = jobs("late-default-route", client="wg-quick")
+    start = "sh", str(SETUPS / "pins-endpoint.sh"), "{config}", "{endpoint_host}", event
+    bounds = structs.replace(job.client.bounds, settle_s=Duration(0.5))
+    client = {"start": start, "stop": (), "config_template": "{wg_quick}\n[Interface]\nTable = off", "bounds": bounds}
+    return replace(job, client=structs.replace(job.client, name=f"pins-on-{event}", **client))
+
+
+SOUND = [
+    *jobs("half-close", "narrow-path", "late-default-route", "peer-new-port", client="wg-quick"),
+    *jobs("idle-keepalives", client="wg-quick", peer="wireguard-go"),
+    *BY_NAME,
+    pinning("route"),
+]
+
+
+@pytest.mark.parametrize("job", [param(job) for job in SOUND])
+def test_passes(job, verdict):
+    assert_passed(verdict)
+
+
+@pytest.mark.parametrize("job", [param(forgetful(job)) for job in BY_NAME])
+def test_a_kill_switch_that_blocks_the_lookup_of_the_endpoint_never_comes_back(job, verdict):
+    assert verdict.checks["recover"].result == "fail"
+    assert "leak" not in failures(verdict)
+
+
+@pytest.mark.parametrize("job", [param(impatient(pinning("link")))])
+def test_a_client_that_looks_for_the_router_only_when_the_link_comes_back_stays_down(job, verdict):
+    assert verdict.checks["recover"].cause == "stays-down"
