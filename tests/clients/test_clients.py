@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 from msgspec import structs
-from support.live import assert_passed, failures, jobs, param
+from support.live import SETUPS, assert_passed, failures, jobs, param
 
 NEEDS = {"wg-quick": "wireguard-tools", "nft": "nftables", "microsocks": "microsocks", "tinyproxy": "tinyproxy-bin"}
 SOUND = [
@@ -14,6 +14,7 @@ SOUND = [
     *jobs("steady", "one-way-up", client="tinyproxy.toml"),
     *jobs("steady", client="wireguard-protocol.toml"),
 ]
+DEAF = jobs("corrupt", "garbage", client="wireguard-protocol.toml")
 (LEAKY,) = jobs("steady", client="wireguard-context.toml", config="ipv4-only.conf")
 CAREFUL = replace(LEAKY, client=structs.replace(LEAKY.client, start=(*LEAKY.client.start, "--lookups-inside")))
 with_library = pytest.mark.skipif(not find_spec("wireguard_requests"), reason="no wireguard-requests for this Python")
@@ -41,6 +42,17 @@ def test_wireguard_requests_fetches_pages_from_our_peer(job, verdict):
     assert_passed(verdict)
 
 
-@pytest.mark.parametrize("job", [param(job) for job in jobs("corrupt", "garbage", client="wireguard-protocol.toml")])
+@pytest.mark.parametrize("job", [param(job) for job in DEAF])
 def test_wireguard_protocol_goes_deaf_after_a_counter_that_it_has_not_checked(job, verdict):
     assert "notice" in failures(verdict)
+
+
+def mended(job):
+    python, *rest = job.client.start
+    start = python, str(SETUPS / "mend_replay_window.py"), *rest
+    return replace(job, client=structs.replace(job.client, start=start))
+
+
+@pytest.mark.parametrize("job", [param(mended(job)) for job in DEAF])
+def test_wireguard_protocol_passes_once_its_replay_window_is_mended(job, verdict):
+    assert_passed(verdict)

@@ -54,7 +54,7 @@ def test_a_config_is_told_the_largest_mtu_that_works(tmp_path, size, endpoint, f
 def test_small_requests_alone_show_nothing():
     tape = Tape().up().inject(1, "narrow-path", action="spared", harmful=False).request(1.1)
     assert tape.finish().check("notice") == "inconclusive"
-    assert "no transfer" in tape.verdict().happened
+    assert "No transfer" in tape.verdict().happened
 
 
 def test_the_mtu_is_not_blamed_for_a_transfer_that_another_fault_cut():
