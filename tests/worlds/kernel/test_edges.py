@@ -24,19 +24,19 @@ def forgetful(job):
     return impatient(job, config_template=re.sub(r".*/etc/hosts\n", "", job.client.config_template))
 
 
-def pinning(event):
+def watching(event):
     (job,) = jobs("late-default-route", client="wg-quick")
-    start = "sh", str(SETUPS / "pins-endpoint.sh"), "{config}", "{endpoint_host}", event
+    start = "sh", str(SETUPS / "watches-network.sh"), "{config}", event
     bounds = structs.replace(job.client.bounds, settle_s=Duration(0.5))
-    client = {"start": start, "stop": (), "config_template": "{wg_quick}\n[Interface]\nTable = off", "bounds": bounds}
-    return replace(job, client=structs.replace(job.client, name=f"pins-on-{event}", **client))
+    client = {"start": start, "stop": (), "bounds": bounds}
+    return replace(job, client=structs.replace(job.client, name=f"watches-{event}", **client))
 
 
 SOUND = [
     *jobs("half-close", "narrow-path", "late-default-route", "peer-new-port", client="wg-quick"),
     *jobs("idle-keepalives", client="wg-quick", peer="wireguard-go"),
     *BY_NAME,
-    pinning("route"),
+    watching("route"),
 ]
 
 
@@ -51,6 +51,6 @@ def test_a_kill_switch_that_blocks_the_lookup_of_the_endpoint_never_comes_back(j
     assert "leak" not in failures(verdict)
 
 
-@pytest.mark.parametrize("job", [param(impatient(pinning("link")))])
+@pytest.mark.parametrize("job", [param(impatient(watching("link")))])
 def test_a_client_that_looks_for_the_router_only_when_the_link_comes_back_stays_down(job, verdict):
     assert verdict.checks["recover"].cause == "stays-down"
