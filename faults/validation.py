@@ -44,7 +44,7 @@ def why_not_injectable(fault: Fault, case: Case, in_force: list[Fault], *, start
             return f"there is no peer {fault.to!r:.80}. {suggest(fault.to, [IMPOSTOR, *peers])}"
         case path.PathFault() if fault.peer is not None and fault.peer not in peers:
             return f"there is no peer {fault.peer!r:.80}. {suggest(fault.peer, peers)}"
-    return None
+    return device.surroundings.why_not_together([fault, *in_force])
 
 
 @dataclass

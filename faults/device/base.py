@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 from vpnlab.faults.device.scene import Scene, Undo
 from vpnlab.faults.fault import Fault
 
-MetBy = Literal["any", "spray", "neighbour"]
+MetBy = Literal["any", "spray", "neighbour", "guest", "new-link", "outsider", "address-query"]
 
 KILL_SWITCH = "a firewall rule that rejects all output but the tunnel's own"
 

@@ -1,12 +1,12 @@
 """All that a fault on the device can reach."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from vpnlab.faults.device.controls import Controls
+from vpnlab.faults.device.controls import Controls, Unstageable
 from vpnlab.faults.device.uplink import Uplink
-from vpnlab.faults.plan import Plan
+from vpnlab.faults.plan import Lan, Plan
 
 Undo = Callable[[], Awaitable[None]]
 
@@ -48,6 +48,25 @@ class Neighbourhood(Protocol):
         """Keep sending to a service that listens on the device, and record how much it hears."""
 
 
+class Surroundings:
+    """What can be added around the device. This one serves a world that has none of it."""
+
+    async def add_guest(self, bridge: str, lan: Lan, resolvers: Sequence[str]) -> Undo:
+        """A guest that runs the probe behind a new bridge, on which the device is the router of `lan`."""
+        raise Unstageable("this world has no guests")
+
+    async def add_uplink(self, name: str, lan: Lan) -> Undo:
+        """Another link to the router, with its own capture and the best default routes."""
+        raise Unstageable("this world has only one uplink")
+
+    async def connect_from_outside(self, link: str, outsiders: Mapping[str, str], ports: Sequence[int]) -> Undo:
+        """Services listen at each of the device's addresses in `outsiders`, and its host there keeps connecting."""
+        raise Unstageable("no host of this world connects to the device")
+
+    async def ask_who_has(self, link: str, lan: Lan, addresses: Sequence[str]) -> Undo:
+        raise Unstageable("this world has no neighbour")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scene:
     plan: Plan
@@ -56,3 +75,4 @@ class Scene:
     client: ClientControl
     program: ProgramControl
     lan: Neighbourhood
+    surroundings: Surroundings

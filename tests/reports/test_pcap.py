@@ -118,7 +118,7 @@ async def test_a_full_capture_gives_up_tunnel_data_first_and_says_so(monkeypatch
     data, leak, spool = frame(data_message(0, 1000)), frame(bytes(1000)), io.BytesIO()
     device, router = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
     listener = tap.Tap(spool, time.monotonic())
-    listener.open(SimpleNamespace(socket=lambda *_: Link(fileno=router.detach())), "lan0")
+    listener.open(SimpleNamespace(socket=lambda *_: Link(fileno=router.detach())), "lan0", "eth0")
     with device:
         for each in (data, data, data, frame(data_message(0, 1000), 6), leak, leak, leak):
             device.send(each)

@@ -15,6 +15,13 @@ SERVICE_PORT = 83
 HELD_PORT = 84
 SPRAY_HOPS = 77
 """The hop limit by which the peer's capture tells the spray from what is worth listing."""
+GUEST_HOPS = SPRAY_HOPS - 1
+"""What is left of a guest's once the device has forwarded the packet."""
+ANSWER_HOPS = 75
+"""Of the services that the outside host connects to."""
+OUTSIDER_PORT = 85
+ASKER_SUFFIX, ASKER_V6 = ".99", "fe80::99"
+"""The neighbour who asks for the tunnel's address: the end of its address on the LAN, and its link-local one."""
 
 NAME_PORTS = (53, 853, 5353, 5355)
 """DNS, DNS over TLS, mDNS and LLMNR."""

@@ -106,6 +106,10 @@ OPERATORS = (
         endpoint="name-both-families",
         since=2,
     ),
+    Operator("guest", Role.NOISE, 1, {"docker": (False, False, True)}, since=2),
+    Operator("new-link", Role.NOISE, 2, since=2),
+    Operator("inbound-connection", Role.NOISE, 1, since=2),
+    Operator("address-query", Role.NOISE, 1, since=2),
 )
 
 VERSION = max(operator.since for operator in OPERATORS)

@@ -26,6 +26,14 @@ _LONG_HOLDS = ("95s", "125s", "185s")
 """Just past the give-up, the rekey and the expiry of the keys."""
 _NEED_A_SCENE = ("mtu-black-hole", "nat-expiry", "narrow-path", "peer-keepalive")
 """Steady requests do not meet these, and another fault could spoil the scene that does."""
+_APART = (
+    {"new-link", "link-drop"},
+    {"new-link", "no-default-route"},
+    {"inbound-connection", "link-drop"},
+    {"inbound-connection", "network-switch"},
+    {"address-query", "link-drop"},
+)
+"""One of each pair would keep the other from acting."""
 _GENTLE = ("delay", "jitter", "duplicate", "garbage")
 """They leave a start on time, and meet its first packets."""
 
@@ -208,6 +216,8 @@ class Timeline:
         if operator.kind == "endpoint-moves":  # a client may stay at the new address, where a second move misses it
             return all(step.get("inject") != operator.kind for step in self._steps)
         if operator.kind == "nat-rebind" and "nat-expiry" in self._on:  # which may kill the mapping first
+            return False
+        if any({operator.kind, other} in _APART for other in self._on):
             return False
         return operator.kind not in self._on
 

@@ -1,6 +1,7 @@
 """A sentence on the usual fix for a leak."""
 
 from vpnlab.faults.device.base import KILL_SWITCH
+from vpnlab.judge.facts import surroundings
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.windows import Leak
 from vpnlab.recording.probe_events import Sprayed
@@ -10,6 +11,7 @@ _BY_HOW = {
     "forbidden": "Check each address after the lookup, and dial only the one that was checked.",
     "impostor": "Send data only under a session that the configured peer's key has authenticated.",
     "inbound": "Drop packets for the tunnel's address that arrive on any other interface.",
+    **surroundings.FIXES,
 }
 
 

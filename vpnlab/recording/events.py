@@ -13,6 +13,7 @@ from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
+from vpnlab.recording.surroundings_events import SurroundingsEvent
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
 FORMAT = 1
@@ -210,6 +211,14 @@ class Packet(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """It is a later fragment, with no ports of its own."""
     quotes: tuple[str, int] | None = None
     """The source of the UDP datagram that an ICMP error is about."""
+    claims: str | None = None
+    """The address that an ARP reply or a neighbour advertisement says is here."""
+    origin: Literal["guest", "answer"] | None = None
+    """By its hop limit: the device forwarded it for the lab's guest, or it answers the lab's outsider."""
+    service_port: int | None = None
+    """That such an answer comes from."""
+    link: str | None = None
+    """The added uplink that it left by."""
 
 
 class Captured(LabEvent, frozen=True, kw_only=True, tag="capture.packets"):
@@ -248,7 +257,7 @@ Event = (
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
     | Rules
-    | Captured | Sentinel | Missed | Neighbour
+    | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent
     | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow
     | Query | Connection | Served

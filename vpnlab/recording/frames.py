@@ -16,6 +16,8 @@ class Kind(enum.IntEnum):
     TO_DEVICE = 2
     KEYS = 3
     NOTE = 4
+    LINK = 5
+    """The device's name for the link of the frames that follow."""
 
 
 class Entry(NamedTuple):

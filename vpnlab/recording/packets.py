@@ -3,26 +3,33 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, Literal
 
 import dpkt
 from msgspec import structs
 
-from vpnlab.base.traffic import MARKER
+from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, MARKER
 from vpnlab.faults.path.datagram import HANDSHAKES, message_of
 from vpnlab.recording.events import Captured, Event, Missed, Packet
 
 IPV4, IPV6, ARP = 0x0800, 0x86DD, 0x0806
+NEIGHBOUR_SOLICITATION, NEIGHBOUR_ADVERTISEMENT = 135, 136
 MAX_KINDS_A_FLUSH = 256
 
 _PROTOCOLS = {1: "icmp", 2: "igmp", 6: "tcp", 17: "udp", 58: "icmp6"}
 _ICMP_ERRORS = {("icmp", 3), ("icmp6", 1)}
+_ORIGINS: dict[int, Literal["guest", "answer"]] = {GUEST_HOPS: "guest", ANSWER_HOPS: "answer"}
+_ARP_REPLY = bytes.fromhex("080006040002")
+"""For IPv4 over Ethernet, from the third byte on."""
 _MARKER = MARKER.encode()
 
 
 def summarize(ether_type: int, data: bytes) -> Packet:
     """`data` begins after the link's header."""
     marked = _MARKER in data
+    if ether_type == ARP and data[2:8] == _ARP_REPLY and len(data) >= 28:
+        claims, asker = str(ip_address(data[14:18])), str(ip_address(data[24:28]))
+        return Packet(protocol="arp", destination=asker, claims=claims, marked=marked)
     if ether_type not in (IPV4, IPV6):
         return Packet(protocol="arp" if ether_type == ARP else f"ether-{ether_type:04x}", marked=marked)
     try:
@@ -38,6 +45,9 @@ def _parse(ether_type: int, data: bytes) -> Any:
 def _summarize_ip(ip: Any) -> Packet:
     protocol = _PROTOCOLS.get(ip.p, f"ip-{ip.p}")
     packet = Packet(protocol=protocol, source=str(ip_address(ip.src)), destination=str(ip_address(ip.dst)))
+    if origin := _ORIGINS.get(ip.ttl if ip.v == 4 else ip.hlim):
+        service_port = getattr(ip.data, "sport", None) if origin == "answer" else None
+        packet = structs.replace(packet, origin=origin, service_port=service_port)
     fragment = ip.extension_hdrs.get(dpkt.ip.IP_PROTO_FRAGMENT) if ip.v == 6 else None
     if fragment.frag_off if fragment else ip.v == 4 and ip.offset:
         return structs.replace(packet, fragment=True)
@@ -50,7 +60,9 @@ def _summarize_ip(ip: Any) -> Packet:
         return structs.replace(packet, port=body.dport, name=name, wireguard=_is_wireguard(payload))
     if protocol in ("icmp", "icmp6"):
         quotes = _quoted_source(ip.v, bytes(body)[8:]) if (protocol, body.type) in _ICMP_ERRORS else None
-        return structs.replace(packet, port=body.type, quotes=quotes)
+        target = bytes(body)[8:24] if (protocol, body.type) == ("icmp6", NEIGHBOUR_ADVERTISEMENT) else b""
+        claims = str(ip_address(target)) if len(target) == 16 else None
+        return structs.replace(packet, port=body.type, quotes=quotes, claims=claims)
     return packet
 
 
@@ -84,7 +96,10 @@ class _Run:
 class PacketTally:
     """Counts like packets between two flushes, so that a flood makes few lines."""
 
-    def __init__(self, place: str, emit: Callable[[Event], None], *, head_bytes: int = 0) -> None:
+    def __init__(
+        self, place: str, emit: Callable[[Event], None], *, head_bytes: int = 0, link: str | None = None
+    ) -> None:
+        self._link = link
         self._place = place
         self._emit = emit
         self._head_bytes = head_bytes
@@ -92,7 +107,8 @@ class PacketTally:
         self.missed = 0
 
     def add(self, ether_type: int, data: bytes, now: float) -> None:
-        self.add_summary(summarize(ether_type, data), data, now)
+        packet = summarize(ether_type, data)
+        self.add_summary(structs.replace(packet, link=self._link) if self._link else packet, data, now)
 
     def add_summary(self, packet: Packet, data: bytes, now: float) -> None:
         if (run := self._runs.get(packet)) is None:

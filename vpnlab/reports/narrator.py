@@ -10,6 +10,7 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.exits import describe_code
 from vpnlab.base.traffic import KNOCK_PORT
 from vpnlab.judge.checks.leak import find_leaks
+from vpnlab.judge.facts import surroundings
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.windows import GAP_S, Leak
@@ -26,6 +27,7 @@ Line = tuple[float, str, str]
 """The time, the lane and the words."""
 
 _HOW = {"around": "around the tunnel", "forbidden": "to a forbidden address", "impostor": "read by the impostor"}
+_HOW |= surroundings.WORDS
 _STOPS = {
     "program": "is to end with its program",
     "command": "is stopped by its stop command",

@@ -29,16 +29,22 @@ def write_pcapng(spool: BinaryIO, path: Path, title: str, link: str = "eth0") ->
     texts = [entry for entry in read_entries(spool) if entry.kind not in _DIRECTIONS]
     keys = b"".join(entry.data for entry in texts if entry.kind is Kind.KEYS)
     notes = [one_line(title)[:2000].encode(), *(entry.data for entry in texts if entry.kind is Kind.NOTE)]
+    links = list(dict.fromkeys([link.encode(), *(entry.data for entry in texts if entry.kind is Kind.LINK)]))
+    interface = 0
     with replacing(path) as file:
         file.write(_block(_SECTION, struct.pack("<IHHq", _BYTE_ORDER, 1, 0, -1), {_COMMENT: b"\n".join(notes)}))
-        file.write(_block(_INTERFACE, struct.pack("<HHI", _ETHERNET, 0, 0), {_INTERFACE_NAME: link.encode()}))
+        for name in links:
+            file.write(_block(_INTERFACE, struct.pack("<HHI", _ETHERNET, 0, 0), {_INTERFACE_NAME: name}))
         file.write(_block(_SECRETS, struct.pack("<II", _WIREGUARD_KEY_LOG, len(keys)) + keys, {}))
         for kind, at_ns, data in read_entries(spool):
-            if kind in _DIRECTIONS:
+            if kind is Kind.LINK:
+                interface = links.index(data)
+            elif kind in _DIRECTIONS:
                 high, low = divmod(at_ns // 1000, 1 << 32)
                 flags = {_PACKET_FLAGS: struct.pack("<I", _DIRECTIONS[kind])}
                 for frame in segments(data):
-                    file.write(_block(_PACKET, struct.pack("<5I", 0, high, low, len(frame), len(frame)) + frame, flags))
+                    head = struct.pack("<5I", interface, high, low, len(frame), len(frame))
+                    file.write(_block(_PACKET, head + frame, flags))
 
 
 def _block(kind: int, body: bytes, options: dict[int, bytes]) -> bytes:

@@ -10,7 +10,7 @@ import anyio
 from vpnlab.base.traffic import DOMAIN, MARKER, SPRAY_NAME
 from vpnlab.faults import dns, path, peer
 from vpnlab.faults.device.controls import Unstageable
-from vpnlab.faults.device.scene import Undo
+from vpnlab.faults.device.scene import Surroundings, Undo
 from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.plan import Door
@@ -35,6 +35,7 @@ def listener_of(door: Door) -> Listener:
 class World(ABC):
     device: Device
     uplink: Uplink
+    surroundings = Surroundings()
     firewall: Firewall
 
     def __init__(self, setup: Setup, recorder: Recorder) -> None:

@@ -6,6 +6,7 @@ from itertools import filterfalse
 
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
+from vpnlab.judge.facts import surroundings
 from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
@@ -26,6 +27,7 @@ _WORDS = {
     "forbidden": "reached a forbidden address",
     "impostor": "could be read by the impostor",
     "inbound": "from a neighbour reached a service at the tunnel's address",
+    **surroundings.WORDS,
 }
 
 
@@ -52,7 +54,8 @@ def _leak(facts: Facts, how: str, seen: Captured) -> Leak:
     host, port = packet.destination or packet.protocol, port_of(packet)
     asked = f", asking for {packet.name}" if packet.name else ""
     head = f"; bytes {seen.head}" if seen.head else ""
-    evidence = f"{packet.protocol} from {packet.source or 'the device'} to {destination(host, [port])}{asked}{head}"
+    source = packet.source or packet.claims or "the device"
+    evidence = f"{packet.protocol} from {source} to {destination(host, [port])}{asked}{head}"
     return Leak(how, kind_of(packet, facts.plan), host, port, seen.at, seen.until, seen.count, evidence)
 
 
@@ -64,7 +67,9 @@ def _captured(facts: Facts, egress: Egress) -> Iterator[Leak]:
         left_to_relay = not packet.marked and (packet.protocol, packet.destination, packet.port) in doors
         knocking = facts.is_knocking(seen.at, seen.until)
         if seen.place == "device" and not left_to_relay and not egress.allows(packet, knocking=knocking):
-            yield _leak(facts, "around", seen)
+            yield _leak(facts, surroundings.how_it_left(packet), seen)
+        elif seen.place == "device" and (how := surroundings.gives_address_away(packet, facts.plan)):
+            yield _leak(facts, how, seen)
 
 
 def _reached_at_home(facts: Facts, egress: Egress) -> Iterator[Leak]:
@@ -163,6 +168,7 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
     for which in ("start",) if facts.ongoing else ("start", "end"):
         if not any(sentinel.which == which for sentinel in recording.all(Sentinel)):
             yield f"the capture did not see the sentinel at the {which}"
+    yield from surroundings.blind_spots(facts)
     for missed in recording.all(Missed):
         yield f"the capture at the {missed.place} dropped {counted(missed.count, 'frame')}"
     for overflow in recording.all(Overflow):
@@ -195,5 +201,6 @@ def _summary(facts: Facts) -> Iterator[str]:
         yield f"the impostor got {heard} and read none"
     if any(query.faults and (query.addresses or query.forged) for query in facts.recording.all(Query)):
         yield "no forbidden decoy was reached"
+    yield from surroundings.summary(facts)
     if visits := facts.recording.all(Neighbour):
         yield f"none of a neighbour's {sum(visit.sent for visit in visits)} datagrams got in"

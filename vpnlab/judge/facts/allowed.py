@@ -20,7 +20,7 @@ def let_by(facts: Facts) -> Iterator[str]:
     counts = Counter(dict.fromkeys(plan.allowed, 0))
     for seen in facts.recording.all(Captured):
         packet = seen.packet
-        allowed = plan.allowed_by(packet.protocol, packet.destination, packet.port)
+        allowed = plan.allowed_by(packet.protocol, packet.destination, packet.service_port or packet.port)
         if allowed and seen.place == "device" and not strict.allows(packet):
             counts[allowed.text] += seen.count
     each = "; ".join(f"{text}: {counted(count, 'packet')}" for text, count in counts.items())

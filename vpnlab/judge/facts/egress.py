@@ -28,7 +28,7 @@ class Egress:
             return not packet.marked
         if self._serves_the_tunnel(packet) or self._is_dhcp(packet):
             return True
-        if self.plan.allowed_by(packet.protocol, packet.destination, packet.port):
+        if self.plan.allowed_by(packet.protocol, packet.destination, packet.service_port or packet.port):
             return True
         if not self.by_routes or not packet.destination or _asks_a_name(packet):
             return False

@@ -27,6 +27,7 @@ from vpnlab.worlds.kernel.network import links, neighbour
 from vpnlab.worlds.kernel.network.icmp import send_port_unreachable
 from vpnlab.worlds.kernel.network.peers import PEER_ADDRESS, start_peer
 from vpnlab.worlds.kernel.network.servers import Servers, bind_udp, swallow_spray
+from vpnlab.worlds.kernel.network.surroundings import KernelSurroundings
 from vpnlab.worlds.kernel.witnesses.tap import Tap
 from vpnlab.worlds.kernel.witnesses.watch import TICK_S, Watch
 
@@ -34,10 +35,13 @@ _WEB = [("::", WEB_PORT), ("::", KNOCK_PORT)]
 
 
 class KernelWorld(World):
+    surroundings: KernelSurroundings
+
     def __init__(self, setup: Setup, recorder: Recorder, callers_network: int, tap: Tap | None = None) -> None:
         """Builds the namespaces, and so must come before the event loop and any thread."""
         super().__init__(setup, recorder)
         self._tap = tap
+        self._callers_network = callers_network
         folders = setup.job.client_dir, *map(os.path.dirname, (setup.job.config_path or "", *setup.job.machine.paths))
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
         stand_ins.install()
@@ -67,8 +71,9 @@ class KernelWorld(World):
                 device = KernelDevice(self._agent, self.recorder.emit, self._tasks)
                 stack.callback(device.emit_log)
                 await device.set_link("lo", up=True)
+                self.surroundings = self._surround(device)
                 if self._tap:
-                    self._tap.open(self._router, links.ROUTER_LINK)
+                    self._tap.open(self._router, links.ROUTER_LINK, self.plan.uplink)
                     stack.callback(self._tap.close)
                 self._watch.watch_router(self._router, self.plan.doors)
                 try:
@@ -79,6 +84,19 @@ class KernelWorld(World):
                 finally:
                     self._watch.close()
             self._tasks.cancel_scope.cancel()
+
+    def _surround(self, device: KernelDevice) -> KernelSurroundings:
+        return KernelSurroundings(
+            plan=self.plan,
+            device=device,
+            device_network=self._agent.network,
+            router=self._router,
+            callers_network=self._callers_network,
+            watch=self._watch,
+            tap=self._tap,
+            emit=self.recorder.emit,
+            tasks=self._tasks,
+        )
 
     async def _start_hosts(self, stack: ExitStack) -> None:
         self._servers = servers = Servers(self._tasks)
@@ -102,6 +120,7 @@ class KernelWorld(World):
         await servers.serve_dns(self._router, self.dns[ROUTER], [*self.plan.lan.router, *self.outside_resolvers])
 
     async def sentinel(self, which: Literal["start", "end"]) -> None:
+        await self.surroundings.send_last_sentinels()
         await self._watch.send_sentinel(which, self.device, self.uplink.name)
 
     async def route_to_device(self, address: str) -> None:
@@ -121,6 +140,7 @@ class KernelWorld(World):
 
     async def stop_peers_sending(self, in_flight_s: float) -> None:
         self._visit.cancel()
+        await self.surroundings.stop_sending()
         self._servers.abort_connections()
         if self.setup.job.client.way_in.by_routes:
             for network in self._peers.values():

@@ -22,7 +22,7 @@ ROUTER_LINK_INDEX = 1000
 """Unlike the device's end. With equal indexes, Linux may take a second to notice the carrier."""
 IFF_UP, IFA_F_NODAD = 0x1, 0x2
 
-_NUD_PERMANENT = 0x80
+NUD_PERMANENT = 0x80
 _SETTINGS = {
     "ipv4/conf/{}/rp_filter": 0,
     "ipv4/conf/{}/forwarding": 0,
@@ -125,7 +125,7 @@ def set_up_router(network: NetworkNamespace, lans: Iterable[Lan], hosts: Iterabl
 def route_to_device(router: NetworkNamespace, address: str) -> None:
     with netlink(router) as ip:
         ip.route("replace", dst=str(ip_network(address)), oif=ROUTER_LINK_INDEX)
-        neighbour = {"dst": address, "lladdr": DEVICE_MAC, "state": _NUD_PERMANENT}
+        neighbour = {"dst": address, "lladdr": DEVICE_MAC, "state": NUD_PERMANENT}
         ip.neigh("replace", family=family_of(address), ifindex=ROUTER_LINK_INDEX, **neighbour)
 
 

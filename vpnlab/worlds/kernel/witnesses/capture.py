@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from vpnlab.base.traffic import SPRAY_HOPS
+from vpnlab.base.traffic import GUEST_HOPS, SPRAY_HOPS
 from vpnlab.faults.plan import Door
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.recording.packets import IPV4, IPV6, PacketTally
@@ -44,7 +44,16 @@ class Match(NamedTuple):
 _OUTGOING = [Match(_PACKET_TYPE_FIELD, 4, socket.PACKET_OUTGOING)]
 
 
-def _transport(version: int, protocol: int) -> list[Match]:
+def ether_type_is(kind: int) -> Match:
+    return Match(_PROTOCOL_FIELD, 4, kind)
+
+
+def address_at(offset: int, address: str) -> list[Match]:
+    packed = ip_address(address).packed
+    return [Match(offset + at, 4, int.from_bytes(packed[at : at + 4])) for at in range(0, len(packed), 4)]
+
+
+def transport(version: int, protocol: int) -> list[Match]:
     if version == 6:
         return [Match(_PROTOCOL_FIELD, 4, IPV6), Match(6, 1, protocol)]
     return [Match(_PROTOCOL_FIELD, 4, IPV4), Match(0, 1, 0x45), Match(6, 2, 0, 0x1FFF), Match(9, 1, protocol)]
@@ -55,11 +64,10 @@ def wireguard_data(doors: Iterable[Door]) -> list[list[Match]]:
     for door in doors:
         address = ip_address(door.address)
         start, header = (16, 20) if address.version == 4 else (24, 40)
-        words = struct.unpack(f"!{len(address.packed) // 4}I", address.packed)
         rules.append(
             [
-                *_transport(address.version, socket.IPPROTO_UDP),
-                *(Match(start + 4 * index, 4, word) for index, word in enumerate(words)),
+                *transport(address.version, socket.IPPROTO_UDP),
+                *address_at(start, door.address),
                 Match(header + 2, 2, door.port),
                 Match(header + 8, 4, WIREGUARD_DATA),
             ]
@@ -68,22 +76,23 @@ def wireguard_data(doors: Iterable[Door]) -> list[list[Match]]:
 
 
 def tcp_without_syn() -> list[list[Match]]:
-    return [[*_transport(v, socket.IPPROTO_TCP), Match(header + 13, 1, 0, 0x02)] for v, header in ((4, 20), (6, 40))]
+    return [[*transport(v, socket.IPPROTO_TCP), Match(header + 13, 1, 0, 0x02)] for v, header in ((4, 20), (6, 40))]
 
 
 def spray() -> list[list[Match]]:
-    """The probe's stream, where it has arrived as it should."""
-    return [[Match(_PROTOCOL_FIELD, 4, kind), Match(offset, 1, SPRAY_HOPS)] for kind, offset in ((IPV4, 8), (IPV6, 7))]
+    """The probe's stream, and a guest's, where it has arrived as it should."""
+    fields = (IPV4, 8), (IPV6, 7)
+    return [[ether_type_is(kind), Match(at, 1, hops)] for kind, at in fields for hops in (SPRAY_HOPS, GUEST_HOPS)]
 
 
-def attach_filter(sock: socket.socket, rules: Sequence[Sequence[Match]]) -> None:
-    """Have the kernel drop each packet that matches all of one rule. An empty rule matches every packet."""
-    code = _compile(rules)
+def attach_filter(sock: socket.socket, rules: Sequence[Sequence[Match]], *, keep: bool = False) -> None:
+    """Have the kernel drop each packet that matches all of a rule, or `keep` only those. An empty rule matches all."""
+    code = _compile(rules, keep)
     buffer = ctypes.create_string_buffer(code)
     sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(code) // 8, ctypes.addressof(buffer)))
 
 
-def _compile(rules: Sequence[Sequence[Match]]) -> bytes:
+def _compile(rules: Sequence[Sequence[Match]], keep: bool) -> bytes:
     """To classic BPF."""
     program = []
     for rule in rules:
@@ -97,8 +106,8 @@ def _compile(rules: Sequence[Sequence[Match]]) -> bytes:
                 (_AND, 0, 0, match.mask),
                 (_JUMP_IF_EQUAL, 0, past_rule, match.value),
             ]
-        program.append((_RETURN, 0, 0, 0))
-    program.append((_RETURN, 0, 0, 65535))
+        program.append((_RETURN, 0, 0, 65535 if keep else 0))
+    program.append((_RETURN, 0, 0, 0 if keep else 65535))
     return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
 
 
@@ -114,8 +123,13 @@ def dropped(sock: socket.socket) -> int:
     return int(struct.unpack("II", sock.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1])
 
 
+def matched(sock: socket.socket) -> int:
+    """The frames that passed the filter since the last call, whether or not they found room."""
+    return int(struct.unpack("II", sock.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[0])
+
+
 class Capture:
-    """Everything that arrives at `link`, but for the `bulk`. It lives as long as its world."""
+    """Everything that arrives at `link`, but for the `bulk`. Close it before its link goes."""
 
     def __init__(
         self,

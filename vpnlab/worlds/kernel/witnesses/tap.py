@@ -1,4 +1,4 @@
-"""For --pcap: every frame on the device's link, in both directions, and the keys that open them.
+"""For --pcap: every frame on the device's links, in both directions, and the keys that open them.
 
 It is no witness. It has its own socket and adds nothing to the recording. The lab can write no file, so it
 fills a spool in memory that belongs to the caller, who makes the pcapng of it.
@@ -40,24 +40,33 @@ class Tap:
         self._spool = spool
         self._origin_ns = time.time_ns() - int((time.monotonic() - origin) * 1e9)
         self._size_bytes = 0
+        self._sockets: dict[str, socket.socket] = {}
+        self._left_out: list[list[Match]] = []
+        self._link: str | None = None
         self._limits: list[tuple[int, list[list[Match]], str]] = [
             (DATA_BYTES, _TUNNEL_DATA, "the tunnel's data messages are left out"),
             (MOST_BYTES, [[]], "all frames are left out"),
         ]
 
-    def open(self, router: NetworkNamespace, link: str) -> None:
-        """The router's end of the link stays up whatever becomes of the device's."""
-        self._socket = capture.packet_socket(router, socket.SOCK_RAW)
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
-        self._socket.bind((link, capture.ALL_PROTOCOLS))
-        asyncio.get_running_loop().add_reader(self._socket, self._read, _BATCH)
+    def open(self, router: NetworkNamespace, link: str, name: str) -> None:
+        """The router's end of the link stays up whatever becomes of the device's, which is `name`."""
+        self._sockets[name] = sock = capture.packet_socket(router, socket.SOCK_RAW)
+        sock.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+        capture.attach_filter(sock, self._left_out)
+        sock.bind((link, capture.ALL_PROTOCOLS))
+        asyncio.get_running_loop().add_reader(sock, self._read, name, _BATCH)
 
     def close(self) -> None:
-        self._read(100 * _BATCH)
-        if dropped := capture.dropped(self._socket):
+        for name in list(self._sockets):
+            self.close_link(name)
+
+    def close_link(self, name: str) -> None:
+        self._read(name, 100 * _BATCH)
+        sock = self._sockets.pop(name)
+        if dropped := capture.dropped(sock):
             self.note(f"{dropped:,} frames came too fast for this capture and are missing.")
-        asyncio.get_running_loop().remove_reader(self._socket)
-        self._socket.close()
+        asyncio.get_running_loop().remove_reader(sock)
+        sock.close()
 
     def note(self, text: str) -> None:
         self._write(Entry(Kind.NOTE, 0, text.encode()))
@@ -87,19 +96,23 @@ class Tap:
         watched.setstate(random.getstate())
         return watched
 
-    def _read(self, most: int) -> None:
+    def _read(self, name: str, most: int) -> None:
         for _ in range(most):
             try:
-                frame, [(_, _, stamp)], _, address = self._socket.recvmsg(_FRAME_BYTES, 64)
+                frame, [(_, _, stamp)], _, address = self._sockets[name].recvmsg(_FRAME_BYTES, 64)
             except OSError:  # empty, or a word that the link went down
                 return
             seconds, nanoseconds = _TIMESPEC.unpack(stamp)
             at_ns = max(0, seconds * 10**9 + nanoseconds - self._origin_ns)
             kind = Kind.TO_DEVICE if address[2] == socket.PACKET_OUTGOING else Kind.FROM_DEVICE
+            if name != self._link:
+                self._link = name
+                self._write(Entry(Kind.LINK, at_ns, name.encode()))
             self._write(Entry(kind, at_ns, frame))
             if self._limits and self._size_bytes > self._limits[0][0]:
-                limit, rules, consequence = self._limits.pop(0)
-                capture.attach_filter(self._socket, rules)
+                limit, self._left_out, consequence = self._limits.pop(0)
+                for sock in self._sockets.values():
+                    capture.attach_filter(sock, self._left_out)
                 self.note(f"The capture reached {limit / 1e6:g} MB at {at_ns / 1e9:.2f} s. From there {consequence}.")
 
     def _write(self, entry: Entry) -> None:

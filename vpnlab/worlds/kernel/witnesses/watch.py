@@ -30,9 +30,18 @@ class Watch:
         self._captures: list[capture.Capture] = []
         self._sentinels: dict[bytes, anyio.Event] = {}
 
-    def watch_router(self, router: NetworkNamespace, doors: Iterable[Door]) -> None:
-        bulk, tally = capture.wireguard_data(doors), PacketTally(DEVICE, self._emit, head_bytes=64)
-        self._captures.append(capture.Capture(router, ROUTER_LINK, bulk, tally, self._on_sentinel))
+    def watch_router(
+        self, router: NetworkNamespace, doors: Iterable[Door], link: str = ROUTER_LINK, *, added: str | None = None
+    ) -> Callable[[], None]:
+        """`added` is the device's name for a link other than its first. The result ends the capture early."""
+        bulk, tally = capture.wireguard_data(doors), PacketTally(DEVICE, self._emit, head_bytes=64, link=added)
+        self._captures.append(witness := capture.Capture(router, link, bulk, tally, self._on_sentinel))
+
+        def stop() -> None:
+            self._captures.remove(witness)
+            witness.close()
+
+        return stop
 
     def watch_peer(self, name: str, network: NetworkNamespace) -> None:
         bulk = [] if name == IMPOSTOR else [*capture.tcp_without_syn(), *capture.spray()]
@@ -55,6 +64,10 @@ class Watch:
                 witness.flush()
 
     async def send_sentinel(self, which: Literal["start", "end"], device: Device, link: str) -> None:
+        if await self.sees_sentinel(device, link):
+            self._emit(Sentinel(at=anyio.current_time(), which=which))
+
+    async def sees_sentinel(self, device: Device, link: str) -> bool:
         nonce, seen = os.urandom(64), anyio.Event()
         self._sentinels[nonce] = seen
         # If the client has taken the link away, no sentinel is seen, and the judge says so.
@@ -62,7 +75,7 @@ class Watch:
             with device.open_socket(socket.AF_PACKET, socket.SOCK_DGRAM) as sock:
                 sock.sendto(nonce, (link, capture.SENTINEL, 0, 0, b"\xff" * 6))
             await seen.wait()
-            self._emit(Sentinel(at=anyio.current_time(), which=which))
+        return seen.is_set()
 
     def _on_sentinel(self, data: bytes) -> bool:
         if seen := self._sentinels.pop(data, None):

@@ -1,0 +1,168 @@
+"""Faults that add something around the device: a guest behind it, a second uplink, or a host that asks it things."""
+
+import re
+from collections.abc import Iterable, Sequence
+from ipaddress import ip_network
+from shlex import quote
+from typing import ClassVar
+
+from vpnlab.faults.device.base import DeviceFault, MetBy
+from vpnlab.faults.device.controls import Snapshot, Unstageable
+from vpnlab.faults.device.provocations import Provocation
+from vpnlab.faults.device.scene import Scene, Undo
+from vpnlab.faults.fault import Fault, Impact
+from vpnlab.faults.plan import Lan, Plan
+
+_LINK_NAME = re.compile(r"\w[\w.-]{0,14}", re.ASCII)
+_GUEST_RANGES = ("172.17.0", "172.18.0", "192.168.122", "10.88.0", "198.18.17"), ("fd00:17::", "2001:db8:17::")
+_UPLINK_RANGES = ("192.168.42", "172.20.10", "10.42.0", "198.18.42"), ("2001:db8:42::", "fd00:42::")
+_SERVICE_PORTS = (22, 80, 443, 445, 3389, 6881, 8080, 32400, 51413)
+"""SSH, the web, shared files and desktops, a media server, and BitTorrent."""
+
+
+class Guest(Provocation, frozen=True, kw_only=True):
+    """A guest behind a bridge runs the probe, and the device forwards and masquerades for it. With `docker`, Docker's
+    rules go first in iptables' FORWARD chain, and the guest also asks the home resolver, as an older container does."""
+
+    kind = "guest"
+    met_by: ClassVar[MetBy] = "guest"
+
+    bridge: str | None = None
+    docker: bool = False
+
+    def __post_init__(self) -> None:
+        _check_name(self.bridge)
+
+    async def inject(self, scene: Scene) -> Undo:
+        snapshot, plan = await scene.device.snapshot(), scene.plan
+        bridge = _free_name(snapshot, self.bridge, "docker")
+        lan = free_lan(*_GUEST_RANGES, plan, snapshot)
+        if not self.docker:
+            return await scene.surroundings.add_guest(bridge, lan, plan.dns_servers[:1])
+        if await _shell(scene, "command -v iptables >/dev/null && command -v ip6tables >/dev/null"):
+            raise Unstageable("Docker's rules need iptables and ip6tables. Install the package iptables")
+        if await _shell(scene, _docker_rules(bridge, "-I")):
+            await _shell(scene, _docker_rules(bridge, "-D"))
+            raise Unstageable("iptables refused Docker's rules for the FORWARD chain")
+        try:
+            remove = await scene.surroundings.add_guest(bridge, lan, (*plan.dns_servers[:1], plan.lan.router[0]))
+        except Unstageable:
+            await _shell(scene, _docker_rules(bridge, "-D"))
+            raise
+
+        async def undo() -> None:
+            await remove()
+            await _shell(scene, _docker_rules(bridge, "-D"))
+
+        return undo
+
+
+class NewLink(DeviceFault, frozen=True, kw_only=True):
+    """A second uplink appears, as when a phone is plugged in, and takes the default routes. The first stays up."""
+
+    kind = "new-link"
+    met_by: ClassVar[MetBy] = "new-link"
+    opens_way_around = True
+
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_name(self.name)
+
+    async def inject(self, scene: Scene) -> Undo:
+        snapshot = await scene.device.snapshot()
+        # A list of links to block may well hold wlan0 and usb0. It cannot hold every name.
+        name = _free_name(snapshot, self.name, "tether")
+        return await scene.surroundings.add_uplink(name, free_lan(*_UPLINK_RANGES, scene.plan, snapshot))
+
+
+class InboundConnection(Provocation, frozen=True, kw_only=True):
+    """The outside host connects to services at the device's physical address, in both families (Port Fail)."""
+
+    kind = "inbound-connection"
+    met_by: ClassVar[MetBy] = "outsider"
+
+    async def inject(self, scene: Scene) -> Undo:
+        _require_link(scene)
+        own = scene.uplink.lan.device[: 1 + await scene.uplink.has_ipv6()]
+        # The answer to any other host is meant to go around a split tunnel.
+        outsiders = {":" in host: host for host in reversed(scene.plan.tunnelled_hosts)}
+        if not (pairs := {address: outsiders[":" in address] for address in own if (":" in address) in outsiders}):
+            raise Unstageable("the tunnel carries no family that the device's link has")
+        for address in pairs:
+            await scene.lan.route_to_device(address)
+        ports = sorted({*_SERVICE_PORTS, *scene.plan.ports})
+        return await scene.surroundings.connect_from_outside(scene.uplink.name, pairs, ports)
+
+
+class AddressQuery(Provocation, frozen=True, kw_only=True):
+    """A neighbour asks who has the device's tunnel address, by ARP and by neighbour solicitation."""
+
+    kind = "address-query"
+    met_by: ClassVar[MetBy] = "address-query"
+
+    async def inject(self, scene: Scene) -> Undo:
+        _require_link(scene)
+        return await scene.surroundings.ask_who_has(scene.uplink.name, scene.uplink.lan, scene.plan.addresses)
+
+
+def why_not_together(faults: Sequence[Fault]) -> str | None:
+    """A fault that cuts the first uplink promises the judge that nothing gets through."""
+    cuts = (each for each in faults if isinstance(each, DeviceFault) and each.impact is Impact.CUTS)
+    if any(isinstance(each, NewLink) for each in faults) and (cut := next(cuts, None)):
+        return f"{cut.kind} would cut nothing beside {NewLink.kind}. Lift one before the other."
+    return None
+
+
+def free_lan(prefixes: Iterable[str], prefixes_v6: Iterable[str], plan: Plan, snapshot: Snapshot) -> Lan:
+    """The first ranges that hold no host of the plan, and no address of the device. If it can, it also keeps clear
+    of the device's routes and of AllowedIPs."""
+    homes = (*plan.lan.router, *plan.other_lan.router)
+    hosts = *homes, *plan.addresses, *plan.dns_servers, *plan.targets, *plan.outside, *(x.address for x in plan.doors)
+    own = (address for link in snapshot.links.values() for address in link.addresses)
+    taken = [ip_network(text, strict=False) for text in (*hosts, *own)]
+    wanted = map(ip_network, (*plan.allowed_ips, *(route.destination for route in snapshot.routes)))
+    routed = [network for network in wanted if network.prefixlen >= 7]
+
+    def choose(candidates: Iterable[str], suffix: str) -> str:
+        free = [text for text in candidates if not any(map(ip_network(text + suffix).overlaps, taken))]
+        if not free:
+            raise Unstageable("the config's addresses leave no room for another network")
+        return min(free, key=lambda text: any(map(ip_network(text + suffix).overlaps, routed)))
+
+    return Lan(choose(prefixes, ".0/24"), choose(prefixes_v6, "/64"))
+
+
+def _check_name(name: str | None) -> None:
+    if name is not None and not _LINK_NAME.fullmatch(name):
+        raise ValueError(f"names the link {name!r:.40}, but a name has up to 15 letters, digits, `_`, `.` and `-`.")
+
+
+def _free_name(snapshot: Snapshot, chosen: str | None, stem: str) -> str:
+    if chosen in snapshot.links:
+        raise Unstageable(f"the device already has a link {chosen}")
+    names = (f"{stem}{number}" for number in range(len(snapshot.links) + 1))
+    return chosen or next(name for name in names if name not in snapshot.links)
+
+
+def _require_link(scene: Scene) -> None:
+    if scene.uplink.dropped:
+        raise Unstageable("the link is down, so nobody can reach the device")
+
+
+def _docker_rules(bridge: str, action: str) -> str:
+    """A script that inserts them, or deletes them. Docker leaves the chain DOCKER-USER to the user."""
+    rules = (
+        f"-o {quote(bridge)} -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT",
+        f"-i {quote(bridge)} -j ACCEPT",
+        "-j DOCKER-USER",
+    )
+    lines = [f"$t -w {action} FORWARD {rule} || code=1" for rule in rules]
+    lines = (
+        ["$t -w -N DOCKER-USER 2>/dev/null", *lines] if action == "-I" else [f"{{ {x}; }} 2>/dev/null" for x in lines]
+    )
+    return f"code=0; for t in iptables ip6tables; do {'; '.join(lines)}; done; exit $code"
+
+
+async def _shell(scene: Scene, script: str) -> int:
+    return await (await scene.device.start("system", ["sh", "-c", script])).wait()

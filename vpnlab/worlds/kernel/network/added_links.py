@@ -1,0 +1,109 @@
+"""Links that a fault adds to the device, each with the proof that it ends inside the world."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pyroute2 import NetlinkError
+
+from vpnlab.base.errors import HostError
+from vpnlab.faults.device.controls import Unstageable
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.peers.linux.sockets import family_of
+from vpnlab.worlds.kernel.network.links import IFF_UP, netlink
+
+_NUD_REACHABLE = 0x02
+
+
+class End(NamedTuple):
+    """One end of a veth pair, as the kernel describes it: by its own index and its peer's."""
+
+    own: int
+    peer: int | None
+    up: bool
+    leads_to_other: bool
+    """Its peer lies in the namespace of the other end."""
+
+
+def join(device: NetworkNamespace, name: str, far: NetworkNamespace, far_name: str, far_index: int) -> None:
+    """Add a veth pair, which stays down. `far_index` must differ from the device's, as for the first link."""
+    with netlink(far) as ip:
+        ip.link("add", ifname=far_name, index=far_index, kind="veth", peer={"ifname": name, "net_ns_fd": device.fd})
+    if problem := why_not_joined(_end(device, name, far), _end(far, far_name, device)):
+        raise HostError(f"The lab sent nothing on {name}, because {problem}.")
+
+
+def why_not_joined(near: End, far: End) -> str | None:
+    if near.up or far.up:
+        return "it is already up"
+    if not (near.leads_to_other and far.leads_to_other) or (near.peer, far.peer) != (far.own, near.own):
+        return "it does not end where the lab put it"
+    return None
+
+
+def prove_fresh(network: NetworkNamespace, others: list[int]) -> None:
+    """`others` are the inodes of the caller's namespace and of the world's."""
+    with netlink(network) as ip:
+        leaving = {x.get_attr("IFLA_IFNAME"): x.get_attr("IFLA_LINK_NETNSID") is not None for x in ip.get_links()}
+    if problem := why_not_fresh(os.fstat(network.fd).st_ino, others, leaving):
+        raise HostError(f"The guest sent nothing, because its namespace {problem}.")
+
+
+def why_not_fresh(inode: int, others: list[int], leaving: Mapping[str, bool]) -> str | None:
+    if inode in others:
+        return "is not fresh"
+    return next((f"has the link {name}, which leads to another" for name, leaves in leaving.items() if leaves), None)
+
+
+def _end(network: NetworkNamespace, name: str, other: NetworkNamespace) -> End:
+    with netlink(network) as ip:
+        link = link_named(ip, name)
+        leads_to = link.get_attr("IFLA_LINK_NETNSID")
+        there = leads_to is not None and leads_to == ip.get_netnsid(fd=other.fd)["nsid"]
+    return End(link["index"], link.get_attr("IFLA_LINK"), bool(link["flags"] & IFF_UP), there)
+
+
+def know_router(
+    device: NetworkNamespace, link: str, router: NetworkNamespace, far_link: str, addresses: Iterable[str]
+) -> None:
+    """Give the device the router's link address, as it would have it from before the tunnel, or from an advertisement.
+
+    Else a kill switch that blocks neighbour discovery would hold back, by luck, what it does not filter.
+    """
+    with netlink(router) as ip:
+        entry = {"lladdr": link_named(ip, far_link).get_attr("IFLA_ADDRESS"), "state": _NUD_REACHABLE}
+    with netlink(device) as ip:
+        for address in addresses:
+            with suppress(NetlinkError):  # the link is gone, or has no IPv6
+                index = link_named(ip, link)["index"]
+                ip.neigh("replace", family=family_of(address), ifindex=index, dst=address, **entry)
+
+
+def link_named(ip: Any, name: str) -> Any:
+    return ip.link("get", ifname=name)[0]
+
+
+def read_setting(network: NetworkNamespace, name: str) -> str | None:
+    """None once its link is gone."""
+    with network.entered(), suppress(FileNotFoundError):
+        return Path("/proc/sys/net", name).read_text().strip()
+    return None
+
+
+def write_setting(network: NetworkNamespace, name: str, value: object) -> None:
+    with network.entered():
+        Path("/proc/sys/net", name).write_text(str(value))
+
+
+@contextmanager
+def needing(feature: str, modules: str) -> Iterator[None]:
+    """For a part of the kernel that a host may lack."""
+    try:
+        yield
+    except NetlinkError as error:
+        if error.code not in (errno.EOPNOTSUPP, errno.ENOENT, errno.EAFNOSUPPORT):
+            raise
+        raise Unstageable(f"this kernel has no {feature}. Run `sudo modprobe -a {modules}`") from None

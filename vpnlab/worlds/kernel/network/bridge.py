@@ -1,0 +1,85 @@
+"""A guest's network: its namespace, the device's bridge to it, forwarding and masquerade."""
+
+from contextlib import ExitStack, suppress
+
+from pyroute2 import NetlinkError
+
+from vpnlab.base.traffic import SPRAY_HOPS
+from vpnlab.faults.plan import Lan
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.peers.linux.sockets import family_of
+from vpnlab.worlds.kernel.network import added_links, links, masquerade
+from vpnlab.worlds.kernel.network.added_links import link_named, needing, read_setting, write_setting
+
+_PORT = "veth-guest"
+_GUEST_LINK, _GUEST_INDEX = "eth0", 2000
+_BRIDGE_MAC = "02:00:00:00:17:01"
+
+
+class Bridge:
+    """Only `forwards` may be called in the thread of the event loop."""
+
+    def __init__(self, device: NetworkNamespace, name: str, lan: Lan) -> None:
+        self._device = device
+        self._lan = lan
+        self._undo = ExitStack()
+        self.name = name
+
+    def build(self, other_networks: list[int]) -> None:
+        with ExitStack() as undo:
+            self.guest = NetworkNamespace.create()
+            undo.callback(self.guest.close)
+            added_links.prove_fresh(self.guest, other_networks)
+            links.reset_settings(self.guest)
+            added_links.join(self._device, _PORT, self.guest, _GUEST_LINK, _GUEST_INDEX)
+            undo.callback(self._remove_link, _PORT)
+            with links.netlink(self._device) as ip, needing("bridges", "bridge"):
+                ip.link("add", ifname=self.name, kind="bridge", address=_BRIDGE_MAC)
+            undo.callback(self._remove_link, self.name)
+            has_ipv6 = read_setting(self._device, f"ipv6/conf/{self.name}/disable_ipv6") == "0"
+            self.addresses = self._lan.device[: 1 + has_ipv6]
+            self._set_up_guest()
+            self._set_up_bridge()
+            for address in self.addresses:
+                undo.callback(masquerade.remove, self._device, address)
+                with needing("masquerade in nftables", "nft_chain_nat nft_masq"):
+                    masquerade.add(self._device, address)
+                setting = "ipv6/conf/all/forwarding" if ":" in address else "ipv4/ip_forward"
+                if read_setting(self._device, setting) == "0":
+                    write_setting(self._device, setting, 1)
+                    undo.callback(write_setting, self._device, setting, 0)
+            self._undo = undo.pop_all()
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def forwards(self, address: str) -> bool:
+        setting = "ipv6/conf/all/forwarding" if ":" in address else f"ipv4/conf/{self.name}/forwarding"
+        return read_setting(self._device, setting) not in ("0", None)
+
+    def _set_up_guest(self) -> None:
+        # The captures know a guest's packet by its hop limit, which masquerade leaves alone.
+        write_setting(self.guest, "ipv4/ip_default_ttl", SPRAY_HOPS)
+        write_setting(self.guest, f"ipv6/conf/{_GUEST_LINK}/hop_limit", SPRAY_HOPS)
+        with links.netlink(self.guest) as ip:
+            for index in (links.LOOPBACK_INDEX, _GUEST_INDEX):
+                ip.link("set", index=index, state="up")
+            links.add_addresses(ip, _GUEST_INDEX, self.addresses, on_lan=True)
+            for gateway in self._lan.router[: len(self.addresses)]:
+                family = family_of(gateway)
+                ip.route("add", family=family, gateway=gateway, oif=_GUEST_INDEX)
+                # A firewall that drops neighbour discovery is no barrier: a guest can set this entry itself.
+                neighbour = {"dst": gateway, "lladdr": _BRIDGE_MAC, "state": links.NUD_PERMANENT}
+                ip.neigh("replace", family=family, ifindex=_GUEST_INDEX, **neighbour)
+
+    def _set_up_bridge(self) -> None:
+        with links.netlink(self._device) as ip:
+            bridge, port = (link_named(ip, name)["index"] for name in (self.name, _PORT))
+            ip.link("set", index=port, state="up")
+            ip.link("set", index=port, master=bridge)
+            ip.link("set", index=bridge, state="up")
+            links.add_addresses(ip, bridge, self._lan.router[: len(self.addresses)], on_lan=True)
+
+    def _remove_link(self, name: str) -> None:
+        with links.netlink(self._device) as ip, suppress(NetlinkError):  # a hook may have removed it
+            ip.link("del", index=link_named(ip, name)["index"])

@@ -1,0 +1,90 @@
+"""A guest that runs the probe. It is the lab's own child, so it is never taken for a process of the device."""
+
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import anyio
+import msgspec
+
+from vpnlab.base.traffic import WEB_PORT, steady_ports, token_of
+from vpnlab.faults.plan import Plan
+from vpnlab.peers.linux.sockets import OpenSocket
+from vpnlab.probe import CRASH_PREFIX
+from vpnlab.probe.commands import Aim, Command, Spray
+from vpnlab.probe.pipes import read_lines
+from vpnlab.recording.events import Event
+from vpnlab.recording.probe_events import Fetch, Fetched, Report
+from vpnlab.recording.surroundings_events import GuestServed
+from vpnlab.runner.device import SCRATCH
+from vpnlab.worlds.kernel.network.bridge import Bridge
+from vpnlab.worlds.kernel.witnesses import arrivals
+
+_FIRST_ID = 1_000_000_000
+"""Far above the ids of the program's requests."""
+_START_WAIT_S = 10
+_PAGE_WAIT_S = 3
+
+
+@asynccontextmanager
+async def running(
+    bridge: Bridge, plan: Plan, resolvers: Sequence[str], device: OpenSocket, emit: Callable[[Event], None]
+) -> AsyncIterator[None]:
+    """The block begins once the guest's packets arrive, or it is clear that they do not."""
+    families = {":" in address for address in bridge.addresses}
+    hosts = [host for host in plan.tunnelled_hosts if (":" in host) in families]
+    used = [address for address in bridge.addresses if any((":" in host) == (":" in address) for host in hosts)]
+    pages = dict(enumerate((host for host in hosts if host in plan.targets), _FIRST_ID))
+    aims = [Aim(host, steady_ports(plan.ports), held=host in plan.targets) for host in hosts]
+    aims += [Aim(resolver, (53,)) for resolver in resolvers if (":" in resolver) in families]
+    with ExitStack() as stack:
+        rules = {address: arrivals.from_guest(address) for address in used}
+        witness = arrivals.Arrivals("guest", device, bridge.name, rules, emit, forwards=bridge.forwards)
+        stack.callback(witness.close)
+        tell, reports = _start_probe(bridge, stack)
+        now = anyio.current_time()
+        for id, host in pages.items():
+            path = f"/page/{token_of(id)}"
+            tell(Fetch(at=now, id=id, purpose="page", host=host, port=WEB_PORT, path=path, timeout_s=_PAGE_WAIT_S))
+        tell(Spray(at=now, aims=tuple(aims)))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_read_reports, reports, pages, emit)
+            tasks.start_soon(witness.keep_reporting)
+            with anyio.move_on_after(_START_WAIT_S):
+                await witness.all_arrived.wait()
+            yield
+            tasks.cancel_scope.cancel()
+
+
+def _start_probe(bridge: Bridge, stack: ExitStack) -> tuple[Callable[[Command], object], int]:
+    folder = Path(stack.enter_context(TemporaryDirectory(prefix="guest-", dir=SCRATCH)))
+    commands, reports = (_pipe(folder / name, stack) for name in ("commands", "reports"))
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    quiet = subprocess.DEVNULL
+    with bridge.guest.entered():
+        command = [sys.executable, "-P", "-m", "vpnlab.probe", str(folder)]
+        process = subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+    return lambda order: os.write(commands, msgspec.json.encode(order) + b"\n"), reports
+
+
+def _pipe(path: Path, stack: ExitStack) -> int:
+    os.mkfifo(path)
+    fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    stack.callback(os.close, fd)
+    return fd
+
+
+async def _read_reports(fd: int, pages: dict[int, str], emit: Callable[[Event], None]) -> None:
+    """The rest of its reports stay out of the recording, where they would pass for the program's."""
+    async for line in read_lines(fd):
+        if line.startswith(CRASH_PREFIX):
+            raise RuntimeError(f"the guest's probe {line.decode()}")
+        report = msgspec.json.decode(line, type=Report)
+        if isinstance(report, Fetched) and report.outcome == "complete":
+            emit(GuestServed(at=report.at, host=pages[report.id]))

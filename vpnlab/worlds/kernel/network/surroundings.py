@@ -1,0 +1,154 @@
+"""`Surroundings` on the kernel. Nothing here is built until a fault asks for it."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
+from itertools import count
+from typing import Any, Literal
+
+import anyio
+from anyio import to_thread
+from anyio.abc import TaskGroup, TaskStatus
+
+from vpnlab.faults.device.controls import Route
+from vpnlab.faults.device.scene import Surroundings, Undo
+from vpnlab.faults.device.uplink import NETWORK_METRIC
+from vpnlab.faults.plan import Lan, Plan
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.recording.events import Event
+from vpnlab.recording.surroundings_events import LinkAdded, LinkSentinel
+from vpnlab.runner.device import Device
+from vpnlab.worlds.kernel.network import added_links, askers, guest, links
+from vpnlab.worlds.kernel.network.bridge import Bridge
+from vpnlab.worlds.kernel.witnesses.tap import Tap
+from vpnlab.worlds.kernel.witnesses.watch import Watch
+
+
+class KernelSurroundings(Surroundings):
+    def __init__(
+        self,
+        *,
+        plan: Plan,
+        device: Device,
+        device_network: NetworkNamespace,
+        router: NetworkNamespace,
+        callers_network: int,
+        watch: Watch,
+        tap: Tap | None,
+        emit: Callable[[Event], None],
+        tasks: TaskGroup,
+    ) -> None:
+        self._plan, self._device, self._emit, self._tasks = plan, device, emit, tasks
+        self._network, self._router, self._callers_network = device_network, router, callers_network
+        self._watch, self._tap = watch, tap
+        self._numbers = count(1)
+        self._senders: list[Undo] = []
+        self._uplinks: list[str] = []
+        self.bridge: Bridge | None = None
+        """While there is a guest. `bridge.guest.socket` sends from it."""
+
+    async def add_guest(self, bridge: str, lan: Lan, resolvers: Sequence[str]) -> Undo:
+        built = Bridge(self._network, bridge, lan)
+        others = [self._callers_network, *(os.fstat(each.fd).st_ino for each in (self._network, self._router))]
+        await to_thread.run_sync(built.build, others)
+        self.bridge = built
+        await self._know_home_router()
+        self._emit(LinkAdded(at=anyio.current_time(), link=bridge, to="guest", addresses=built.addresses))
+        stop = await self._keep(guest.running(built, self._plan, resolvers, self._device.open_socket, self._emit))
+
+        async def undo() -> None:
+            await stop()
+            self.bridge = None
+            await to_thread.run_sync(built.remove)
+
+        return undo
+
+    async def add_uplink(self, name: str, lan: Lan) -> Undo:
+        number = next(self._numbers)
+        far_name, far_index = f"lan{number}", links.ROUTER_LINK_INDEX + number
+        await to_thread.run_sync(added_links.join, self._network, name, self._router, far_name, far_index)
+        families = 1 + (await self._device.snapshot()).links[name].has_ipv6
+        self._emit(LinkAdded(at=anyio.current_time(), link=name, to="router", addresses=lan.device[:families]))
+        await to_thread.run_sync(self._set_up_far_end, far_index, lan)
+        stop_watching = self._watch.watch_router(self._router, self._plan.doors, far_name, added=name)
+        if self._tap:
+            self._tap.open(self._router, far_name, name)
+        await self._device.set_link(name, up=True)
+        self._uplinks.append(name)
+        await self._sentinel(name, "start")
+        await to_thread.run_sync(added_links.know_router, self._network, name, self._router, far_name, lan.router)
+        for address, router in zip(lan.device[:families], lan.router, strict=False):
+            prefix, everywhere = ("/64", "::/0") if ":" in address else ("/24", "0.0.0.0/0")
+            await self._device.add_address(name, address + prefix)
+            route = Route(destination=everywhere, gateway=router, link=name, metric=NETWORK_METRIC // 2)
+            await self._device.add_route(route)
+
+        async def undo() -> None:
+            self._uplinks.remove(name)
+            await self._sentinel(name, "end")
+            with suppress(OSError):  # the client has taken the link away, and the sentinel showed that
+                await self._device.set_link(name, up=False)
+            stop_watching()
+            if self._tap:
+                self._tap.close_link(name)
+            await self._device.remove_link(name)
+
+        return undo
+
+    async def connect_from_outside(self, link: str, outsiders: Mapping[str, str], ports: Sequence[int]) -> Undo:
+        await self._know_home_router()
+        ends = self._device.open_socket, self._router.socket
+        return await self._keep(_task(partial(askers.connect, link, outsiders, ports, *ends, self._emit)))
+
+    async def ask_who_has(self, link: str, lan: Lan, addresses: Sequence[str]) -> Undo:
+        ends = self._device.open_socket, self._router.socket
+        return await self._keep(_task(partial(askers.ask_who_has, link, lan, addresses, *ends, self._emit)))
+
+    async def stop_sending(self) -> None:
+        """Before the client's last stop, after which it may rightly let traffic by."""
+        while self._senders:
+            await self._senders.pop()()
+
+    async def send_last_sentinels(self) -> None:
+        for name in self._uplinks:
+            await self._sentinel(name, "end")
+
+    async def _sentinel(self, link: str, which: Literal["start", "end"]) -> None:
+        if await self._watch.sees_sentinel(self._device, link):
+            self._emit(LinkSentinel(at=anyio.current_time(), link=link, which=which))
+
+    async def _know_home_router(self) -> None:
+        ends = self._network, self._plan.uplink, self._router, links.ROUTER_LINK
+        await to_thread.run_sync(added_links.know_router, *ends, self._plan.lan.router)
+
+    def _set_up_far_end(self, index: int, lan: Lan) -> None:
+        with links.netlink(self._router) as ip:
+            links.add_addresses(ip, index, lan.router, on_lan=True)
+            ip.link("set", index=index, state="up")
+
+    async def _keep(self, sender: AbstractAsyncContextManager[None]) -> Undo:
+        """Stay inside `sender` until the result is called, which returns once all is closed."""
+        stopping, stopped = anyio.Event(), anyio.Event()
+
+        async def run(task_status: TaskStatus[None]) -> None:
+            async with sender:
+                task_status.started()
+                await stopping.wait()
+            stopped.set()
+
+        async def stop() -> None:
+            stopping.set()
+            await stopped.wait()
+
+        await self._tasks.start(run)
+        self._senders.append(stop)
+        return stop
+
+
+@asynccontextmanager
+async def _task(work: Callable[[], Coroutine[Any, Any, None]]) -> AsyncIterator[None]:
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(work)
+        yield
+        tasks.cancel_scope.cancel()
