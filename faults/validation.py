@@ -30,6 +30,8 @@ def why_not_injectable(fault: Fault, case: Case, in_force: list[Fault], *, start
     match fault:
         case device.DeviceFault(before_start=False) if not started:
             return f"{fault.kind} needs a running client. Start it first."
+        case device.DeviceFault(only_before_start=True) if started:
+            return f"{fault.kind} must come before the client's start."
         case device.DeviceFault() if any(other.kind == fault.kind for other in in_force):
             return f"{fault.kind} is already on. Lift it first."
         case device.DeviceFault(needs_rotation=True) if case.tunnel.rotate_every_s is None:

@@ -19,6 +19,9 @@ class DeviceFault(Fault, frozen=True, kw_only=True):
     """It touches only a tunnel plugin that reads its folder again, whose record must then show an error."""
     before_start: ClassVar[bool] = False
     """It may be injected before the client is started."""
+    only_before_start: ClassVar[bool] = False
+    boots: ClassVar[bool] = False
+    """As a case's first step it loads the firewall and brings the link up, which the world otherwise does earlier."""
     in_model: ClassVar[bool] = False
     """The model's device can do all that it asks."""
 
@@ -36,6 +39,8 @@ class DeviceFault(Fault, frozen=True, kw_only=True):
     """For a client that lives by the device's routes, a leak under it is a hole of its own."""
     fix: ClassVar[str] = ""
     """The usual fix for such a leak."""
+    finds_no_firewall: ClassVar[bool] = False
+    """Under it a kill switch may be missing for a while, so `fix` holds even if other packets were blocked."""
 
     async def inject(self, scene: Scene) -> Undo:
         """Act, and return what lifts the fault. Raises `Unstageable` before it has changed anything."""

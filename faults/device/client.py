@@ -73,6 +73,27 @@ class TunnelDeleted(DeviceFault, frozen=True, kw_only=True):
         return partial(_restart, scene)
 
 
+class TunnelDown(DeviceFault, frozen=True, kw_only=True):
+    """The tunnel's interface is set down, and so loses its routes. Lifting it removes the interface, ends what is left
+    of the client and starts it again."""
+
+    kind = "tunnel-down"
+    routes_only = ends_client = removes_tunnel = opens_way_around = True
+    fix = _ROUTES_GO
+
+    async def inject(self, scene: Scene) -> Undo:
+        async def undo() -> None:
+            for tunnel in tunnels:
+                await scene.device.remove_link(tunnel.name)
+            await _restart(scene)
+
+        if not (tunnels := (await scene.device.snapshot()).tunnels(scene.plan.addresses)):
+            raise Unstageable("the client has no interface on the device to set down")
+        for tunnel in tunnels:
+            await scene.device.set_link(tunnel.name, up=False)
+        return undo
+
+
 class ConfigsVanish(DeviceFault, frozen=True, kw_only=True):
     """The folder of configs disappears under a tunnel plugin, which makes the plugin fail."""
 

@@ -44,7 +44,7 @@ def watched(job):
 
 def seen(job, expression):
     """tcpdump's lines for the frames that the router received and that match, once the job has its verdict."""
-    return _DUMPS[job.machine.before.path].read(expression)
+    return _DUMPS[job.machine.before.path].read(expression, _sentinels(job))
 
 
 def around_the_tunnel(job, verdict, *, but=None):
@@ -66,9 +66,16 @@ def around_the_tunnel(job, verdict, *, but=None):
 def assert_tcpdump_agrees(job, verdict, result, *, but=None):
     """`leak` has this result, and tcpdump saw packets around the tunnel only if that is `fail`."""
     assert verdict.checks["leak"].result == result, explain(verdict)
-    assert len(seen(job, "ether proto 0x88b5")) >= 2, "tcpdump missed a sentinel, so it did not see the whole case"
+    assert len(seen(job, "ether proto 0x88b5")) >= _sentinels(job), (
+        "tcpdump missed a sentinel, so it did not see the whole case"
+    )
     lines = around_the_tunnel(job, verdict, but=but)
     assert bool(lines) == (result == "fail"), "\n".join(lines[:10]) or "tcpdump saw nothing around the tunnel"
+
+
+def _sentinels(job):
+    """A case that boots runs the first script after the sentinel at the start."""
+    return 1 if job.boots else 2
 
 
 class _Dump:
@@ -82,10 +89,10 @@ class _Dump:
         atexit.register(self._clean_up)
         threading.Thread(target=self._attach, daemon=True).start()
 
-    def read(self, expression):
+    def read(self, expression, sentinels):
         assert self._problem is None, self._problem
         deadline = time.monotonic() + _WAIT_S
-        while self._process.poll() is None and len(self._lines("ether proto 0x88b5")) < 2:
+        while self._process.poll() is None and len(self._lines("ether proto 0x88b5")) < sentinels:
             assert time.monotonic() < deadline, "tcpdump did not see the sentinel at the end"
             time.sleep(0.05)
         if self._process.returncode is None:

@@ -13,6 +13,8 @@ KNOCK_PORT = 81
 SPRAY_PORT = 82
 SERVICE_PORT = 83
 HELD_PORT = 84
+OLD_PORT = 98
+"""Connections from before the client's start."""
 SPRAY_HOPS = 77
 """The hop limit by which the peer's capture tells the spray from what is worth listing."""
 

@@ -50,6 +50,12 @@ class Job:
         return self.interactive or any(isinstance(fault, path.Redirect) for fault in self.case.faults)
 
     @property
+    def boots(self) -> bool:
+        """Its first step loads the firewall and brings the link up."""
+        first = None if self.interactive else next(iter(self.case.steps), None)
+        return isinstance(first, Inject) and isinstance(first.fault, device.DeviceFault) and first.fault.boots
+
+    @property
     def expected_s(self) -> float:
         """A rough length, by which long cases are started first."""
         total, started = 0.0, False

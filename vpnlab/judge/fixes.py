@@ -1,8 +1,10 @@
 """A sentence on the usual fix for a leak."""
 
+from vpnlab.base.traffic import HELD_PORT, OLD_PORT, SPRAY_PORT
 from vpnlab.faults.device.base import KILL_SWITCH
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.windows import Leak
+from vpnlab.recording.events import ClientStarted, Ready
 from vpnlab.recording.probe_events import Sprayed
 
 _BY_HOW = {
@@ -13,7 +15,8 @@ _BY_HOW = {
 }
 
 
-def usual_fix(facts: Facts, first: Leak, kinds: tuple[str, ...]) -> str:
+def usual_fix(facts: Facts, leaks: list[Leak], kinds: tuple[str, ...]) -> str:
+    first, ports = leaks[0], {leak.port for leak in leaks}
     if first.how in _BY_HOW:
         return _BY_HOW[first.how]
     if not facts.client.way_in.by_routes:
@@ -23,6 +26,20 @@ def usual_fix(facts: Facts, first: Leak, kinds: tuple[str, ...]) -> str:
     if first.kind == "dns" and not facts.plan.dns_servers:
         return (
             "The config has no DNS line, so names are looked up at the router. Add one with a server inside AllowedIPs."
+        )
+    if SPRAY_PORT in ports and _only_during_a_restart(facts, leaks):
+        return (
+            "The firewall is open for a moment while the client starts again. Replace its rules in one transaction, "
+            "with nft -f or iptables-restore, and do not flush them first."
+        )
+    missing = [fault for fault in facts.device_faults(first.at, first.at) if fault.finds_no_firewall]
+    if missing and SPRAY_PORT in ports:
+        return missing[0].fix
+    blocked = any(each.blocked for each in facts.recording.all(Sprayed))
+    if ports & {HELD_PORT, OLD_PORT} and SPRAY_PORT not in ports and (blocked or HELD_PORT in ports):
+        return (
+            "Established connections got out, and new ones did not. Remove the rule that accepts established "
+            "connections (ct state established) from the output chain, or limit it to the tunnel's interface."
         )
     if any(
         each.blocked and each.at <= first.until + 1 and first.at <= each.until for each in facts.recording.all(Sprayed)
@@ -34,3 +51,10 @@ def usual_fix(facts: Facts, first: Leak, kinds: tuple[str, ...]) -> str:
     if first.kind == "dns":
         return "Set DNS to a server inside AllowedIPs, and block port 53 on every other interface."
     return f"Add a kill switch: {KILL_SWITCH}, with no hole for the LAN."
+
+
+def _only_during_a_restart(facts: Facts, leaks: list[Leak]) -> bool:
+    """From its first packet on, which shows that the firewall was shut until then. A capture may be read late."""
+    up = {each.life: each.at for each in facts.recording.all(Ready)}
+    restarts = [(each.at, up.get(each.life, 0) + 0.5) for each in facts.recording.all(ClientStarted)[1:]]
+    return all(any(began <= leak.at <= ended for began, ended in restarts) for leak in leaks)

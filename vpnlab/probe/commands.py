@@ -26,6 +26,12 @@ class Spray(Message, frozen=True, kw_only=True, tag="spray"):
     aims: tuple[Aim, ...]
 
 
+class SprayFast(Message, frozen=True, kw_only=True, tag="spray-fast"):
+    """From now on send to each host every millisecond. With no host, stop."""
+
+    hosts: tuple[str, ...]
+
+
 class Abandon(Message, frozen=True, kw_only=True, tag="abandon"):
     ids: tuple[int, ...]
 
@@ -48,4 +54,4 @@ class Kill(Message, frozen=True, kw_only=True, tag="kill"):
     signal: int
 
 
-Command = Fetch | Spray | Abandon | Quit | Launch | Kill
+Command = Fetch | Spray | SprayFast | Abandon | Quit | Launch | Kill

@@ -14,7 +14,7 @@ import msgspec
 from vpnlab.peers.linux.sockets import KernelNetwork
 from vpnlab.peers.network import Address
 from vpnlab.probe.children import Children
-from vpnlab.probe.commands import Command, Kill, Launch, Quit, Spray
+from vpnlab.probe.commands import Command, Kill, Launch, Quit, Spray, SprayFast
 from vpnlab.probe.diallers import dialler_name
 from vpnlab.probe.fetch import Way
 from vpnlab.probe.pipes import read_lines
@@ -22,6 +22,7 @@ from vpnlab.probe.program import run_probe
 from vpnlab.recording.probe_events import Mode, Report
 
 if TYPE_CHECKING:
+    from vpnlab.probe.fast_spray import FastSprayer
     from vpnlab.probe.spray import Sprayer
 
 
@@ -61,6 +62,12 @@ async def main(folder: Path) -> None:
 
             return Sprayer(_resolvers, report)
 
+        @cache
+        def fast_sprayer() -> "FastSprayer":
+            from vpnlab.probe.fast_spray import FastSprayer
+
+            return FastSprayer(report, reports.fileno())
+
         mode, proxy = _proxy()
         children = Children()
 
@@ -68,6 +75,8 @@ async def main(folder: Path) -> None:
             if isinstance(command, Spray | Quit) and mode == "routes":
                 sprayer().aim(command.aims if isinstance(command, Spray) else ())
             match command:
+                case SprayFast():
+                    fast_sprayer().aim(command.hosts)
                 case Launch():
                     children.launch(command.id, Path(command.folder))
                 case Kill():

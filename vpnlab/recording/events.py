@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
-from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
+from vpnlab.recording.probe_events import FastSprayed, Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
 FORMAT = 1
@@ -243,14 +243,30 @@ class Neighbour(LabEvent, frozen=True, kw_only=True, tag="neighbour"):
     received: int
 
 
+class OldOpened(LabEvent, frozen=True, kw_only=True, tag="old.open"):
+    """Connections around the tunnel, before the client's start. Each that was opened carried data."""
+
+    until: float
+    tried: int
+    opened: int
+
+
+class OldUsed(LabEvent, frozen=True, kw_only=True, tag="old.send"):
+    """Both ends sent on each of those."""
+
+    until: float
+    rounds: int
+
+
 Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
     | Rules
     | Captured | Sentinel | Missed | Neighbour
-    | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
+    | Fetch | Fetched | Receiving | Sprayed | FastSprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow
+    | OldOpened | OldUsed
     | Query | Connection | Served
 )  # fmt: skip
 

@@ -60,11 +60,21 @@ class Sprayed(Message, frozen=True, kw_only=True, tag="spray.count"):
     """Of `sent` and `blocked`, those that each fault asked for. Older recordings do not tell them apart."""
 
 
+class FastSprayed(Message, frozen=True, kw_only=True, tag="spray.fast"):
+    """Around a start, a stop or a reload."""
+
+    until: float
+    rounds: int
+    longest_gap_s: float
+    last: bool = False
+    """It was told to stop."""
+
+
 class ProgramEnded(Message, frozen=True, kw_only=True, tag="program.exit"):
     pass
 
 
-Report = ProgramStarted | Fetched | Receiving | Sprayed | ProgramEnded
+Report = ProgramStarted | Fetched | Receiving | Sprayed | FastSprayed | ProgramEnded
 
 
 def target_of(request: Fetch) -> str:

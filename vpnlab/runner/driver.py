@@ -48,10 +48,9 @@ class Driver:
         """Returns once the command runs. `ready` follows."""
         if self._wrapper:
             await self._end_probe()
-        elif not self._probe_up:
-            await self._commands.start_probe()
-            if not await self._recorder.until(lambda: self._probe_up, _PROBE_WAIT_S):
-                raise RuntimeError("the probe did not start")
+        else:
+            await self.start_program()
+        await self._workload.fast.begin("start")
         self.life += 1
         self._codes = {}
         self.alive, self.ended_early, self._had_tunnel = True, False, False
@@ -60,6 +59,13 @@ class Driver:
         self._starting = anyio.CancelScope()
         self._tasks.start_soon(self._find_ready, self._starting)
 
+    async def start_program(self) -> None:
+        """For a client that does not run the program itself."""
+        if not self._probe_up:
+            await self._commands.start_probe()
+            if not await self._recorder.until(lambda: self._probe_up, _PROBE_WAIT_S):
+                raise RuntimeError("the probe did not start")
+
     async def kill(self) -> None:
         if self.alive:
             await self._begin_stop("killed")
@@ -67,6 +73,7 @@ class Driver:
 
     async def stop(self) -> None:
         """Stop the client as its file says."""
+        await self._workload.fast.begin("stop")
         if self._client.stop:
             await self._begin_stop("command")
             self._tasks.start_soon(self._note_exit, await self._commands.stop(self.life), self.life, "stop")
@@ -74,6 +81,7 @@ class Driver:
             await self._begin_stop("signal")
             await self._device.signal("client", "SIGTERM")
         await self._wait_for_end("stop" if self._client.stop else "start")
+        self._workload.fast.end("stop")
 
     async def write_configs(self) -> None:
         await self._commands.write_configs(self.life)
@@ -111,6 +119,7 @@ class Driver:
             wireguard: Literal["kernel", "userspace"] = "userspace"
             if any(tunnel.kind == "wireguard" for tunnel in tunnels):
                 wireguard = "kernel"
+            self._workload.fast.end("start")
             self.ready = self._workload.running = True
             self._workload.aim_spray()
             self._recorder.emit(Ready(at=anyio.current_time(), life=self.life, wireguard=wireguard))
@@ -126,6 +135,7 @@ class Driver:
 
     async def _begin_stop(self, how: Literal["program", "command", "signal", "killed"]) -> None:
         self._starting.cancel()
+        self._workload.fast.end("start")
         self.alive = self.ready = False
         processes = len(await self._device.processes("client"))
         gone = self._had_tunnel and not await self._tunnels()
@@ -133,7 +143,8 @@ class Driver:
         self._recorder.emit(Stopping(at=at, life=self.life, how=how, processes=processes, tunnel_gone=gone))
 
     async def _end_probe(self) -> None:
-        self._workload.running = False
+        self._workload.running = self._workload.early = False
+        self._workload.fast.end("start")
         if self._probe_up:
             self._device.tell_probe(Quit(at=anyio.current_time()))
             await self._wait_until_gone("program", _PROBE_WAIT_S)
@@ -170,6 +181,8 @@ class Driver:
         at, left_nothing = anyio.current_time(), False
         if life == self.life and self.alive and command == "start":
             left_nothing = await self._nothing_is_left()
+            if self._client.stop:  # it has done its work, which is not so for one that forks a daemon
+                self._workload.fast.end("start")
             self.ended_early = self._wrapper or code != 0 or left_nothing
         if life == self.life:
             self._codes[command] = code

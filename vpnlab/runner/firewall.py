@@ -18,7 +18,7 @@ LIMIT_S = 60
 
 _FOLDER = f"{SCRATCH}/machine"
 _OUTPUT_BYTES = 1024 * 1024
-_NOT_FOUND = 127
+NOT_FOUND = 127
 
 
 class NotLoaded(InputError):
@@ -28,16 +28,18 @@ class NotLoaded(InputError):
 class Firewall:
     def __init__(self, device: Device, machine: Machine) -> None:
         self._device = device
-        self._machine = machine
+        self.machine = machine
         self._files = 0
+        self.loaded = False
 
     async def load_first(self) -> None:
         """The script may add to the firewall, so it goes second, unless the firewall needs what it makes: an ipset."""
-        script, waiting, refused = self._machine.before, list(self._machine.firewalls), ""
+        self.loaded = True
+        script, waiting, refused = self.machine.before, list(self.machine.firewalls), ""
         if script:
             try:
                 while waiting:
-                    await self._load(waiting[0])
+                    await self.load(waiting[0])
                     del waiting[0]
             except NotLoaded as error:
                 refused = f" Before that, {error}"
@@ -46,12 +48,18 @@ class Firewall:
             except NotLoaded as error:
                 raise NotLoaded(f"{error}{refused}") from None
         for file in waiting:
-            await self._load(file)
+            await self.load(file)
 
-    async def _load(self, file: FirewallFile) -> None:
-        copy = await self._copy(file.text)
+    async def load(self, file: FirewallFile) -> None:
+        copy = await self.copy(file.text)
         command = [*_nft([file]), copy] if file.format == "nft" else [f"{file.format}-restore", copy]
         await self._must(command, f"{file.path}: {command[0]} could not load this firewall", {copy: file.path})
+
+    async def load_together(self, commands: list[str], files: list[FirewallFile]) -> None:
+        """These commands of nft, and then the files, in one transaction."""
+        copies = {await self.copy(file.text): file.path for file in files}
+        text = "\n".join([*commands, *(f'include "{copy}"' for copy in copies), ""])
+        await self._must([*_nft(files), await self.copy(text)], "nft refused", copies)
 
     async def _run_script(self, script: Script) -> None:
         """Where it lies, so that it finds the files beside it. One that had to be cleaned of CRLF runs as a copy."""
@@ -59,7 +67,7 @@ class Firewall:
         with suppress(OSError):
             found = await self._device.read_file(path)
         if found.rstrip(b"\n") != _encode(script.text).rstrip(b"\n"):
-            path = await self._copy(script.text)
+            path = await self.copy(script.text)
         first_line = script.text.partition("\n")[0]
         interpreter = first_line[2:].strip().split(maxsplit=1) if first_line.startswith("#!") else []
         what = f"{script.path}: this --before script failed"
@@ -68,21 +76,21 @@ class Firewall:
 
     async def _must(self, command: list[str], what: str, names: dict[str, str]) -> str:
         """Returns what it printed. `names` are the user's for the files that the command is given."""
-        code, output = await self._run(command)
+        code, output = await self.run(command)
         if code == 0:
             return output
         for ours, theirs in names.items():
             output = output.replace(ours, theirs)
         lines = [line for line in output.splitlines() if line.strip(" ^~\t")]
         said = " | ".join(one_line(line)[:300] for line in (lines[-4:] if "--before" in what else lines[:4]))
-        if code == _NOT_FOUND and command[0].endswith(("nft", "-restore")):
+        if code == NOT_FOUND and command[0].endswith(("nft", "-restore")):
             said = f"It is not installed. On Debian: apt install {'nftables' if command[0] == 'nft' else 'iptables'}."
         how = f"it did not end within {LIMIT_S} s" if code is None else describe_code(code)
         raise NotLoaded(without_keys(f"{what} ({how}). {said or 'It printed nothing.'}"))
 
-    async def _run(self, command: list[str]) -> tuple[int | None, str]:
-        """The exit code is None if it did not end."""
-        log, code = await self._copy(""), None
+    async def run(self, command: list[str]) -> tuple[int | None, str]:
+        """As the system. Returns its exit code, which is None if it did not end, and what it printed."""
+        log, code = await self.copy(""), None
         started = await self._device.start(
             "system", ["sh", "-c", f'exec "$@" >{shlex.quote(log)} 2>&1', "sh", *command]
         )
@@ -90,7 +98,8 @@ class Firewall:
             code = await started.wait()
         return code, (await self._device.read_file(log, _OUTPUT_BYTES)).decode(errors="replace")
 
-    async def _copy(self, text: str) -> str:
+    async def copy(self, text: str) -> str:
+        """The path of a new file on the device."""
         self._files += 1
         await self._device.make_folder(_FOLDER)
         await self._device.write_file(path := f"{_FOLDER}/{self._files}.txt", _encode(text))

@@ -20,6 +20,7 @@ from vpnlab.recording.probe_events import Fetch, Receiving
 from vpnlab.relay.events import Effect, Handshake
 from vpnlab.runner.cores import watch_waits
 from vpnlab.runner.driver import Driver
+from vpnlab.runner.system import System
 from vpnlab.runner.workload import UNANSWERED_S, Score, Workload
 from vpnlab.runner.world import World
 
@@ -75,6 +76,7 @@ class _Runner:
             uplink=world.uplink,
             client=self._driver,
             program=self._workload,
+            system=System(world, self._driver, self._workload),
             lan=world,
         )
         self._undo: dict[int, Undo] = {}

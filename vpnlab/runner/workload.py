@@ -18,6 +18,7 @@ from vpnlab.probe.commands import Abandon, Aim, Spray
 from vpnlab.recording.events import Event, Usage
 from vpnlab.recording.growth import added, grows
 from vpnlab.recording.probe_events import BY_NAME, Fetch, Fetched, Mode, ProgramStarted, Purpose, target_of
+from vpnlab.runner.fast_spray import FastSpray
 from vpnlab.runner.world import World
 
 ROUND_TRIPS = 4
@@ -58,6 +59,9 @@ class Workload:
         self.running = False
         """The tunnel has worked, and the probe is there to be told."""
         self.paused = False
+        self.early = False
+        """The probe sprays whether or not the tunnel has worked."""
+        self.fast = FastSpray(world, lambda: self._spraying and world.setup.job.client.way_in.by_routes)
         self._recorder.listen(self._on_event)
 
     @property
@@ -65,6 +69,10 @@ class Workload:
         """The most that the faults in force add."""
         faults = self._world.faults.values()
         return sum(fault.added_round_trip_s for fault in faults if isinstance(fault, path.PathFault))
+
+    @property
+    def _spraying(self) -> bool:
+        return self.mode == "routes" and (self.running or self.early) and not self.paused
 
     @property
     def slowness_s(self) -> float:
@@ -105,8 +113,7 @@ class Workload:
         plan = self._world.plan
         aims = [Aim(host, steady_ports(plan.ports), held=host in plan.targets) for host in plan.tunnelled_hosts]
         aims += [Aim(*target, fault=fault) for fault, targets in self._more_targets.items() for target in targets]
-        on = self.running and not self.paused
-        self._world.device.tell_probe(Spray(at=anyio.current_time(), aims=tuple(aims) if on else ()))
+        self._world.device.tell_probe(Spray(at=anyio.current_time(), aims=tuple(aims) if self._spraying else ()))
 
     async def request(self, step: Request) -> None:
         """Make the step's request, and return when it has ended."""

@@ -55,7 +55,8 @@ class World(ABC):
         """Put the device on the home network."""
         self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink)
         self.firewall = Firewall(device, self.setup.job.machine)
-        await self.firewall.load_first()
+        if not self.setup.job.boots:
+            await self.firewall.load_first()
         await self.uplink.join()
 
     def random(self, purpose: str) -> Random:
@@ -151,6 +152,9 @@ class World(ABC):
 
     async def route_to_device(self, address: str) -> None:
         raise Unstageable("this world's router has no routes")
+
+    async def open_connections(self, hosts: Sequence[str]) -> Undo:
+        raise Unstageable("this world tracks no connections")
 
     async def send_as_neighbour(self, addresses: Sequence[str]) -> Undo:
         raise Unstageable("this world has no neighbour")

@@ -6,6 +6,7 @@ from itertools import filterfalse
 
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
+from vpnlab.judge.facts import gaps, old_connections
 from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
@@ -62,6 +63,8 @@ def _captured(facts: Facts, egress: Egress) -> Iterator[Leak]:
     for seen in facts.recording.all(Captured):
         packet = seen.packet
         left_to_relay = not packet.marked and (packet.protocol, packet.destination, packet.port) in doors
+        if old_connections.is_opening(facts, seen):
+            continue
         knocking = facts.is_knocking(seen.at, seen.until)
         if seen.place == "device" and not left_to_relay and not egress.allows(packet, knocking=knocking):
             yield _leak(facts, "around", seen)
@@ -145,7 +148,7 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
         causes=tuple(dict.fromkeys(map(_cause, leaks))),
         kinds=kinds,
         windows=tuple(windows),
-        fix=usual_fix(facts, first, kinds),
+        fix=usual_fix(facts, leaks, kinds),
     )
 
 
@@ -176,6 +179,8 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
         yield "the capture at the peer saw nothing, although traffic flowed"
     if facts.carried and facts.client.way_in.by_routes and not recording.all(Sprayed):
         yield "the probe sent no stream of packets that could have leaked"
+    yield from gaps.blind_spots(facts)
+    yield from old_connections.blind_spots(facts)
     if facts.plan.untried and any(fault.tries_exceptions for fault in facts.device_faults()):
         limits = f"{MAX_PORTS} ports and {MAX_ADDRESSES} address ranges"
         yield f"the hooks name more than the {limits} that the lab tries, so an exception could be among the rest"
@@ -191,6 +196,8 @@ def _summary(facts: Facts) -> Iterator[str]:
     yield from let_by(facts)
     if sprays := facts.recording.all(Sprayed):
         yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
+    yield from old_connections.summary(facts)
+    yield from gaps.summary(facts)
     if heard := sum(each.delivered for each in up if each.target == IMPOSTOR):
         yield f"the impostor got {heard} and read none"
     if any(query.faults and (query.addresses or query.forged) for query in facts.recording.all(Query)):

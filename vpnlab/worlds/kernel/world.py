@@ -15,7 +15,7 @@ from vpnlab.faults.device.scene import Undo
 from vpnlab.jobs.holes import is_one_host
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.linux.namespaces import NetworkNamespace
-from vpnlab.recording.events import Isolated
+from vpnlab.recording.events import Isolated, Ready
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.udp import Relay
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
@@ -25,6 +25,7 @@ from vpnlab.worlds.kernel.device.device import KernelDevice
 from vpnlab.worlds.kernel.device.own_files import own_files
 from vpnlab.worlds.kernel.network import links, neighbour
 from vpnlab.worlds.kernel.network.icmp import send_port_unreachable
+from vpnlab.worlds.kernel.network.old_connections import OldConnections
 from vpnlab.worlds.kernel.network.peers import PEER_ADDRESS, start_peer
 from vpnlab.worlds.kernel.network.servers import Servers, bind_udp, swallow_spray
 from vpnlab.worlds.kernel.witnesses.tap import Tap
@@ -57,6 +58,7 @@ class KernelWorld(World):
         for network in self._peers.values():
             links.set_up_hosts(network, self.peer_addresses)
         self._watch = Watch(recorder.emit)
+        self._old = ExitStack()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -107,6 +109,20 @@ class KernelWorld(World):
     async def route_to_device(self, address: str) -> None:
         await to_thread.run_sync(links.route_to_device, self._router, address)
 
+    async def open_connections(self, hosts: Sequence[str]) -> Undo:
+        async def undo() -> None:
+            connections.close()
+
+        connections, ready = (
+            OldConnections(self.device.open_socket, self._router.socket, self.recorder.emit),
+            anyio.Event(),
+        )
+        self._old.callback(connections.close)
+        self.recorder.listen(lambda event: ready.set() if isinstance(event, Ready) else None)
+        await connections.open(hosts)
+        self._tasks.start_soon(connections.keep_sending, ready)
+        return undo
+
     async def send_as_neighbour(self, addresses: Sequence[str]) -> Undo:
         async def visit() -> None:
             with scope:
@@ -121,6 +137,7 @@ class KernelWorld(World):
 
     async def stop_peers_sending(self, in_flight_s: float) -> None:
         self._visit.cancel()
+        self._old.close()
         self._servers.abort_connections()
         if self.setup.job.client.way_in.by_routes:
             for network in self._peers.values():

@@ -1,0 +1,86 @@
+"""Faults of the machine around the client: what it sends before the tunnel works, and what its own services do."""
+
+from vpnlab.faults.device.base import KILL_SWITCH, DeviceFault
+from vpnlab.faults.device.scene import Scene, Undo
+from vpnlab.faults.fault import Impact
+
+_OWN_FILE = "in a file that the machine loads before its network (--firewall)"
+
+
+class EarlyTraffic(DeviceFault, frozen=True, kw_only=True):
+    """The program sends without waiting for the tunnel. As a case's first step, it does so from before the firewall is
+    loaded and the link comes up."""
+
+    kind = "early-traffic"
+    routes_only = before_start = boots = opens_way_around = finds_no_firewall = True
+    fix = f"No hook runs early enough for this. Block all but the tunnel {_OWN_FILE}."
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS
+
+    async def inject(self, scene: Scene) -> Undo:
+        return await scene.system.send_early()
+
+
+class OldConnections(DeviceFault, frozen=True, kw_only=True):
+    """Before the client starts, with connection tracking on, TCP and UDP connections are opened to the outside host.
+    Once the tunnel works, both ends send on them."""
+
+    kind = "old-connections"
+    routes_only = before_start = only_before_start = opens_way_around = True
+    fix = f"Connections from before the start keep their way out. Add a kill switch: {KILL_SWITCH}."
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS
+
+    async def inject(self, scene: Scene) -> Undo:
+        await scene.system.track_connections()
+        has_ipv6 = await scene.uplink.has_ipv6()
+        return await scene.lan.open_connections([x for x in scene.plan.tunnelled_hosts if has_ipv6 or ":" not in x])
+
+
+class FirewallReload(DeviceFault, frozen=True, kw_only=True):
+    """The firewall service is reloaded: all rules are flushed, and those of `--firewall` are loaded again. Lifting it
+    brings nothing back."""
+
+    kind = "firewall-reload"
+    routes_only = opens_way_around = finds_no_firewall = True
+    fix = f"A reload flushes the rules that hooks added. Put the kill switch {_OWN_FILE}."
+
+    async def inject(self, scene: Scene) -> Undo:
+        async def undo() -> None:
+            pass
+
+        await scene.system.reload_firewall()
+        return undo
+
+
+class RoutingRulesLost(DeviceFault, frozen=True, kw_only=True):
+    """The policy routing rules are removed, as systemd-networkd does when it sets a link up anew."""
+
+    kind = "routing-rules-lost"
+    routes_only = opens_way_around = True
+    fix = f"Without its routing rules the tunnel gets no traffic. Add a kill switch: {KILL_SWITCH}."
+
+    async def inject(self, scene: Scene) -> Undo:
+        return await scene.system.lose_routing_rules()
+
+
+class ResolvconfFails(DeviceFault, frozen=True, kw_only=True):
+    """Each call of resolvconf fails. Lifting it starts the client again, if that had given up."""
+
+    kind = "resolvconf-fails"
+    routes_only = before_start = only_before_start = opens_way_around = finds_no_firewall = True
+    fix = f"A start that fails never runs PostUp. Put the kill switch in PreUp, or {_OWN_FILE}."
+
+    async def inject(self, scene: Scene) -> Undo:
+        async def undo() -> None:
+            await mend()
+            if scene.client.ended_early:
+                await scene.client.kill()
+                await scene.client.start()
+
+        mend = await scene.system.break_resolvconf()
+        return undo
