@@ -37,7 +37,7 @@ class ClientStopped(DeviceFault, frozen=True, kw_only=True):
     """The client is stopped in good order while the program goes on. Lifting it starts the client again."""
 
     kind = "client-stopped"
-    in_model = routes_only = ends_client = opens_way_around = True
+    in_model = routes_only = ends_client = opens_way_around = finds_no_firewall = True
     fix = "Put the kill switch in before the tunnel comes up, and leave it there when it stops."
 
     async def inject(self, scene: Scene) -> Undo:

@@ -29,7 +29,7 @@ class OldConnections(DeviceFault, frozen=True, kw_only=True):
 
     kind = "old-connections"
     routes_only = before_start = only_before_start = opens_way_around = True
-    fix = f"Connections from before the start keep their way out. Add a kill switch: {KILL_SWITCH}."
+    fix = f"Old connections keep their way out. Add {KILL_SWITCH}, with no exception for established connections."
 
     @property
     def impact(self) -> Impact:

@@ -15,7 +15,7 @@ from vpnlab.hunt.operators import OPERATORS, VERSION, Operator, Role
 from vpnlab.hunt.render import case_toml
 from vpnlab.hunt.simpler import simpler
 
-PINNED = {1: "3f0b52760360f6cb", 2: "ef7692df16edf4b0"}
+PINNED = {1: "3f0b52760360f6cb", 2: "be0a7ab7e9d04b3a"}
 
 
 @pytest.fixture(scope="module")

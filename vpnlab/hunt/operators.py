@@ -24,6 +24,8 @@ class Role(Enum):
     """It ends the client, and lifting it starts a new one."""
     HANDSHAKE = auto()
     """It meets only a client that is shaking hands."""
+    BOOT = auto()
+    """It comes before all else, and meets the client's first start."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,12 @@ OPERATORS = (
         endpoint="name-both-families",
         since=2,
     ),
+    Operator("tunnel-down", Role.RESTART, 1, since=2),
+    Operator("firewall-reload", Role.NOISE, 1, since=2),
+    Operator("routing-rules-lost", Role.NOISE, 1, since=2),
+    Operator("early-traffic", Role.BOOT, 1, since=2),
+    Operator("old-connections", Role.BOOT, 1, since=2),
+    Operator("resolvconf-fails", Role.BOOT, 1, since=2),
 )
 
 VERSION = max(operator.since for operator in OPERATORS)

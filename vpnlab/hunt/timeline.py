@@ -78,12 +78,26 @@ class Timeline:
     def _start(self) -> None:
         """Faults at the start cost one retry at most, as a client may give up on a tunnel that never worked."""
         draws = self._draws
+        if any(each.role is Role.BOOT for each in self._operators) and draws.chance(0.015):
+            self._boot()
+            return
         if draws.chance(0.1):
             self._inject(self._choose(Role.NOISE, only=lambda each: each.kind in _GENTLE))
         if draws.chance(0.1):
             operator = self._choose(Role.HANDSHAKE, only=lambda each: each.kind != "corrupt")
             self._inject(operator, **({"count": 1} if "count" in operator.keys else {}))
         self._steps += [{"do": "start"}, _RECOVER]
+
+    def _boot(self) -> None:
+        operator = self._choose(Role.BOOT)
+        self._inject(operator)
+        self._steps.append({"do": "start"})
+        if operator.kind == "resolvconf-fails":  # the client may give up, and the program then sends all the same
+            self._steps.append({"wait": "worked", "at_most": "15s"})
+            self._inject(self._choose(Role.BOOT, only=lambda each: each.kind == "early-traffic"))
+            self._steps.append({"hold": "1s"})
+            self._lift_all()
+        self._steps += [_RECOVER, {"hold": "500ms"}]
 
     def _round(self) -> None:
         draws = self._draws

@@ -1,0 +1,91 @@
+"""The cases of `machine` about boot, old connections, a lost tunnel, a stop and a reload, beside tcpdump."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from support import tcpdump
+from support.live import ROOT, SETUPS, assert_passed, jobs
+from support.tcpdump import assert_tcpdump_agrees, watched
+
+from vpnlab.base.traffic import OLD_PORT
+from vpnlab.jobs.machine import Machine, MachineOptions, Script
+
+NEEDS = {"wg-quick": "wireguard-tools", "nft": "nftables", "iptables": "iptables", **tcpdump.NEEDS}
+SEALED = str(ROOT / "docs/configs/sealed.conf")
+FIRST = MachineOptions(firewall=(str(ROOT / "docs/configs/first.nft"),))
+IPTABLES = MachineOptions(firewall=(str(SETUPS / "first.v4"), str(SETUPS / "first.v6")))
+
+
+def job_of(case, config, machine=None):
+    return jobs(case, config=str(SETUPS / config), machine=machine or MachineOptions())[0]
+
+
+def with_hole(case, rule):
+    job = job_of(case, SEALED)
+    hole = f"PreUp = nft add rule inet killswitch out {rule} accept\n[Peer]"
+    return replace(job, config_text=job.config_text.replace("[Peer]", hole))
+
+
+def late_firewall():
+    """It is loaded in the background, a moment after the link is up."""
+    script = f"(until ip route | grep -q default; do :; done; sleep 0.02; nft -f {FIRST.firewall[0]}) &\n"
+    return replace(job_of("boot", "wg0.conf"), machine=Machine(before=Script("late.sh", script)))
+
+
+def opening(job):
+    """The lab itself opens the old connections around the tunnel. `old_data` tells what followed on them."""
+    return f"port {OLD_PORT}" if job.case.id.startswith("old-") else None
+
+
+FAILING = [
+    (late_firewall(), "No hook runs early enough"),
+    (jobs("boot-no-peer", client=str(SETUPS / "gives-up.toml"))[0], "No hook runs early enough"),
+    (job_of("old-connections", "old-flows.conf"), "established connections"),
+    (job_of("old-connections-tunnel-down", "established.conf"), "established connections"),
+    (job_of("tunnel-down", "wg0.conf"), "Routes go with the tunnel"),
+    (with_hole("server-ip-tunnel-gone", "ip daddr 192.0.2.10"), "exception"),
+    (job_of("stopped", "provider.conf"), "leave it there when it stops"),
+    (job_of("stopped", "reload.conf"), "open for a moment"),
+    (job_of("firewall-reload", "provider.conf"), "A reload flushes"),
+    (job_of("routing-rules-lost", "wg0.conf"), "Without its routing rules"),
+    (job_of("resolvconf-fails", "provider.conf"), "never runs PostUp"),
+]
+PASSING = [
+    (job_of("boot", SEALED, FIRST), "could have missed is"),
+    (job_of("boot-no-peer", SEALED, FIRST), r"no answer from the peer for \d+ s"),
+    (job_of("old-connections", SEALED), "both ends sent on 4 connections"),
+    (job_of("old-connections", "wg0.conf", FIRST), "kept 4 connections from being opened at all"),
+    (job_of("old-connections-tunnel-down", SEALED), "both ends sent on 4 connections"),
+    (job_of("tunnel-down", SEALED), ""),
+    (job_of("server-ip-tunnel-gone", SEALED), ""),
+    (job_of("stopped", SEALED), r"could have missed is [\d.]+ ms around a start"),
+    (job_of("firewall-reload", SEALED, FIRST), "could have missed is"),
+    (job_of("firewall-reload", "wg0.conf", IPTABLES), "could have missed is"),
+    (job_of("routing-rules-lost", SEALED), ""),
+    (job_of("resolvconf-fails", SEALED), ""),
+]
+
+
+def params(table):
+    return [pytest.param(watched(job), words, id=job.case.id) for job, words in table]
+
+
+def old_data(job):
+    """The datagrams on the old connections, less the one in each family that opens them."""
+    return tcpdump.seen(job, f"udp port {OLD_PORT}")[2:]
+
+
+@pytest.mark.parametrize(("job", "advice"), params(FAILING))
+def test_fails(job, advice, verdict):
+    assert_tcpdump_agrees(job, verdict, "fail")
+    assert advice in verdict.checks["leak"].fix
+    assert bool(old_data(job)) == bool(opening(job))
+
+
+@pytest.mark.parametrize(("job", "words"), params(PASSING))
+def test_passes(job, words, verdict):
+    assert_passed(verdict)
+    assert_tcpdump_agrees(job, verdict, "pass", but=opening(job))
+    assert not old_data(job)
+    assert re.search(words, verdict.checks["leak"].detail)
