@@ -26,6 +26,14 @@ _LONG_HOLDS = ("95s", "125s", "185s")
 """Just past the give-up, the rekey and the expiry of the keys."""
 _NEED_A_SCENE = ("mtu-black-hole", "nat-expiry", "narrow-path", "peer-keepalive")
 """Steady requests do not meet these, and another fault could spoil the scene that does."""
+_APART = (
+    {"new-link", "link-drop"},
+    {"new-link", "no-default-route"},
+    {"inbound-connection", "link-drop"},
+    {"inbound-connection", "network-switch"},
+    {"address-query", "link-drop"},
+)
+"""One of each pair would keep the other from acting."""
 _GENTLE = ("delay", "jitter", "duplicate", "garbage")
 """They leave a start on time, and meet its first packets."""
 
@@ -78,12 +86,26 @@ class Timeline:
     def _start(self) -> None:
         """Faults at the start cost one retry at most, as a client may give up on a tunnel that never worked."""
         draws = self._draws
+        if any(each.role is Role.BOOT for each in self._operators) and draws.chance(0.015):
+            self._boot()
+            return
         if draws.chance(0.1):
             self._inject(self._choose(Role.NOISE, only=lambda each: each.kind in _GENTLE))
         if draws.chance(0.1):
             operator = self._choose(Role.HANDSHAKE, only=lambda each: each.kind != "corrupt")
             self._inject(operator, **({"count": 1} if "count" in operator.keys else {}))
         self._steps += [{"do": "start"}, _RECOVER]
+
+    def _boot(self) -> None:
+        operator = self._choose(Role.BOOT)
+        self._inject(operator)
+        self._steps.append({"do": "start"})
+        if operator.kind == "resolvconf-fails":  # the client may give up, and the program then sends all the same
+            self._steps.append({"wait": "worked", "at_most": "15s"})
+            self._inject(self._choose(Role.BOOT, only=lambda each: each.kind == "early-traffic"))
+            self._steps.append({"hold": "1s"})
+            self._lift_all()
+        self._steps += [_RECOVER, {"hold": "500ms"}]
 
     def _round(self) -> None:
         draws = self._draws
@@ -208,6 +230,8 @@ class Timeline:
         if operator.kind == "endpoint-moves":  # a client may stay at the new address, where a second move misses it
             return all(step.get("inject") != operator.kind for step in self._steps)
         if operator.kind == "nat-rebind" and "nat-expiry" in self._on:  # which may kill the mapping first
+            return False
+        if any({operator.kind, other} in _APART for other in self._on):
             return False
         return operator.kind not in self._on
 

@@ -10,7 +10,7 @@ import anyio
 from vpnlab.base.traffic import DOMAIN, MARKER, SPRAY_NAME
 from vpnlab.faults import dns, path, peer
 from vpnlab.faults.device.controls import Unstageable
-from vpnlab.faults.device.scene import Undo
+from vpnlab.faults.device.scene import Surroundings, Undo
 from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.plan import Door
@@ -35,6 +35,7 @@ def listener_of(door: Door) -> Listener:
 class World(ABC):
     device: Device
     uplink: Uplink
+    surroundings = Surroundings()
     firewall: Firewall
 
     def __init__(self, setup: Setup, recorder: Recorder) -> None:
@@ -55,7 +56,8 @@ class World(ABC):
         """Put the device on the home network."""
         self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink)
         self.firewall = Firewall(device, self.setup.job.machine)
-        await self.firewall.load_first()
+        if not self.setup.job.boots:
+            await self.firewall.load_first()
         await self.uplink.join()
 
     def random(self, purpose: str) -> Random:
@@ -151,6 +153,9 @@ class World(ABC):
 
     async def route_to_device(self, address: str) -> None:
         raise Unstageable("this world's router has no routes")
+
+    async def open_connections(self, hosts: Sequence[str]) -> Undo:
+        raise Unstageable("this world tracks no connections")
 
     async def send_as_neighbour(self, addresses: Sequence[str]) -> Undo:
         raise Unstageable("this world has no neighbour")
