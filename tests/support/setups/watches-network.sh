@@ -15,6 +15,6 @@ nft 'add table inet offline; add chain inet offline out { type filter hook outpu
 trap 'exit 0' TERM
 mkfifo "$TMPDIR/events"
 ip -o monitor "$2" >"$TMPDIR/events" &
-while read -r event; do
-    case $event in *eth0:* | *default*eth0*) look ;; esac
+while read -r _; do
+    look
 done <"$TMPDIR/events"
