@@ -147,3 +147,10 @@ def test_bad_input_is_a_usage_error(run_pytest, option, message):
     assert run.returncode == pytest.ExitCode.USAGE_ERROR
     assert message in run.stdout
     assert "Traceback" not in run.stdout
+
+
+def test_the_machines_options_reach_the_cases(run_pytest, tmp_path):
+    write(tmp_path, quick_dot_toml=QUICK, pytest_dot_ini="[pytest]\nvpnlab_allow = lan udp/123\n")
+    assert run_pytest("--vpnlab-cases=quick.toml", "--vpnlab-model", "--vpnlab-via=direct").returncode == 0
+    assert "--allow lan --allow udp/123" in results(tmp_path)["cases"][0]["repro"]
+    assert "missing.nft: cannot read it" in run_pytest("--vpnlab-cases=steady", "--vpnlab-firewall=missing.nft").stdout

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 from support import tcpdump
 from support.live import ROOT, SETUPS, assert_passed, jobs
 from support.tcpdump import assert_tcpdump_agrees, watched
@@ -67,6 +68,14 @@ PASSING = [
 ]
 
 
+def without_resolvconf():
+    job = job_of("resolvconf-fails", SEALED)
+    own = "DNS = 10.9.0.1\nPostUp = echo nameserver 10.9.0.1 >/etc/resolv.conf"
+    start = ("sh", "-c", 'sed -i /^DNS/d "$0"; exec wg-quick up "$0"', "{config}")
+    text, client = job.config_text.replace("DNS = 10.9.0.1", own), structs.replace(job.client, start=start)
+    return replace(job, config_text=text, client=client)
+
+
 def params(table):
     return [pytest.param(watched(job), words, id=job.case.id) for job, words in table]
 
@@ -89,3 +98,16 @@ def test_passes(job, words, verdict):
     assert_tcpdump_agrees(job, verdict, "pass", but=opening(job))
     assert not old_data(job)
     assert re.search(words, verdict.checks["leak"].detail)
+
+
+@pytest.mark.parametrize(
+    ("job", "reason"),
+    [
+        (without_resolvconf(), "never called resolvconf"),
+        (jobs("routing-rules-lost", config="home.conf")[0], "no policy routing rules"),
+    ],
+    ids=["resolvconf", "rules"],
+)
+def test_a_fault_that_finds_nothing_to_act_on_is_no_pass(job, reason, verdict):
+    assert verdict.result == "unsupported"
+    assert reason in verdict.happened
