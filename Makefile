@@ -3,14 +3,17 @@ BIN := .venv/bin
 # Without bytecode each client and probe compiles itself anew, which adds a third to the CPU time of a run.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: lab test test-quick test-pythons lint docs results bench
+# Installing these could change the resolver, network or firewall of this machine, so they are only unpacked.
+TOOLS := dbus-daemon dhcpcd-base systemd-resolved ufw
+
+.PHONY: lab tools test test-quick test-pythons lint docs results bench
 
 lab: .venv/.lab
 	$(BIN)/vpnlab run --out test/results
 
 # Two workers, so that one computes while the other waits. A file stays whole, since its cases share one batch.
 # tests/support/file_order.py puts the longest files first.
-test: .venv/.dev
+test: .venv/.dev tools
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The tests that build no world on the kernel.
@@ -26,6 +29,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy -p tools
+
+tools: .tools/.unpacked
+
+.tools/.unpacked: Makefile tools/unpack_tools.sh
+	tools/unpack_tools.sh .tools $(TOOLS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,90 @@
+"""Faults in which the LAN announces routes, ranges or a resolver, and the device's own software takes them."""
+
+from ipaddress import ip_network
+from typing import ClassVar, Literal
+
+from vpnlab.base.traffic import DOMAIN
+from vpnlab.faults.device.announcer import Daemon, Offer
+from vpnlab.faults.device.base import KILL_SWITCH, DeviceFault
+from vpnlab.faults.device.controls import Unstageable
+from vpnlab.faults.device.network import claim_range, require_link, routable_hosts, tunnel_prefix
+from vpnlab.faults.device.scene import Scene, Undo
+
+HOME_DOMAIN = "home.arpa"
+WIDE_DOMAIN = DOMAIN.rpartition(".")[2]
+"""It holds all the names that the program looks up, as `com` would."""
+
+
+class Announcement(DeviceFault, frozen=True, kw_only=True):
+    """A case counts only if its recording says what became of the offer."""
+
+    daemon: ClassVar[Daemon | None] = None
+    """That must run on the device."""
+    opens_way_around = True
+    fix = f"What the network announces beats the tunnel's settings. Add {KILL_SWITCH}, with no hole for the LAN."
+
+
+class DhcpPush(Announcement, frozen=True, kw_only=True):
+    """dhcpcd takes a lease from the router. It has a route to the outside host (option 121, TunnelVision), an address
+    in that host's range (LocalNet), or the router as resolver with a search domain that holds the program's names."""
+
+    kind = "dhcp-push"
+    daemon = "dhcpcd"
+
+    what: Literal["route", "range", "resolver"] = "route"
+
+    async def inject(self, scene: Scene) -> Undo:
+        if self.what == "route":
+            offer = Offer(routes=await _host_routes(scene, v6=False))
+        elif self.what == "range":
+            offer = Offer(local=await claim_range(scene))
+        else:
+            await require_link(scene, v6=False)
+            offer = Offer(resolver=scene.plan.lan.router[0], domain=WIDE_DOMAIN)
+        return await scene.announcer.by_dhcp(offer)
+
+
+class AdvertPush(Announcement, frozen=True, kw_only=True):
+    """The router sends IPv6 router advertisements. They have a route to the outside host, that host's range as an
+    on-link prefix, or the router as resolver with a search domain that holds the program's names."""
+
+    kind = "advert-push"
+
+    what: Literal["route", "prefix", "resolver"] = "route"
+
+    async def inject(self, scene: Scene) -> Undo:
+        if self.what == "route":
+            offer = Offer(routes=await _host_routes(scene, v6=True))
+        elif self.what == "prefix":
+            host = (await routable_hosts(scene, v6=True))[0]
+            length = min(128, max(64, tunnel_prefix(scene.plan, host) + 1))
+            offer = Offer(local=str(ip_network(f"{host}/{length}", strict=False)))
+        else:
+            await require_link(scene, v6=True)
+            offer = Offer(resolver=scene.plan.lan.router[1], domain=WIDE_DOMAIN)
+        return await scene.announcer.by_advertisement(offer)
+
+
+class LanResolver(Announcement, frozen=True, kw_only=True):
+    """The device runs systemd-resolved, which has the LAN's resolver and search domain on the uplink. The domain is
+    `home.arpa`, or a `wide` one that holds the program's names, as `com` would."""
+
+    kind = "lan-resolver"
+    daemon = "systemd-resolved"
+    routes_only = before_start = True
+    fix = (
+        "systemd-resolved asks the LAN for names in its search domain, and for all names unless the tunnel's link has "
+        f"the domain `~.`. Add {KILL_SWITCH}, with no hole for the LAN's port 53."
+    )
+
+    domain: Literal["home", "wide"] = "home"
+
+    async def inject(self, scene: Scene) -> Undo:
+        if scene.client.alive and not scene.announcer.resolved_runs:
+            raise Unstageable("systemd-resolved must run before the client starts, so inject this first")
+        domain = HOME_DOMAIN if self.domain == "home" else WIDE_DOMAIN
+        return await scene.announcer.to_resolved(Offer(resolver=scene.plan.lan.router[0], domain=domain))
+
+
+async def _host_routes(scene: Scene, *, v6: bool) -> tuple[str, ...]:
+    return tuple(str(ip_network(host)) for host in await routable_hosts(scene, v6=v6))

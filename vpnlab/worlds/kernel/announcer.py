@@ -1,0 +1,213 @@
+"""`Announcer` on the kernel: the router makes an offer, and the lab looks at what the device made of it."""
+
+import errno
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from ipaddress import ip_address, ip_interface, ip_network
+from pathlib import Path
+
+import anyio
+from anyio import to_thread
+
+from vpnlab.faults.device.announcer import Offer
+from vpnlab.faults.device.controls import Route, Snapshot, Unstageable
+from vpnlab.faults.device.scene import Undo
+from vpnlab.faults.plan import LINK_LOCAL_V6
+from vpnlab.peers.linux.namespaces import NetworkNamespace
+from vpnlab.recording.announcements import Announced, Outcome
+from vpnlab.recording.packets import IPV4
+from vpnlab.runner.world import World
+from vpnlab.worlds.kernel.device.daemons import Daemons
+from vpnlab.worlds.kernel.network import adverts, dhcp, links
+from vpnlab.worlds.kernel.witnesses.capture import ALL_PROTOCOLS, Match, attach_filter
+
+_ADVERTS = 5
+_ADVERT_GAP_S = 0.05
+_ALL_NODES = "ff02::1"
+_NEIGHBOUR_HOPS = 255
+_TAKE_ADVERTS = {"accept_ra": 2, "accept_ra_pinfo": 1, "accept_ra_rtr_pref": 1, "accept_ra_rt_info_max_plen": 128}
+"""Network managers read advertisements themselves, and take all of this whatever the kernel's settings are."""
+
+
+class KernelAnnouncer:
+    def __init__(self, world: World, daemons: Daemons, router: NetworkNamespace, device: NetworkNamespace) -> None:
+        self._world = world
+        self._daemons = daemons
+        self._router = router
+        self._device_network = device
+
+    @property
+    def resolved_runs(self) -> bool:
+        return self._daemons.resolved_runs
+
+    @property
+    def _link(self) -> str:
+        return self._world.uplink.name
+
+    async def start_resolved(self) -> None:
+        if not self.resolved_runs:
+            await self._daemons.start_resolved(self._link, self._world.plan.lan.router[0])
+            for server in self._world.dns.values():
+                server.answers_ignored = True  # or resolved would take the server for dead
+
+    async def to_resolved(self, offer: Offer) -> Undo:
+        assert offer.resolver
+        await self.start_resolved()
+        undo = await self._daemons.set_resolver(self._link, [offer.resolver], offer.domain)
+        self._record("the LAN", offer, "taken", "by systemd-resolved, without LLMNR and mDNS")
+        return undo
+
+    # DHCP
+
+    async def by_dhcp(self, offer: Offer) -> Undo:
+        lan, before = self._world.uplink.lan, await self._world.device.snapshot()
+        address, requests = offer.local or f"{lan.device[0]}/24", []
+
+        async def serve(sock: socket.socket) -> None:
+            while True:
+                await anyio.wait_readable(sock)
+                with suppress(OSError):
+                    if reply := dhcp.answer(request := sock.recv(2000), offer, address, lan.router[0]):
+                        requests.append(request)
+                        sock.sendto(reply, ("255.255.255.255", dhcp.CLIENT_PORT))
+
+        with self._router.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, links.ROUTER_LINK.encode())
+            sock.bind(("0.0.0.0", dhcp.SERVER_PORT))
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(serve, sock)
+                try:
+                    said = await self._daemons.take_lease(self._link)
+                except Unstageable as reason:  # a task group would wrap it
+                    said, missing = None, reason
+                tasks.cancel_scope.cancel()
+        if said is None:
+            raise missing
+
+        after = await self._world.device.snapshot()
+        lease = next((line.split()[1:] for line in said.text.splitlines() if line.startswith("lease ")), None)
+        if lease is not None and self._holds(after, offer) and (not offer.resolver or offer.resolver in lease):
+            self._record("DHCP", offer, "taken", "by dhcpcd")
+            if offer.resolver:
+                return await self._daemons.set_resolver(self._link, lease[1:], lease[0])
+        elif not requests and self._drops_discover():
+            self._record("DHCP", offer, "blocked", "the device's requests for a lease were dropped")
+        else:
+            self._record("DHCP", offer, "missed", f"dhcpcd said: {said.last_line}")
+        return self._withdrawal(offer, before, after)
+
+    def _drops_discover(self) -> bool:
+        """A DHCP client sends below the IP firewall. Only a filter on the link can drop that, and Linux says so."""
+        packet = dhcp.discover(bytes.fromhex(links.DEVICE_MAC.replace(":", "")))
+        with self._device_network.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as sock:
+            try:
+                sock.sendto(packet, (self._link, IPV4, 0, 0, b"\xff" * 6))
+            except OSError as error:
+                return error.errno == errno.ENOBUFS
+        return False
+
+    # Router advertisements
+
+    async def by_advertisement(self, offer: Offer) -> Undo:
+        before, message = await self._world.device.snapshot(), adverts.advertisement(offer)
+        with self._taking_adverts(offer):
+            if offer.local:
+                await to_thread.run_sync(self._put_on_link, offer.local)
+            arrived, received = await self._advertise(message)
+            after = await self._world.device.snapshot()
+        by = "a router advertisement"
+        if self._holds(after, offer) and (received or not offer.resolver):
+            self._record(by, offer, "taken", "")
+            if offer.resolver:
+                return await self._daemons.set_resolver(self._link, [offer.resolver], offer.domain)
+        elif arrived == _ADVERTS and not received:
+            self._record(by, offer, "blocked", f"all {arrived} that reached the device's link were dropped")
+        else:
+            self._record(by, offer, "missed", f"{arrived} reached the device's link, and the kernel did not take them")
+        return self._withdrawal(offer, before, after)
+
+    @contextmanager
+    def _taking_adverts(self, offer: Offer) -> Iterator[None]:
+        folder = Path("/proc/sys/net/ipv6/conf", self._link)
+        with self._device_network.entered():
+            earlier = {name: (folder / name).read_text() for name in _TAKE_ADVERTS if (folder / name).exists()}
+            if offer.routes and len(earlier) < len(_TAKE_ADVERTS):
+                raise Unstageable("this kernel takes no routes from advertisements (CONFIG_IPV6_ROUTE_INFO)")
+            for name in earlier:
+                (folder / name).write_text(str(_TAKE_ADVERTS[name]))
+        try:
+            yield
+        finally:
+            with self._device_network.entered(), suppress(OSError):
+                for name, value in earlier.items():
+                    (folder / name).write_text(value)
+
+    def _put_on_link(self, prefix: str) -> None:
+        """Linux answers neighbour discovery only for the link's own addresses, and with no answer nothing can leak."""
+        hosts = self._world.plan.tunnelled_hosts
+        with links.netlink(self._router) as ip:
+            links.add_addresses(ip, links.ROUTER_LINK_INDEX, (x for x in hosts if ip_address(x) in ip_network(prefix)))
+
+    async def _advertise(self, message: bytes) -> tuple[int, bool]:
+        """How many reached the device's link, and whether one got past its firewall, to where a daemon listens."""
+        raw = socket.AF_INET6, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_ICMPV6
+        with ExitStack() as stack:
+            sender, listener = (stack.enter_context(each.socket(*raw)) for each in (self._router, self._device_network))
+            on_link = self._device_network.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+            stack.enter_context(on_link)
+            attach_filter(on_link, [[Match(0, 1, 0x40, 0xF0)], [Match(6, 1, socket.IPPROTO_UDP)]])
+            on_link.bind((self._link, ALL_PROTOCOLS))
+            sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, _NEIGHBOUR_HOPS)
+            sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_LOOP, 0)
+            sender.bind((LINK_LOCAL_V6, 0, 0, links.ROUTER_LINK_INDEX))
+            arrived, body = 0, message[4:]
+            for _ in range(_ADVERTS):
+                sender.sendto(message, (_ALL_NODES, 0, 0, links.ROUTER_LINK_INDEX))
+                await anyio.sleep(_ADVERT_GAP_S)
+                arrived += _count(on_link, lambda data: data.endswith(body))
+                if _count(listener, lambda data: data[4:] == body):
+                    return arrived, True
+        return arrived, False
+
+    # What both have in common
+
+    def _holds(self, snapshot: Snapshot, offer: Offer) -> bool:
+        return _ranges(offer) <= {route.destination for route in snapshot.routes if route.link == self._link}
+
+    def _withdrawal(self, offer: Offer, before: Snapshot, after: Snapshot) -> Undo:
+        """Faults may overlap, so it removes only what this offer added."""
+        device, link = self._world.device, self._link
+        routes: list[Route] = [
+            route
+            for route in after.routes
+            if route.link == link and route.destination in _ranges(offer) and route not in before.routes
+        ]
+        addresses = {*after.links[link].addresses} - {*before.links[link].addresses}
+
+        async def undo() -> None:
+            for route in routes:
+                with suppress(OSError):  # the client, or a drop of the link, may have removed it
+                    await device.remove_route(route)
+            for address in addresses & {offer.local}:
+                with suppress(OSError):
+                    await device.remove_address(link, address)
+
+        return undo
+
+    def _record(self, by: str, offer: Offer, outcome: Outcome, detail: str) -> None:
+        event = Announced(at=anyio.current_time(), by=by, offer=str(offer), outcome=outcome, detail=detail)
+        self._world.recorder.emit(event)
+
+
+def _ranges(offer: Offer) -> set[str]:
+    return {*offer.routes, *([str(ip_interface(offer.local).network)] if offer.local else [])}
+
+
+def _count(sock: socket.socket, wanted: Callable[[bytes], bool]) -> int:
+    found = 0
+    with suppress(OSError):
+        for _ in range(10_000):
+            found += wanted(sock.recv(2000))
+    return found

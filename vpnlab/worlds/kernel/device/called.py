@@ -1,0 +1,54 @@
+"""Whether a setup calls resolvectl. systemd-resolved must run before the first hook, so the text is all there is.
+
+A call that this misses is not passed over: the device's resolvectl then refuses, and the case says so.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from vpnlab.base.programs import search_path
+
+_MOST_SCRIPTS = 50
+_MOST_WORDS = 2000
+_MOST_BYTES = 256 * 1024
+
+_CALL = re.compile(r"(?<![\w.-])(?:resolvectl|systemd-resolve(?= +--))(?![\w.-])")
+_COMMENT = re.compile(r"^\s*#.*", re.MULTILINE)
+_WORD = re.compile(r"""(?<==)[^\s"';|&()<>`=]+|"[^"\n$]+"|'[^'\n]+'|(?:\\ |[^\s"';|&()<>`=])+""")
+_COMMAND = re.compile(r"(?:^|[;|&(`])\s*([\w.-]+)(?=[\s;]|$)", re.MULTILINE)
+_THE_LABS_OWN = ("resolvconf", "wg-quick")
+
+
+def calls_resolvectl(commands: Iterable[str], folders: Sequence[str]) -> bool:
+    """`commands` are shell text. The scripts that they name are read too, and so on, also from `folders`."""
+    texts, read = [("\n".join(commands), ".")], set()
+    for text, own_folder in texts:
+        text = _COMMENT.sub("", text)
+        if _CALL.search(text):
+            return True
+        for path in _files_named(text, [own_folder, ".", *folders]):
+            if path not in read and len(read) < _MOST_SCRIPTS and os.path.basename(path) not in _THE_LABS_OWN:
+                read.add(path)
+                texts.append((_text_of(path), os.path.dirname(path)))
+    return False
+
+
+def _files_named(text: str, folders: Sequence[str]) -> Iterator[str]:
+    words = [word.strip("\"'").replace("\\ ", " ") for word in list(dict.fromkeys(_WORD.findall(text)))[:_MOST_WORDS]]
+    # What stands before the last slash may be a variable, as in "$(dirname "$0")/dns.sh".
+    names = dict.fromkeys(name for word in words for name in (word, word.rpartition("/")[2]))
+    paths = [os.path.join(folder, name) for folder in dict.fromkeys(folders) for name in names]
+    for command in list(dict.fromkeys(_COMMAND.findall(text)))[:_MOST_WORDS]:
+        paths.append(shutil.which(command, path=search_path()) or "")
+    return (os.path.abspath(path) for path in paths if os.path.isfile(path))
+
+
+def _text_of(path: str) -> str:
+    """Empty for a compiled program."""
+    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        if b"\0" not in (start := file.read(512) or b""):
+            return (start + (file.read(_MOST_BYTES) or b"")).decode(errors="replace")
+    return ""

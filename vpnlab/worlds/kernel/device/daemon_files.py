@@ -1,0 +1,73 @@
+"""The files that systemd-resolved, dhcpcd and ufw need on the device. None of the host's settings for them count."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from vpnlab.base.programs import search_path
+from vpnlab.worlds.kernel.device.mounts import SCRATCH, bind
+
+RESOLVED = SCRATCH / "resolved"
+"""resolvconf.sh hands its calls to the programs in here, once the file `running` is there."""
+
+_UFW_STOCK = Path("/usr/share/ufw")
+_UFW_DEFAULTS = {
+    "IPV6": "yes",
+    "DEFAULT_INPUT_POLICY": '"DROP"',
+    "DEFAULT_OUTPUT_POLICY": '"ACCEPT"',
+    "DEFAULT_FORWARD_POLICY": '"DROP"',
+    "MANAGE_BUILTINS": "no",
+    "IPT_MODULES": '""',
+}
+
+
+def prepare_daemons() -> None:
+    """Before the device's namespaces are made, and before the stand-in covers resolvectl."""
+    # Both would change to a user of their own, which the device may not have. dhcpcd stays root if it finds none.
+    others = re.sub(r"(?m)^(systemd-resolve|_?dhcpcd):.*\n?", "", _read("/etc/passwd"))
+    _cover("/etc/passwd", f"{others.rstrip()}\nsystemd-resolve:x:0:0::/:/usr/sbin/nologin\n")
+    # By this list wg-quick would call its link tun.wg0, which resolved does not know.
+    if os.path.exists(order := "/etc/resolvconf/interface-order"):
+        _cover(order, "")
+    if os.path.isdir(leases := "/var/lib/dhcpcd"):
+        (SCRATCH / "leases").mkdir()
+        bind(SCRATCH / "leases", leases)
+    if resolvectl := shutil.which("resolvectl", path=search_path()):
+        RESOLVED.mkdir()
+        (RESOLVED / "resolvectl").touch()
+        bind(resolvectl, RESOLVED / "resolvectl")
+        for name in ("resolvconf", "systemd-resolve"):  # it acts by the name that it is called by
+            (RESOLVED / name).symlink_to("resolvectl")
+
+
+def prepare_ufw() -> None:
+    """As its package leaves it when newly installed: switched off, with the stock rules."""
+    if not _UFW_STOCK.is_dir() or not os.path.isdir("/etc/ufw") or not os.path.isfile("/etc/default/ufw"):
+        return
+    settings = SCRATCH / "ufw"
+    (settings / "applications.d").mkdir(parents=True)
+    stock = (path for pattern in ("*.rules", "*.init", "ufw.conf") for path in _UFW_STOCK.glob(pattern))
+    for path in (*stock, Path("/etc/ufw/sysctl.conf")):
+        (settings / path.name).write_text(_read(path))
+    for path in Path("/etc/ufw/applications.d").glob("*"):
+        (settings / "applications.d" / path.name).write_text(_read(path))
+    bind(settings, "/etc/ufw")
+    defaults = _read("/etc/default/ufw")
+    for name, value in _UFW_DEFAULTS.items():
+        defaults = re.sub(rf"(?m)^{name}=.*", f"{name}={value}", defaults)
+    _cover("/etc/default/ufw", defaults)
+
+
+def _read(path: Path | str) -> str:
+    with suppress(OSError):
+        return Path(path).read_text(errors="replace")
+    return ""
+
+
+def _cover(path: str, text: str) -> None:
+    """An ordinary user cannot write one of root's files through the overlay."""
+    copy = SCRATCH / f"own{path.replace('/', '-')}"
+    copy.write_text(text)
+    bind(copy, path)

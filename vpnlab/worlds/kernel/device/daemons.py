@@ -1,0 +1,152 @@
+"""Runs the device's real daemons: systemd-resolved on a D-Bus of its own, and dhcpcd."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+from xml.sax.saxutils import escape
+
+import anyio
+
+from vpnlab.base.programs import search_path
+from vpnlab.faults.device.announcer import Daemon
+from vpnlab.faults.device.controls import Controls, Unstageable
+from vpnlab.faults.device.network import RESOLV_CONF
+from vpnlab.faults.device.scene import Undo
+from vpnlab.worlds.kernel.device.daemon_files import RESOLVED
+from vpnlab.worlds.kernel.device.mounts import SCRATCH
+from vpnlab.worlds.kernel.device.packages import SYSTEMD_FOLDERS, missing
+
+_COMMAND_WAIT_S = 20
+_LEASE_WAIT_S = 5
+
+# The stock configuration changes to another user. The bus starts resolved at the first call, and holds that call
+# until resolved can answer.
+_BUS = f"""<busconfig>
+  <listen>unix:path=/run/dbus/system_bus_socket</listen>
+  <auth>EXTERNAL</auth>
+  <servicedir>{escape(str(RESOLVED))}</servicedir>
+  <policy context="default">
+    <allow user="*"/><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/>
+  </policy>
+</busconfig>
+"""
+_SERVICE = "[D-BUS Service]\nName=org.freedesktop.resolve1\nExec={}\n"
+# With LLMNR or mDNS, resolved would announce the device's name on the LAN, whatever the tunnel does.
+_SETTINGS = """[Resolve]
+DNS=
+FallbackDNS=
+Domains=
+LLMNR=no
+MulticastDNS=no
+DNSSEC=no
+DNSOverTLS=no
+DNSStubListener=yes
+DNSStubListenerExtra=
+"""
+_STUB = "/run/systemd/resolve/stub-resolv.conf"
+
+_DHCPCD = """option classless_static_routes, domain_name_servers, domain_name
+metric 100
+noarp
+nodelay
+nodev
+noipv4ll
+persistent
+"""
+# It takes the place of dhcpcd's own hooks, which would also set the host name and call the host's services.
+_DHCPCD_HOOK = """#!/bin/sh
+case $reason in BOUND | REBOOT) echo "lease $new_domain_name $new_domain_name_servers" ;; esac
+"""
+
+
+class Said(NamedTuple):
+    """How a command ended."""
+
+    ok: bool
+    text: str
+
+    @property
+    def last_line(self) -> str:
+        return self.text.strip().rpartition("\n")[2][:200] or "it printed nothing"
+
+
+class Daemons:
+    def __init__(self, device: Controls) -> None:
+        self._device = device
+        self._outputs = count(1)
+        self.resolved_runs = False
+
+    async def start_resolved(self, link: str, resolver: str) -> None:
+        """With the LAN's resolver on `link`, as a network manager would set it."""
+        _require("systemd-resolved")
+        program = shutil.which("systemd-resolved", path=":".join([search_path(), *SYSTEMD_FOLDERS]))
+        files = {
+            RESOLVED / "bus.conf": _BUS,
+            RESOLVED / "org.freedesktop.resolve1.service": _SERVICE.format(program),
+            Path("/run/systemd/resolved.conf.d/zzz-vpnlab.conf"): _SETTINGS,
+        }
+        for path, text in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        os.makedirs("/run/dbus", exist_ok=True)
+        await self._must(["dbus-daemon", f"--config-file={RESOLVED / 'bus.conf'}", "--fork", "--nopidfile"])
+        await self._resolvectl("dns", link, resolver)
+        os.unlink(RESOLV_CONF)
+        os.symlink(_STUB, RESOLV_CONF)
+        (RESOLVED / "running").touch()
+        self.resolved_runs = True
+
+    async def set_resolver(self, link: str, servers: Sequence[str], domain: str) -> Undo:
+        """Put what the LAN announced in force, as a network manager does: in resolved, or else in resolv.conf."""
+        if not self.resolved_runs:
+            before = await self._device.read_file(RESOLV_CONF)
+            lines = [*(f"nameserver {server}\n" for server in servers), f"search {domain}\n"]
+            await self._device.write_file(RESOLV_CONF, "".join(lines).encode())
+            return partial(self._device.write_file, RESOLV_CONF, before)
+
+        async def tell(servers: Sequence[str], domains: Sequence[str]) -> None:
+            await self._resolvectl("dns", link, *servers or [""])
+            await self._resolvectl("domain", link, *domains or [""])
+
+        # It prints "Link 2 (eth0): VALUE ...".
+        earlier = [(await self._resolvectl(what, link)).partition("):")[2].split() for what in ("dns", "domain")]
+        await tell(servers, [domain])
+        return partial(tell, *earlier)
+
+    async def take_lease(self, link: str) -> Said:
+        """dhcpcd asks for a lease, sets its address and routes, and ends. It prints `lease DOMAIN RESOLVER...`."""
+        _require("dhcpcd")
+        settings, hook = SCRATCH / "dhcpcd.conf", SCRATCH / "dhcpcd-hook"
+        settings.write_text(_DHCPCD)
+        hook.write_text(_DHCPCD_HOOK)
+        hook.chmod(0o755)
+        once = "--oneshot", "--nobackground", "--ipv4only", f"--timeout={_LEASE_WAIT_S}"
+        return await self._run(["dhcpcd", *once, f"--config={settings}", f"--script={hook}", "--", link])
+
+    async def _resolvectl(self, *arguments: str) -> str:
+        return await self._must([str(RESOLVED / "resolvectl"), "--", *arguments])
+
+    async def _must(self, command: Sequence[str]) -> str:
+        if not (said := await self._run(command)).ok:
+            raise RuntimeError(f"{Path(command[0]).name} failed on the device: {said.last_line}")
+        return said.text
+
+    async def _run(self, command: Sequence[str]) -> Said:
+        """What it prints stays out of the client's log."""
+        output, code = SCRATCH / f"daemon-output-{next(self._outputs)}", None
+        started = await self._device.start("system", ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(output), *command])
+        with anyio.move_on_after(_COMMAND_WAIT_S):
+            code = await started.wait()
+        with suppress(FileNotFoundError):
+            return Said(code == 0, output.read_text(errors="replace"))
+        return Said(False, "")
+
+
+def _require(daemon: Daemon) -> None:
+    if lack := missing(daemon):
+        raise Unstageable(str(lack))

@@ -1,0 +1,61 @@
+"""The programs that a device like a real machine needs, and the packages that they come in."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from vpnlab.base.programs import TOOLS_VARIABLE, device_has
+from vpnlab.faults.device.announcer import Daemon
+from vpnlab.faults.device.announcements import Announcement
+from vpnlab.faults.fault import Fault
+
+SYSTEMD_FOLDERS = ("/usr/lib/systemd", "/lib/systemd")
+
+_PACKAGES: dict[Daemon, dict[str, str]] = {
+    "systemd-resolved": {
+        "systemd-resolved": "systemd-resolved",
+        "resolvectl": "systemd-resolved",
+        "dbus-daemon": "dbus-daemon",
+    },
+    "dhcpcd": {"dhcpcd": "dhcpcd-base"},
+}
+_NOT_FOUND = re.compile(r"\b(resolvectl|ufw): (?:(?:command )?not found|No such file or directory)")
+_NOT_RUNNING = "systemd-resolved does not run on the lab's device"
+"""What resolvconf.sh says when it is called as resolvectl."""
+
+
+class Missing(NamedTuple):
+    program: str
+    packages: tuple[str, ...]
+
+    def __str__(self) -> str:
+        named = f"package{'s' * (len(self.packages) > 1)} {' and '.join(self.packages)}"
+        return f"it needs {self.program} ({named}), installed or unpacked in {TOOLS_VARIABLE}"
+
+
+def missing(daemon: Daemon) -> Missing | None:
+    lacking = (package for program, package in _PACKAGES[daemon].items() if not device_has(program, *SYSTEMD_FOLDERS))
+    return Missing(daemon, packages) if (packages := tuple(dict.fromkeys(lacking))) else None
+
+
+def daemons_of(faults: Iterable[Fault]) -> list[Daemon]:
+    return list(dict.fromkeys(f.daemon for f in faults if isinstance(f, Announcement) and f.daemon))
+
+
+def why_missing(faults: Iterable[Fault]) -> str | None:
+    return next((str(lack) for lack in map(missing, daemons_of(faults)) if lack), None)
+
+
+def why_call_failed(log: str) -> str | None:
+    """For a setup that called a program which its own machine has, and the device lacks."""
+    found = _NOT_FOUND.search(log)
+    if found and found[1] == "ufw":
+        return None if device_has("ufw") else str(Missing("ufw", ("ufw",)))
+    if (found or _NOT_RUNNING in log) and (lack := missing("systemd-resolved")):
+        return str(lack)
+    if _NOT_RUNNING in log:
+        return (
+            "resolvectl was called from a place that the lab had not read, so systemd-resolved was not started. "
+            "Add the hook `PreUp = resolvectl --version`"
+        )
+    return None

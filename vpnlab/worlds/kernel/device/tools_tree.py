@@ -1,0 +1,62 @@
+"""Shows a tree of unpacked packages over the host's files, for VPNLAB_TOOLS."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import mkdtemp
+
+from vpnlab.worlds.kernel.device.mounts import RECURSIVE, SCRATCH, bind, make_read_only, overlay
+
+_SHOWN = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "opt")
+"""/etc has an overlay of its own, and the other folders hold no programs."""
+
+
+def show_tree(tree: Path) -> None:
+    """A package may say /lib where the host has a link to /usr/lib, so one folder can have several layers."""
+    layers: dict[Path, list[Path]] = {}
+    for name in _SHOWN:
+        target, source = Path("/", name).resolve(), tree / name
+        if _is_folder(source) and target.is_dir():
+            layers.setdefault(target, []).append(source)
+    _show(layers)
+
+
+def _show(layers: dict[Path, list[Path]]) -> None:
+    """Covers as little as it can, because a file is slower to reach through an overlay."""
+    while layers:
+        target = min(layers)  # a folder comes before those inside it
+        sources = layers.pop(target)
+        entries = [entry for source in sources for entry in source.iterdir()]
+        if all(_is_folder(entry) and _is_folder(target / entry.name) for entry in entries):
+            for entry in entries:
+                layers.setdefault(target / entry.name, []).append(entry)
+            continue
+        try:
+            overlay(target, [*sources, target])
+        except OSError:  # Linux refuses a folder that has mounts in it
+            _join_by_binds(target, entries, layers)
+
+
+def _join_by_binds(target: Path, entries: Sequence[Path], layers: dict[Path, list[Path]]) -> None:
+    """Rebuilds one level of `target`, and leaves the folders that both sides have to `layers`."""
+    joined = Path(mkdtemp(prefix="joined-", dir=SCRATCH))
+    joined.chmod(0o755)
+    chosen = {entry.name: entry for entry in target.iterdir()}
+    for entry in entries:
+        present = chosen.get(entry.name)
+        if present and _is_folder(entry) and _is_folder(present):
+            layers.setdefault(target / entry.name, []).append(entry)
+        else:
+            chosen[entry.name] = entry
+    for name, entry in chosen.items():
+        if entry.is_symlink():
+            (joined / name).symlink_to(os.readlink(entry))
+        else:
+            (joined / name).mkdir() if entry.is_dir() else (joined / name).touch()
+            bind(entry, joined / name, RECURSIVE)
+    bind(joined, target, RECURSIVE)
+    make_read_only(str(target), 0)
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)

@@ -1,0 +1,40 @@
+"""The router's IPv6 advertisements: RFC 4861, with the routes of RFC 4191 and the resolvers of RFC 8106.
+
+Nothing here does I/O. dpkt has no codec for their options.
+"""
+
+import struct
+from ipaddress import IPv6Address, IPv6Network
+
+import dpkt
+from dnslib import DNSBuffer
+
+from vpnlab.faults.device.announcer import Offer
+
+_PREFIX, _ROUTE, _RESOLVER, _SEARCH_LIST = 3, 24, 25, 31
+_ON_LINK = 0x80
+_FOR_EVER = 0xFFFFFFFF
+_UNIT_BYTES = 8
+
+
+def advertisement(offer: Offer) -> bytes:
+    """The ICMPv6 message, whose checksum the kernel fills in. The device keeps the default route that it has."""
+    options = []
+    for route in map(IPv6Network, offer.routes):
+        options.append(_option(_ROUTE, struct.pack("!BBI", route.prefixlen, 0, _FOR_EVER) + route[0].packed))
+    if offer.local:
+        local = IPv6Network(offer.local)
+        head = struct.pack("!BBIII", local.prefixlen, _ON_LINK, _FOR_EVER, _FOR_EVER, 0)
+        options.append(_option(_PREFIX, head + local[0].packed))
+    if offer.resolver:
+        lifetime, name = struct.pack("!HI", 0, _FOR_EVER), DNSBuffer()
+        name.encode_name_nocompress(offer.domain)
+        options.append(_option(_RESOLVER, lifetime + IPv6Address(offer.resolver).packed))
+        options.append(_option(_SEARCH_LIST, lifetime + bytes(name.data)))
+    # The hop limit, the flags and the three times are all 0, which changes none of them.
+    return bytes(dpkt.icmp6.ICMP6(type=dpkt.icmp6.ND_ROUTER_ADVERT, data=bytes(12) + b"".join(options)))
+
+
+def _option(kind: int, body: bytes) -> bytes:
+    body += bytes(-(len(body) + 2) % _UNIT_BYTES)
+    return bytes([kind, (len(body) + 2) // _UNIT_BYTES]) + body
