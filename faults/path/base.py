@@ -46,6 +46,8 @@ class Fate(msgspec.Struct, frozen=True):
 
 
 DROPPED = Fate("dropped", None, harmful=True)
+SPARED = "spared"
+"""The action of a fault that a sound client may avoid altogether, on a datagram that did avoid it."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ class PathFault(Fault, frozen=True, kw_only=True):
     stage: ClassVar[Stage]
     lab_only: ClassVar[str | None] = None
     """Why the relay alone cannot stage it, if it cannot."""
+
+    heals_itself: ClassVar[bool] = False
+    """WireGuard gets past it with the client's next datagram, so it excuses only what it was seen to lose."""
+    blocks_large: ClassVar[bool] = False
+    """It stops every transfer, however few of all datagrams it loses."""
 
     direction: Literal["up", "down", "both"] = "both"
     message: MessageFilter = "any"

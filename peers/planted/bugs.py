@@ -1,6 +1,8 @@
 """The planted bugs by name. A class's docstring is the bug's description."""
 
-from vpnlab.peers.planted import leaks, lies, stalls
+from vpnlab.peers.planted import edges, leaks, lies, stalls
+from vpnlab.peers.planted.defects import parse_defect
+from vpnlab.peers.planted.wrapper import with_defect
 from vpnlab.peers.tunnel.client import Client
 
 PLANTED: dict[str, type[Client]] = {
@@ -27,4 +29,15 @@ PLANTED: dict[str, type[Client]] = {
     "cuts-on-rotate": lies.CutsOnRotate,
     "gives-up": stalls.GivesUp,
     "leaks-on-slow-error": leaks.LeaksOnSlowError,
+    "cuts-half-closed": edges.CutsHalfClosed,
+    "ignores-mtu": edges.IgnoresMtu,
+    "ignores-aaaa": edges.IgnoresAaaa,
+    "stays-on-ipv6": edges.StaysOnIpv6,
+    "hears-one-port": edges.HearsOnePort,
+    "awaits-keepalive-answers": edges.AwaitsKeepaliveAnswers,
 }
+
+
+def planted_class(name: str) -> type[Client]:
+    """A handmade bug, or a wrapper's generated defect."""
+    return PLANTED.get(name) or with_defect(parse_defect(name))
