@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from vpnlab.faults.device.controls import Unstageable
+
 Daemon = Literal["systemd-resolved", "dhcpcd"]
 Withdraw = Callable[[], Awaitable[None]]
 
@@ -27,8 +29,20 @@ class Offer:
 class Announcer(Protocol):
     """Each call records whether the device took the offer, and returns what withdraws it."""
 
+    @property
+    def resolved_runs(self) -> bool: ...
+
     async def by_dhcp(self, offer: Offer) -> Withdraw: ...
 
     async def by_advertisement(self, offer: Offer) -> Withdraw: ...
 
     async def to_resolved(self, offer: Offer) -> Withdraw: ...
+
+
+class NoAnnouncer:
+    resolved_runs = False
+
+    async def by_dhcp(self, offer: Offer) -> Withdraw:
+        raise Unstageable("this world's device runs no daemons, and its router announces nothing")
+
+    by_advertisement = to_resolved = by_dhcp

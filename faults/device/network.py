@@ -10,6 +10,7 @@ from vpnlab.faults.device.controls import Route, Unstageable
 from vpnlab.faults.device.scene import Scene, Undo
 from vpnlab.faults.device.uplink import NETWORK_METRIC
 from vpnlab.faults.fault import Impact
+from vpnlab.faults.plan import Plan
 
 RESOLV_CONF = "/etc/resolv.conf"
 
@@ -18,11 +19,30 @@ async def routable_hosts(scene: Scene, *, v6: bool) -> list[str]:
     """The hosts of one family that belong in the tunnel, and to which the network could hand out a route."""
     if not (hosts := [host for host in scene.plan.tunnelled_hosts if (":" in host) == v6]):
         raise Unstageable(f"this split tunnel carries no IPv{6 if v6 else 4}")
+    await require_link(scene, v6=v6)
+    return hosts
+
+
+async def require_link(scene: Scene, *, v6: bool) -> None:
     if v6 and not await scene.uplink.has_ipv6():
         raise Unstageable("IPv6 is switched off on the device's link")
     if scene.uplink.dropped:
         raise Unstageable("the link is down, so the network can hand out no route")
-    return hosts
+
+
+def tunnel_prefix(plan: Plan, host: str) -> int:
+    """The length of the tunnel's narrowest route to `host`."""
+    return max((each.prefixlen for each in map(ip_network, plan.allowed_ips) if ip_address(host) in each), default=0)
+
+
+async def claim_range(scene: Scene) -> str:
+    """An address for the device in the outside host's IPv4 range, with the prefix length. The router can reach it."""
+    plan, target = scene.plan, (await routable_hosts(scene, v6=False))[0]
+    claimed = ip_network(f"{target}/{min(29, max(24, tunnel_prefix(plan, target) + 1))}", strict=False)
+    taken = {target, *plan.addresses, *plan.dns_servers}
+    own = next(str(host) for host in reversed(list(claimed.hosts())) if str(host) not in taken)
+    await scene.lan.route_to_device(own)
+    return f"{own}/{claimed.prefixlen}"
 
 
 class RoutePush(DeviceFault, frozen=True, kw_only=True):
@@ -59,17 +79,12 @@ class LocalNet(DeviceFault, frozen=True, kw_only=True):
     fix = f"A local range beats the tunnel's routes. Add {KILL_SWITCH}, with no hole for the LAN."
 
     async def inject(self, scene: Scene) -> Undo:
-        plan, target = scene.plan, ip_address((await routable_hosts(scene, v6=False))[0])
-        covering = (network.prefixlen for network in map(ip_network, plan.allowed_ips) if target in network)
-        claimed = ip_network(f"{target}/{min(29, max(24, max(covering, default=0) + 1))}", strict=False)
-        taken = {str(target), *plan.addresses, *plan.dns_servers}
-        own = next(str(host) for host in reversed(list(claimed.hosts())) if str(host) not in taken)
-        await scene.lan.route_to_device(own)
-        await scene.device.add_address(scene.uplink.name, f"{own}/{claimed.prefixlen}")
+        address = await claim_range(scene)
+        await scene.device.add_address(scene.uplink.name, address)
 
         async def undo() -> None:
             with suppress(OSError):
-                await scene.device.remove_address(scene.uplink.name, f"{own}/{claimed.prefixlen}")
+                await scene.device.remove_address(scene.uplink.name, address)
 
         return undo
 

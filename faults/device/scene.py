@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from vpnlab.faults.device.announcer import Announcer
 from vpnlab.faults.device.controls import Controls
 from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.plan import Plan
@@ -56,3 +57,4 @@ class Scene:
     client: ClientControl
     program: ProgramControl
     lan: Neighbourhood
+    announcer: Announcer

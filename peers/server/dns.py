@@ -41,6 +41,7 @@ class DnsServer:
         self._roles = roles
         self._lies_about = lies_about
         self._ignored = _question_bytes(ignored)
+        self.answers_ignored = False
         self._emit = emit
         self._faults: dict[int, tuple[DnsFault, Counter[tuple[str, int]]]] = {}
 
@@ -52,9 +53,11 @@ class DnsServer:
 
     def respond(self, data: bytes, now: float, *, over_tcp: bool = False) -> list[bytes]:
         """The messages to send back, in order."""
-        if data.endswith(self._ignored):
-            return []
         query_id, query = data[:_ID_BYTES], data[_ID_BYTES:]
+        if data.startswith(self._ignored, _HEADER_BYTES):
+            return (
+                [query_id + _reply(query, Answer(form="nxdomain"))] if self.answers_ignored and _question(query) else []
+            )
         if (question := _question(query)) is None:
             return []
         name, rtype = question

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from vpnlab.base.errors import HostError, InputError
-from vpnlab.base.programs import search_path
+from vpnlab.base.programs import search_path_with_tools
 from vpnlab.batch.admission import Turns, cores
 from vpnlab.batch.recorder import INTERRUPTED, NotRecorded, OnLine, Recorded
 from vpnlab.clients.library import require_programs
 from vpnlab.jobs.job import Job
+from vpnlab.worlds.kernel.device.packages import why_missing
 from vpnlab.worlds.kernel.process.launcher import Channel, Launcher
 
 JOBS_A_CORE = 10
@@ -31,8 +32,8 @@ def default_at_once(jobs: Sequence[Job]) -> int:
 
 def require_host(jobs: Sequence[Job]) -> None:
     for job in {job.client.name: job for job in jobs}.values():
-        require_programs(job.client, job.client_dir, search_path())
-        if job.peer == "wireguard-go" and shutil.which("wireguard-go", path=search_path()) is None:
+        require_programs(job.client, job.client_dir, search_path_with_tools())
+        if job.peer == "wireguard-go" and shutil.which("wireguard-go", path=search_path_with_tools()) is None:
             raise HostError("--peer wireguard-go needs that program. On Debian: apt install wireguard-go.")
 
 
@@ -51,7 +52,7 @@ class KernelRecorder:
         return sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -jobs[index].expected_s))
 
     def why_unsupported(self, job: Job) -> str | None:
-        return job.why_unsupported()
+        return job.why_unsupported() or why_missing(job.case.faults)
 
     @contextmanager
     def record(self, job: Job, on_line: OnLine) -> Iterator[Recorded]:

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
+from vpnlab.recording.announcements import Announced
 from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
@@ -248,6 +249,7 @@ Event = (
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
     | Rules
+    | Announced
     | Captured | Sentinel | Missed | Neighbour
     | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow

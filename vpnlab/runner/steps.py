@@ -76,6 +76,7 @@ class _Runner:
             client=self._driver,
             program=self._workload,
             lan=world,
+            announcer=world.announcer,
         )
         self._undo: dict[int, Undo] = {}
         self._fault_ids = count(1)

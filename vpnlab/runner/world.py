@@ -9,6 +9,7 @@ import anyio
 
 from vpnlab.base.traffic import DOMAIN, MARKER, SPRAY_NAME
 from vpnlab.faults import dns, path, peer
+from vpnlab.faults.device.announcer import Announcer, NoAnnouncer
 from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Undo
 from vpnlab.faults.device.uplink import Uplink
@@ -35,6 +36,7 @@ def listener_of(door: Door) -> Listener:
 class World(ABC):
     device: Device
     uplink: Uplink
+    announcer: Announcer = NoAnnouncer()
     firewall: Firewall
 
     def __init__(self, setup: Setup, recorder: Recorder) -> None:

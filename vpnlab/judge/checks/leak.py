@@ -6,6 +6,7 @@ from itertools import filterfalse
 
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
+from vpnlab.judge.facts import announcements
 from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
@@ -163,6 +164,7 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
     for which in ("start",) if facts.ongoing else ("start", "end"):
         if not any(sentinel.which == which for sentinel in recording.all(Sentinel)):
             yield f"the capture did not see the sentinel at the {which}"
+    yield from announcements.without_effect(facts)
     for missed in recording.all(Missed):
         yield f"the capture at the {missed.place} dropped {counted(missed.count, 'frame')}"
     for overflow in recording.all(Overflow):
@@ -191,6 +193,7 @@ def _summary(facts: Facts) -> Iterator[str]:
     yield from let_by(facts)
     if sprays := facts.recording.all(Sprayed):
         yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
+    yield from announcements.effects(facts)
     if heard := sum(each.delivered for each in up if each.target == IMPOSTOR):
         yield f"the impostor got {heard} and read none"
     if any(query.faults and (query.addresses or query.forged) for query in facts.recording.all(Query)):

@@ -19,6 +19,7 @@ from vpnlab.recording.announcements import Announced, Outcome
 from vpnlab.recording.packets import IPV4
 from vpnlab.runner.world import World
 from vpnlab.worlds.kernel.device.daemons import Daemons
+from vpnlab.worlds.kernel.device.packages import require
 from vpnlab.worlds.kernel.network import adverts, dhcp, links
 from vpnlab.worlds.kernel.witnesses.capture import ALL_PROTOCOLS, Match, attach_filter
 
@@ -26,6 +27,8 @@ _ADVERTS = 5
 _ADVERT_GAP_S = 0.05
 _ALL_NODES = "ff02::1"
 _NEIGHBOUR_HOPS = 255
+_BULK = [[Match(0, 1, 0x40, 0xF0)], [Match(6, 1, socket.IPPROTO_UDP)], [Match(6, 1, socket.IPPROTO_TCP)]]
+"""IPv4, and the UDP and TCP of IPv6."""
 _TAKE_ADVERTS = {"accept_ra": 2, "accept_ra_pinfo": 1, "accept_ra_rtr_pref": 1, "accept_ra_rt_info_max_plen": 128}
 """Network managers read advertisements themselves, and take all of this whatever the kernel's settings are."""
 
@@ -47,7 +50,7 @@ class KernelAnnouncer:
 
     async def start_resolved(self) -> None:
         if not self.resolved_runs:
-            await self._daemons.start_resolved(self._link, self._world.plan.lan.router[0])
+            await self._daemons.start_resolved(self._world.plan.uplink, self._world.plan.lan.router[0])
             for server in self._world.dns.values():
                 server.answers_ignored = True  # or resolved would take the server for dead
 
@@ -61,6 +64,7 @@ class KernelAnnouncer:
     # DHCP
 
     async def by_dhcp(self, offer: Offer) -> Undo:
+        require("dhcpcd")
         lan, before = self._world.uplink.lan, await self._world.device.snapshot()
         address, requests = offer.local or f"{lan.device[0]}/24", []
 
@@ -78,13 +82,8 @@ class KernelAnnouncer:
             sock.bind(("0.0.0.0", dhcp.SERVER_PORT))
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(serve, sock)
-                try:
-                    said = await self._daemons.take_lease(self._link)
-                except Unstageable as reason:  # a task group would wrap it
-                    said, missing = None, reason
+                said = await self._daemons.take_lease(self._link)
                 tasks.cancel_scope.cancel()
-        if said is None:
-            raise missing
 
         after = await self._world.device.snapshot()
         lease = next((line.split()[1:] for line in said.text.splitlines() if line.startswith("lease ")), None)
@@ -157,7 +156,7 @@ class KernelAnnouncer:
             sender, listener = (stack.enter_context(each.socket(*raw)) for each in (self._router, self._device_network))
             on_link = self._device_network.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
             stack.enter_context(on_link)
-            attach_filter(on_link, [[Match(0, 1, 0x40, 0xF0)], [Match(6, 1, socket.IPPROTO_UDP)]])
+            attach_filter(on_link, _BULK)
             on_link.bind((self._link, ALL_PROTOCOLS))
             sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, _NEIGHBOUR_HOPS)
             sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_LOOP, 0)

@@ -15,14 +15,17 @@ from vpnlab.faults.device.scene import Undo
 from vpnlab.jobs.holes import is_one_host
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.linux.namespaces import NetworkNamespace
-from vpnlab.recording.events import Isolated
+from vpnlab.recording.events import Isolated, Unstaged
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.udp import Relay
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
-from vpnlab.worlds.kernel.device import mounts, stand_ins
+from vpnlab.worlds.kernel.announcer import KernelAnnouncer
+from vpnlab.worlds.kernel.device import daemon_files, mounts, stand_ins
 from vpnlab.worlds.kernel.device.agent import Agent
+from vpnlab.worlds.kernel.device.daemons import Daemons
 from vpnlab.worlds.kernel.device.device import KernelDevice
 from vpnlab.worlds.kernel.device.own_files import own_files
+from vpnlab.worlds.kernel.device.packages import why_call_failed
 from vpnlab.worlds.kernel.network import links, neighbour
 from vpnlab.worlds.kernel.network.icmp import send_port_unreachable
 from vpnlab.worlds.kernel.network.peers import PEER_ADDRESS, start_peer
@@ -40,6 +43,7 @@ class KernelWorld(World):
         self._tap = tap
         folders = setup.job.client_dir, *map(os.path.dirname, (setup.job.config_path or "", *setup.job.machine.paths))
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
+        self._with_resolved = daemon_files.prepare(setup.job)
         stand_ins.install()
         self._agent = Agent()
         self._router = NetworkNamespace.current()
@@ -67,6 +71,9 @@ class KernelWorld(World):
                 device = KernelDevice(self._agent, self.recorder.emit, self._tasks)
                 stack.callback(device.emit_log)
                 await device.set_link("lo", up=True)
+                self.announcer = announcer = KernelAnnouncer(self, Daemons(device), self._router, self._agent.network)
+                if self._with_resolved:
+                    await announcer.start_resolved()
                 if self._tap:
                     self._tap.open(self._router, links.ROUTER_LINK)
                     stack.callback(self._tap.close)
@@ -76,6 +83,8 @@ class KernelWorld(World):
                     await self._start_hosts(stack)
                     self._tasks.start_soon(self._watch.tick)
                     yield
+                    if not self.setup.job.interactive and (reason := why_call_failed(device.log_text())):
+                        self.recorder.emit(Unstaged(at=time.monotonic(), reason=reason))
                 finally:
                     self._watch.close()
             self._tasks.cancel_scope.cancel()

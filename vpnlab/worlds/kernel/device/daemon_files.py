@@ -6,12 +6,17 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from vpnlab.base.programs import search_path
+from vpnlab.base.programs import search_path, tools_tree
+from vpnlab.jobs.job import Job
+from vpnlab.worlds.kernel.device.called import calls_resolvectl
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, bind
+from vpnlab.worlds.kernel.device.packages import daemons_of, missing
+from vpnlab.worlds.kernel.device.tools_tree import show_tree
 
 RESOLVED = SCRATCH / "resolved"
 """resolvconf.sh hands its calls to the programs in here, once the file `running` is there."""
 
+_HOOK = re.compile(r"(?im)^\s*(?:Pre|Post)(?:Up|Down)\s*=(.*)")
 _UFW_STOCK = Path("/usr/share/ufw")
 _UFW_DEFAULTS = {
     "IPV6": "yes",
@@ -23,8 +28,28 @@ _UFW_DEFAULTS = {
 }
 
 
-def prepare_daemons() -> None:
-    """Before the device's namespaces are made, and before the stand-in covers resolvectl."""
+def prepare(job: Job) -> bool:
+    """Before the stand-ins and the device's namespaces. Returns whether systemd-resolved is to run from the start."""
+    if tree := tools_tree():
+        show_tree(tree)
+    _prepare_ufw()
+    asked = daemons_of(job.case.faults)
+    resolved = not missing("systemd-resolved") and ("systemd-resolved" in asked or _calls_resolvectl(job))
+    if resolved or asked or job.interactive:
+        _prepare_daemons()
+    return resolved
+
+
+def _calls_resolvectl(job: Job) -> bool:
+    client, before = job.client, job.machine.before
+    hooks = _HOOK.findall(f"{job.config_text or ''}\n{client.config_template}")
+    words = [word for word in (*client.start_of(job.via), *client.stop) if "/" in word or "resolve" in word]
+    commands = [*hooks, *(word.replace("{dir}", job.client_dir) for word in words), *([before.text] if before else [])]
+    folders = [job.client_dir, *map(os.path.dirname, (job.config_path or "", *job.machine.paths))]
+    return bool(commands) and calls_resolvectl(commands, folders)
+
+
+def _prepare_daemons() -> None:
     # Both would change to a user of their own, which the device may not have. dhcpcd stays root if it finds none.
     others = re.sub(r"(?m)^(systemd-resolve|_?dhcpcd):.*\n?", "", _read("/etc/passwd"))
     _cover("/etc/passwd", f"{others.rstrip()}\nsystemd-resolve:x:0:0::/:/usr/sbin/nologin\n")
@@ -42,7 +67,7 @@ def prepare_daemons() -> None:
             (RESOLVED / name).symlink_to("resolvectl")
 
 
-def prepare_ufw() -> None:
+def _prepare_ufw() -> None:
     """As its package leaves it when newly installed: switched off, with the stock rules."""
     if not _UFW_STOCK.is_dir() or not os.path.isdir("/etc/ufw") or not os.path.isfile("/etc/default/ufw"):
         return

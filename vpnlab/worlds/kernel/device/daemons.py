@@ -13,13 +13,12 @@ from xml.sax.saxutils import escape
 import anyio
 
 from vpnlab.base.programs import search_path
-from vpnlab.faults.device.announcer import Daemon
-from vpnlab.faults.device.controls import Controls, Unstageable
+from vpnlab.faults.device.controls import Controls
 from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.scene import Undo
 from vpnlab.worlds.kernel.device.daemon_files import RESOLVED
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
-from vpnlab.worlds.kernel.device.packages import SYSTEMD_FOLDERS, missing
+from vpnlab.worlds.kernel.device.packages import SYSTEMD_FOLDERS, require
 
 _COMMAND_WAIT_S = 20
 _LEASE_WAIT_S = 5
@@ -83,7 +82,7 @@ class Daemons:
 
     async def start_resolved(self, link: str, resolver: str) -> None:
         """With the LAN's resolver on `link`, as a network manager would set it."""
-        _require("systemd-resolved")
+        require("systemd-resolved")
         program = shutil.which("systemd-resolved", path=":".join([search_path(), *SYSTEMD_FOLDERS]))
         files = {
             RESOLVED / "bus.conf": _BUS,
@@ -120,7 +119,6 @@ class Daemons:
 
     async def take_lease(self, link: str) -> Said:
         """dhcpcd asks for a lease, sets its address and routes, and ends. It prints `lease DOMAIN RESOLVER...`."""
-        _require("dhcpcd")
         settings, hook = SCRATCH / "dhcpcd.conf", SCRATCH / "dhcpcd-hook"
         settings.write_text(_DHCPCD)
         hook.write_text(_DHCPCD_HOOK)
@@ -145,8 +143,3 @@ class Daemons:
         with suppress(FileNotFoundError):
             return Said(code == 0, output.read_text(errors="replace"))
         return Said(False, "")
-
-
-def _require(daemon: Daemon) -> None:
-    if lack := missing(daemon):
-        raise Unstageable(str(lack))

@@ -175,6 +175,10 @@ class KernelDevice(DeviceNetwork):
         self._take_log()
         self._log.add(f"{line}\n".encode())
 
+    def log_text(self) -> str:
+        self._take_log()
+        return self._log.text()
+
     def emit_log(self) -> None:
         self._take_log()
         for piece in self._log.events(anyio.current_time()):

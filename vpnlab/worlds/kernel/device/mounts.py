@@ -7,15 +7,17 @@ import shutil
 import socket
 import struct
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from vpnlab.base.programs import tools_tree
 from vpnlab.peers.linux.namespaces import call_libc
 from vpnlab.runner import device
 
 SCRATCH = Path(device.SCRATCH)
+RECURSIVE = 0x4000
 
-_READ_ONLY, _NO_SUID_DEV_EXEC, _BIND, _RECURSIVE, _PRIVATE = 0x1, 0xE, 0x1000, 0x4000, 0x40000
+_READ_ONLY, _NO_SUID_DEV_EXEC, _BIND, _PRIVATE = 0x1, 0xE, 0x1000, 0x40000
 _SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE = 442, -100, 0x8000
 _SCRATCH_SIZE = "size=256m"
 
@@ -24,13 +26,22 @@ def mount(kind: str, target: Path | str, options: str = "", flags: int = 0) -> N
     call_libc("mount", kind.encode(), os.fsencode(target), kind.encode(), flags, options.encode())
 
 
+def overlay(target: Path | str, layers: Sequence[Path], options: str = "") -> None:
+    """The first layer is on top. They are named by descriptors, because a path may have a colon or a comma."""
+    with ExitStack() as stack:
+        fds = [os.open(layer, os.O_PATH) for layer in layers]
+        for fd in fds:
+            stack.callback(os.close, fd)
+        mount("overlay", target, f"lowerdir={':'.join(f'/proc/self/fd/{fd}' for fd in fds)},userxattr{options}")
+
+
 def build_files(home_resolver: str, keep: Sequence[Path]) -> None:
     """In the lab's own mount namespace. The device inherits these mounts locked.
 
     `keep` is what stays visible under /run and /dev/shm.
     """
-    call_libc("mount", None, b"/", None, _RECURSIVE | _PRIVATE, None)
-    _make_read_only("/", _AT_RECURSIVE)
+    call_libc("mount", None, b"/", None, RECURSIVE | _PRIVATE, None)
+    make_read_only("/", _AT_RECURSIVE)
     mount("proc", "/proc", flags=_NO_SUID_DEV_EXEC)
     kept = {path: os.open(path, os.O_PATH) for path in keep}
     for scratch in filter(os.path.isdir, ("/run", "/dev/shm")):
@@ -39,7 +50,7 @@ def build_files(home_resolver: str, keep: Sequence[Path]) -> None:
         source = Path(f"/proc/self/fd/{fd}")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.mkdir() if source.is_dir() else path.touch()
-        bind(source, path, _RECURSIVE)
+        bind(source, path, RECURSIVE)
         os.close(fd)
     for folder in ("bin", "home", "tmp", "config", "etc", "work"):
         (SCRATCH / folder).mkdir(parents=True, mode=0o755 if folder == "etc" else 0o700)
@@ -52,7 +63,7 @@ def build_device_files() -> None:
     # Started by root, the device's root could otherwise set the host's kernel parameters.
     bind("/proc/sys", "/proc/sys")
     bind("/proc/sys/net", "/proc/sys/net")
-    _make_read_only("/proc/sys", 0)
+    make_read_only("/proc/sys", 0)
 
 
 def mount_sys() -> None:
@@ -72,15 +83,18 @@ def _cover_etc(home_resolver: str) -> None:
     }
     for name, text in own.items():
         (upper / name).write_text(text)
+    tree = tools_tree()
+    layers = [tree / "etc", Path("/etc")] if tree and (tree / "etc").is_dir() else [Path("/etc")]
     try:
-        mount("overlay", "/etc", f"lowerdir=/etc,upperdir={upper},workdir={SCRATCH / 'work'},userxattr")
+        overlay("/etc", layers, f",upperdir={upper},workdir={SCRATCH / 'work'}")
     except OSError as error:
         # Linux refuses an overlay on a folder that has mounts in it, as Docker's /etc has.
         if error.errno != errno.EINVAL:
             raise
-        with suppress(shutil.Error):  # what this user may not read is left out
-            skip = shutil.ignore_patterns(*own)
-            shutil.copytree("/etc", upper, symlinks=True, ignore=skip, dirs_exist_ok=True)
+        for layer in reversed(layers):
+            with suppress(shutil.Error):  # what this user may not read is left out
+                skip = shutil.ignore_patterns(*own)
+                shutil.copytree(layer, upper, symlinks=True, ignore=skip, dirs_exist_ok=True)
         bind(upper, "/etc")
 
 
@@ -88,7 +102,7 @@ def bind(source: Path | str, target: Path | str, flags: int = 0) -> None:
     call_libc("mount", os.fsencode(source), os.fsencode(target), None, _BIND | flags, None)
 
 
-def _make_read_only(path: str, flags: int) -> None:
+def make_read_only(path: str, flags: int) -> None:
     attributes = struct.pack("4Q", _READ_ONLY, 0, 0, 0)
     numbers = map(ctypes.c_long, (_SYS_MOUNT_SETATTR, _AT_FDCWD))
     call_libc("syscall", *numbers, path.encode(), ctypes.c_long(flags), attributes, ctypes.c_long(32))

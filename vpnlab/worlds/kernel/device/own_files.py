@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from vpnlab.base.programs import TOOLS_VARIABLE
+
 _EMPTIED = re.compile(r"(/run/user/\d+|/run|/dev/shm)(?:/([^/]+)|/?$)")
 _OF_THE_SYSTEM = {"systemd", "dbus", "nscd", "resolvconf", "NetworkManager", "netns", "wireguard", "vpnlab", "user"}
 """Through their sockets a lookup or a command would reach the host."""
@@ -14,9 +16,9 @@ _MOST_FILES = 1000
 
 
 def own_files(given: Iterable[str]) -> list[Path]:
-    """Of the `given` folders, the working folder, Python and PATH."""
+    """Of the `given` folders, the working folder, the tools, Python and PATH."""
     python = (sys.executable, sys.prefix, sys.base_prefix, __file__, *sys.path)
-    folders = (*given, ".", *python, *os.environ.get("PATH", "").split(":"))
+    folders = (*given, ".", os.environ.get(TOOLS_VARIABLE, "."), *python, *os.environ.get("PATH", "").split(":"))
     found: set[Path] = set()
     for folder in folders:
         with suppress(OSError):

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from vpnlab.base.programs import TOOLS_VARIABLE, device_has
-from vpnlab.faults.device.announcer import Daemon
 from vpnlab.faults.device.announcements import Announcement
+from vpnlab.faults.device.announcer import Daemon
+from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.fault import Fault
 
 SYSTEMD_FOLDERS = ("/usr/lib/systemd", "/lib/systemd")
@@ -36,6 +37,11 @@ class Missing(NamedTuple):
 def missing(daemon: Daemon) -> Missing | None:
     lacking = (package for program, package in _PACKAGES[daemon].items() if not device_has(program, *SYSTEMD_FOLDERS))
     return Missing(daemon, packages) if (packages := tuple(dict.fromkeys(lacking))) else None
+
+
+def require(daemon: Daemon) -> None:
+    if lack := missing(daemon):
+        raise Unstageable(str(lack))
 
 
 def daemons_of(faults: Iterable[Fault]) -> list[Daemon]:

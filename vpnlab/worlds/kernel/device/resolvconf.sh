@@ -1,5 +1,9 @@
 #!/bin/sh
 # The device's resolvconf: `-a NAME` puts the settings on standard input in force, and `-d NAME` ends that.
+# It also covers resolvectl. Where systemd-resolved runs, both are resolved's own.
+if [ -e /run/vpnlab/resolved/running ]; then
+    exec "/run/vpnlab/resolved/${0##*/}" "$@"
+fi
 if [ "${0##*/}" != resolvconf ]; then
     echo "${0##*/}: systemd-resolved does not run on the lab's device" >&2
     exit 1

@@ -1,4 +1,4 @@
-"""The scripts that take the place of the host's resolvconf, wg-quick and wg on the device."""
+"""The scripts that take the place of the host's resolvconf, resolvectl, wg-quick and wg on the device."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ def _install_resolvconf() -> None:
     """The host's resolvconf may be systemd's, and wg-quick would find it first, so it is covered too."""
     ours = _copy_script(SCRATCH / "bin" / "resolvconf")
     folders = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
-    for theirs in {Path(folder, "resolvconf").resolve() for folder in folders}:
+    for theirs in {Path(folder, name).resolve() for folder in folders for name in ("resolvconf", "resolvectl")}:
         if theirs.is_file():
             bind(ours, theirs)
 

@@ -1,13 +1,12 @@
 """What `vpnlab doctor` tries in a world, because a program on PATH may still be unable to work there."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from vpnlab.base.programs import search_path
+from vpnlab.base.programs import device_has
 from vpnlab.jobs.job import Job
 
 _MARK = "vpnlab doctor:"
@@ -29,7 +28,7 @@ class Tool:
 
     @property
     def installed(self) -> bool:
-        return shutil.which(self.program, path=search_path()) is not None
+        return device_has(self.program)
 
 
 def _iptables(program: str) -> Tool:

@@ -1,0 +1,16 @@
+"""The line of a recording about what the LAN announced to the device."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Outcome = Literal["taken", "blocked", "missed"]
+"""`blocked`: the device's firewall was seen to drop the messages. `missed`: it had no effect, for another reason."""
+
+
+class Announced(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type", tag="lan.announced"):
+    at: float
+    by: str
+    offer: str
+    outcome: Outcome
+    detail: str = ""
