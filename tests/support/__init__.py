@@ -1,12 +1,13 @@
 """What several test files share."""
 
 import os
-import shutil
 
 import pytest
 
+from vpnlab.base.programs import device_has
+
 
 def need(program, package):
-    """Skip without one of Debian's programs, but fail in CI, which installs them all."""
-    if shutil.which(program) is None:
+    """Skip without one of Debian's programs, but fail in CI, which installs or unpacks them all."""
+    if not device_has(program):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs Debian's {package} package")

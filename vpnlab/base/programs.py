@@ -30,12 +30,14 @@ def tools_tree() -> Path | None:
     return Path(given).resolve()
 
 
-def search_path_with_tools(*more_folders: str) -> str:
-    """For a process outside a world that asks which programs the device will have."""
+def search_path_with_tools() -> str:
+    """For a process outside a world that looks for the programs that the device will have."""
     tree = tools_tree()
-    folders = (*_TOOL_FOLDERS, *(folder.lstrip("/") for folder in more_folders))
-    return ":".join([*(str(tree / folder) for folder in folders if tree), search_path(), *more_folders])
+    return ":".join([*(str(tree / folder) for folder in _TOOL_FOLDERS if tree), search_path()])
 
 
 def device_has(program: str, *more_folders: str) -> bool:
-    return shutil.which(program, path=search_path_with_tools(*more_folders)) is not None
+    tree = tools_tree()
+    in_tree = (tree / folder.lstrip("/") / program for folder in (*_TOOL_FOLDERS, *more_folders) if tree)
+    on_host = shutil.which(program, path=":".join([search_path(), *more_folders]))
+    return on_host is not None or any(os.path.isfile(path) and os.access(path, os.X_OK) for path in in_tree)

@@ -2,9 +2,10 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from ipaddress import ip_address
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,8 @@ from vpnlab.base.programs import search_path
 from vpnlab.faults.device.controls import Controls
 from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.scene import Undo
+from vpnlab.faults.plan import MAX_ADDRESSES
+from vpnlab.peers.addresses import special_kind
 from vpnlab.worlds.kernel.device.daemon_files import RESOLVED
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
 from vpnlab.worlds.kernel.device.packages import SYSTEMD_FOLDERS, require
@@ -78,6 +81,7 @@ class Daemons:
     def __init__(self, device: Controls) -> None:
         self._device = device
         self._outputs = count(1)
+        self._known_resolvers: set[str] = set()
         self.resolved_runs = False
 
     async def start_resolved(self, link: str, resolver: str) -> None:
@@ -117,6 +121,16 @@ class Daemons:
         await tell(servers, [domain])
         return partial(tell, *earlier)
 
+    async def new_resolvers(self, known: Iterable[str]) -> list[str]:
+        """The remote servers that resolved has been given since the last call. A config's `DNS` may not name them."""
+        if not self.resolved_runs:
+            return []
+        self._known_resolvers.update(known)
+        named = dict.fromkeys(_servers_in(await self._resolvectl("dns")))
+        new = [address for address in named if address not in self._known_resolvers][:MAX_ADDRESSES]
+        self._known_resolvers.update(new)
+        return new
+
     async def take_lease(self, link: str) -> Said:
         """dhcpcd asks for a lease, sets its address and routes, and ends. It prints `lease DOMAIN RESOLVER...`."""
         settings, hook = SCRATCH / "dhcpcd.conf", SCRATCH / "dhcpcd-hook"
@@ -143,3 +157,11 @@ class Daemons:
         with suppress(FileNotFoundError):
             return Said(code == 0, output.read_text(errors="replace"))
         return Said(False, "")
+
+
+def _servers_in(listing: str) -> Iterator[str]:
+    """resolvectl writes a server as ADDRESS, or as ADDRESS#NAME."""
+    for word in listing.split():
+        with suppress(ValueError):
+            if not special_kind(address := ip_address(word.partition("#")[0])):
+                yield str(address)

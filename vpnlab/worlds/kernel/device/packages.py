@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from vpnlab.base.programs import TOOLS_VARIABLE, device_has
 from vpnlab.faults.device.announcements import Announcement
@@ -12,13 +12,14 @@ from vpnlab.faults.fault import Fault
 
 SYSTEMD_FOLDERS = ("/usr/lib/systemd", "/lib/systemd")
 
-_PACKAGES: dict[Daemon, dict[str, str]] = {
+_PACKAGES: dict[str, dict[str, str]] = {
     "systemd-resolved": {
         "systemd-resolved": "systemd-resolved",
         "resolvectl": "systemd-resolved",
         "dbus-daemon": "dbus-daemon",
     },
     "dhcpcd": {"dhcpcd": "dhcpcd-base"},
+    "ufw": {"ufw": "ufw"},
 }
 _NOT_FOUND = re.compile(r"\b(resolvectl|ufw): (?:(?:command )?not found|No such file or directory)")
 _NOT_RUNNING = "systemd-resolved does not run on the lab's device"
@@ -29,12 +30,15 @@ class Missing(NamedTuple):
     program: str
     packages: tuple[str, ...]
 
+    @property
+    def in_packages(self) -> str:
+        return f"package{'s' * (len(self.packages) > 1)} {' and '.join(self.packages)}"
+
     def __str__(self) -> str:
-        named = f"package{'s' * (len(self.packages) > 1)} {' and '.join(self.packages)}"
-        return f"it needs {self.program} ({named}), installed or unpacked in {TOOLS_VARIABLE}"
+        return f"it needs {self.program} ({self.in_packages}), installed or unpacked in {TOOLS_VARIABLE}"
 
 
-def missing(daemon: Daemon) -> Missing | None:
+def missing(daemon: Daemon | Literal["ufw"]) -> Missing | None:
     lacking = (package for program, package in _PACKAGES[daemon].items() if not device_has(program, *SYSTEMD_FOLDERS))
     return Missing(daemon, packages) if (packages := tuple(dict.fromkeys(lacking))) else None
 
@@ -56,7 +60,7 @@ def why_call_failed(log: str) -> str | None:
     """For a setup that called a program which its own machine has, and the device lacks."""
     found = _NOT_FOUND.search(log)
     if found and found[1] == "ufw":
-        return None if device_has("ufw") else str(Missing("ufw", ("ufw",)))
+        return str(lack) if (lack := missing("ufw")) else None
     if (found or _NOT_RUNNING in log) and (lack := missing("systemd-resolved")):
         return str(lack)
     if _NOT_RUNNING in log:
