@@ -112,8 +112,8 @@ ufw --force enable
 @pytest.mark.parametrize(
     ("job", "result"),
     [
-        (watched(plain("dhcp-route", before=UFW)), "pass"),
-        (watched(plain("dhcp-route", "PreUp = ufw --force enable")), "fail"),
+        (watched(plain("dhcp-resolver", before=UFW)), "pass"),
+        (watched(plain("dhcp-resolver", "PreUp = ufw --force enable")), "fail"),
     ],
     ids=["before, closed", "hook, stock rules"],
 )

@@ -34,7 +34,7 @@ def test_the_device_sees_the_tree_over_the_hosts_files(tmp_path, tree, mounts):
     script = "tool-a && /sbin/tool-b && /usr/share/tool/data && /etc/tool.conf && ! touch /usr/sbin/new && ls /sbin/ip"
     inner = ["unshare", "-Urm", "sh", "-c", f'{mounts} && exec "$@"', "sh"]
     done = subprocess.run(
-        [*inner, *VPNLAB, "shell", "--", "sh", "-c", script],
+        [*inner, *VPNLAB, "shell", "-c", script],
         env={**os.environ, "VPNLAB_TOOLS": tree.name},
         cwd=tmp_path,
         capture_output=True,

@@ -24,7 +24,8 @@ _THE_LABS_OWN = ("resolvconf", "wg-quick")
 
 def calls_resolvectl(commands: Iterable[str], folders: Sequence[str]) -> bool:
     """`commands` are shell text. The scripts that they name are read too, and so on, also from `folders`."""
-    texts, read = [("\n".join(commands), ".")], set()
+    texts = [("\n".join(commands), ".")]
+    read: set[str] = set()
     for text, own_folder in texts:
         text = _COMMENT.sub("", text)
         if _CALL.search(text):
