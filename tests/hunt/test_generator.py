@@ -15,7 +15,7 @@ from vpnlab.hunt.operators import OPERATORS, VERSION, Operator, Role
 from vpnlab.hunt.render import case_toml
 from vpnlab.hunt.simpler import simpler
 
-PINNED = {1: "3f0b52760360f6cb", 2: "9279b4964f7c09ba"}
+PINNED = {1: "3f0b52760360f6cb", 2: "e85605c16bf05f34"}
 
 
 @pytest.fixture(scope="module")

@@ -31,10 +31,13 @@ def tree(tmp_path):
 @pytest.mark.parametrize("mounts", ["true", "mount --bind /bin/true /usr/sbin/nologin"], ids=["plain", "mounts in usr"])
 def test_the_device_sees_the_tree_over_the_hosts_files(tmp_path, tree, mounts):
     need("unshare", "util-linux")
-    script = "tool-a && /sbin/tool-b && /usr/share/tool/data && /etc/tool.conf && ! touch /usr/sbin/new && ls /sbin/ip"
+    script = (
+        "tool-a && /sbin/tool-b && /usr/share/tool/data && /etc/tool.conf && ! touch /usr/sbin/new && ls /sbin/i[p]"
+    )
     inner = ["unshare", "-Urm", "sh", "-c", f'{mounts} && exec "$@"', "sh"]
     done = subprocess.run(
-        [*inner, *VPNLAB, "shell", "-c", script],
+        [*inner, *VPNLAB, "shell"],
+        input=script + "\n",
         env={**os.environ, "VPNLAB_TOOLS": tree.name},
         cwd=tmp_path,
         capture_output=True,
@@ -106,4 +109,4 @@ def test_an_announcement_counts_only_with_evidence(outcome, result):
     tape = Tape("wg-quick").up().inject(1, "dhcp-push", action=None).request(1.1).lift(1.5).request(1.6)
     if outcome:
         tape.add(Announced(at=1, by="DHCP", offer="a route", outcome=outcome))
-    assert tape.finish().check("leak").result == result
+    assert tape.finish().check("leak") == result
