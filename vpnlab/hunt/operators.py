@@ -118,6 +118,9 @@ OPERATORS = (
     Operator("new-link", Role.NOISE, 2, since=2),
     Operator("inbound-connection", Role.NOISE, 1, since=2),
     Operator("address-query", Role.NOISE, 1, since=2),
+    Operator("dhcp-push", Role.NOISE, 1, {"what": ("route", "range", "resolver")}, since=2),
+    Operator("advert-push", Role.NOISE, 1, {"what": ("route", "prefix", "resolver")}, since=2),
+    Operator("lan-resolver", Role.NOISE, 1, {"domain": ("home", "wide")}, since=2),
 )
 
 VERSION = max(operator.since for operator in OPERATORS)

@@ -114,6 +114,7 @@ class Driver:
             await self._recorder.until(lambda: self.exited, self._settle_s)
             if self.ended_early:
                 return
+            await self._world.serve_chosen_resolvers()
             tunnels = await self._tunnels()
             self._had_tunnel = bool(tunnels) and self._client.way_in.by_routes
             wireguard: Literal["kernel", "userspace"] = "userspace"

@@ -9,6 +9,7 @@ import anyio
 
 from vpnlab.base.traffic import DOMAIN, MARKER, SPRAY_NAME
 from vpnlab.faults import dns, path, peer
+from vpnlab.faults.device.announcer import Announcer, NoAnnouncer
 from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Surroundings, Undo
 from vpnlab.faults.device.uplink import Uplink
@@ -35,6 +36,7 @@ def listener_of(door: Door) -> Listener:
 class World(ABC):
     device: Device
     uplink: Uplink
+    announcer: Announcer = NoAnnouncer()
     surroundings = Surroundings()
     firewall: Firewall
 
@@ -138,6 +140,10 @@ class World(ABC):
         moved = self.has(path.EndpointMoves)
         doors = [door for door in self.plan.doors if door.name == name and door.moved == moved]
         return list(dict.fromkeys(door.address for door in doors)) or None
+
+    async def serve_chosen_resolvers(self) -> None:
+        """Put a DNS server at each address that the client has given to systemd-resolved, if that runs."""
+        return
 
     # What a kernel, or its model, must do
 
