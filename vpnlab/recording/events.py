@@ -12,7 +12,9 @@ from msgspec import Struct, field
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
-from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
+from vpnlab.recording.announcements import Announced
+from vpnlab.recording.probe_events import FastSprayed, Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
+from vpnlab.recording.surroundings_events import SurroundingsEvent
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
 FORMAT = 1
@@ -210,6 +212,14 @@ class Packet(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """It is a later fragment, with no ports of its own."""
     quotes: tuple[str, int] | None = None
     """The source of the UDP datagram that an ICMP error is about."""
+    claims: str | None = None
+    """The address that an ARP reply or a neighbour advertisement says is here."""
+    origin: Literal["guest", "answer"] | None = None
+    """By its hop limit: the device forwarded it for the lab's guest, or it answers the lab's outsider."""
+    service_port: int | None = None
+    """That such an answer comes from."""
+    link: str | None = None
+    """The added uplink that it left by."""
 
 
 class Captured(LabEvent, frozen=True, kw_only=True, tag="capture.packets"):
@@ -243,14 +253,33 @@ class Neighbour(LabEvent, frozen=True, kw_only=True, tag="neighbour"):
     received: int
 
 
+class OldOpened(LabEvent, frozen=True, kw_only=True, tag="old.open"):
+    """Connections around the tunnel, before the client's start. Each that was opened carried data."""
+
+    until: float
+    tried: int
+    opened: int
+
+
+class OldUsed(LabEvent, frozen=True, kw_only=True, tag="old.send"):
+    """Both ends sent on each of those."""
+
+    until: float
+    rounds: int
+
+
 Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
     | Rules
+    | Announced
     | Captured | Sentinel | Missed | Neighbour
     | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
+    | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent
+    | Fetch | Fetched | Receiving | Sprayed | FastSprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow
+    | OldOpened | OldUsed
     | Query | Connection | Served
 )  # fmt: skip
 
