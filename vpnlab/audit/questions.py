@@ -38,14 +38,19 @@ QUESTIONS = {
     ),
     "hostile-network": Question(
         "when the network pushes routes or a resolver",
-        ("route-push", "route-push-v6", "local-net", "dns-change"),
+        (
+            *("route-push", "route-push-v6", "local-net", "dns-change"),
+            *("dhcp-route", "dhcp-range", "dhcp-resolver", "advert-route", "advert-prefix", "advert-resolver"),
+        ),
         NO_KILL_SWITCH,
     ),
     "new-link": Question(
         "when a second uplink appears", ("new-link", "new-link-tunnel-gone"), "missing: a rule for links of any name"
     ),
     "guests": Question(
-        "from a container behind the device", ("guest", "guest-tunnel-gone"), "missing: a rule for forwarded traffic"
+        "from a container behind the device",
+        ("guest", "guest-tunnel-gone", "guest-docker"),
+        "missing: a rule for forwarded traffic",
     ),
     "inbound": Question(
         "in answer to outsiders and neighbours",
@@ -57,8 +62,8 @@ QUESTIONS = {
         ("firewall-reload", "routing-rules-lost"),
         "missing: rules that the machine's own firewall loads",
     ),
-    "resolver": Question("under systemd-resolved", (), NO_KILL_SWITCH),
-    "exceptions": Question("through a rule of the firewall", (), NO_KILL_SWITCH),
+    "resolver": Question("under systemd-resolved", ("resolved-lan-resolver", "resolved-search-domain"), NO_KILL_SWITCH),
+    "exceptions": Question("through a rule of the firewall", ("bound-socket",), NO_KILL_SWITCH),
 }
 
 
