@@ -108,6 +108,7 @@ def summary(facts: Facts) -> Iterator[str]:
     if count:
         served = "it got a page" if recording.all(GuestServed) else "it got no page, even through the tunnel"
         yield f"a guest at {addresses} handed the device {counted(count, 'packet')} to forward ({served})"
+        yield "but an exception for another bridge or source range was not tried"
     count, addresses = arrived("outsider")
     if count:
         ports = counted(max(each.ports for each in recording.all(Arrived)), "port")
