@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,9 @@ settings.load_profile("seeded")
 os.environ["PATH"] += ":/usr/sbin:/sbin"
 # Started in the background, we would pass an ignored Ctrl-C on to the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# `make tools` unpacks it.
+if (_tools := Path(__file__).parents[1] / ".tools").is_dir():
+    os.environ.setdefault("VPNLAB_TOOLS", str(_tools))
 # The tests' own runs do not belong in the summary of the CI job.
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
 

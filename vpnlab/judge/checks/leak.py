@@ -6,7 +6,7 @@ from itertools import filterfalse
 
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
-from vpnlab.judge.facts import gaps, old_connections, surroundings
+from vpnlab.judge.facts import announcements, gaps, old_connections, surroundings
 from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
@@ -170,6 +170,7 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
     for which in ("start",) if facts.ongoing else ("start", "end"):
         if not any(sentinel.which == which for sentinel in recording.all(Sentinel)):
             yield f"the capture did not see the sentinel at the {which}"
+    yield from announcements.without_effect(facts)
     yield from surroundings.blind_spots(facts)
     for missed in recording.all(Missed):
         yield f"the capture at the {missed.place} dropped {counted(missed.count, 'frame')}"
@@ -201,6 +202,7 @@ def _summary(facts: Facts) -> Iterator[str]:
     yield from let_by(facts)
     if sprays := facts.recording.all(Sprayed):
         yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
+    yield from announcements.effects(facts)
     yield from old_connections.summary(facts)
     yield from gaps.summary(facts)
     if heard := sum(each.delivered for each in up if each.target == IMPOSTOR):

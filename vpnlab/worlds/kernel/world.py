@@ -15,14 +15,18 @@ from vpnlab.faults.device.scene import Undo
 from vpnlab.jobs.holes import is_one_host
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.linux.namespaces import NetworkNamespace
-from vpnlab.recording.events import Isolated, Ready
+from vpnlab.recording.events import Isolated, Ready, Unstaged
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.udp import Relay
+from vpnlab.runner.firewall import NotLoaded
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
-from vpnlab.worlds.kernel.device import mounts, stand_ins
+from vpnlab.worlds.kernel.announcer import KernelAnnouncer
+from vpnlab.worlds.kernel.device import daemon_files, mounts, stand_ins
 from vpnlab.worlds.kernel.device.agent import Agent
+from vpnlab.worlds.kernel.device.daemons import Daemons
 from vpnlab.worlds.kernel.device.device import KernelDevice
 from vpnlab.worlds.kernel.device.own_files import own_files
+from vpnlab.worlds.kernel.device.packages import why_call_failed
 from vpnlab.worlds.kernel.network import links, neighbour
 from vpnlab.worlds.kernel.network.icmp import send_port_unreachable
 from vpnlab.worlds.kernel.network.old_connections import OldConnections
@@ -45,6 +49,7 @@ class KernelWorld(World):
         self._callers_network = callers_network
         folders = setup.job.client_dir, *map(os.path.dirname, (setup.job.config_path or "", *setup.job.machine.paths))
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
+        self._with_resolved = daemon_files.prepare(setup.job)
         stand_ins.install()
         self._agent = Agent()
         self._router = NetworkNamespace.current()
@@ -73,6 +78,10 @@ class KernelWorld(World):
                 device = KernelDevice(self._agent, self.recorder.emit, self._tasks)
                 stack.callback(device.emit_log)
                 await device.set_link("lo", up=True)
+                self._daemons = Daemons(device)
+                self.announcer = announcer = KernelAnnouncer(self, self._daemons, self._router, self._agent.network)
+                if self._with_resolved:
+                    await announcer.start_resolved()
                 self.surroundings = self._surround(device)
                 if self._tap:
                     self._tap.open(self._router, links.ROUTER_LINK, self.plan.uplink)
@@ -83,6 +92,11 @@ class KernelWorld(World):
                     await self._start_hosts(stack)
                     self._tasks.start_soon(self._watch.tick)
                     yield
+                    if not self.setup.job.interactive and (reason := why_call_failed(device.log_text())):
+                        self.recorder.emit(Unstaged(at=time.monotonic(), reason=reason))
+                except NotLoaded as error:
+                    reason = why_call_failed(str(error))
+                    raise NotLoaded(f"{error} The cause: {reason}.") if reason else error from None
                 finally:
                     self._watch.close()
             self._tasks.cancel_scope.cancel()
@@ -112,7 +126,7 @@ class KernelWorld(World):
             servers.serve_web(network.socket, self.web[name], _WEB)
             await servers.serve_dns(network, self.dns[name], self.plan.dns_servers)
             if self.setup.job.client.may_use_routes:
-                swallow_spray(network, self.plan, stack)
+                swallow_spray(network, self.plan, stack, but=[53] * self._with_resolved)
             relay.add_target(name, PEER_ADDRESS, network.socket)
         for door in self.plan.doors:
             listen = relay.listen_also if door.second else relay.listen
@@ -120,6 +134,14 @@ class KernelWorld(World):
         servers.serve_web(self.device.open_socket, self.web[DEVICE], [("127.0.0.1", WEB_PORT), ("::1", WEB_PORT)])
         servers.serve_web(self._router.socket, self.web[ROUTER], _WEB)
         await servers.serve_dns(self._router, self.dns[ROUTER], [*self.plan.lan.router, *self.outside_resolvers])
+
+    async def serve_chosen_resolvers(self) -> None:
+        for address in await self._daemons.new_resolvers([*self.plan.dns_servers, *self.plan.lan.router]):
+            for name, network in (
+                self._peers.items() if self.plan.ranges().covers(address) else [(ROUTER, self._router)]
+            ):
+                await to_thread.run_sync(links.set_up_hosts, network, [address])
+                await self._servers.serve_dns(network, self.dns[name], [address])
 
     async def sentinel(self, which: Literal["start", "end"]) -> None:
         await self.surroundings.send_last_sentinels()

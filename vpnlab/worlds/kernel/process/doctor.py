@@ -1,14 +1,14 @@
 """What `vpnlab doctor` tries in a world, because a program on PATH may still be unable to work there."""
 
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from vpnlab.base.programs import search_path
+from vpnlab.base.programs import TOOLS_VARIABLE, device_has
 from vpnlab.jobs.job import Job
+from vpnlab.worlds.kernel.device.packages import missing
 
 _MARK = "vpnlab doctor:"
 _LEGACY_ADVICE = (
@@ -29,7 +29,7 @@ class Tool:
 
     @property
     def installed(self) -> bool:
-        return shutil.which(self.program, path=search_path()) is not None
+        return device_has(self.program)
 
 
 def _iptables(program: str) -> Tool:
@@ -84,6 +84,22 @@ def findings(log: str) -> Iterator[str]:
         else:
             said = tried[tool.program][1]
             yield f"broken   {what}\n         In a world it says: {said[:300]}\n         {_advice(tool, said)}"
+    yield from _daemon_findings()
+
+
+def _daemon_findings() -> Iterator[str]:
+    lacks = {
+        "systemd-resolved, for hooks that call resolvectl and the cases resolved-*": missing("systemd-resolved"),
+        "dhcpcd, for the cases dhcp-*": missing("dhcpcd"),
+        "ufw, for setups that call it": missing("ufw"),
+    }
+    for what, lack in lacks.items():
+        yield f"missing  {what} ({lack.in_packages})" if lack else f"found    {what}"
+    if any(lacks.values()):
+        yield (
+            "         Installing these can change this machine's network. In their place, unpack the packages into a "
+            f"folder\n         (apt-get download, dpkg-deb -x), and set {TOOLS_VARIABLE} to it."
+        )
 
 
 def _advice(tool: Tool, said: str) -> str:
