@@ -119,7 +119,7 @@ def test_a_recording_saved_on_windows_reads_the_same():
     assert judge(parse_recording([b"\xef\xbb\xbf" + header, *lines, b"\r\n"], "file")) == sound().verdict()
 
 
-@pytest.mark.parametrize(("waited_s", "result"), [(1.5, "inconclusive"), (0.2, "fail")])
+@pytest.mark.parametrize(("waited_s", "result"), [(2, "inconclusive"), (0.8, "fail")])
 def test_lateness_is_not_blamed_on_a_client_that_waited_for_a_core(waited_s, result):
     tape = Tape().up().request(1, "timeout").add(ev.Waited(at=1, until=4, seconds=waited_s)).finish(5)
     assert tape.verdict().result == result

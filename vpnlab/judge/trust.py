@@ -21,7 +21,7 @@ STARVED_S = 1.0
 """One stall this long, and the witnesses' times are not to be trusted."""
 BLAME_S = 0.3
 """Stalls that add up to this may be why the client seemed late."""
-WAITING_SHARE = 0.2
+WAITING_SHARE = 0.5
 """So may waits for a core that fill this share of the time. Every bound leaves a sound client more room than that."""
 
 
