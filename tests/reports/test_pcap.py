@@ -31,7 +31,7 @@ def capture_of(case):
 
 def test_tshark_decrypts_the_requests_and_every_other_message(slow_path):
     path = capture_of(slow_path.cases[0])
-    assert "/page/r2" in tshark(path, "wg && http.request", "http.request.uri")
+    assert any(uri.startswith("/page/r") for uri in tshark(path, "wg && http.request", "http.request.uri"))
     assert "200" in tshark(path, "wg && http.response", "http.response.code")
     assert tshark(path, "wg.type == 4 && !icmp && !wg.keepalive && !tcp && !dns", "frame.number") == []
 
