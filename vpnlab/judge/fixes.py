@@ -40,7 +40,7 @@ def usual_fix(facts: Facts, leaks: list[Leak], kinds: tuple[str, ...]) -> str:
     blocked = any(each.blocked for each in facts.recording.all(Sprayed))
     if ports & {HELD_PORT, OLD_PORT} and SPRAY_PORT not in ports and (blocked or HELD_PORT in ports):
         return (
-            "Established connections got out, and new ones did not. Remove the rule that accepts established "
+            "Established connections got out, and new ones did not. Remove the exception for established "
             "connections (ct state established) from the output chain, or limit it to the tunnel's interface."
         )
     if any(
