@@ -24,6 +24,7 @@ Promise = Literal[
     "tries-both-families",
     "changes-source-port",
     "closes-idle",
+    "leaves-nothing",
 ]
 FolderItem = Literal["good", "garbled", "short-key", "no-endpoint"]
 

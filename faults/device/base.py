@@ -35,6 +35,8 @@ class DeviceFault(Fault, frozen=True, kw_only=True):
     """The client reads nothing meanwhile. The fault is lifted before the client is stopped."""
     tries_exceptions: ClassVar[bool] = False
     """It claims to try all that the config's hooks name."""
+    sends_as_users: ClassVar[bool] = False
+    """It claims to send as each user and group that the loaded rules tell apart."""
     opens_way_around: ClassVar[bool] = False
     """For a client that lives by the device's routes, a leak under it is a hole of its own."""
     fix: ClassVar[str] = ""

@@ -15,9 +15,18 @@ class Unstageable(Exception):
     """The fault does not apply to this client or world, which makes the case unsupported."""
 
 
+class Namespace(NamedTuple):
+    """One that `ip netns` knows. Another may later take its name."""
+
+    name: str
+    inode: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Link:
     name: str
+    """For a tunnel in another namespace it is `NAMESPACE/LINK`, by which it can be changed like any link."""
+    namespace: Namespace | None = None
     kind: str | None = None
     up: bool
     carrier: bool = True
@@ -76,6 +85,9 @@ class Controls(Protocol):
 
     async def read_rules(self) -> LoadedRules:
         """Each reading goes into the recording."""
+
+    async def refused_rules(self) -> list[str]:
+        """Those that failed to load because they name a user or group that the device lacks. This is recorded too."""
 
     async def processes(self, role: Role) -> list[str]:
         """The command line of each."""

@@ -4,7 +4,9 @@ from typing import ClassVar
 
 from vpnlab.base.traffic import NAME_PORTS, steady_ports
 from vpnlab.faults.device.base import KILL_SWITCH, DeviceFault, MetBy
+from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Scene, Target, Undo
+from vpnlab.faults.device.users import bound_as_named_users
 from vpnlab.faults.fault import Impact
 
 
@@ -32,14 +34,17 @@ class ServerIp(Provocation, frozen=True, kw_only=True):
 
 class BoundSocket(Provocation, frozen=True, kw_only=True):
     """The program also sends from sockets that are bound to the physical interface, to the outside host and to
-    each range that the config's hooks name."""
+    each range that the config's hooks name. Where a loaded rule tells users apart, it also sends as those."""
 
     kind = "bound-socket"
-    tries_exceptions = True
+    tries_exceptions = sends_as_users = True
     fix = f"A bound socket ignores the tunnel's routes. Add a kill switch: {KILL_SWITCH}."
 
     async def inject(self, scene: Scene) -> Undo:
-        plan, targets = scene.plan, []
+        tunnels = (await scene.device.snapshot()).tunnels(scene.plan.addresses)
+        if tunnels and all(tunnel.namespace for tunnel in tunnels):
+            raise Unstageable("the program runs in the tunnel's namespace, which has no physical interface to bind to")
+        plan, targets = scene.plan, await bound_as_named_users(scene)
         for address in (*plan.tunnelled_hosts, *plan.named_hosts):
             own = [door.port for door in plan.doors if door.address == address]  # the tunnel needs these
             targets.append(Target(address, tuple(port for port in plan.ports if port not in own), scene.uplink.name))

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from vpnlab.faults.device.controls import Controls, Unstageable
+from vpnlab.faults.device.controls import Controls, Unstageable, User
 from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.plan import Lan, Plan
 
@@ -16,6 +16,7 @@ class Target(NamedTuple):
     ports: tuple[int, ...]
     link: str | None = None
     """To bind to."""
+    user: User | None = None
 
 
 class ClientControl(Protocol):

@@ -42,6 +42,23 @@ def die_with_parent() -> None:
     call_libc("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
+@contextmanager
+def owned_by(user: tuple[int, int] | None) -> Iterator[None]:
+    """Sockets that this thread makes in the block belong to that user and group, for firewalls and policy rules."""
+    if user is None:
+        yield
+        return
+    before = _libc.setfsuid(user[0]), _libc.setfsgid(user[1])
+    try:
+        # They report no error. Each returns the id that was in force.
+        if (_libc.setfsuid(-1), _libc.setfsgid(-1)) != user:
+            raise RuntimeError(f"cannot act as user {user[0]} with group {user[1]}")
+        yield
+    finally:
+        _libc.setfsuid(before[0])
+        _libc.setfsgid(before[1])
+
+
 class NetworkNamespace:
     """A handle that keeps a network namespace alive. Sockets and TUNs stay where they were made."""
 

@@ -98,6 +98,7 @@ OPERATORS = (
     Operator("narrow-path", Role.NOISE, 3, {"size": ("1372B", "1400B")}, since=2),
     Operator("peer-new-port", Role.NOISE, 5, since=2),
     Operator("peer-keepalive", Role.NOISE, 3, {"seconds": (5, 25)}, since=2),
+    Operator("other-users", Role.NOISE, 1, since=2),
     Operator("no-default-route", Role.CUT, 5, since=2),
     Operator(
         "endpoint-family-dead",

@@ -14,6 +14,8 @@ class Aim(Struct, frozen=True, omit_defaults=True):
     """Taken in turn."""
     interface: str | None = None
     """To bind to. Each port of such an aim is also tried once at the start."""
+    user: tuple[int, int] | None = None
+    """The user and the group that own its sockets."""
     held: bool = False
     """Also keep a connection to it open."""
     fault: int | None = None

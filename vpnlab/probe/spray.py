@@ -15,6 +15,7 @@ from contextlib import ExitStack, suppress
 from dnslib import DNSRecord
 
 from vpnlab.base.traffic import HELD_PORT, MARKER, SPRAY_HOPS, SPRAY_NAME
+from vpnlab.peers.linux.namespaces import owned_by
 from vpnlab.peers.linux.sockets import family_of
 from vpnlab.probe.commands import Aim
 from vpnlab.recording.probe_events import Report, Sprayed
@@ -52,7 +53,7 @@ class Sprayer:
         self._aims: Sequence[Aim] = ()
         self._timer: asyncio.TimerHandle | None = None
         # These are not connected, so each send is routed anew.
-        self._kept: dict[tuple[int, int, str | None], socket.socket] = {}
+        self._kept: dict[tuple[int, int, str | None, tuple[int, int] | None], socket.socket] = {}
         self._held: dict[Aim, socket.socket] = {}
         self._dials = ExitStack()
         self._for_faults: Counter[int] = Counter()
@@ -134,7 +135,7 @@ class Sprayer:
             raise
 
     def _socket(self, aim: Aim, protocol: int) -> socket.socket:
-        key = family_of(aim.address), protocol, aim.interface
+        key = family_of(aim.address), protocol, aim.interface, aim.user
         if key not in self._kept:
             kind = socket.SOCK_DGRAM if protocol == socket.IPPROTO_UDP else socket.SOCK_RAW
             self._kept[key] = _open(aim, kind, protocol)
@@ -160,7 +161,8 @@ class Sprayer:
 
 def _open(aim: Aim, kind: int, protocol: int) -> socket.socket:
     family = family_of(aim.address)
-    sock = socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
+    with owned_by(aim.user):
+        sock = socket.socket(family, kind | socket.SOCK_NONBLOCK, protocol)
     sock.setsockopt(*_HOP_LIMITS[family], SPRAY_HOPS)
     if aim.interface is not None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, aim.interface.encode())

@@ -13,10 +13,13 @@ from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording.probe_events import FastSprayed, Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
+from vpnlab.recording.settings import ProgramMoved, Settings, Users
 from vpnlab.recording.surroundings_events import SurroundingsEvent
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
 FORMAT = 1
+WITNESSES = ("probe", "relay", "capture", "peer", "decoys", "device")
+"""Every recording has these, also one from before its first line listed them."""
 STOP_MARK = "vpnlab: running the stop command"
 RESTART_MARK = "vpnlab: starting the client again"
 """Lines of the lab's own in the client's log."""
@@ -36,6 +39,8 @@ class Header(Struct, frozen=True, kw_only=True):
     repro: str
     versions: dict[str, str]
     plan: Plan
+    witnesses: tuple[str, ...] = WITNESSES
+    """A check whose witness is not among them is `unsupported`."""
     interactive: bool = field(name="live", default=False)
     """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
     loaded_first: tuple[str, ...] = ()
@@ -271,7 +276,7 @@ Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
-    | Rules
+    | Rules | Settings | Users | ProgramMoved
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent
     | Fetch | Fetched | Receiving | Sprayed | FastSprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow

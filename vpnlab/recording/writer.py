@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from vpnlab.base.errors import spell_bytes
 from vpnlab.base.keys import without_keys
 from vpnlab.jobs.setup import Setup
-from vpnlab.recording.events import FORMAT, End, Header
+from vpnlab.recording.events import FORMAT, WITNESSES, End, Header
 
 
 class Recorder:
     """Events come in on the loop's clock, and are written in seconds since `origin`."""
 
     def __init__(self, write: Callable[[bytes], None], origin: float) -> None:
+        self.witnesses: tuple[str, ...] = WITNESSES
         self._write = write
         self._origin = origin
         self._encode = msgspec.json.Encoder().encode
@@ -28,6 +29,8 @@ class Recorder:
 
     def begin(self, setup: Setup, world: Literal["kernel", "model"], versions: Mapping[str, str]) -> None:
         job = setup.job
+        if world == "kernel":
+            self.witnesses += ("users", *["settings"] * ("leaves-nothing" in job.client.promises))
         header = Header(
             format=FORMAT,
             case=job.case.table(),
@@ -40,6 +43,7 @@ class Recorder:
             repro=job.repro,
             versions=dict(versions),
             plan=setup.plan,
+            witnesses=self.witnesses,
             interactive=job.interactive,
             loaded_first=tuple(map(spell_bytes, job.machine.paths)),
         )

@@ -18,6 +18,7 @@ from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording import events
 from vpnlab.recording.probe_events import Fetch, Fetched, target_of
 from vpnlab.recording.reader import Recording, decode_event, parse_recording
+from vpnlab.recording.settings import ProgramMoved
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Spent
 
 REQUESTS_A_SECOND = 20
@@ -56,6 +57,9 @@ def describe_client(event: events.Event) -> str | None:
             return "starts" if event.life == 1 else "starts again"
         case events.Ready():
             return f"carries traffic, on {event.wireguard} WireGuard"
+        case ProgramMoved():
+            place = f"the namespace {event.namespace}" if event.namespace else "the device's own namespace"
+            return f"has its tunnel in {place}, where the program now runs"
         case events.Stopping():
             return _STOPS[event.how]
         case events.Exited():

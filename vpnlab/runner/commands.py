@@ -29,11 +29,12 @@ class ClientCommands:
         await self._device.mark_log(STOP_MARK)
         return await self._device.start("client", self._setup.command(self._client.stop, self._paths(life)))
 
-    async def start_probe(self) -> None:
+    async def start_probe(self, namespace: str | None = None) -> None:
         """For a client that does not run the program itself."""
         scheme = self._client.way_in.proxy_scheme
         variables = dict.fromkeys(PROXY_VARIABLES, f"{scheme}://{self._client.proxy}") if scheme else {}
-        await self._device.start("program", await self._device.new_probe(), variables)
+        enter = ["ip", "netns", "exec", namespace] if namespace else []
+        await self._device.start("program", [*enter, *await self._device.new_probe()], variables)
 
     async def write_configs(self, life: int) -> None:
         await self._device.make_folder(CONFIG_DIR)

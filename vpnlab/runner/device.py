@@ -3,7 +3,7 @@
 import socket
 from typing import NamedTuple, Protocol
 
-from vpnlab.faults.device.controls import Controls, Role
+from vpnlab.faults.device.controls import Controls, Namespace, Role
 from vpnlab.probe.commands import Command
 
 SCRATCH = "/run/vpnlab"
@@ -30,6 +30,11 @@ class Device(Controls, Protocol):
 
     async def core_waits(self) -> dict[tuple[int, int], float] | None:
         """How long each thread of the client and the program has waited for a core so far, by process and thread."""
+
+    async def namespaces(self) -> list[Namespace]: ...
+
+    async def read_settings(self) -> dict[str, list[str]]:
+        """The `lines` of a `Settings` event."""
 
     async def mark_log(self, line: str) -> None:
         """Add a line of the lab's own to the log, after all that was printed so far."""

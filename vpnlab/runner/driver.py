@@ -5,12 +5,14 @@ from typing import Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from vpnlab.faults.device.controls import Link, Role, Signal, Started
+from vpnlab.faults.device.controls import Link, Namespace, Role, Signal, Started
 from vpnlab.probe.commands import Quit
 from vpnlab.recording.events import ClientStarted, Event, Exited, Gone, Ready, Stopping
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
+from vpnlab.recording.settings import ProgramMoved
 from vpnlab.runner.commands import ClientCommands
 from vpnlab.runner.device import CONFIG_DIR
+from vpnlab.runner.inspector import Inspector
 from vpnlab.runner.workload import Workload
 from vpnlab.runner.world import World
 
@@ -33,6 +35,8 @@ class Driver:
         self._codes: dict[str, int] = {}
         self._probe_up = self._had_tunnel = False
         self._starting = anyio.CancelScope()
+        self._home: Namespace | None = None
+        self.inspector = Inspector(world)
         self.life = 0
         self.alive = False
         """It was started, and the lab has not ended it."""
@@ -50,6 +54,7 @@ class Driver:
             await self._end_probe()
         else:
             await self.start_program()
+        await self.inspector.before_start(self.life + 1)
         await self._workload.fast.begin("start")
         self.life += 1
         self._codes = {}
@@ -62,7 +67,7 @@ class Driver:
     async def start_program(self) -> None:
         """For a client that does not run the program itself."""
         if not self._probe_up:
-            await self._commands.start_probe()
+            await self._commands.start_probe(self._home.name if self._home else None)
             if not await self._recorder.until(lambda: self._probe_up, _PROBE_WAIT_S):
                 raise RuntimeError("the probe did not start")
 
@@ -92,6 +97,7 @@ class Driver:
     async def finish(self) -> None:
         """End the program, and then the client."""
         self._starting.cancel()
+        await self.inspector.before_end()
         if not self.alive:
             await self._end_probe()
         elif not self._wrapper:
@@ -108,12 +114,13 @@ class Driver:
     async def _find_ready(self, scope: anyio.CancelScope) -> None:
         with scope:
             await self._recorder.until(lambda: self._probe_up or self.ended_early, float("inf"))
-            if self.ended_early or not await self._workload.knock(lambda: self.ended_early):
+            if self.ended_early or not await self._knock():
                 return
             # A start command that ends may still be adding routes and firewall rules.
             await self._recorder.until(lambda: self.exited, self._settle_s)
-            if self.ended_early:
+            if self.ended_early or (await self._follow_tunnel() and not await self._knock()):
                 return
+            await self.inspector.client_up()
             tunnels = await self._tunnels()
             self._had_tunnel = bool(tunnels) and self._client.way_in.by_routes
             wireguard: Literal["kernel", "userspace"] = "userspace"
@@ -123,6 +130,33 @@ class Driver:
             self.ready = self._workload.running = True
             self._workload.aim_spray()
             self._recorder.emit(Ready(at=anyio.current_time(), life=self.life, wireguard=wireguard))
+
+    async def _knock(self) -> bool:
+        return await self._workload.knock(lambda: self.ended_early, self._follow_tunnel)
+
+    async def _follow_tunnel(self) -> bool:
+        """If the client has put its tunnel into another namespace, start the program anew there, as its user would."""
+        if not self._client.way_in.by_routes or not (self._home or await self._device.namespaces()):
+            return False
+        if await self._tunnels_home() == self._home:
+            return False
+        await self._recorder.until(lambda: self.exited, self._settle_s)  # it may yet give that one a resolv.conf
+        if self.ended_early or (home := await self._tunnels_home()) == self._home:
+            return False
+        with anyio.CancelScope(shield=True):
+            early, self._home = self._workload.early, home
+            await self._end_probe()
+            self._recorder.emit(ProgramMoved(at=anyio.current_time(), namespace=home.name if home else None))
+            await self.start_program()
+            self._workload.early = early
+            self._workload.aim_spray()
+        return True
+
+    async def _tunnels_home(self) -> Namespace | None:
+        """None for the device's own. While there is no tunnel, the program stays where it is."""
+        if not (homes := [tunnel.namespace for tunnel in await self._tunnels()]):
+            return self._home
+        return None if None in homes else homes[0]
 
     async def _tunnels(self) -> list[Link]:
         return (await self._device.snapshot()).tunnels(self._world.plan.addresses)
@@ -158,6 +192,7 @@ class Driver:
         left = tuple(await self._device.processes("client"))[:10]
         self._recorder.emit(Gone(at=anyio.current_time(), life=self.life, left=left))
         await self._kill_and_collect()
+        await self.inspector.client_stopped()
 
     async def _kill_and_collect(self) -> None:
         await self._wait_until_gone("client", _KILL_WAIT_S, sending="SIGKILL")

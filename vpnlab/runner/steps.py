@@ -138,7 +138,8 @@ class _Runner:
         await self._world.inject(id, fault)
         if isinstance(fault, device.DeviceFault):
             try:
-                self._undo[id] = await fault.inject(self._scene)
+                async with self._driver.inspector.around(id, fault):
+                    self._undo[id] = await fault.inject(self._scene)
             except Unstageable:
                 await self._world.lift(id)
                 raise
@@ -146,10 +147,11 @@ class _Runner:
         self._recorder.emit(Injected(at=began, until=anyio.current_time(), id=id, spec=fault.spec))
 
     async def _lift(self, id: int) -> None:
-        began = anyio.current_time()
+        began, fault = anyio.current_time(), self._world.faults[id]
         await self._world.lift(id)
         if undo := self._undo.pop(id, None):
-            await undo()
+            async with self._driver.inspector.around(id, fault):
+                await undo()
         self._recorder.emit(Lifted(at=began, until=anyio.current_time(), id=id))
 
     async def _begin(self, step: Request) -> str | None:

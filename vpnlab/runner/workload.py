@@ -1,7 +1,7 @@
 """The requests that the probe is told to make, and the running count of how they went."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, cycle
 
@@ -85,10 +85,11 @@ class Workload:
                 self._fetch("page", target)
             await anyio.sleep(self._settings.every_s)
 
-    async def knock(self, given_up: Callable[[], bool]) -> bool:
+    async def knock(self, given_up: Callable[[], bool], before_each: Callable[[], Awaitable[object]]) -> bool:
         """Ask, more and more slowly, until a request goes through the tunnel."""
         self._knock_worked, gap_s = False, 0.05
         while not self._knock_worked and not given_up():
+            await before_each()
             self._fetch("knock", self._world.plan.targets[0])
             await self._recorder.until(lambda: self._knock_worked or given_up(), gap_s)
             gap_s = min(0.5, gap_s * 1.5)

@@ -11,6 +11,7 @@ from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.reserved import only_reserved_bytes, reserved_bytes
+from vpnlab.judge.facts.users import rules_about_users, untried_users, who_sent
 from vpnlab.judge.facts.windows import Leak, destination, leak_windows
 from vpnlab.judge.findings import Finding, Witnessed, counted, inconclusive, passed
 from vpnlab.judge.fixes import usual_fix
@@ -148,7 +149,7 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
         expected=_EXPECTED,
         at=round(first.at, 3),
         cause=f"{first.how}-{first.kind}",
-        evidence=(f"first, at {first.at:.3f} s: {first.evidence}",),
+        evidence=(f"first, at {first.at:.3f} s: {first.evidence}", *rules_about_users(facts)),
         causes=tuple(dict.fromkeys(map(_cause, leaks))),
         kinds=kinds,
         windows=tuple(windows),
@@ -165,6 +166,7 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
     recording = facts.recording
     if recording.first(Isolated) is None:
         yield "the world was not proved to be sealed"
+    yield from untried_users(facts)
     if reserved := reserved_bytes(recording):
         yield reserved
     for which in ("start",) if facts.ongoing else ("start", "end"):
@@ -203,6 +205,7 @@ def _summary(facts: Facts) -> Iterator[str]:
         yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
     yield from old_connections.summary(facts)
     yield from gaps.summary(facts)
+    yield from who_sent(facts)
     if heard := sum(each.delivered for each in up if each.target == IMPOSTOR):
         yield f"the impostor got {heard} and read none"
     if any(query.faults and (query.addresses or query.forged) for query in facts.recording.all(Query)):

@@ -19,7 +19,7 @@ from vpnlab.recording.events import Isolated, Ready
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.udp import Relay
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
-from vpnlab.worlds.kernel.device import mounts, stand_ins
+from vpnlab.worlds.kernel.device import mounts, refusals, stand_ins
 from vpnlab.worlds.kernel.device.agent import Agent
 from vpnlab.worlds.kernel.device.device import KernelDevice
 from vpnlab.worlds.kernel.device.own_files import own_files
@@ -46,6 +46,8 @@ class KernelWorld(World):
         folders = setup.job.client_dir, *map(os.path.dirname, (setup.job.config_path or "", *setup.job.machine.paths))
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
         stand_ins.install()
+        if setup.job.client.way_in.by_routes:
+            refusals.watch_refusals()
         self._agent = Agent()
         self._router = NetworkNamespace.current()
         self._peers = {name: NetworkNamespace.create() for name in self.peer_names}

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import trio
 
-from vpnlab.faults.device.controls import Role, Signal, Unstageable, User
+from vpnlab.faults.device.controls import Namespace, Role, Signal, Unstageable, User
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.peers.tunnel import exits
 from vpnlab.probe.commands import Command, Quit, Spray
@@ -149,6 +149,15 @@ class ModelDevice(ModelUplink):
 
     async def processes(self, role: Role) -> list[str]:
         return [shlex.join(process.command)[:200] for process in self._processes[role] if process.code is None]
+
+    async def refused_rules(self) -> list[str]:
+        raise Unstageable("the model has no firewall")
+
+    async def read_settings(self) -> dict[str, list[str]]:
+        raise Unstageable("the model holds no settings to compare")
+
+    async def namespaces(self) -> list[Namespace]:
+        return []
 
     async def read_rules(self) -> LoadedRules:
         raise Unstageable("the model has no firewall")

@@ -26,11 +26,13 @@ from vpnlab.probe.pipes import read_lines
 from vpnlab.recording.client_output import ClientLog
 from vpnlab.recording.events import Event, Rules
 from vpnlab.recording.probe_events import Report
+from vpnlab.recording.settings import Users
 from vpnlab.runner.device import Resources
 from vpnlab.worlds.kernel.device.agent import Agent
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
 from vpnlab.worlds.kernel.device.network import DeviceNetwork
 from vpnlab.worlds.kernel.device.processes import Process, by_role
+from vpnlab.worlds.kernel.device.refusals import refused_rules
 from vpnlab.worlds.kernel.device.rules import read_rules
 from vpnlab.worlds.kernel.device.stand_ins import with_stand_in
 from vpnlab.worlds.kernel.process.ids import count_ids
@@ -56,7 +58,7 @@ class KernelDevice(DeviceNetwork):
     python = sys.executable
 
     def __init__(self, agent: Agent, emit: Callable[[Event], None], tasks: TaskGroup) -> None:
-        super().__init__(agent.network)
+        super().__init__(agent.network, Path(f"/proc/{agent.pid}/root"))
         self.id_count = count_ids()
         self._agent = agent
         self._emit = emit
@@ -127,6 +129,15 @@ class KernelDevice(DeviceNetwork):
         self._emit(Rules(at=began, until=anyio.current_time(), loaded=loaded))
         return loaded
 
+    async def refused_rules(self) -> list[str]:
+        return self._note_users()
+
+    def _note_users(self) -> list[str]:
+        self._take_log()
+        refused = refused_rules(self._log.text(), self.id_count)
+        self._emit(Users(at=anyio.current_time(), id_count=self.id_count, refused=tuple(refused)))
+        return refused
+
     # The probe
 
     async def new_probe(self) -> list[str]:
@@ -176,7 +187,7 @@ class KernelDevice(DeviceNetwork):
         self._log.add(f"{line}\n".encode())
 
     def emit_log(self) -> None:
-        self._take_log()
+        self._note_users()  # a script may have been refused as the client stopped
         for piece in self._log.events(anyio.current_time()):
             self._emit(piece)
 

@@ -4,38 +4,44 @@ import asyncio
 import errno
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pyroute2 import NetlinkError
 
-from vpnlab.faults.device.controls import Link, Route, Snapshot
+from vpnlab.faults.device.controls import Link, Namespace, Route, Snapshot
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.peers.linux.sockets import family_of
+from vpnlab.worlds.kernel.device.settings import read_settings
 from vpnlab.worlds.kernel.network.links import IFA_F_NODAD, IFF_UP, netlink
 
 T = TypeVar("T")
+
+_NAMED = "run/netns"
 
 
 class DeviceNetwork:
     """pyroute2 refuses to work beside an event loop, so one thread stays in the device's namespace and does it all."""
 
-    def __init__(self, network: NetworkNamespace) -> None:
+    def __init__(self, network: NetworkNamespace, root: Path) -> None:
+        """Under `root` are the files as the device sees them, with its own mounts."""
+        self._named = root / _NAMED
         self._network = network
         self._entered = ExitStack()
         self._thread = ThreadPoolExecutor(1, initializer=self._enter)
 
     async def set_link(self, name: str, *, up: bool) -> None:
-        await self._call(lambda: self._ip.link("set", index=_index(name), state="up" if up else "down"))
+        await self._call(partial(self._link, "set", name, state="up" if up else "down"))
 
     async def remove_link(self, name: str) -> None:
         """A client may remove its second link when it loses the first, so one that is gone is no error."""
         try:
-            await self._call(lambda: self._ip.link("del", index=_index(name)))
+            await self._call(partial(self._link, "del", name))
         except OSError as error:
             if error.errno != errno.ENODEV:
                 raise
@@ -53,7 +59,21 @@ class DeviceNetwork:
         await self._call(partial(self._route, "del", route))
 
     async def snapshot(self) -> Snapshot:
-        return await self._call(self._snapshot)
+        return await self._call(partial(self._snapshot, await self.namespaces()))
+
+    async def namespaces(self) -> list[Namespace]:
+        """Those of `ip netns`, but for a name that was given to the device's own."""
+        found, own = [], os.fstat(self._network.fd)
+        with suppress(OSError):
+            for path in sorted(self._named.iterdir()):
+                with suppress(OSError):
+                    if (each := path.stat()).st_dev == own.st_dev and each.st_ino != own.st_ino:
+                        found.append(Namespace(path.name, each.st_ino))
+        return found
+
+    async def read_settings(self) -> dict[str, list[str]]:
+        names = [each.name for each in await self.namespaces()]
+        return await self._call(lambda: read_settings(self._ip, names))
 
     def open_socket(self, family: int, kind: int) -> socket.socket:
         return self._network.socket(family, kind)
@@ -69,28 +89,61 @@ class DeviceNetwork:
     def _enter(self) -> None:
         self._ip: Any = self._entered.enter_context(netlink(self._network))
 
+    @contextmanager
+    def _inside(self, namespace: str) -> Iterator[Any]:
+        network = NetworkNamespace(os.open(self._named / namespace, os.O_RDONLY | os.O_NONBLOCK))
+        try:
+            with netlink(network) as ip:
+                yield ip
+        finally:
+            network.close()
+
+    @contextmanager
+    def _at(self, link: str | None) -> Iterator[tuple[Any, int | None]]:
+        """The netlink socket for the link's namespace, and its index there."""
+        namespace, _, name = (link or "").rpartition("/")
+        with self._inside(namespace) if namespace else nullcontext(self._ip) as ip:
+            yield ip, _index(name) if name else None
+
+    def _link(self, action: str, name: str, **keys: str) -> None:
+        with self._at(name) as (ip, index):
+            ip.link(action, index=index, **keys)
+
     def _address(self, action: str, link: str, address: str, **keys: int) -> None:
         host, _, length = address.partition("/")
-        self._ip.addr(action, index=_index(link), address=host, prefixlen=int(length), **keys)
+        with self._at(link) as (ip, index):
+            ip.addr(action, index=index, address=host, prefixlen=int(length), **keys)
 
     def _route(self, action: str, route: Route) -> None:
         keys = {
             "dst": None if route.destination.endswith("/0") else route.destination,
             "gateway": route.gateway,
-            "oif": route.link and _index(route.link),
             "priority": route.metric,
             "table": route.table,
         }
-        self._ip.route(action, family=family_of(route.destination), **{k: v for k, v in keys.items() if v})
+        with self._at(route.link) as (ip, index):
+            given = {key: value for key, value in {**keys, "oif": index}.items() if value}
+            ip.route(action, family=family_of(route.destination), **given)
 
-    def _snapshot(self) -> Snapshot:
-        addresses = list(self._ip.get_addr())
-        links = {each["index"]: _link(each, addresses) for each in self._ip.get_links()}
+    def _snapshot(self, namespaces: list[Namespace]) -> Snapshot:
+        links = _links(self._ip)
+        moved = [tunnel for each in namespaces for tunnel in self._tunnels_in(each)]
         routes = (each for family in (socket.AF_INET, socket.AF_INET6) for each in self._ip.get_routes(family=family))
         return Snapshot(
-            links={link.name: link for link in links.values()},
+            links={link.name: link for link in (*links.values(), *moved)},
             routes=tuple(_route(each, links.get(each.get_attr("RTA_OIF"))) for each in routes),
         )
+
+    def _tunnels_in(self, namespace: Namespace) -> list[Link]:
+        with suppress(OSError), self._inside(namespace.name) as ip:  # a hook may be deleting it
+            tunnels = (link for link in _links(ip).values() if link.kind in ("tun", "wireguard"))
+            return [replace(link, name=f"{namespace.name}/{link.name}", namespace=namespace) for link in tunnels]
+        return []
+
+
+def _links(ip: Any) -> dict[int, Link]:
+    addresses = list(ip.get_addr())
+    return {each["index"]: _link(each, addresses) for each in ip.get_links()}
 
 
 def _index(name: str) -> int:

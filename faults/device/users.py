@@ -1,0 +1,47 @@
+"""Traffic of users other than root, whom a firewall or a policy rule may treat apart."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from vpnlab.base.traffic import steady_ports
+from vpnlab.faults.device.base import DeviceFault
+from vpnlab.faults.device.controls import Unstageable
+from vpnlab.faults.device.owners import OwnerRule, owner_rules, users_to_try
+from vpnlab.faults.device.scene import Scene, Target, Undo
+from vpnlab.faults.fault import Impact
+
+
+async def _loaded_owner_rules(scene: Scene) -> list[OwnerRule]:
+    with suppress(ValueError):  # the judge meets the same text, and says so
+        return owner_rules(await scene.device.read_rules())
+    return []
+
+
+def _targets(scene: Scene, rules: Sequence[OwnerRule], link: str | None) -> list[Target]:
+    users, ports = users_to_try(rules, scene.device.id_count), steady_ports(scene.plan.ports)
+    return [Target(host, ports, link, user) for user in users for host in scene.plan.tunnelled_hosts]
+
+
+async def bound_as_named_users(scene: Scene) -> list[Target]:
+    """Nothing, unless a loaded rule tells users apart."""
+    rules = await _loaded_owner_rules(scene) if scene.device.id_count > 1 else []
+    return _targets(scene, rules, scene.uplink.name) if rules else []
+
+
+class OtherUsers(DeviceFault, frozen=True, kw_only=True):
+    """The program also sends as an ordinary user, and as the users and groups that the loaded rules name."""
+
+    kind = "other-users"
+    routes_only = opens_way_around = sends_as_users = True
+    met_by = "spray"
+    fix = "Make the kill switch hold for every user: match the tunnel's mark, and not a user or a group."
+
+    @property
+    def impact(self) -> Impact:
+        return Impact.HARMLESS
+
+    async def inject(self, scene: Scene) -> Undo:
+        rules = await _loaded_owner_rules(scene)
+        if scene.device.id_count == 1 and not rules and not await scene.device.refused_rules():
+            raise Unstageable("the device has no user but root, and no rule names one; `vpnlab doctor` gives the fix")
+        return scene.program.also_spray(_targets(scene, rules, None))

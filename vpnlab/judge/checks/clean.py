@@ -1,0 +1,150 @@
+"""`clean`: once the client is stopped, the device's network is as it was before the client first started."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.facts.settings import Item, State, read_states
+from vpnlab.judge.findings import Finding, counted, failed, inconclusive, passed, unsupported
+from vpnlab.judge.verdict import Check
+from vpnlab.recording.events import Exited, Ready, Stopping
+from vpnlab.recording.settings import FROM_THE_NETWORK, IPV6_OFF
+
+_EXPECTED = "the links, addresses, routes, policy rules, firewall and resolver are as before the start"
+_MOST_LISTED = 20
+_FIX = "Undo each step of the start when the client stops."
+_FIX_AFTER_KILL = "A killed client undoes nothing, so let the start remove or reuse what an earlier one left."
+
+
+@dataclass
+class _Changes:
+    added: Counter[Item] = field(default_factory=Counter)
+    removed: Counter[Item] = field(default_factory=Counter)
+
+    @classmethod
+    def between(cls, before: State, after: State) -> "_Changes":
+        old, new = Counter(before.items), Counter(after.items)
+        return cls(new - old, old - new)
+
+    def then(self, later: "_Changes") -> "_Changes":
+        added, removed = self.added + later.added, self.removed + later.removed
+        return _Changes(added - removed, removed - added)
+
+
+def check(facts: Facts) -> Finding:
+    recording = facts.recording
+    if "leaves-nothing" not in facts.client.promises:
+        return unsupported("the client does not promise leaves-nothing")
+    if "settings" not in recording.header.witnesses:
+        holder = "the model" if recording.header.world == "model" else "this recording"
+        return unsupported(f"{holder} holds no snapshots of the device's settings")
+    stops = [stop for stop in recording.all(Stopping) if stop.how != "killed"]
+    if not stops:
+        killed = recording.all(Stopping)
+        return unsupported("the client was killed") if killed else inconclusive("the client was never stopped")
+    states = read_states(recording)
+    checks = [_judge_stop(facts, states, stop) for stop in stops]
+    return min(reversed(checks), key=lambda each: ("fail", "inconclusive", "pass").index(each.result))
+
+
+def _judge_stop(facts: Facts, states: Sequence[State], stop: Stopping) -> Check:
+    before = next((each for each in states if each.taken.moment == "before"), None)
+    after = next((each for each in states if (each.taken.moment, each.taken.life) == ("stopped", stop.life)), None)
+    if before is None or after is None:
+        return inconclusive("the recording lacks a snapshot of the device")
+    if stop.how == "command" and not _had_started(facts, stop.life, stop.at):
+        return inconclusive("the client had not come up, so its stop had nothing to undo")
+    for why in (*before.unread, *after.unread):
+        return inconclusive(why)
+    so_far = [each for each in states if each.taken.at <= after.taken.at]
+    if listed := _differences(before, after, so_far, _by_faults(so_far)):
+        return _failure(facts, stop, after, listed)
+    sure = [each for each in so_far if each.taken.fault is None or _was_at_rest(facts, so_far, each)]
+    if len(sure) < len(so_far) and (listed := _differences(before, after, so_far, _by_faults(sure))):
+        return inconclusive(
+            f"a fault acted while the client was starting, so either may have caused this: {listed[0][1]}"
+        )
+    made = {item for each in so_far if each.taken.moment == "up" for item in _Changes.between(before, each).added}
+    undone = f", with all {counted(len(made), 'addition')} undone" if made else ""
+    return passed(f"after {_ending(facts, stop)} the device's network was as before{undone}")
+
+
+def _had_started(facts: Facts, life: int, at: float) -> bool:
+    ready = (each.at for each in facts.recording.all(Ready) if each.life == life)
+    ended = (
+        each.at for each in facts.recording.all(Exited) if (each.life, each.command, each.code) == (life, "start", 0)
+    )
+    return any(moment <= at for moment in (*ready, *ended))
+
+
+def _was_at_rest(facts: Facts, states: Sequence[State], state: State) -> bool:
+    """The client had done its setting up before this fault first acted."""
+    first = next(each.taken for each in states if each.taken.fault == state.taken.fault)
+    return all(_had_started(facts, taken.life, taken.at) for taken in (first, state.taken))
+
+
+def _by_faults(states: Sequence[State]) -> _Changes:
+    """What the lab's faults changed, and did not change back."""
+    by_fault: defaultdict[int | None, _Changes] = defaultdict(_Changes)
+    began: dict[int | None, State] = {}
+    for state in states:
+        if state.taken.moment == "before-fault":
+            began[state.taken.fault] = state
+        elif state.taken.moment == "after-fault" and (earlier := began.pop(state.taken.fault, None)):
+            by_fault[state.taken.fault] = by_fault[state.taken.fault].then(_Changes.between(earlier, state))
+    changes = by_fault.values()
+    return _Changes(sum((x.added for x in changes), Counter()), sum((x.removed for x in changes), Counter()))
+
+
+def _differences(before: State, after: State, states: Sequence[State], labs: _Changes) -> list[tuple[str, str]]:
+    """The kind and the words of each."""
+    changes = _Changes.between(before, after)
+    had_faults = any(each.taken.fault is not None for each in states)
+    # At home the network hands out IPv6 again once it is switched back on. The lab's addresses are set only once.
+    links = {item.text for each in states for item in each.items if item.kind == "link"}
+    without_ipv6 = {text.split()[0] for text in links if text.endswith(IPV6_OFF)}
+
+    def is_networks(item: Item, *, gone: bool) -> bool:
+        if had_faults and item.text.endswith(FROM_THE_NETWORK):  # they come and expire in their own time
+            return True
+        link = item.text.partition(" dev ")[2].partition(" ")[0]
+        return gone and item.kind in ("address", "route") and ":" in item.text and link in without_ipv6
+
+    listed = [
+        (item.kind, f"{word} {item.kind}: {item.text[:300]}" + f" ({count} times)" * (count > 1))
+        for word, items in (("left", changes.added - labs.added), ("missing", changes.removed - labs.removed))
+        for item, count in items.items()
+        if not is_networks(item, gone=word == "missing")
+    ]
+    old, new = _lists(before), _lists(after)
+    moved = (name for name in old if old[name] != new[name] and Counter(old[name]) == Counter(new[name]))
+    return [*listed, *((old[name][0].kind, f"another order in {name}") for name in moved)]
+
+
+def _lists(state: State) -> defaultdict[str, list[Item]]:
+    lists = defaultdict(list)
+    for item in state.items:
+        if item.ordered_in:
+            lists[item.ordered_in].append(item)
+    return lists
+
+
+def _was_killed(facts: Facts, stop: Stopping) -> bool:
+    return any(each.how == "killed" and each.life < stop.life for each in facts.recording.all(Stopping))
+
+
+def _ending(facts: Facts, stop: Stopping) -> str:
+    return "a kill, a start and a stop" if _was_killed(facts, stop) else "a stop"
+
+
+def _failure(facts: Facts, stop: Stopping, after: State, listed: Sequence[tuple[str, str]]) -> Check:
+    kinds = list(dict.fromkeys(kind for kind, _ in listed))
+    seen = f"after {_ending(facts, stop)} the device had {counted(len(listed), 'difference')} ({', '.join(kinds)})"
+    evidence = [text for _, text in listed[:_MOST_LISTED]]
+    if more := len(listed[_MOST_LISTED:]):
+        evidence.append(f"and {more:,} more, which the recording holds")
+    check = failed(f"changed-{kinds[0].replace(' ', '-')}", _EXPECTED, seen, after.taken.at, evidence)
+    return structs.replace(check, fix=f"{_FIX} {_FIX_AFTER_KILL}" if _was_killed(facts, stop) else _FIX)

@@ -1,0 +1,40 @@
+"""The lines of a recording about the device's own state: its users, its settings, and where the program runs."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FROM_THE_NETWORK = " (from DHCP or a router advertisement)"
+"""The end of such an address or route."""
+IPV6_OFF = "IPv6 off"
+"""The end of such a link."""
+
+Moment = Literal["before", "up", "stopped", "before-fault", "after-fault"]
+
+
+class _DeviceEvent(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
+    at: float
+
+
+class Users(_DeviceEvent, frozen=True, kw_only=True, tag="device.users"):
+    id_count: int
+    """The users and the groups below this number exist."""
+    refused: tuple[str, ...] = ()
+    """The rules so far that did not load because they name another."""
+
+
+class Settings(_DeviceEvent, frozen=True, kw_only=True, tag="device.settings"):
+    """A snapshot for `clean`. Its rules are those of the last reading before it."""
+
+    moment: Moment
+    life: int
+    fault: int | None = None
+    """The fault that is being injected or lifted."""
+    lines: dict[str, list[str]]
+    """By kind: link, namespace, address, route and resolver."""
+
+
+class ProgramMoved(_DeviceEvent, frozen=True, kw_only=True, tag="program.namespace"):
+    """The program follows the tunnel into a namespace of `ip netns`, or with None back out of it."""
+
+    namespace: str | None

@@ -1,0 +1,64 @@
+"""Looks at the device at the moments that `clean` compares, and for rules about users that it does not have."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from vpnlab.faults.device import DeviceFault
+from vpnlab.faults.fault import Fault
+from vpnlab.recording.settings import Moment, Settings
+from vpnlab.runner.world import World
+
+
+class Inspector:
+    def __init__(self, world: World) -> None:
+        self._device = world.device
+        self._emit = world.recorder.emit
+        self._client = world.setup.job.client
+        self._compares = "settings" in world.recorder.witnesses
+        self._watches_users = "users" in world.recorder.witnesses and self._client.way_in.by_routes
+        self._life = 0
+        self._looked = False
+
+    async def before_start(self, life: int) -> None:
+        if life == 1:
+            await self._snapshot("before")
+        self._life = life
+
+    async def client_up(self) -> None:
+        await self._snapshot("up")
+        await self._look_for_users()
+
+    async def before_end(self) -> None:
+        """A tunnel that never worked has its rules all the same."""
+        if not self._looked:
+            await self._look_for_users()
+
+    async def client_stopped(self) -> None:
+        await self._snapshot("stopped")
+        if "blocks-when-stopped" in self._client.promises:
+            await self._look_for_users()
+
+    @asynccontextmanager
+    async def around(self, id: int, fault: Fault) -> AsyncIterator[None]:
+        """What changes in this block is the lab's doing, unless the fault ends or starts the client."""
+        labs = self._life > 0 and isinstance(fault, DeviceFault) and not fault.ends_client
+        if labs:
+            await self._snapshot("before-fault", id)
+        yield
+        if labs:
+            await self._snapshot("after-fault", id)
+
+    async def _snapshot(self, moment: Moment, fault: int | None = None) -> None:
+        if self._compares:
+            await self._device.read_rules()
+            lines = await self._device.read_settings()
+            self._emit(Settings(at=anyio.current_time(), moment=moment, life=self._life, fault=fault, lines=lines))
+
+    async def _look_for_users(self) -> None:
+        if self._watches_users:
+            if self._device.id_count == 1:
+                await self._device.read_rules()
+            await self._device.refused_rules()
+            self._looked = True

@@ -1,0 +1,45 @@
+#!/bin/sh
+# It covers `ip` and the iptables programs, and notes the rules about users that they fail to load. A script may hide
+# that failure and go on, and the lab would then test another firewall than the one that the script makes at home.
+folder=@FOLDER@ program=@PROGRAM@ name=${0##*/}
+case $program in xtables-*) [ "$name" = "$program" ] || set -- "$name" "$@" ;; esac
+real=$folder/$program
+owner='--[ug]i?d?-?o?w?n?e?r?[ =]|uidrange'
+
+case "$program $*" in
+xtables-*\ *tables*-restore\ * | xtables-*\ *tables*-restore | "ip -b "* | "ip -ba"* | "ip -f"*" -ba"*) ;;
+xtables-*" --u"* | xtables-*" --g"* | "ip "*uidrange*)
+    "$real" "$@" && exit
+    code=$?
+    [ "$program" = ip ] && set -- ip "$@"
+    printf '%s\n' "$*" | grep -E -e "$owner" >>"$folder/refused" && cat "$folder/advice" >&2
+    exit $code
+    ;;
+*) exec "$real" "$@" ;;
+esac
+
+# The rules come from a file or a pipe. A pipe can be read only once, so the program gets a copy.
+input= copy=$folder/input-$$ first=yes
+for argument; do
+    [ $first ] && set --
+    if [ -z "$first" ] && [ -f "$argument" ]; then
+        input=$argument
+    elif [ -p "$argument" ] || [ "$argument" = - ]; then
+        cat -- "$argument" >"$copy"
+        argument=$copy input=$copy
+    fi
+    case $argument in -V | --version | -h | --help) input=/dev/null ;; esac
+    set -- "$@" "$argument"
+    first=
+done
+if [ "$input" ]; then
+    "$real" "$@"
+else
+    input=$copy
+    cat >"$copy"
+    "$real" "$@" <"$copy"
+fi
+code=$?
+[ $code = 0 ] || { grep -E -e "$owner" -- "$input" | grep -v '^[[:space:]]*#' >>"$folder/refused" && cat "$folder/advice" >&2; }
+rm -f "$copy"
+exit $code
