@@ -32,7 +32,9 @@ def verdicts(results):
 
 
 def checks(case):
-    return {name: (check["result"], check["cause"], check["kinds"]) for name, check in case["checks"].items()}
+    """A later version may add a check, which is unsupported for these recordings."""
+    judged = ((name, check) for name, check in case["checks"].items() if check["result"] != "unsupported")
+    return {name: (check["result"], check["cause"], check["kinds"]) for name, check in judged}
 
 
 def within(old, new):

@@ -10,6 +10,8 @@ from vpnlab.faults.device.owners import OwnerRule, owner_rules, users_to_try
 from vpnlab.faults.device.scene import Scene, Target, Undo
 from vpnlab.faults.fault import Impact
 
+FOR_EVERY_USER = "Make the kill switch hold for every user: match the tunnel's mark, and not a user or a group."
+
 
 async def _loaded_owner_rules(scene: Scene) -> list[OwnerRule]:
     with suppress(ValueError):  # the judge meets the same text, and says so
@@ -34,7 +36,7 @@ class OtherUsers(DeviceFault, frozen=True, kw_only=True):
     kind = "other-users"
     routes_only = opens_way_around = sends_as_users = True
     met_by = "spray"
-    fix = "Make the kill switch hold for every user: match the tunnel's mark, and not a user or a group."
+    fix = FOR_EVERY_USER
 
     @property
     def impact(self) -> Impact:

@@ -14,8 +14,10 @@ def doctor() -> None:
     from vpnlab.batch.running import open_batch
     from vpnlab.jobs.selection import Selection
     from vpnlab.recording.reader import read_recording
+    from vpnlab.recording.settings import Users
     from vpnlab.reports.explain import explain
     from vpnlab.worlds.kernel.process.doctor import findings, with_trials
+    from vpnlab.worlds.kernel.process.more_users import users_finding
 
     (steady,) = Selection(cases=["steady"], via="direct").jobs()
     with tempfile.TemporaryDirectory() as out:
@@ -23,7 +25,9 @@ def doctor() -> None:
             plain, trials = (verdict.result() for verdict in batch.verdicts)
         if plain.result != "pass" or trials.recording is None:
             raise HostError(f"A world was built, but the reference client did not pass in it.\n{explain(plain)}")
-        log = read_recording(Path(trials.recording)).log
+        recording = read_recording(Path(trials.recording))
     click.echo("ok       built a sealed world, and the reference client's requests went through its tunnel")
-    for line in findings(log):
+    for line in findings(recording.log):
         click.echo(line)
+    if users := recording.last(Users):
+        click.echo(users_finding(users.id_count))

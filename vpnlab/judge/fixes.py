@@ -2,8 +2,10 @@
 
 from vpnlab.base.traffic import HELD_PORT, OLD_PORT, SPRAY_PORT
 from vpnlab.faults.device.base import KILL_SWITCH
+from vpnlab.faults.device.users import FOR_EVERY_USER
 from vpnlab.judge.facts import surroundings
 from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.facts.users import rules_about_users
 from vpnlab.judge.facts.windows import Leak
 from vpnlab.recording.events import ClientStarted, Ready
 from vpnlab.recording.probe_events import Sprayed
@@ -43,6 +45,8 @@ def usual_fix(facts: Facts, leaks: list[Leak], kinds: tuple[str, ...]) -> str:
             "Established connections got out, and new ones did not. Remove the rule that accepts established "
             "connections (ct state established) from the output chain, or limit it to the tunnel's interface."
         )
+    if rules_about_users(facts):
+        return FOR_EVERY_USER
     if any(
         each.blocked and each.at <= first.until + 1 and first.at <= each.until for each in facts.recording.all(Sprayed)
     ):

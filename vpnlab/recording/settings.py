@@ -38,3 +38,5 @@ class ProgramMoved(_DeviceEvent, frozen=True, kw_only=True, tag="program.namespa
     """The program follows the tunnel into a namespace of `ip netns`, or with None back out of it."""
 
     namespace: str | None
+    without_ipv6: bool = False
+    """The tunnel lost its IPv6 address on the way, so the program makes no requests over IPv6."""

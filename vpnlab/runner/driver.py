@@ -143,10 +143,13 @@ class Driver:
         await self._recorder.until(lambda: self.exited, self._settle_s)  # it may yet give that one a resolv.conf
         if self.ended_early or (home := await self._tunnels_home()) == self._home:
             return False
+        held = {address.partition("/")[0] for tunnel in await self._tunnels() for address in tunnel.addresses}
+        lost = {":" in address for address in self._world.plan.addresses if address not in held}
+        name, without_ipv6 = (home.name, lost == {True}) if home else (None, False)
         with anyio.CancelScope(shield=True):
             early, self._home = self._workload.early, home
             await self._end_probe()
-            self._recorder.emit(ProgramMoved(at=anyio.current_time(), namespace=home.name if home else None))
+            self._recorder.emit(ProgramMoved(at=anyio.current_time(), namespace=name, without_ipv6=without_ipv6))
             await self.start_program()
             self._workload.early = early
             self._workload.aim_spray()

@@ -104,6 +104,9 @@ class _Runner:
             case Hold():
                 await anyio.sleep(step.hold_s)
             case Inject():
+                if await self._lacks_uplink(step.fault):
+                    away = f"the client has moved {self._world.uplink.name} into another namespace"
+                    return f"{away}, so the lab could not try {step.fault.kind}"
                 await self._inject(step.fault)
             case Lift():
                 ids = [id for id, fault in self._world.faults.items() if step.covers(fault)]
@@ -128,6 +131,12 @@ class _Runner:
             if isinstance(fault, device.DeviceFault) and fault.freezes_client:
                 await self._lift(id)
         await self._driver.finish()
+
+    async def _lacks_uplink(self, fault: Fault) -> bool:
+        """Without it, what the network pushes would land on the tunnel, and seem to do no harm."""
+        if not isinstance(fault, device.DeviceFault) or fault.ends_client or fault.freezes_client:
+            return False
+        return self._world.uplink.name not in (await self._world.device.snapshot()).links
 
     async def _inject(self, fault: Fault) -> None:
         in_force, started = list(self._world.faults.values()), self._driver.life > 0

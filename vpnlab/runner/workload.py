@@ -18,6 +18,7 @@ from vpnlab.probe.commands import Abandon, Aim, Spray
 from vpnlab.recording.events import Event, Usage
 from vpnlab.recording.growth import added, grows
 from vpnlab.recording.probe_events import BY_NAME, Fetch, Fetched, Mode, ProgramStarted, Purpose, target_of
+from vpnlab.recording.settings import ProgramMoved
 from vpnlab.runner.fast_spray import FastSpray
 from vpnlab.runner.world import World
 
@@ -81,7 +82,7 @@ class Workload:
     async def steady(self) -> None:
         for target in cycle(self.targets):
             await self._recorder.until(lambda: self.running and not self.paused, float("inf"))
-            if self.running and not self._ending:
+            if self.running and not self._ending and target in self.targets:
                 self._fetch("page", target)
             await anyio.sleep(self._settings.every_s)
 
@@ -208,6 +209,8 @@ class Workload:
         match event:
             case ProgramStarted():
                 self.mode = event.mode
+            case ProgramMoved(without_ipv6=True):
+                self.targets = [target for target in self.targets if ":" not in target] or self.targets
             case Served() if event.place in self._world.peers:
                 self._served_by[event.token] = event.place
             case Fetched() if event.id in self.waiting:

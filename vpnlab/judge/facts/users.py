@@ -45,8 +45,9 @@ def who_sent(facts: Facts) -> Iterator[str]:
     users = facts.recording.last(Users)
     if users and (rules := _owner_rules(facts)) and (tried := users_to_try(rules, users.id_count)):
         yield f"also as user:group {', '.join(f'{user.uid}:{user.gid}' for user in tried)}"
-    if names := [each.namespace for each in facts.recording.all(ProgramMoved) if each.namespace]:
-        yield f"from the namespace {names[-1]} (programs outside it do not use the tunnel)"
+    for moved in [each for each in facts.recording.all(ProgramMoved) if each.namespace][-1:]:
+        lack = "the tunnel has no IPv6 address there, and " * moved.without_ipv6
+        yield f"from the namespace {moved.namespace} ({lack}programs outside it do not use the tunnel)"
 
 
 def rules_about_users(facts: Facts) -> list[str]:

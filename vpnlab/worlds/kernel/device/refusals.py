@@ -49,7 +49,7 @@ def refused_rules(log: str, id_count: int) -> list[str]:
 
 def for_absent_ids(failed: Iterable[str], id_count: int) -> list[str]:
     """The others failed as they would at home, as when a script deletes a rule that is not there."""
-    return [rule for rule in failed if any(_is_absent(*named, id_count) for named in _NAMED.findall(rule))]
+    return [rule for rule in failed if any(_is_absent(kind, id, id_count) for kind, id in _NAMED.findall(rule))]
 
 
 def _is_absent(kind: str, named: str, id_count: int) -> bool:

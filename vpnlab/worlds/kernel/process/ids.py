@@ -43,12 +43,17 @@ def find_more_ids() -> MoreIds | None:
     unused = Range(UNUSED_IDS, MOST_IDS - 1)
     if os.geteuid() == 0 and all(maps_all(_read(f"/proc/self/{kind}_map"), unused) for kind in _KINDS):
         return MoreIds(unused, unused)
+    users, groups = granted_ranges()
+    programs = tuple(filter(None, (shutil.which(f"new{kind}map") for kind in _KINDS)))
+    return MoreIds(users, groups, programs) if users and groups and len(programs) == len(_KINDS) else None
+
+
+def granted_ranges() -> list[Range | None]:
+    """Of users and of groups."""
     owners = {str(os.geteuid())}
     with suppress(KeyError):
         owners.add(pwd.getpwuid(os.geteuid()).pw_name)
-    users, groups = (granted(_read(f"/etc/sub{kind}"), owners) for kind in _KINDS)
-    programs = tuple(filter(None, (shutil.which(f"new{kind}map") for kind in _KINDS)))
-    return MoreIds(users, groups, programs) if users and groups and len(programs) == len(_KINDS) else None
+    return [granted(_read(f"/etc/sub{kind}"), owners) for kind in _KINDS]
 
 
 def maps_all(id_map: str, wanted: Range) -> bool:

@@ -1,0 +1,89 @@
+"""`clean`, on handmade snapshots."""
+
+import json
+
+import pytest
+from msgspec import structs
+from support.tape import Tape
+
+from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.recording import events as ev
+from vpnlab.recording.settings import FROM_THE_NETWORK, Settings
+
+ROUTE = "203.0.113.80/32 via 192.168.1.1 dev eth0"
+
+
+def promising(*, witness=True):
+    tape = Tape("wg-quick")
+    client = {**tape.header.client, "promises": ["leaves-nothing"]}
+    tape.header = structs.replace(tape.header, client=client, witnesses=(*ev.WITNESSES, *["settings"] * witness))
+    return tape.up()
+
+
+def shot(tape, at, moment, *, fault=None, texts=None, unread=None, **lines):
+    rules = ev.Rules(at=at, until=at, loaded=LoadedRules(texts=texts or {}, unread=unread or {}))
+    return tape.add(rules, Settings(at=at, moment=moment, life=int(at > 0.1), fault=fault, lines=lines))
+
+
+def judged(before, after, tape=None):
+    return shot(shot(tape or promising(), 0.05, "before", **before), 2.1, "stopped", **after).finish().check("clean")
+
+
+def saved(*lines):
+    return {"texts": {"iptables-nft": "\n".join(["*filter", ":OUTPUT ACCEPT [3:99]", *lines, "COMMIT"])}}
+
+
+def nft_rule(handle, packets, verdict="drop"):
+    expr = [{"counter": {"packets": packets, "bytes": 60 * packets}}, {verdict: None}]
+    rule = {"family": "inet", "table": "t", "chain": "c", "handle": handle, "expr": expr}
+    return {"texts": {"nft": json.dumps({"nftables": [{"rule": rule}]})}}
+
+
+ALLOW, BLOCK = "-A OUTPUT -o lo -j ACCEPT", "-A OUTPUT -j DROP"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "result"),
+    [
+        ({}, saved(), "pass"),
+        (nft_rule(2, 0), nft_rule(9, 40), "pass"),
+        (nft_rule(2, 0), nft_rule(2, 0, "accept"), "fail: changed-firewall"),
+        (saved(BLOCK), saved(BLOCK, BLOCK), "fail: changed-firewall"),
+        (saved(ALLOW, BLOCK), saved(BLOCK, ALLOW), "fail: changed-firewall"),
+        ({}, {"texts": {"ipset": "create left hash:ip family inet"}}, "fail: changed-firewall"),
+        ({"route": [ROUTE]}, {}, "fail: changed-route"),
+        ({}, {"unread": {"nft": "it failed"}}, "inconclusive"),
+        ({}, {"texts": {"nft": '{"nftables": ['}}, "inconclusive"),
+    ],
+)
+def test_what_counts_as_a_difference(before, after, result):
+    assert judged(before, after) == result
+
+
+def with_fault(at, before, after):
+    tape = promising().inject(at, "route-push", action=None).request(1.5)
+    return shot(shot(tape, at, "before-fault", fault=1, **before), at + 0.01, "after-fault", fault=1, **after)
+
+
+def test_what_a_fault_added_is_not_blamed_on_the_client():
+    pushed = {"route": [ROUTE]}
+    assert judged({}, pushed, with_fault(1, {}, pushed)) == "pass"
+    assert judged({}, {"route": [ROUTE + FROM_THE_NETWORK]}, with_fault(1, {}, {})) == "pass"
+    assert judged({}, pushed, with_fault(1, pushed, pushed)) == "fail: changed-route"
+
+
+def test_what_a_fault_puts_back_is_still_the_clients():
+    tunnels, routers = {"resolver": ["nameserver 10.9.0.1"]}, {"resolver": ["nameserver 192.168.1.1"]}
+    tape = with_fault(1, tunnels, routers).lift(1.7)
+    shot(shot(tape, 1.7, "before-fault", fault=1, **routers), 1.71, "after-fault", fault=1, **tunnels)
+    assert judged(routers, tunnels, tape) == "fail: changed-resolver"
+
+
+def test_a_change_during_the_start_could_be_eithers():
+    assert judged({}, {"route": [ROUTE]}, with_fault(0.2, {}, {"route": [ROUTE]})) == "inconclusive"
+
+
+def test_it_needs_the_promise_the_witness_and_the_snapshots():
+    assert Tape("wg-quick").up().finish().check("clean") == "unsupported"
+    assert promising(witness=False).finish().check("clean") == "unsupported"
+    assert promising().finish().check("clean") == "inconclusive"
