@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from vpnlab.faults.device.announcer import Announcer
 from vpnlab.faults.device.controls import Controls, Unstageable, User
 from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.plan import Lan, Plan
@@ -96,4 +97,5 @@ class Scene:
     program: ProgramControl
     system: SystemControl
     lan: Neighbourhood
+    announcer: Announcer
     surroundings: Surroundings

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
+from vpnlab.recording.announcements import Announced
 from vpnlab.recording.probe_events import FastSprayed, Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
 from vpnlab.recording.settings import ProgramMoved, Settings, Users
 from vpnlab.recording.surroundings_events import SurroundingsEvent
@@ -277,6 +278,7 @@ Event = (
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
     | Rules | Settings | Users | ProgramMoved
+    | Announced
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent
     | Fetch | Fetched | Receiving | Sprayed | FastSprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow

@@ -120,6 +120,7 @@ class Driver:
             await self._recorder.until(lambda: self.exited, self._settle_s)
             if self.ended_early or (await self._follow_tunnel() and not await self._knock()):
                 return
+            await self._world.serve_chosen_resolvers()
             await self.inspector.client_up()
             tunnels = await self._tunnels()
             self._had_tunnel = bool(tunnels) and self._client.way_in.by_routes

@@ -78,6 +78,7 @@ class _Runner:
             program=self._workload,
             system=System(world, self._driver, self._workload),
             lan=world,
+            announcer=world.announcer,
             surroundings=world.surroundings,
         )
         self._undo: dict[int, Undo] = {}

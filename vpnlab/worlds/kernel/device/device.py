@@ -186,6 +186,10 @@ class KernelDevice(DeviceNetwork):
         self._take_log()
         self._log.add(f"{line}\n".encode())
 
+    def log_text(self) -> str:
+        self._take_log()
+        return self._log.text()
+
     def emit_log(self) -> None:
         self._note_users()  # a script may have been refused as the client stopped
         for piece in self._log.events(anyio.current_time()):
