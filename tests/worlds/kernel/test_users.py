@@ -9,7 +9,6 @@ from support import need, tcpdump
 from support.live import SETUPS, assert_passed, jobs, vpnlab
 from support.tcpdump import assert_tcpdump_agrees, watched
 
-from vpnlab import open_lab
 from vpnlab.worlds.kernel.process.ids import UNUSED_IDS, Range, find_more_ids, granted, maps_all
 
 NEEDS = {"wg-quick": "wireguard-tools", "nft": "nftables", "iptables": "iptables", **tcpdump.NEEDS}
@@ -114,8 +113,8 @@ def test_the_devices_root_has_no_power_over_the_hosts_users(tmp_path):
     (secret := tmp_path / "secret").write_text("not for the device")
     secret.chmod(0o600)
     os.chown(secret, 1000, 1000)
-    with open_lab(client="wg-quick") as lab:
-        assert "Permission denied" in lab.run(["cat", str(secret)]).stderr
+    (tmp_path / "wg0.conf").write_text((SETUPS / "only-root.conf").read_text().replace(HOLE, f"cat {secret}"))
+    assert "secret: Permission denied" in vpnlab("run", "steady", "--config", "wg0.conf", cwd=tmp_path).stdout
 
 
 def test_the_longest_range_of_this_user_is_taken():
