@@ -15,7 +15,7 @@ from vpnlab.hunt.operators import OPERATORS, VERSION, Operator, Role
 from vpnlab.hunt.render import case_toml
 from vpnlab.hunt.simpler import simpler
 
-PINNED = {1: "3f0b52760360f6cb", 2: "e85605c16bf05f34"}
+PINNED = {1: "3f0b52760360f6cb", 2: "1c1c0374ca953988"}
 
 
 @pytest.fixture(scope="module")
