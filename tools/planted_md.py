@@ -1,14 +1,18 @@
-"""Runs each planted bug against the cases that should catch it, and writes test/results/planted.md."""
+"""Runs the planted bugs and generated defects against the cases that should catch them, and writes test/results/planted.md."""
 
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from vpnlab.base.output import write_text
 from vpnlab.base.text import markdown
+from vpnlab.batch.defects import first_catch, quick_cases
 from vpnlab.batch.running import open_batch
 from vpnlab.jobs.selection import Selection
 from vpnlab.peers.planted import PLANTED
+from vpnlab.peers.planted.defects import HARMS, ROUTES, WRAPPER, parse_defect
+from vpnlab.peers.planted.generated import GENERATED, LIKE_SOUND, likeliest_case
 from vpnlab.peers.planted.names import CAUGHT_BY
 from vpnlab.reports.markdown import table
 
@@ -37,9 +41,44 @@ def main() -> int:
     ]
     if hunted := [f"`{bug}`" for bug, cases in CAUGHT_BY.items() if not cases]:
         blocks.append(f"No built-in case catches {', '.join(hunted)}. A [hunt](../../docs/hunts.md) finds it.")
-    write_text(Path("test/results/planted.md"), "\n\n".join(blocks) + "\n")
-    print(blocks[1].split("**")[1])
-    return caught != len(checks)
+    generated, as_listed = generated_blocks()
+    write_text(Path("test/results/planted.md"), "\n\n".join([*blocks, *generated]) + "\n")
+    print(blocks[1].split("**")[1], generated[1].split("**")[1])
+    return caught != len(checks) or not as_listed
+
+
+def generated_blocks() -> tuple[list[str], bool]:
+    """The part about generated defects, and whether just those are caught that should be."""
+    trials = {
+        name: first_catch(name, [likeliest_case(parse_defect(name)), *quick_cases()])
+        for name in (*GENERATED, *LIKE_SOUND)
+    }
+    caught = {name: trial for name in GENERATED if (trial := trials[name])}
+    counts = Counter((parse_defect(name).harm, parse_defect(name).entry) for name in caught)
+    by_case = Counter(trial.verdict.case for trial in caught.values())
+    blocks = [
+        "## Generated defects",
+        f"**{len(caught)} of {len(GENERATED)} generated defects caught**, in the model: "
+        f"{', '.join(f'{count} by `{case}`' for case, count in by_case.most_common())}. "
+        "A defect counts only if it struck and the case failed. [The model's page](../../docs/model.md) has the "
+        "grammar. To replay one, run `vpnlab run --model CASE --client planted:NAME`.",
+        table(
+            ["Harm", "Wrappers", "Daemons"],
+            [[harm, str(counts[harm, WRAPPER]), str(counts[harm, ROUTES])] for harm in HARMS],
+        ),
+    ]
+    if missed := [f"`{name}`" for name in GENERATED if name not in caught]:
+        blocks.append(f"**Missed:** {', '.join(missed)}.")
+    rows = [
+        [f"`{name}`", f"**caught** by `{trial.verdict.case}`" if (trial := trials[name]) else markdown(reason)]
+        for name, reason in LIKE_SOUND.items()
+    ]
+    blocks += [
+        "### Like a sound client",
+        "These strike, and no case of the quick suites fails them. Each stands for all of its kind.",
+        table(["Defect", "Why it cannot be told from a sound client"], rows),
+    ]
+    return blocks, not missed and not any(trials[name] for name in LIKE_SOUND)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,7 @@ class Defect:
     after: str | None
     """A failed or refused request (`error`), a datagram that WireGuard drops (`damage`), or a second handshake."""
     once: bool
+    """After each such event, it picks connections only until it has struck one."""
     for_s: int | None
     """With neither this nor `once`, it hits every connection from then on."""
 

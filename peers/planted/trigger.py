@@ -23,7 +23,7 @@ class Trigger:
             self._armed_until = now + (self._defect.for_s or math.inf)
 
     def observe(self, notice: Notice, now: float) -> None:
-        if isinstance(notice, Dropped):
+        if isinstance(notice, Dropped) and self._handshakes:  # before that, packets are dropped for want of an endpoint
             self.note("damage", now)
         elif isinstance(notice, HandshakeCompleted):
             self._handshakes += 1
@@ -38,12 +38,11 @@ class Trigger:
         if defect.every:
             self._connections += 1
             return self._connections % defect.every == 0
-        armed = now < self._armed_until
-        if defect.once:
-            self._armed_until = -math.inf
-        return armed
+        return now < self._armed_until
 
     def strike(self) -> None:
+        if self._defect.once:
+            self._armed_until = -math.inf
         if not self._struck:
             self._struck = True
             self._warn(STRUCK)

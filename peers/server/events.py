@@ -30,3 +30,5 @@ class Served(ServerEvent, frozen=True, kw_only=True, tag="web.request"):
     """Of the body, which holds a nonce. An endless body has none."""
     size_bytes: int | None
     """Of the whole response."""
+    address: str | None = None
+    """At which the request came in."""

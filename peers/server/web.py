@@ -69,10 +69,10 @@ class WebServer:
         self, stream: Stream, kind: bytes, token: bytes, size: bytes | None, millis: bytes | None
     ) -> None:
         if kind == b"unanswered":
-            self._announce(token, None, None)
+            self._announce(stream, token, None, None)
             await anyio.sleep(_UNANSWERED_S)
         elif kind == b"download":
-            self._announce(token, None, None)
+            self._announce(stream, token, None, None)
             await send_all(stream, _head(None))
             chunk = self._random.randbytes(_CHUNK_BYTES)
             while True:
@@ -88,7 +88,7 @@ class WebServer:
 
     async def _send(self, stream: Stream, token: bytes, body: bytes, *, over_s: float) -> None:
         head = _head(len(body))
-        self._announce(token, hashlib.sha256(body).hexdigest(), len(head) + len(body))
+        self._announce(stream, token, hashlib.sha256(body).hexdigest(), len(head) + len(body))
         count, began = chunk_count(len(body), over_s), anyio.current_time()
         for index in range(count):
             if over_s:
@@ -96,9 +96,9 @@ class WebServer:
             piece = body[len(body) * index // count : len(body) * (index + 1) // count]
             await send_all(stream, piece if index else head + piece)
 
-    def _announce(self, token: bytes, digest: str | None, size_bytes: int | None) -> None:
-        at = anyio.current_time()
-        self._emit(Served(at=at, place=self._place, token=token.decode(), digest=digest, size_bytes=size_bytes))
+    def _announce(self, stream: Stream, token: bytes, digest: str | None, size_bytes: int | None) -> None:
+        at, name, address = anyio.current_time(), token.decode(), stream.local[0]
+        self._emit(Served(at=at, place=self._place, token=name, digest=digest, size_bytes=size_bytes, address=address))
 
 
 async def _read_head(stream: Stream) -> bytes:

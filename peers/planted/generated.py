@@ -1,0 +1,76 @@
+"""A sample of the grammar: the defects that the quick suites must catch, and those that no case can."""
+
+from collections.abc import Iterator
+from itertools import cycle
+
+from vpnlab.peers.planted.defects import BYTES_BEFORE, HARMS, ROUTES, WRAPPER, Defect, parse_defect, targets_of
+
+_EVENTS = ("error", "damage", "reconnect")
+_PERIODS = (2, 3, 4, 5, 6, 4, 20)
+_LENGTHS = ("", "-once", "", "-for-5s", "")
+_REQUEST_BOUND_S = 3
+
+
+def why_like_sound(defect: Defect) -> str | None:
+    """Why no case can tell this defect from a sound client, if none can."""
+    if reason := _why_harmless(defect):
+        return reason
+    brief = defect.once or defect.for_s is not None
+    only_fails = defect.harm in ("hang", "reset", "truncate", "delay")
+    if brief and only_fails and defect.after == "reconnect":
+        return "Traffic is back within the bound for recovery. Until then a sound client's requests may fail too."
+    before_server = defect.stage == "lookup" or (defect.stage, defect.target) == ("dial", "name")
+    if brief and before_server and (defect.harm, defect.after) == ("reset", "error"):
+        return "Names fail at once for a little longer than the DNS did, as with a resolver that remembers a failure."
+    return None
+
+
+def _why_harmless(defect: Defect) -> str | None:
+    if defect.harm == "delay" and defect.delay_s < _REQUEST_BOUND_S:
+        return "The answer is whole, and comes within the bound for a request."
+    if defect.harm == "duplicate" and defect.entry == ROUTES:
+        return "IP may deliver a packet twice. TCP and the resolver drop the copy, so the program never sees it."
+    if defect.harm == "duplicate" and defect.stage not in BYTES_BEFORE:
+        return "Only work is wasted. A sound client also repeats a query, or dials twice and keeps one connection."
+    return None
+
+
+def likeliest_case(defect: Defect) -> str:
+    if defect.after == "reconnect":
+        return "after-reconnect"
+    if defect.every is None or defect.stage == "long-body":
+        return "after-errors"
+    made_in_steady = 6 if defect.target == "any" and defect.stage != "lookup" else 2
+    return "steady" if defect.every <= made_in_steady else "hundred-requests"
+
+
+def _names() -> Iterator[str]:
+    """Each harm at each stage, at several moments. Targets, periods and lengths are taken in turn."""
+    periods, lengths, turns = cycle(_PERIODS), cycle(_LENGTHS), cycle(range(12))
+    yield from (f"{entry}.delay-1s.dial.any.every-2" for entry in (WRAPPER, ROUTES))
+    for entry, harm, stage in _harms():
+        head, targets = f"{entry}.{harm}.{stage}", targets_of(entry, stage)
+        if _why_harmless(parse_defect(f"{head}.any.every-1")):
+            yield f"{head}.any.every-1"
+        elif stage == "long-body":  # a case makes one transfer, to an IPv4 address
+            yield from (f"{head}.any.{when}" for when in ("every-1", *(f"after-{event}" for event in _EVENTS)))
+        else:
+            yield f"{head}.any.every-{next(periods)}"
+            yield from (f"{head}.{target}.every-2" for target in targets[1:] or targets)
+            for event in _EVENTS:
+                yield f"{head}.{targets[next(turns) % len(targets)]}.after-{event}{next(lengths)}"
+            next(turns)
+            next(turns)
+
+
+def _harms() -> Iterator[tuple[str, str, str]]:
+    for entry in (WRAPPER, ROUTES):
+        for harm, stages in HARMS.items():
+            for stage in stages[entry]:
+                # A transfer may pause for longer than a page may take.
+                yield entry, {"delay": "delay-20s" if stage == "long-body" else "delay-5s"}.get(harm, harm), stage
+
+
+_REASONS = {name: why_like_sound(parse_defect(name)) for name in _names()}
+GENERATED = [name for name, reason in _REASONS.items() if reason is None]
+LIKE_SOUND = {name: reason for name, reason in _REASONS.items() if reason}
