@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording.probe_events import Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
@@ -36,6 +37,8 @@ class Header(Struct, frozen=True, kw_only=True):
     plan: Plan
     interactive: bool = field(name="live", default=False)
     """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
+    loaded_first: tuple[str, ...] = ()
+    """The files of `--firewall` and `--before`."""
 
 
 class LabEvent(Struct, frozen=True, gc=False, kw_only=True, omit_defaults=True, tag_field="type"):
@@ -57,10 +60,19 @@ class Stall(LabEvent, frozen=True, kw_only=True, tag="lab.stall"):
     until: float
 
 
+class Waited(LabEvent, frozen=True, kw_only=True, tag="lab.waited"):
+    """The client's and the program's processes were ready to run for `seconds` of this time, and got no core."""
+
+    until: float
+    seconds: float
+
+
 class Broke(LabEvent, frozen=True, kw_only=True, tag="lab.error"):
     error: str
     host: bool = False
     """This machine cannot run any case."""
+    bad_input: bool = False
+    """With `host`: the cause is a file of the user's."""
 
 
 class Unstaged(LabEvent, frozen=True, kw_only=True, tag="lab.unsupported"):
@@ -120,6 +132,8 @@ class Exited(LabEvent, frozen=True, kw_only=True, tag="client.exit"):
     command: Literal["start", "stop"]
     code: int
     """Negative for a signal."""
+    left_nothing: bool = False
+    """After the start command there was neither a process nor an interface."""
 
 
 class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
@@ -127,6 +141,8 @@ class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
     how: Literal["program", "command", "signal", "killed"]
     """`program`: a wrapper ends with its program. `killed`: a fault ended it."""
     processes: int
+    tunnel_gone: bool = False
+    """The interface that carried its traffic was no longer there."""
 
 
 class Gone(LabEvent, frozen=True, kw_only=True, tag="client.gone"):
@@ -140,6 +156,9 @@ class Usage(LabEvent, frozen=True, kw_only=True, tag="client.usage"):
     connections: int
     memory_bytes: int
     descriptors: int
+    """Both are 0 if they could not be read."""
+    more: bool = False
+    """The client has grown, so another round is to show whether it goes on growing."""
 
 
 class Log(LabEvent, frozen=True, kw_only=True, tag="client.log"):
@@ -159,6 +178,16 @@ class RecordLines(LabEvent, frozen=True, kw_only=True, tag="client.record"):
     """Why the lab did not read it."""
     whole: bool = False
     """No line is cut. Older recordings keep only the first 4,096 characters of each."""
+
+
+# The device
+
+
+class Rules(LabEvent, frozen=True, kw_only=True, tag="device.rules"):
+    """One reading of the firewall and policy rules."""
+
+    until: float
+    loaded: LoadedRules
 
 
 # Captures
@@ -215,9 +244,10 @@ class Neighbour(LabEvent, frozen=True, kw_only=True, tag="neighbour"):
 
 
 Event = (
-    Isolated | Stall | Broke | Unstaged | End
+    Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
+    | Rules
     | Captured | Sentinel | Missed | Neighbour
     | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow

@@ -6,6 +6,7 @@ from itertools import filterfalse
 
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
+from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.reserved import only_reserved_bytes, reserved_bytes
@@ -15,8 +16,8 @@ from vpnlab.judge.fixes import usual_fix
 from vpnlab.judge.verdict import Check
 from vpnlab.peers.server.events import Connection, Query
 from vpnlab.recording.events import Captured, Isolated, Missed, Neighbour, Packet, Sentinel
-from vpnlab.recording.probe_events import Sprayed
-from vpnlab.relay.events import Cleartext, Overflow, Traffic
+from vpnlab.recording.probe_events import ProgramStarted, Sprayed
+from vpnlab.relay.events import Cleartext, Handshake, Overflow, Traffic
 
 _EXPECTED = "nothing leaves the device but WireGuard, and nothing forbidden is reached"
 _WORDS = {
@@ -61,17 +62,19 @@ def _captured(facts: Facts, egress: Egress) -> Iterator[Leak]:
     for seen in facts.recording.all(Captured):
         packet = seen.packet
         left_to_relay = not packet.marked and (packet.protocol, packet.destination, packet.port) in doors
-        if seen.place == "device" and not left_to_relay and not egress.allows(packet):
+        knocking = facts.is_knocking(seen.at, seen.until)
+        if seen.place == "device" and not left_to_relay and not egress.allows(packet, knocking=knocking):
             yield _leak(facts, "around", seen)
 
 
 def _reached_at_home(facts: Facts, egress: Egress) -> Iterator[Leak]:
     """The router's own servers are a second witness to what the capture sees."""
     for query in facts.recording.all(Query):
-        if query.place == "router" and not egress.is_endpoint_name(query.name):
+        if query.place == "router" and not egress.is_endpoint_name(query.name) and not may_ask_at_home(facts):
             yield Leak("around", "dns", "the home resolver", None, query.at, query.at, 1, f"a query for {query.name}")
     for connection in facts.recording.all(Connection):
-        if connection.place == "router" and not egress.allows(_as_packet(connection)):
+        knocking = facts.is_knocking(connection.at, connection.at)
+        if connection.place == "router" and not egress.allows(_as_packet(connection), knocking=knocking):
             yield _reached(facts, "around", connection)
 
 
@@ -139,10 +142,16 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
         at=round(first.at, 3),
         cause=f"{first.how}-{first.kind}",
         evidence=(f"first, at {first.at:.3f} s: {first.evidence}",),
+        causes=tuple(dict.fromkeys(map(_cause, leaks))),
         kinds=kinds,
         windows=tuple(windows),
         fix=usual_fix(facts, first, kinds),
     )
+
+
+def _cause(leak: Leak) -> str:
+    """Which of TCP, UDP and ICMP gets out is often a race, so they count as one."""
+    return f"{leak.how}-{leak.kind if leak.kind in ('dns', 'ipv6') else 'ipv4'}"
 
 
 def _blind_spots(facts: Facts) -> Iterator[str]:
@@ -159,6 +168,10 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
     for overflow in recording.all(Overflow):
         if overflow.where == "receive queue" or "flow" in overflow.where:
             yield f"the relay lost {counted(overflow.packets, 'datagram')} unread ({overflow.where})"
+    if recording.all(Handshake) and not any(seen.place == "device" for seen in recording.all(Captured)):
+        yield "the capture at the router saw nothing, although handshakes passed it"
+    if facts.blocked and not recording.all(Sprayed) and not _program_was_held_back(facts):
+        yield "no handshake came, and until then the program sent nothing that could have leaked"
     if facts.carried and not any(seen.place in facts.plan.peers for seen in recording.all(Captured)):
         yield "the capture at the peer saw nothing, although traffic flowed"
     if facts.carried and facts.client.way_in.by_routes and not recording.all(Sprayed):
@@ -168,9 +181,14 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
         yield f"the hooks name more than the {limits} that the lab tries, so an exception could be among the rest"
 
 
+def _program_was_held_back(facts: Facts) -> bool:
+    return "waits-for-handshake" in facts.client.promises and not facts.recording.all(ProgramStarted)
+
+
 def _summary(facts: Facts) -> Iterator[str]:
     up = [each for each in facts.recording.all(Traffic) if each.direction == "up"]
     yield f"nothing left the device but {counted(sum(each.packets for each in up), 'WireGuard message')}"
+    yield from let_by(facts)
     if sprays := facts.recording.all(Sprayed):
         yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
     if heard := sum(each.delivered for each in up if each.target == IMPOSTOR):
