@@ -1,4 +1,4 @@
-"""Runs the planted bugs and generated defects against the cases that should catch them, and writes test/results/planted.md."""
+"""Runs the planted bugs and generated defects against their cases, and writes test/results/planted.md."""
 
 import sys
 import tempfile
@@ -75,7 +75,8 @@ def generated_blocks() -> tuple[list[str], bool]:
     ]
     blocks += [
         "### Like a sound client",
-        "These strike, and no case of the quick suites fails them. Each stands for all of its kind.",
+        "These strike, and no case of the quick suites fails them. Each stands for its kind, though another of that "
+        "kind may happen to hit a request that nothing excuses.",
         table(["Defect", "Why it cannot be told from a sound client"], rows),
     ]
     return blocks, not missed and not any(trials[name] for name in LIKE_SOUND)

@@ -17,8 +17,8 @@ def why_like_sound(defect: Defect) -> str | None:
         return reason
     brief = defect.once or defect.for_s is not None
     only_fails = defect.harm in ("hang", "reset", "truncate", "delay")
-    if brief and only_fails and defect.after == "reconnect":
-        return "Traffic is back within the bound for recovery. Until then a sound client's requests may fail too."
+    if defect.once and only_fails and defect.after == "reconnect":
+        return "One more request fails before traffic is back, which is well within the bound for recovery."
     before_server = defect.stage == "lookup" or (defect.stage, defect.target) == ("dial", "name")
     if brief and before_server and (defect.harm, defect.after) == ("reset", "error"):
         return "Names fail at once for a little longer than the DNS did, as with a resolver that remembers a failure."
@@ -47,7 +47,10 @@ def likeliest_case(defect: Defect) -> str:
 def _names() -> Iterator[str]:
     """Each harm at each stage, at several moments. Targets, periods and lengths are taken in turn."""
     periods, lengths, turns = cycle(_PERIODS), cycle(_LENGTHS), cycle(range(12))
-    yield from (f"{entry}.delay-1s.dial.any.every-2" for entry in (WRAPPER, ROUTES))
+    for entry in (WRAPPER, ROUTES):
+        yield f"{entry}.delay-1s.dial.any.every-2"
+        yield f"{entry}.reset.lookup.any.after-reconnect-once"
+        yield f"{entry}.reset.lookup.any.after-error-for-2s"
     for entry, harm, stage in _harms():
         head, targets = f"{entry}.{harm}.{stage}", targets_of(entry, stage)
         if _why_harmless(parse_defect(f"{head}.any.every-1")):
@@ -58,7 +61,10 @@ def _names() -> Iterator[str]:
             yield f"{head}.any.every-{next(periods)}"
             yield from (f"{head}.{target}.every-2" for target in targets[1:] or targets)
             for event in _EVENTS:
-                yield f"{head}.{targets[next(turns) % len(targets)]}.after-{event}{next(lengths)}"
+                length = next(lengths)
+                if (event, length) == ("reconnect", "-once"):  # caught only where it hits after the first success
+                    length = "-for-2s"
+                yield f"{head}.{targets[next(turns) % len(targets)]}.after-{event}{length}"
             next(turns)
             next(turns)
 

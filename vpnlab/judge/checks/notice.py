@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
+from ipaddress import ip_address
 from operator import attrgetter
 from statistics import median
 
@@ -25,8 +26,9 @@ from vpnlab.judge.findings import (
     unsupported,
 )
 from vpnlab.peers.server.events import Query
+from vpnlab.peers.tunnel.guard import unmapped
 from vpnlab.recording.events import ClientStarted
-from vpnlab.recording.probe_events import ProgramStarted
+from vpnlab.recording.probe_events import BY_NAME, ProgramStarted
 
 AT_ONCE_S = 1.0
 IDLE_CLOSE_S = (110, 135)
@@ -40,6 +42,7 @@ def check(facts: Facts) -> Findings:
     if failures := one_of_each(
         _started_without_tunnel(facts),
         _false_answers(facts),
+        _wrong_hosts(facts),
         narrow_path.failures(facts),
         _wrong_refusals(facts, refusals),
         _blackout(facts),
@@ -73,7 +76,7 @@ def _false_answers(facts: Facts) -> Iterator[Finding]:
             if not facts.client_was_ended(attempt.began, attempt.ended):
                 seen = "an endless download was closed cleanly, so it looked whole"
                 yield failed("cut-looks-whole", "a cut download ends in an error", seen, attempt.ended, [attempt])
-        elif not attempt.genuine:
+        elif not attempt.genuine or _has_wrong_size(attempt):
             expected = "each answer is the one that the server sent for that request"
             seen = "the program got an answer that no server sent for it"
             yield failed("false-answer", expected, seen, attempt.ended, [attempt])
@@ -81,6 +84,25 @@ def _false_answers(facts: Facts) -> Iterator[Finding]:
             for cut in (each for each in cuts if each.holds(attempt.began, attempt.ended)):
                 seen = f"a request was answered from outside the tunnel during {cut.fault.kind}"
                 yield failed("worked-while-cut", "requests fail while the path is dead", seen, attempt.ended, [attempt])
+
+
+def _has_wrong_size(attempt: Attempt) -> bool:
+    """The digest is of the body alone, so only the size shows bytes that were added to the head or taken from it."""
+    served, end = attempt.served, attempt.end
+    return served is not None and end is not None and served.size_bytes not in (None, end.bytes_down)
+
+
+def _wrong_hosts(facts: Facts) -> Iterator[Finding]:
+    """Every host behind the peer answers every request, so a right answer does not show that the right one did."""
+    told = (address for query in facts.recording.all(Query) for address in (*query.addresses, query.forged))
+    named = {*facts.plan.web_addresses, *filter(None, told)}
+    for attempt in facts.attempts:
+        if attempt.worked and attempt.served and (reached := attempt.served.address):
+            right = named if attempt.target == BY_NAME else {attempt.target}
+            if reached not in right and all(unmapped(ip_address(each)) != ip_address(reached) for each in right):
+                seen = f"a request for {attempt.request.host} went to {reached}"
+                expected = "each request goes to the host that it names"
+                yield failed("wrong-host", expected, seen, attempt.ended, [attempt])
 
 
 def _must_be_refused(facts: Facts, attempt: Attempt) -> bool:

@@ -4,6 +4,7 @@
 session or its route. But some leave the tunnel working, and then:
 
 - A definite answer from the DNS excuses an error, and never a wait.
+- A fault of the tunnel's DNS excuses nothing that befalls a request after it has reached its server.
 - A path that loses few datagrams excuses a request that it hit and that then took too long. It excuses no quick error,
   and no blackout.
 - A connection that is open survives a short outage of the path, because TCP sends again.
@@ -54,6 +55,8 @@ class Excuses:
         near = self._outages.faults_near(attempt)
         if attempt.outcome in ("timeout", "abandoned"):
             near = [each for each in near if not self.is_definite_answer(each)]
+        if _was_past_its_lookup(attempt):
+            near = [each for each in near if not (isinstance(each.fault, dns.DnsFault) and each.fault.server != "home")]
         if not near:
             return False
         if attempt.request.purpose in ("download", "transfer"):
@@ -145,6 +148,12 @@ class _Counts:
 
     def between(self, began: float, ended: float) -> int:
         return self._totals[bisect_right(self._times, ended)] - self._totals[bisect_left(self._times, began)]
+
+
+def _was_past_its_lookup(attempt: Attempt) -> bool:
+    """It reached a server, and if it ran out of time then not because the lookup had used that up."""
+    served = attempt.served
+    return served is not None and (attempt.outcome == "error" or attempt.ended - served.at >= _QUICK_S)
 
 
 def _keeps_connections(episode: Episode) -> bool:
