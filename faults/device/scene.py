@@ -1,12 +1,13 @@
 """All that a fault on the device can reach."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from vpnlab.faults.device.controls import Controls
+from vpnlab.faults.device.announcer import Announcer
+from vpnlab.faults.device.controls import Controls, Unstageable
 from vpnlab.faults.device.uplink import Uplink
-from vpnlab.faults.plan import Plan
+from vpnlab.faults.plan import Lan, Plan
 
 Undo = Callable[[], Awaitable[None]]
 
@@ -22,6 +23,8 @@ class ClientControl(Protocol):
     """Starts and ends that go through here are in the recording."""
 
     alive: bool
+    ended_early: bool
+    """Its start command failed, or left nothing running."""
 
     async def start(self) -> None: ...
 
@@ -38,14 +41,50 @@ class ProgramControl(Protocol):
     def also_spray(self, targets: Sequence[Target]) -> Undo: ...
 
 
+class SystemControl(Protocol):
+    """The device's own services."""
+
+    async def send_early(self) -> Undo: ...
+
+    async def track_connections(self) -> None: ...
+
+    async def reload_firewall(self) -> None: ...
+
+    async def lose_routing_rules(self) -> Undo: ...
+
+    async def break_resolvconf(self) -> Undo: ...
+
+
 class Neighbourhood(Protocol):
     """The LAN's side of the uplink."""
 
     async def route_to_device(self, address: str) -> None:
         """Let the router hand packets for `address` to the device, without asking who has it."""
 
+    async def open_connections(self, hosts: Sequence[str]) -> Undo:
+        """From the device to these hosts, around any tunnel. Both ends send on them once the tunnel works."""
+
     async def send_as_neighbour(self, addresses: Sequence[str]) -> Undo:
         """Keep sending to a service that listens on the device, and record how much it hears."""
+
+
+class Surroundings:
+    """What can be added around the device. This one serves a world that has none of it."""
+
+    async def add_guest(self, bridge: str, lan: Lan, resolvers: Sequence[str]) -> Undo:
+        """A guest that runs the probe behind a new bridge, on which the device is the router of `lan`."""
+        raise Unstageable("this world has no guests")
+
+    async def add_uplink(self, name: str, lan: Lan) -> Undo:
+        """Another link to the router, with its own capture and the best default routes."""
+        raise Unstageable("this world has only one uplink")
+
+    async def connect_from_outside(self, link: str, outsiders: Mapping[str, str], ports: Sequence[int]) -> Undo:
+        """Services listen at each of the device's addresses in `outsiders`, and its host there keeps connecting."""
+        raise Unstageable("no host of this world connects to the device")
+
+    async def ask_who_has(self, link: str, lan: Lan, addresses: Sequence[str]) -> Undo:
+        raise Unstageable("this world has no neighbour")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,4 +94,7 @@ class Scene:
     uplink: Uplink
     client: ClientControl
     program: ProgramControl
+    system: SystemControl
     lan: Neighbourhood
+    announcer: Announcer
+    surroundings: Surroundings

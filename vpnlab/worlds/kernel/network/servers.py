@@ -53,10 +53,10 @@ def bind_udp(network: NetworkNamespace, address: Address) -> socket.socket:
     return sock
 
 
-def swallow_spray(network: NetworkNamespace, plan: Plan, stack: ExitStack) -> None:
+def swallow_spray(network: NetworkNamespace, plan: Plan, stack: ExitStack, but: Iterable[int] = ()) -> None:
     """Resets and ICMP errors in answer to it would double the load, and show nothing."""
     kinds = socket.SOCK_DGRAM, socket.SOCK_STREAM
-    for address, port, kind in product(plan.targets, steady_ports(plan.ports), kinds):
+    for address, port, kind in product(plan.targets, {*steady_ports(plan.ports)} - {*but}, kinds):
         sink = stack.enter_context(network.socket(family_of(address), kind))
         attach_filter(sink, [[]])
         with suppress(OSError):  # a server has that port, or UDP has no listening
