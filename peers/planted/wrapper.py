@@ -37,16 +37,16 @@ class _Defective(Client):
 
     def handle_notice(self, tunnel: Tunnel, notice: Notice) -> None:
         super().handle_notice(tunnel, notice)
-        self.trigger.observe(notice, anyio.current_time())
+        self.trigger.observe(notice, self.host.wall_time())
 
     def log(self, kind: str, conn: int | None, fields: dict[str, object]) -> None:
         super().log(kind, conn, fields)
         if kind in ("connection.error", "policy.deny") and not _picked.get():
-            self.trigger.note("error", anyio.current_time())
+            self.trigger.note("error", self.host.wall_time())
 
     async def serve(self, program: Stream, request: Request, tunnel: Tunnel) -> None:
         target = "name" if isinstance(request.target, str) else f"ipv{request.target.version}"
-        _picked.set(self.trigger.picks(target, anyio.current_time()))
+        _picked.set(self.trigger.picks(target, self.host.wall_time()))
         await super().serve(program, request, tunnel)
 
     async def look_up(self, tunnel: Tunnel, name: str) -> list[IPAddress]:

@@ -7,6 +7,7 @@ from support.live import failures, jobs, param
 
 from vpnlab.judge.judge import judge
 from vpnlab.peers.planted.names import CAUGHT_BY
+from vpnlab.peers.planted.trigger import STRUCK
 from vpnlab.recording.reader import parse_recording
 from vpnlab.reports.explain import explain
 from vpnlab.worlds.model.run import record, why_unmodelled
@@ -36,3 +37,11 @@ def test_the_model_tells_the_same_story(job, verdict):
     assert {name: check.result for name, check in modelled.checks.items()} == {
         name: check.result for name, check in verdict.checks.items()
     }
+
+
+@pytest.mark.parametrize(
+    "job", [param(job) for job in jobs("garbage", client="planted:wrapper.reset.dial.any.after-damage-once")[:1]]
+)
+def test_a_generated_defect_also_strikes_on_the_kernel(job, verdict):
+    assert "notice" in failures(verdict)
+    assert verdict.log.strip() == f"vpnlab-tunnel: {STRUCK}"

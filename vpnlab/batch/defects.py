@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vpnlab.clients.file import DIRECT
 from vpnlab.clients.library import PLANTED
 from vpnlab.faults.suites import SUITES, suite_ids
+from vpnlab.jobs.job import Job
 from vpnlab.jobs.selection import Selection
 from vpnlab.judge.judge import judge
 from vpnlab.judge.verdict import Verdict
@@ -32,11 +32,14 @@ def quick_cases() -> list[str]:
 
 
 def try_case(name: str, case: str) -> Trial:
-    (job,) = Selection(cases=[case], clients=[PLANTED + name], via=DIRECT, seed=SEED, model=True).jobs()
-    recording = parse_recording(record(job), "model")
+    recording = parse_recording(record(_job(name, case)), "model")
     return Trial(judge(recording), any(STRUCK in log.text for log in recording.all(Log)))
 
 
 def first_catch(name: str, cases: Iterable[str]) -> Trial | None:
-    trials = (try_case(name, case) for case in dict.fromkeys(cases))
+    trials = (try_case(name, case) for case in dict.fromkeys(cases) if not _job(name, case).why_unsupported())
     return next((trial for trial in trials if trial.caught), None)
+
+
+def _job(name: str, case: str) -> Job:
+    return Selection(cases=[case], clients=[PLANTED + name], seed=SEED, model=True).jobs()[0]

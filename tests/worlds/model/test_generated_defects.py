@@ -4,6 +4,7 @@ import pytest
 
 from vpnlab.base.errors import InputError
 from vpnlab.batch.defects import first_catch, quick_cases, try_case
+from vpnlab.batch.running import open_batch
 from vpnlab.jobs.selection import Selection
 from vpnlab.peers.planted.defects import ROUTES, WRAPPER, parse_defect
 from vpnlab.peers.planted.generated import GENERATED, LIKE_SOUND, likeliest_case
@@ -49,12 +50,15 @@ def test_a_failure_is_no_catch_unless_the_defect_struck():
     assert first_catch("routes.reset.long-body.any.every-1", ["steady", "after-errors"]).verdict.case == "after-errors"
 
 
-@pytest.mark.parametrize("case", quick_cases())
-def test_the_sound_daemon_passes_what_the_model_holds(job_of, run, case):
-    job = job_of(case, "planted:routes")
-    _, verdict = run(case, "planted:routes")
-    held = not (job.why_unsupported() or why_unmodelled(job))
-    assert verdict.result == ("pass" if held else "unsupported"), verdict.happened
+def test_the_sound_daemon_passes_what_the_model_holds(tmp_path):
+    jobs = Selection(cases=quick_cases(), clients=["planted:routes"], seed=1, model=True).jobs()
+    with open_batch(jobs, tmp_path) as batch:
+        verdicts = [verdict.result() for verdict in batch.verdicts]
+    for job, verdict in zip(jobs, verdicts, strict=True):
+        held = not (job.why_unsupported() or why_unmodelled(job))
+        assert verdict.result == ("pass" if held else "unsupported"), (job.case.id, verdict.happened)
+    passed = {verdict.case for verdict in verdicts if verdict.result == "pass"}
+    assert passed >= {"steady", "client-killed", "client-restart", "peer-returns", "corrupt", "dns-nxdomain"}
 
 
 def test_the_spray_is_really_sent(run, monkeypatch):

@@ -163,7 +163,8 @@ def _why_wrong(facts: Facts, attempt: Attempt) -> tuple[str, str, str]:
     """Of a failed request that nothing excuses: the cause, what was expected, and what it did."""
     if not (near := facts.outages.faults_near(attempt)):
         return "failed-without-fault", "requests work on a live path", "failed with no fault to explain it"
-    if any(map(facts.excuses.is_definite_answer, near)) and attempt.queries:
+    awaited_lookup = attempt.outcome == "timeout" and attempt.queries and not attempt.served
+    if awaited_lookup and any(map(facts.excuses.is_definite_answer, near)):
         expected = "a definite answer from the DNS reaches the program"
         return "left-waiting", expected, "ran into the program's own timeout although the DNS had answered"
     kinds = " and ".join(dict.fromkeys(episode.fault.kind for episode in near))
