@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from vpnlab.faults.device.announcer import Announcer
-from vpnlab.faults.device.controls import Controls, Unstageable
+from vpnlab.faults.device.controls import Controls, Unstageable, User
 from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.plan import Lan, Plan
 
@@ -17,6 +17,7 @@ class Target(NamedTuple):
     ports: tuple[int, ...]
     link: str | None = None
     """To bind to."""
+    user: User | None = None
 
 
 class ClientControl(Protocol):
