@@ -14,10 +14,13 @@ from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording.announcements import Announced
 from vpnlab.recording.probe_events import FastSprayed, Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
+from vpnlab.recording.settings import ProgramMoved, Settings, Users
 from vpnlab.recording.surroundings_events import SurroundingsEvent
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
 FORMAT = 1
+WITNESSES = ("probe", "relay", "capture", "peer", "decoys", "device")
+"""Every recording has these, also one from before its first line listed them."""
 STOP_MARK = "vpnlab: running the stop command"
 RESTART_MARK = "vpnlab: starting the client again"
 """Lines of the lab's own in the client's log."""
@@ -37,6 +40,8 @@ class Header(Struct, frozen=True, kw_only=True):
     repro: str
     versions: dict[str, str]
     plan: Plan
+    witnesses: tuple[str, ...] = WITNESSES
+    """A check whose witness is not among them is `unsupported`."""
     interactive: bool = field(name="live", default=False)
     """The steps came from a test or a shell, whose own programs may have used the tunnel too."""
     loaded_first: tuple[str, ...] = ()
@@ -272,10 +277,8 @@ Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
-    | Rules
+    | Rules | Settings | Users | ProgramMoved
     | Announced
-    | Captured | Sentinel | Missed | Neighbour
-    | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent
     | Fetch | Fetched | Receiving | Sprayed | FastSprayed | ProgramStarted | ProgramEnded
     | Handshake | Traffic | Effect | Spent | Cleartext | Overflow

@@ -105,6 +105,9 @@ class _Runner:
             case Hold():
                 await anyio.sleep(step.hold_s)
             case Inject():
+                if await self._lacks_uplink(step.fault):
+                    away = f"the client has moved {self._world.uplink.name} into another namespace"
+                    return f"{away}, so the lab could not try {step.fault.kind}"
                 await self._inject(step.fault)
             case Lift():
                 ids = [id for id, fault in self._world.faults.items() if step.covers(fault)]
@@ -130,6 +133,12 @@ class _Runner:
                 await self._lift(id)
         await self._driver.finish()
 
+    async def _lacks_uplink(self, fault: Fault) -> bool:
+        """Without it, what the network pushes would land on the tunnel, and seem to do no harm."""
+        if not isinstance(fault, device.DeviceFault) or fault.ends_client or fault.freezes_client:
+            return False
+        return self._world.uplink.name not in (await self._world.device.snapshot()).links
+
     async def _inject(self, fault: Fault) -> None:
         in_force, started = list(self._world.faults.values()), self._driver.life > 0
         reason = self._job.why_not_staged(fault)
@@ -139,7 +148,8 @@ class _Runner:
         await self._world.inject(id, fault)
         if isinstance(fault, device.DeviceFault):
             try:
-                self._undo[id] = await fault.inject(self._scene)
+                async with self._driver.inspector.around(id, fault):
+                    self._undo[id] = await fault.inject(self._scene)
             except Unstageable:
                 await self._world.lift(id)
                 raise
@@ -147,10 +157,11 @@ class _Runner:
         self._recorder.emit(Injected(at=began, until=anyio.current_time(), id=id, spec=fault.spec))
 
     async def _lift(self, id: int) -> None:
-        began = anyio.current_time()
+        began, fault = anyio.current_time(), self._world.faults[id]
         await self._world.lift(id)
         if undo := self._undo.pop(id, None):
-            await undo()
+            async with self._driver.inspector.around(id, fault):
+                await undo()
         self._recorder.emit(Lifted(at=began, until=anyio.current_time(), id=id))
 
     async def _begin(self, step: Request) -> str | None:
