@@ -21,7 +21,7 @@ from vpnlab.relay.udp import Relay
 from vpnlab.runner.firewall import NotLoaded
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
 from vpnlab.worlds.kernel.announcer import KernelAnnouncer
-from vpnlab.worlds.kernel.device import daemon_files, mounts, stand_ins
+from vpnlab.worlds.kernel.device import daemon_files, mounts, refusals, stand_ins
 from vpnlab.worlds.kernel.device.agent import Agent
 from vpnlab.worlds.kernel.device.daemons import Daemons
 from vpnlab.worlds.kernel.device.device import KernelDevice
@@ -51,6 +51,8 @@ class KernelWorld(World):
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
         self._with_resolved = daemon_files.prepare(setup.job)
         stand_ins.install()
+        if setup.job.client.way_in.by_routes:
+            refusals.watch_refusals()
         self._agent = Agent()
         self._router = NetworkNamespace.current()
         self._peers = {name: NetworkNamespace.create() for name in self.peer_names}
