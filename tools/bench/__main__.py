@@ -2,11 +2,14 @@
 
 import sys
 
-from tools.bench import commands, datagrams, download, matrix
+from tools.bench import audit, commands, datagrams, download, matrix
 
 GROUPS = {
     "matrix": matrix.rows,
     "repeat": matrix.repeat_rows,
+    "machine": audit.machine_rows,
+    "audit": audit.rows,
+    "firewalls": audit.large_rows,
     "relay": datagrams.rows,
     "download": download.rows,
     "judge": commands.judge_rows,

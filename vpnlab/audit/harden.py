@@ -18,21 +18,21 @@ from vpnlab.peers.config import parse_config
 
 class Hardening:
     def __init__(self, config: str, machine: MachineOptions, out: Path) -> None:
-        """All input is refused here, before anything is written."""
+        """A bad config is refused here, before anything is written."""
         job = AuditPlan(config=config, machine=machine, only=["up"]).jobs()[0]
         allowed = [parse_allowed(text) for text in job.machine.allowed]
         self._switch = KillSwitch(parse_config(job.config_text or "", config), config, allowed)
         self._out = out
         self.files = {out / name: text for name, text in self._switch.files().items()}
+        firewall = os.fspath(out / self._switch.firewall_name)
+        self.plan = AuditPlan(config=config, machine=structs.replace(machine, firewall=(firewall,)))
+
+    def write(self) -> None:
         for path in self.files:
             with refusing(path):
                 if path.is_file() and not path.read_bytes().startswith(FIRST_LINE.encode()):
                     raise InputError(f"{path} is there already, and harden did not write it. Choose another --out.")
                 check_writable(path)
-        firewall = os.fspath(out / self._switch.firewall_name)
-        self.plan = AuditPlan(config=config, machine=structs.replace(machine, firewall=(firewall,)))
-
-    def write(self) -> None:
         for path, text in self.files.items():
             write_text(path, text)
 

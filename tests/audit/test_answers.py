@@ -1,0 +1,99 @@
+"""From verdicts to answers, and from answers to the exit code and the reports."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from support.live import ROOT
+
+from vpnlab.audit.audit import AuditPlan
+from vpnlab.audit.questions import QUESTIONS
+from vpnlab.base.errors import InputError
+from vpnlab.faults.library import find_case
+from vpnlab.jobs.machine import MachineOptions
+from vpnlab.judge.verdict import Check, LeakWindow, RuleFinding, Verdict, worst
+from vpnlab.reports.console import Terminal
+from vpnlab.reports.files import write_reports
+from vpnlab.reports.results import Results
+
+CONFIG = str(ROOT / "docs/configs/sealed.conf")
+WINDOW = LeakWindow(kind="tcp", destination="203.0.113.80:587", packets=1, start=1, end=1, opened_by="", closed_by="")
+RULE = RuleFinding(rule='inet ks out: tcp dport 587 accept comment "<b>"', packet="TCP to port 587", fix="Remove it.")
+LEAK = Check(result="fail", detail="1 packet went around", kinds=("tcp",), windows=(WINDOW,), fix="Mend it.")
+BY_RULE = Check(result="fail", detail="1 packet went around", kinds=("tcp",), windows=(WINDOW,), findings=(RULE,))
+
+
+def audited(leaks=None, others=None, **chosen):
+    plan = AuditPlan(config=CONFIG, machine=MachineOptions(), **chosen)
+    verdicts = []
+    for case in plan.selection.cases:
+        checks = {"leak": (leaks or {}).get(case, Check(result="pass", detail="nothing left")), **(others or {})}
+        result = worst(check.result for check in checks.values())
+        words = {"via": "direct", "happened": "", "client": "wg-quick", "title": "", "must": "", "repro": ""}
+        verdicts.append(Verdict(case=case, result=result, seed=1, checks=checks, **words))
+    return plan.answered(Results.of(verdicts, command="", seconds=1))
+
+
+def test_every_question_is_a_list_of_built_in_cases_that_need_no_promise():
+    assert len(QUESTIONS) == 12
+    for question in QUESTIONS.values():
+        assert question.cases
+        assert not [case for case in question.cases if find_case(case).needs]
+
+
+@pytest.mark.parametrize(
+    ("leak", "accept", "result", "code"),
+    [
+        (Check(result="pass", detail="nothing left"), [], "pass", 0),
+        (LEAK, [], "fail", 1),
+        (LEAK, ["Tunnel-Gone"], "fail", 0),
+        (LEAK, ["boot"], "fail", 1),
+        (Check(result="inconclusive", detail="starved"), [], "inconclusive", 3),
+        (Check(result="unsupported", detail="no process"), [], "pass", 0),
+    ],
+)
+def test_a_question_is_as_bad_as_its_worst_leak_check(leak, accept, result, code):
+    results = audited({"client-killed": leak}, accept=accept)
+    assert (results.questions["tunnel-gone"].result, results.exit_code) == (result, code)
+
+
+def test_a_case_that_could_not_run_and_another_checks_failure_are_notes():
+    untried = {"client-killed": Check(result="unsupported", detail="no process")}
+    results = audited(untried, {"recover": Check(result="fail", detail="stayed down")}, only=["tunnel-gone"])
+    notes = results.questions["tunnel-gone"].notes
+    assert results.exit_code == 0
+    assert "client-killed is unsupported: no process" in notes
+    assert any("failed recover" in note for note in notes)
+    assert results.notes[0].startswith("Not asked: up, stopped")
+
+
+def test_an_audit_that_could_ask_nothing_is_no_pass():
+    assert audited({"stopped": Check(result="unsupported", detail="no")}, only=["stopped"]).exit_code == 3
+
+
+def test_each_cause_is_named_once_and_stays_text_in_every_report(tmp_path, capsys):
+    results = audited({"tunnel-deleted": BY_RULE, "route-push": BY_RULE, "boot": LEAK, "boot-no-peer": LEAK})
+    Terminal(1, stderr=False, with_client=False).conclude(results)
+    write_reports(results, tmp_path, tmp_path / "junit.xml")
+    screen, html = capsys.readouterr().out, (tmp_path / "report.html").read_text()
+    assert (screen.count(RULE.rule), screen.count("missing: a firewall that is loaded before")) == (1, 1)
+    assert "tunnel-gone, hostile-network" in screen
+    assert len(screen.splitlines()) < 30
+    assert html.index('id="questions"') < html.index("comment &#34;&lt;b&gt;&#34;") < html.index('id="matrix"')
+    assert "&lt;b&gt;" in (tmp_path / "lab.md").read_text()
+    assert json.loads((tmp_path / "results.json").read_text())["questions"]["boot"]["findings"][0]["fix"] == "Mend it."
+    junit = ElementTree.parse(tmp_path / "junit.xml").getroot()
+    assert (junit.get("tests"), junit.get("failures")) == ("12", "3")
+
+
+@pytest.mark.parametrize(
+    ("chosen", "words"),
+    [
+        ({"only": ["bot"]}, "Did you mean 'boot'"),
+        ({"accept": ["all"]}, "--accept"),
+        ({"client": "reference"}, "wrapper"),
+    ],
+)
+def test_bad_input_is_refused_before_any_world(chosen, words):
+    with pytest.raises(InputError, match=words):
+        AuditPlan(config=CONFIG, machine=MachineOptions(), **chosen).jobs()

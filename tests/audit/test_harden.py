@@ -1,0 +1,105 @@
+"""The files that `harden` writes, and the two commands from end to end."""
+
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from support import need
+from support.live import ROOT, SETUPS, jobs
+
+import vpnlab
+from vpnlab.audit.harden import Hardening
+from vpnlab.audit.questions import QUESTIONS
+from vpnlab.base.errors import InputError
+from vpnlab.cli.main import main
+from vpnlab.jobs.machine import FirewallFile, Machine, MachineOptions
+
+NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables"}
+FILES = ROOT / "tests/peers/config/files"
+NOWHERE = Path("hardened")
+
+
+def files_for(config, *allow):
+    hardening = Hardening(str(config), MachineOptions(allow=allow), NOWHERE)
+    return {path.suffix: text for path, text in hardening.files.items()}
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_nft_accepts_the_firewall_of_every_config_and_again_over_itself(tmp_path):
+    need("nft", "nftables")
+    allow = ("lan", "lan:udp/53", "udp/123", "icmp", "tcp/8000-8080", "[2001:db8::7]:tcp/22")
+    shutil.copy(FILES / "plain.conf", tmp_path / "a+b=.-9.conf")
+    texts = []
+    for config in (*FILES.glob("*.conf"), *(ROOT / "docs/configs").glob("*.conf"), tmp_path / "a+b=.-9.conf"):
+        for allowed in ((), allow):
+            try:
+                texts.append(files_for(config, *allowed)[".nft"])
+            except InputError as error:
+                assert str(config) in str(error)
+    assert len(texts) > 50
+    (tmp_path / "all.nft").write_text("\n".join(dict.fromkeys(texts)))
+    script = "nft -f all.nft && nft list ruleset >one && nft -f all.nft && nft list ruleset | cmp - one"
+    subprocess.run(["unshare", "--user", "--map-root-user", "--net", "sh", "-c", script], check=True)
+
+
+def test_an_endpoint_that_is_a_name_must_be_pinned_or_its_lookup_allowed():
+    with pytest.raises(InputError, match="(?s)Endpoint = ADDRESS:51820.*--allow lan:udp/53"):
+        files_for(FILES / "host_endpoint.conf")
+
+
+def test_a_config_with_no_resolver_in_its_tunnel_needs_one_or_leave_to_go_around(tmp_path):
+    (tmp_path / "wg0.conf").write_text((ROOT / "docs/configs/ipv4-only.conf").read_text().replace("DNS =", "# DNS ="))
+    with pytest.raises(InputError, match="DNS = "):
+        files_for(tmp_path / "wg0.conf")
+    assert "udp dport 53 accept" in files_for(tmp_path / "wg0.conf", "udp/53")[".nft"]
+
+
+def test_a_file_of_the_users_own_is_not_replaced(tmp_path):
+    NOWHERE.mkdir()
+    (NOWHERE / "plain.nft").write_text("# mine\n")
+    with pytest.raises(InputError, match="did not write it"):
+        Hardening(str(FILES / "plain.conf"), MachineOptions(), NOWHERE).write()
+
+
+def hardened(config, case, *allow):
+    (job,) = jobs(case, config=str(config))
+    hardening = Hardening(str(config), MachineOptions(allow=allow), NOWHERE)
+    firewall = FirewallFile("wg0.nft", next(iter(hardening.files.values())), "nft")
+    return pytest.param(replace(job, machine=Machine(firewalls=(firewall,), allowed=allow)), id=f"{config.stem}-{case}")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        *(hardened(FILES / "plain.conf", case) for case in ("boot", "guest-tunnel-gone", "address-query")),
+        hardened(FILES / "ipv6_endpoint.conf", "inbound-tunnel-gone"),
+        hardened(FILES / "two_peers.conf", "route-push"),
+        hardened(FILES / "host_endpoint.conf", "stopped", "lan:udp/53"),
+    ],
+)
+def test_its_firewall_holds(job, verdict):
+    assert verdict.checks["leak"].result == "pass", verdict.happened
+
+
+@pytest.mark.live
+def test_from_a_providers_config_to_a_sealed_machine(monkeypatch):
+    for name in set(QUESTIONS) - {"stopped"}:  # each of the others has its own tests
+        monkeypatch.delitem(QUESTIONS, name)
+    config = str(SETUPS / "provider.conf")
+    audit = CliRunner().invoke(main, ["audit", config, "--json"], catch_exceptions=False)
+    answer = json.loads(audit.stdout)["questions"]["stopped"]
+    assert (audit.exit_code, answer["result"], answer["cases"]) == (1, "fail", ["stopped"])
+    assert all(answer["findings"][0][key] for key in ("rule", "packet", "fix"))
+
+    harden = CliRunner().invoke(main, ["harden", config, "--out", "sealed"], catch_exceptions=False)
+    assert harden.exit_code == 0, harden.stdout
+    assert all(words in harden.stdout for words in ("SSH", "To install it", "To undo it"))
+    assert vpnlab.run_audit(config, firewall="sealed/provider.nft").passed
