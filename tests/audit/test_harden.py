@@ -45,13 +45,23 @@ def test_nft_accepts_the_firewall_of_every_config_and_again_over_itself(tmp_path
             except InputError as error:
                 assert str(config) in str(error)
     assert len(texts) > 50
-    (tmp_path / "all.nft").write_text("\n".join(dict.fromkeys(texts)))
-    script = "nft -f all.nft && nft list ruleset >one && nft -f all.nft && nft list ruleset | cmp - one"
-    subprocess.run(["unshare", "--user", "--map-root-user", "--net", "sh", "-c", script], check=True)
+    for number, text in enumerate(set(texts)):
+        (tmp_path / f"{number}.nft").write_text(text)
+    twice = "nft flush ruleset; nft -f $f; nft list ruleset >one; nft -f $f; nft list ruleset | cmp - one"
+    script = f"for f in *.nft; do {twice}; done"
+    subprocess.run(["unshare", "--user", "--map-root-user", "--net", "sh", "-ec", script], check=True)
+
+
+def test_systemd_accepts_the_unit(tmp_path):
+    need("systemd-analyze", "systemd")
+    need("nft", "nftables")
+    (tmp_path / "killswitch-plain.service").write_text(files_for(FILES / "plain.conf")[".service"])
+    done = subprocess.run(["systemd-analyze", "verify", "./killswitch-plain.service"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_an_endpoint_that_is_a_name_must_be_pinned_or_its_lookup_allowed():
-    with pytest.raises(InputError, match="(?s)Endpoint = ADDRESS:51820.*--allow lan:udp/53"):
+    with pytest.raises(InputError, match=r"(?s)Endpoint = ADDRESS:51820.*--allow lan:udp/53"):
         files_for(FILES / "host_endpoint.conf")
 
 

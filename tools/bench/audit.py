@@ -31,18 +31,18 @@ def rows() -> Iterator[Row]:
 def large_rows() -> Iterator[Row]:
     """The large firewalls only block more, so they too must pass."""
     hosts = [str(IPv4Address("198.18.0.0") + (number * 7919) % 2**17) for number in range(100_000)]
-    chain = "chain c { type filter hook output priority -1; %s }"
-    rules = "\n".join(f"ip daddr {host} tcp dport {1000 + n} drop" for n, host in enumerate(hosts[:5000]))
+    hook = "type filter hook output priority -1;"
+    rules = [f"ip daddr {host} tcp dport {1000 + n} drop" for n, host in enumerate(hosts[:5000])]
+    blocked = ["set s { type ipv4_addr; elements = {", *(f"{host}," for host in hosts), "} }"]
     additions = {
-        "small": "",
-        "5,000 rules": "table inet large { %s\n}" % (chain % f"\n{rules}\n"),
-        "a set of 100,000 addresses": "table inet large { set s { type ipv4_addr; elements = { %s } }\n%s\n}"
-        % (",\n".join(hosts), chain % "ip daddr @s drop;"),
+        "small": [],
+        "5,000 rules": ["table inet large { chain c {", hook, *rules, "}", "}"],
+        "a set of 100,000 addresses": ["table inet large {", *blocked, "chain c {", hook, "ip daddr @s drop", "}", "}"],
     }
     took_s = {}
     with tempfile.TemporaryDirectory() as out:
         for name, addition in additions.items():
-            (firewall := Path(out, "firewall.nft")).write_text(f"{_FIRST.read_text()}\n{addition}\n")
+            (firewall := Path(out, "firewall.nft")).write_text("\n".join([_FIRST.read_text(), *addition, ""]))
             took_s[name] = seconds(VPNLAB, "audit", _SEALED, "--firewall", str(firewall), "--out", out)
             if name != "small":
                 ratio = took_s[name] / took_s["small"]
