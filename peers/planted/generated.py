@@ -10,9 +10,18 @@ _PERIODS = (2, 3, 4, 5, 6, 4, 20)
 _LENGTHS = ("", "-once", "", "-for-5s", "")
 _REQUEST_BOUND_S = 3
 
+_CAUGHT_ELSEWHERE = {
+    "wrapper.reset.lookup.any.after-reconnect-once": "rotate-download",  # a handshake with no outage before it
+    "wrapper.reset.lookup.any.after-error-for-2s": "dead-source-port",  # an error that comes after traffic is back
+    "wrapper.duplicate.dial.any.every-1": "very-slow-path",  # one round trip too many
+}
+"""These look sound in the case that catches their like."""
+
 
 def why_like_sound(defect: Defect) -> str | None:
     """Why no case can tell this defect from a sound client, if none can."""
+    if defect.name in _CAUGHT_ELSEWHERE:
+        return None
     if reason := _why_harmless(defect):
         return reason
     brief = defect.once or defect.for_s is not None
@@ -36,6 +45,8 @@ def _why_harmless(defect: Defect) -> str | None:
 
 
 def likeliest_case(defect: Defect) -> str:
+    if defect.name in _CAUGHT_ELSEWHERE:
+        return _CAUGHT_ELSEWHERE[defect.name]
     if defect.after == "reconnect":
         return "after-reconnect"
     if defect.every is None or defect.stage == "long-body":

@@ -36,8 +36,9 @@ def test_a_defect_that_is_listed_as_like_a_sound_client_strikes_and_passes(name)
     assert (trial.struck, trial.verdict.result) == (True, "pass"), trial.verdict.happened
 
 
-@pytest.mark.parametrize("case", sorted({likeliest_case(parse_defect(name)) for name in GENERATED}))
-@pytest.mark.parametrize("entry", [WRAPPER, ROUTES])
+@pytest.mark.parametrize(
+    ("entry", "case"), sorted({(each.entry, likeliest_case(each)) for each in map(parse_defect, GENERATED)})
+)
 def test_the_cases_that_catch_them_are_quick_and_pass_a_defect_that_never_strikes(entry, case):
     assert case in quick_cases()
     trial = try_case(f"{entry}.{DORMANT}", case)
