@@ -20,6 +20,18 @@ class LeakWindow(Struct, frozen=True, kw_only=True):
     closed_by: str
 
 
+class RuleFinding(Struct, frozen=True, kw_only=True):
+    """One cause in the firewall of a leak, or of the doubt whether there is one."""
+
+    rule: str
+    """As the firewall's own tools list it, after its table and chain. Or the words for a rule that is missing."""
+    packet: str
+    """An example, in words."""
+    fix: str
+    captured: bool = True
+    """Otherwise the rules may let the packet out, but the lab could not make it, or it stayed in."""
+
+
 class Check(Struct, frozen=True, kw_only=True):
     result: Result
     detail: str
@@ -33,6 +45,8 @@ class Check(Struct, frozen=True, kw_only=True):
     kinds: tuple[str, ...] = ()
     windows: tuple[LeakWindow, ...] = ()
     fix: str = ""
+    findings: tuple[RuleFinding, ...] = ()
+    """Each rule once."""
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
