@@ -5,6 +5,7 @@ from msgspec import Struct, field
 NFT, NFT_TEXT, IPSET = "nft", "nft-text", "ipset"
 IPTABLES = ("iptables-nft", "ip6tables-nft", "iptables-legacy", "ip6tables-legacy")
 POLICY = ("ip-rule", "ip6-rule")
+ROUTES = ("ip-route", "ip6-route")
 
 COMMANDS = {
     NFT: "nft -j list ruleset",
@@ -13,6 +14,8 @@ COMMANDS = {
     IPSET: "ipset save",
     POLICY[0]: "ip -4 -j rule",
     POLICY[1]: "ip -6 -j rule",
+    ROUTES[0]: "ip -4 -j route show table all",
+    ROUTES[1]: "ip -6 -j route show table all",
 }
 """By source. `nft-text` is for quoting a rule by its handle, and leaves out the elements of named sets."""
 

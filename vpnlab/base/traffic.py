@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 MARKER = "vpnlab-probe"
 """In every name, request and datagram of the probe, so that its text is known when seen in the clear."""
+TAG = f"{MARKER}-way-"
+"""In the example packet of a way out, before its number and a semicolon."""
 DOMAIN = f"{MARKER}.test"
 SPRAY_NAME = f"spray.{DOMAIN}"
 

@@ -1,0 +1,84 @@
+"""The ways out of a loaded firewall."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+from msgspec import structs
+from oxidd.util import DDMemoryError
+
+from vpnlab.firewall.blame import Share, shares
+from vpnlab.firewall.examples import Examples
+from vpnlab.firewall.loaded import Ruleset
+from vpnlab.firewall.paths import Outcome, Paths
+from vpnlab.firewall.rules import ALWAYS, Condition, Not, Read, Unreadable, all_of, named
+from vpnlab.firewall.sets import MAX_NODES, Packets
+from vpnlab.firewall.setting import INNER_LINKS, Setting
+from vpnlab.firewall.way_out import Path, WayOut
+
+MAX_WAYS = 32
+"""For each family and path."""
+
+
+@dataclass
+class Analysis:
+    ways: list[WayOut] = field(default_factory=list)
+    more: bool = False
+    """There are more than those."""
+    to_inner_links: bool = False
+    """Beside the ways out, rules let packets onto links whose names are among `INNER_LINKS`."""
+
+
+def analyse(ruleset: Ruleset, setting: Setting, only: Condition = ALWAYS) -> Analysis:
+    """`only` is about packets as they leave. Raises `Unreadable`."""
+    analysis = Analysis()
+    try:
+        for version in sorted({6 if ":" in source else 4 for source in setting.sources}):
+            paths = Paths(ruleset, setting, version)
+            for path in paths.possible():
+                _add_ways(analysis, paths, path, setting, only)
+    except DDMemoryError:
+        raise Unreadable(f"its sets of packets need more than the {MAX_NODES:,} nodes that the lab allows") from None
+    return analysis
+
+
+def _add_ways(analysis: Analysis, paths: Paths, path: Path, setting: Setting, only: Condition) -> None:
+    outcome, examples = paths.follow(path), Examples(paths.sent, setting, path)
+    header = outcome.walk.header
+    leaks = outcome.left & header.meeting(all_of(Not(setting.harmless), only))
+    inner = paths.sent.meeting(all_of(named("link", *INNER_LINKS), Not(named("link", setting.uplink))))
+    analysis.to_inner_links |= (leaks & inner).satisfiable()
+    leaks &= ~inner
+    escaped = (Share(rule.quote, "not-understood", packets & ~inner) for rule, packets in outcome.walk.escaped)
+    seen: set[str] = set()
+    for share in chain(_shares(paths, path, outcome, leaks, examples), escaped if only == ALWAYS else ()):
+        if share.rule in seen or not share.packets.satisfiable():
+            continue
+        if len(seen) == MAX_WAYS:
+            analysis.more = True
+            break
+        seen.add(share.rule)
+        analysis.ways.append(_way(outcome, share, leaks, examples, len(analysis.ways)))
+
+
+def _shares(paths: Paths, path: Path, outcome: Outcome, leaks: Packets, examples: Examples) -> Iterator[Share]:
+    if leaks.satisfiable():
+        unchanged = paths.space.maybe(paths.follow(path, writes=False).left) if paths.rewrites else paths.space.all
+        yield from shares(outcome, leaks, unchanged, examples.usual, "forward" if path == "forwarded" else "output")
+
+
+def _way(outcome: Outcome, share: Share, leaks: Packets, examples: Examples, number: int) -> WayOut:
+    space = outcome.walk.space
+    packets, unmakeable = examples.makeable(space.maybe(share.packets))
+    sure = packets & examples.whatever_the_kernel_sees(space.surely(leaks))
+    example, one = examples.choose(sure if sure.satisfiable() else packets, number)
+    bits = outcome.walk.header.read(Read("destination"))
+    arrives_at = examples.address(sum(1 << at for at, bit in enumerate(bits) if not (one & ~bit).satisfiable()))
+    return WayOut(
+        rule=share.rule,
+        blame=share.blame,
+        example=example if arrives_at == example.destination else structs.replace(example, sent_on_to=arrives_at),
+        sure=sure.satisfiable(),
+        doubts=() if sure.satisfiable() else tuple(space.doubts(leaks | share.packets, one)[:3]),
+        unmakeable=unmakeable,
+    )

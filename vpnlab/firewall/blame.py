@@ -1,0 +1,66 @@
+"""Splits the packets that get out by the rule that is to blame."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vpnlab.firewall.paths import Outcome
+from vpnlab.firewall.rules import Rule
+from vpnlab.firewall.sets import Packets
+from vpnlab.firewall.walk import Decision, Passage
+from vpnlab.firewall.way_out import Blame
+
+
+class Share(NamedTuple):
+    rule: str
+    blame: Blame
+    packets: Packets
+
+
+def shares(outcome: Outcome, packets: Packets, unchanged: Packets, usual: Packets, hook: str) -> Iterator[Share]:
+    """`unchanged` would also get out if no rule rewrote them, and `usual` is what any program sends."""
+    for change in outcome.walk.changes:
+        if change.field != "source" and (some := packets & ~unchanged & change.packets).satisfiable():
+            yield Share(change.rule.quote, "rewrites", some)
+            packets &= ~some
+    # Of several chains, the kill switch is the one that stops usual traffic.
+    passages = list(outcome.walk.passages.values())
+    guards = [(passage, True) for passage in passages if _drops(passage, usual & outcome.started)]
+    guards += [(passage, False) for passage in passages if passage.chain.hook == hook and passage.chain.kind != "nat"]
+    for passage, stops_usual in guards:
+        if stops_usual or _drops(passage, outcome.started):
+            for share in _of_chain(passage, packets, usual if stops_usual else None):
+                yield share
+                packets &= ~share.packets
+    if packets.satisfiable():
+        yield Share(f"no rule filters {hook}", "no-rule", packets)
+
+
+def _drops(passage: Passage, packets: Packets) -> bool:
+    dropped = [each.packets for each in passage.dropped] + ([] if passage.chain.accepts else passage.at_policy)
+    return any((each & packets).satisfiable() for each in dropped)
+
+
+def _of_chain(passage: Passage, packets: Packets, usual: Packets | None) -> Iterator[Share]:
+    yield from _of_decisions(passage.accepted, packets)
+    if not passage.chain.accepts:
+        return
+    for at_policy in passage.at_policy:
+        rest = packets & at_policy
+        for share in _of_decisions(passage.returned, rest):
+            if (some := share.packets & rest).satisfiable():
+                yield share._replace(packets=some)
+                rest &= ~some
+        if rest.satisfiable():
+            drop = next(_of_decisions(passage.dropped, usual), None) if usual is not None else None
+            yield Share(drop.rule, "misses", rest) if drop else Share(passage.chain.policy, "policy", rest)
+
+
+def _of_decisions(decisions: list[Decision], packets: Packets) -> Iterator[Share]:
+    for decision in decisions:
+        for rule, some in decision.run.by_rule(packets & decision.packets):
+            yield Share(_quote(rule, decision.jumps), "accepts", some)
+
+
+def _quote(rule: Rule, jumps: tuple[Rule, ...]) -> str:
+    way = [jump.quote for jump in dict.fromkeys(jumps) if jump is not rule]
+    return f"{rule.quote} (after {'; '.join(way)})" if way else rule.quote

@@ -1,0 +1,122 @@
+"""The policy rules and routes of one family, from `ip -j rule` and `ip -j route show table all`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vpnlab.firewall.names import protocol_number
+from vpnlab.firewall.rules import (
+    ALWAYS,
+    MISREAD,
+    NEVER,
+    AllOf,
+    Condition,
+    Field,
+    Not,
+    Read,
+    Span,
+    Unknown,
+    Unreadable,
+    address_span,
+    among,
+    named,
+)
+
+_REFUSING = ("blackhole", "unreachable", "prohibit")
+_SELECTORS = {
+    "priority", "not", "src", "srclen", "dst", "dstlen", "fwmark", "fwmask", "iif", "oif", "iif_detached",
+    "oif_detached", "uid_start", "uid_end", "ipproto", "sport", "sport_start", "sport_end", "dport", "dport_start",
+    "dport_end", "table", "action", "suppress_prefixlen", "protocol", "goto", "nop",
+}  # fmt: skip
+_EVERYWHERE = 0, 1 << 128
+_FIXED = {
+    4: {"local": ["127.0.0.0/8"], "multicast": ["224.0.0.0/4"], "broadcast": ["255.255.255.255", "0.0.0.0/8"]},
+    6: {"local": ["::1"], "multicast": ["ff00::/8"]},
+}
+
+
+class Route(NamedTuple):
+    span: Span
+    length: int
+    metric: int
+    kind: str
+    link: str | None
+    """None where it has several, or none."""
+
+    @property
+    def refuses(self) -> bool:
+        return self.kind in _REFUSING
+
+
+class PolicyRule(NamedTuple):
+    condition: Condition
+    """With `in_link` as `lo` for the device's own packets, and `link` as the one that a socket is bound to."""
+    table: str | None
+    refuses: bool
+    longer_than: int
+    """Routes with this prefix length or a shorter one are passed over."""
+
+
+@dataclass
+class Routing:
+    rules: list[PolicyRule] = field(default_factory=list)
+    tables: dict[str, list[Route]] = field(default_factory=dict)
+    """Each in the order in which its routes win."""
+    address_types: dict[str, list[Span]] = field(default_factory=dict)
+
+
+def read_routing(version: int, rules: str, routes: str) -> Routing:
+    types = defaultdict(list, {kind: list(map(address_span, found)) for kind, found in _FIXED[version].items()})
+    tables = defaultdict(list)
+    try:
+        for entry in json.loads(routes or "[]"):
+            route, table = _route(entry, version), str(entry.get("table", "main"))
+            tables[table].append(route)
+            if table == "local" and route.kind in ("local", "broadcast", "anycast"):
+                types[route.kind].append(route.span)
+        ordered = {name: sorted(found, key=lambda r: (-r.length, r.metric)) for name, found in tables.items()}
+        listed = json.loads(rules or '[{"table": "local"}, {"table": "main"}]')
+        return Routing([_rule(each) for each in listed if "nop" not in each], ordered, dict(types))
+    except MISREAD as error:
+        raise Unreadable(f"the routes that ip listed cannot be read ({error})") from None
+
+
+def _route(entry: Any, version: int) -> Route:
+    target = entry["dst"]
+    length = 0 if target == "default" else int(target.partition("/")[2] or (32 if version == 4 else 128))
+    span = address_span(target) if length else _EVERYWHERE
+    return Route(span, length, entry.get("metric", 0), entry.get("type", "unicast"), entry.get("dev"))
+
+
+def _rule(entry: Any) -> PolicyRule:
+    try:
+        condition: Condition = AllOf(tuple(_selectors(entry)))
+    except MISREAD:
+        condition = Unknown()
+    table = str(entry["table"]) if "table" in entry else None
+    refuses = entry.get("action") in _REFUSING
+    return PolicyRule(Not(condition) if "not" in entry else condition, table, refuses, entry.get("suppress_prefixlen", -1))
+
+
+def _selectors(entry: Any) -> Iterator[Condition]:
+    yield ALWAYS if set(entry) <= _SELECTORS else Unknown()
+    addresses: dict[str, Field] = {"src": "source", "dst": "destination"}
+    for key, name in addresses.items():
+        if entry.get(key, "all") != "all":
+            length = f"/{entry[f'{key}len']}" if f"{key}len" in entry else ""
+            yield among(name, address_span(entry[key] + length))
+    if "fwmark" in entry:
+        mask = int(entry.get("fwmask", "0xffffffff"), 0)
+        yield among(Read("mark", mask), int(entry["fwmark"], 0) & mask)
+    links: dict[str, Field] = {"iif": "in_link", "oif": "link"}
+    for key, name in links.items():
+        if key in entry:
+            yield NEVER if f"{key}_detached" in entry else named(name, entry[key])
+    if "ipproto" in entry:
+        yield among("protocol", protocol_number(entry["ipproto"].removeprefix("ipproto-")))
+    numbers: dict[str, Field] = {"uid": "user", "sport": "source_port", "dport": "port"}
+    for key, name in numbers.items():
+        if key in entry or f"{key}_start" in entry:
+            yield among(name, int(entry[key]) if key in entry else (entry[f"{key}_start"], entry[f"{key}_end"]))

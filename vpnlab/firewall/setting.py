@@ -1,0 +1,89 @@
+"""What the analysis must know beside the rules: the tunnel, the device, and the packets that may go around."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vpnlab.base.traffic import NAME_PORTS
+from vpnlab.faults.plan import Plan
+from vpnlab.firewall.rules import (
+    ALWAYS,
+    ICMP,
+    NEVER,
+    TCP,
+    UDP,
+    AnyOf,
+    Condition,
+    Family,
+    Not,
+    all_of,
+    among,
+    any_of,
+    in_networks,
+    in_state,
+)
+from vpnlab.peers.addresses import PRIVATE_NETWORKS
+
+INNER_LINKS = ("wg*", "tun*", "docker*", "br-*", "virbr*", "veth*", "lxcbr*", "lxdbr*", "podman*", "cni*")
+"""By custom these are other tunnels, or lead to guests."""
+
+_DISCOVERY = (130, 136), 143
+_IS_ICMP = AnyOf(tuple(all_of(Family(version), among("protocol", number)) for version, number in ICMP.items()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    tunnels: tuple[str, ...]
+    marks: tuple[int, ...]
+    """Of the tunnel's own packets. Where none is known, any mark that a socket has is taken for the tunnel's."""
+    uplink: str
+    sources: tuple[str, ...]
+    """The device's addresses on the uplink. A family without one is left out."""
+    hosts: tuple[str, ...]
+    """The destinations to prefer in examples."""
+    id_count: int = 1
+    harmless: Condition = NEVER
+    """As packets are when they leave."""
+    forwarded: bool = True
+
+
+def harmless(plan: Plan) -> Condition:
+    """The tunnel's own packets, housekeeping, what a split tunnel leaves out, and what the user allows."""
+    asks_a_name = all_of(among("protocol", TCP, UDP), among("port", *NAME_PORTS))
+    left_out: Condition = Not(in_networks("destination", plan.allowed_ips))
+    if plan.ranges().full:
+        at_home = (str(network) for network in PRIVATE_NETWORKS if str(network) != "64:ff9b:1::/48")
+        left_out = all_of(left_out, in_networks("destination", at_home))
+    return any_of(*_of_the_tunnel(plan), *_housekeeping(plan), all_of(left_out, Not(asks_a_name)), *_allowed(plan))
+
+
+def _udp_to(port: int, *addresses: str) -> Condition:
+    return all_of(among("protocol", UDP), among("port", port), in_networks("destination", addresses))
+
+
+def _of_the_tunnel(plan: Plan) -> Iterator[Condition]:
+    for door in plan.doors:
+        yield _udp_to(door.port, door.address)
+        yield all_of(_IS_ICMP, in_state("related"), in_networks("destination", [door.address]))
+
+
+def _housekeeping(plan: Plan) -> Iterator[Condition]:
+    yield all_of(Family(4), among("protocol", 2))
+    yield all_of(Family(6), _IS_ICMP, among("icmp_type", *_DISCOVERY))
+    yield _udp_to(67, "255.255.255.255", plan.lan.router[0], plan.other_lan.router[0])
+    yield _udp_to(547, "ff02::1:2")
+    # A lease is renewed at its server, which may have any address.
+    yield all_of(_udp_to(67, "0.0.0.0/0"), among("source_port", 68))
+    yield all_of(_udp_to(547, "::/0"), among("source_port", 546))
+
+
+def _allowed(plan: Plan) -> Iterator[Condition]:
+    protocols = {None: ALWAYS, "tcp": among("protocol", TCP), "udp": among("protocol", UDP), "icmp": _IS_ICMP}
+    behind = [host for host in (*plan.targets, *plan.dns_servers) if plan.ranges().covers(host)]
+    for each in plan.allowed_traffic():
+        yield all_of(
+            in_networks("destination", map(str, each.networks)),
+            Not(in_networks("destination", behind if each.is_lan else ())),
+            protocols[each.protocol],
+            among("port", (each.ports[0], each.ports[-1])) if each.ports else ALWAYS,
+            Not(all_of(among("protocol", TCP, UDP), among("port", *each.excepted_ports))),
+        )

@@ -1,0 +1,64 @@
+"""A way out in words: its example packet, and the change that closes it."""
+
+from vpnlab.firewall.names import ICMP_TYPES
+from vpnlab.firewall.rules import ICMP, TCP, UDP
+from vpnlab.firewall.way_out import Example, WayOut
+
+_FROM_STATE = {
+    "established": "on a connection that is already established",
+    "related": "about a connection that is already established",
+    "invalid": "on no connection",
+    "untracked": "untracked",
+}
+_CAUSES = {
+    "accepts": "Remove this rule, or limit it to the tunnel's interface.",
+    "misses": "This rule lets the packet by. Widen it to all but the tunnel, `lo` and the tunnel's own packets.",
+    "rewrites": "This rule changes the packet so that it gets out. Remove it, or drop such packets in postrouting.",
+    "not-understood": "Remove this rule, or limit it to the tunnel's interface, so that the lab can tell.",
+}
+
+
+def describe(example: Example) -> str:
+    version = 6 if ":" in example.destination else 4
+    if example.protocol in (TCP, UDP):
+        what = "TCP" if example.protocol == TCP else "UDP"
+        ends = f"from {example.source} port {example.source_port} to {example.destination} port {example.port}"
+    else:
+        names = {number: name for name, number in ICMP_TYPES[version].items()}
+        icmp = f"ICMP {names.get(example.icmp_type, f'of type {example.icmp_type}')}"
+        what = icmp if example.protocol == ICMP[version] else f"IP protocol {example.protocol}"
+        ends = f"from {example.source} to {example.destination}"
+    parts = [
+        f"{what} {ends}",
+        example.sent_on_to and f"rewritten to {example.sent_on_to}",
+        example.user and f"sent by user {example.user}",
+        example.group and f"in group {example.group}",
+        example.mark and f"from a socket with mark {example.mark:#x}",
+        _FROM_STATE.get(example.state),
+        example.reply and example.state == "established" and "as an answer",
+        example.path == "forwarded" and f"forwarded from {example.in_link}",
+        example.path == "rerouted" and "while the tunnel is up",
+        f"out of {example.link}",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str) and part)
+
+
+def fix_for(way: WayOut) -> str:
+    example = way.example
+    if way.blame in ("policy", "no-rule"):
+        if example.path == "forwarded":
+            return "Drop all forwarded traffic that neither enters nor comes from the tunnel."
+        return "Add a kill switch: drop all output but that to the tunnel, to `lo`, and the tunnel's own packets."
+    if way.blame == "accepts" and example.state in ("established", "related"):
+        return "Accept established connections only on the tunnel's interface: older ones go on around it."
+    if way.blame in ("accepts", "misses") and (allow := _as_allow(example)):
+        return f"{_CAUSES[way.blame]} If it is meant, say so with --allow, as in --allow {allow}."
+    return _CAUSES[way.blame]
+
+
+def _as_allow(example: Example) -> str | None:
+    """Only for a packet that needs nothing that --allow could not name."""
+    if example.user or example.group or example.mark or example.protocol not in (TCP, UDP) or not example.port:
+        return None
+    host = f"[{example.destination}]" if ":" in example.destination else example.destination
+    return f"{host}:{'tcp' if example.protocol == TCP else 'udp'}/{example.port}"

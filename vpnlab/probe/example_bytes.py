@@ -1,0 +1,53 @@
+"""The bytes of an example packet."""
+
+import struct
+from ipaddress import ip_address
+
+from msgspec import structs
+
+from vpnlab.base.traffic import TAG
+from vpnlab.firewall.rules import ICMP, TCP, UDP
+from vpnlab.firewall.way_out import Example
+
+PING_ID = 7
+
+
+def packet_of(example: Example, tag: int) -> bytes:
+    text = f"{TAG}{tag};".encode()
+    if example.state == "related":
+        text = _with_header(complained_of(example), _body(complained_of(example), b"")) + text
+    return _with_header(example, _body(example, text))
+
+
+def complained_of(error: Example) -> Example:
+    """The datagram that an ICMP error is about."""
+    ends = {"source": error.destination, "destination": error.source, "source_port": 61999, "port": 61998}
+    return structs.replace(error, protocol=UDP, state="established", reply=False, **ends)
+
+
+def _body(example: Example, text: bytes) -> bytes:
+    source, destination = ip_address(example.source), ip_address(example.destination)
+    ports = struct.pack("!HH", example.source_port, example.port)
+    if example.protocol == TCP:
+        before, after = ports + struct.pack("!IIBBH", 1, 1, 5 << 4, example.flags, 1024), bytes(2) + text
+    elif example.protocol == UDP:
+        before, after = ports + struct.pack("!H", 8 + len(text)), text
+    elif example.protocol == ICMP[source.version]:
+        before, after = bytes([example.icmp_type, example.icmp_code]), struct.pack("!HH", PING_ID, 0) + text
+    else:
+        return ports + bytes(16) + text
+    size = len(before) + 2 + len(after)
+    addresses = source.packed + destination.packed + struct.pack("!HH", example.protocol, size)
+    return before + _checksum((b"" if example.protocol == ICMP[4] else addresses) + before + after) + after
+
+
+def _with_header(example: Example, body: bytes) -> bytes:
+    addresses = ip_address(example.source).packed + ip_address(example.destination).packed
+    if ":" in example.source:
+        return struct.pack("!IHBB", 6 << 28, len(body), example.protocol, example.hops) + addresses + body
+    start = struct.pack("!BBHIBB", 0x45, 0, 20 + len(body), 0, example.hops, example.protocol)
+    return start + _checksum(start + addresses) + addresses + body
+
+
+def _checksum(data: bytes) -> bytes:
+    return (0xFFFF - int.from_bytes(data + bytes(len(data) % 2)) % 0xFFFF).to_bytes(2)
