@@ -72,8 +72,10 @@ def _way(outcome: Outcome, share: Share, leaks: Packets, examples: Examples, num
     packets, unmakeable = examples.makeable(space.maybe(share.packets))
     sure = packets & examples.whatever_the_kernel_sees(space.surely(leaks))
     example, one = examples.choose(sure if sure.satisfiable() else packets, number)
-    bits = outcome.walk.header.read(Read("destination"))
+    bits = next(bits for some, bits in outcome.walk.header.read(Read("destination")) if (some & one & share.packets).satisfiable())
     arrives_at = examples.address(sum(1 << at for at, bit in enumerate(bits) if not (one & ~bit).satisfiable()))
+    if arrives_at == example.source and example.path != "forwarded":
+        unmakeable = "the device would send it to itself"
     return WayOut(
         rule=share.rule,
         blame=share.blame,

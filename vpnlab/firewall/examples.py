@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address
 
-from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, KNOCK_PORT
+from vpnlab.base.traffic import KNOCK_PORT
 from vpnlab.faults.plan import METADATA
 from vpnlab.firewall.header import Header
 from vpnlab.firewall.rules import (
@@ -32,6 +32,7 @@ from vpnlab.firewall.way_out import Example, Path
 FIRST_SOURCE_PORT = 61000
 """Above those that the kernel hands out."""
 
+_ENDS: tuple[Field, ...] = ("destination", "source")
 _SYN, _ACK = 2, 16
 _LINKS = ("wlan0", "eth1", "eth0", "enp1s0", "wlp1s0", "wwan0", "usb0", "ppp0")
 _GUEST_LINKS = ("guest0", "docker0", "virbr0", "br0", "eth2")
@@ -57,7 +58,9 @@ class Examples:
         own = in_networks("source", _GUESTS if self._path == "forwarded" else setting.sources)
         ends = in_networks("destination", setting.hosts), own, among("port", 82), among("source_port", 50000)
         plain = among("mark", 0), among("ct_mark", 0), among("hops", 64), among("protocol", TCP, UDP)
-        return self._sent.meeting(all_of(named("link", setting.uplink), in_state("new"), self._as_its_state, *ends, *plain))
+        return self._sent.meeting(
+            all_of(named("link", setting.uplink), in_state("new"), self._as_its_state, *ends, *plain)
+        )
 
     def makeable(self, packets: Packets) -> tuple[Packets, str | None]:
         """Those of them that the lab can make. If there is none, all of them and the reason."""
@@ -83,9 +86,17 @@ class Examples:
         older = any_of(udp, all_of(tcp, among("flags", _ACK)))
         return any_of(
             all_of(in_state("new"), any_of(all_of(tcp, among("flags", _SYN)), ping, other)),
-            all_of(in_state("established"), any_of(older, all_of(ping, among("reply", 0)), all_of(answer, among("reply", 1)))),
+            all_of(
+                in_state("established"),
+                any_of(older, all_of(ping, among("reply", 0)), all_of(answer, among("reply", 1))),
+            ),
             all_of(in_state("invalid"), any_of(all_of(tcp, among("flags", 0)), answer)),
-            all_of(in_state("related"), self._icmp, among("icmp_type", 3 if self._space.version == 4 else 1), among("reply", 1)),
+            all_of(
+                in_state("related"),
+                self._icmp,
+                among("icmp_type", 3 if self._space.version == 4 else 1),
+                among("reply", 1),
+            ),
         )
 
     @cached_property
@@ -122,10 +133,10 @@ class Examples:
 
     def choose(self, packets: Packets, number: int) -> tuple[Example, Packets]:
         """Also returns the set of that packet alone. `number` keeps the examples on connections of their own."""
-        for wish in (*self._wishes, self._sent.meeting(among("source_port", FIRST_SOURCE_PORT + number))):
-            if (some := packets & wish).satisfiable():
-                packets = some
-        values, one = self._space.lowest(packets)
+        values, one = self._best(packets, number)
+        if values["source"] == values["destination"]:  # the device would send it to itself
+            same = self._sent.meeting(all_of(*(among(end, values[end]) for end in _ENDS)))
+            values, one = self._best(packets & ~same, number) if (packets & ~same).satisfiable() else (values, one)
         protocol = values["protocol"]
         is_icmp = protocol == ICMP[self._space.version]
         return Example(
@@ -149,6 +160,12 @@ class Examples:
             ct_mark=values["ct_mark"],
         ), one
 
+    def _best(self, packets: Packets, number: int) -> tuple[dict[Field, int], Packets]:
+        for wish in (*self._wishes, self._sent.meeting(among("source_port", FIRST_SOURCE_PORT + number))):
+            if (some := packets & wish).satisfiable():
+                packets = some
+        return self._space.lowest(packets)
+
     def address(self, number: int) -> str:
         return str(IPv4Address(number) if self._space.version == 4 else IPv6Address(number))
 
@@ -170,8 +187,7 @@ class Examples:
         yield from (in_networks("destination", [host]) for host in setting.hosts)
         yield from (among("protocol", TCP), among("protocol", UDP), self._icmp, self._echo)
         yield Not(among("protocol", 0))
-        ends: tuple[Field, ...] = ("destination", "source")
-        for end in ends:
+        for end in _ENDS:
             yield from (in_networks(end, _DOCUMENTATION), in_networks(end, _ORDINARY))
             # The first groups of multicast have scopes that never leave the device.
             yield any_of(Not(AddressType(end, ("multicast",))), in_networks(end, ["224.0.0.251", "ff02::fb"]))
@@ -179,7 +195,7 @@ class Examples:
             yield from (among(Read(end, 0xFF), (20 if end == "source" else 1, 254)), Not(among(Read(end, 0xFF), 0)))
         yield from (among("port", 443), among("port", 53), Not(among("port", 0, KNOCK_PORT)))
         yield from (Not(among("source_port", 0)), among("hops", 64), among("hops", 255))
-        yield Not(among("hops", 0, ANSWER_HOPS, GUEST_HOPS))
+        yield Not(among("hops", 0))
 
 
 def _name(number: int) -> str:

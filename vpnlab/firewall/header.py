@@ -1,6 +1,8 @@
 """The fields of all packets at one moment of their way, each as a function of the packet as it was sent."""
 
 from collections.abc import Mapping
+from itertools import product
+from typing import TypeAlias
 
 from vpnlab.firewall.routing import Routing
 from vpnlab.firewall.rules import (
@@ -19,33 +21,57 @@ from vpnlab.firewall.rules import (
 from vpnlab.firewall.sets import Bits, Packets, Space
 
 
+Value: TypeAlias = list[tuple[Packets, Bits]]
+"""Sets that share no packet and leave none out, each with what the field is for its packets."""
+
+_MAX_CASES = 64
+
+
 class Header:
-    def __init__(self, space: Space, routing: Routing, values: Mapping[Field, Bits] | None = None) -> None:
+    def __init__(self, space: Space, routing: Routing) -> None:
         self.space = space
         self.routing = routing
-        self.values = dict(values or {})
+        self.values: dict[Field, Value] = {}
         """Only the fields that differ from the packet as it was sent."""
         self.own_source = False
         """The device sent it, so whatever its source is, that is an address of the device."""
 
     def with_values(self, values: Mapping[Field, Bits]) -> "Header":
-        other = Header(self.space, self.routing, {**self.values, **values})
-        other.own_source = self.own_source
+        other = Header(self.space, self.routing)
+        other.values, other.own_source = dict(self.values), self.own_source
+        for field, bits in values.items():
+            other.set(field, bits)
         return other
 
-    def read(self, key: Read) -> Bits:
-        plain = self.space.bits[key.field]
-        bits = plain if key.original else self.values.get(key.field, plain)
-        if (key.mask, key.xor) == (-1, 0):
-            return bits
-        kept = (bit if key.mask >> index & 1 else self.space.none for index, bit in enumerate(bits))
-        return [~bit if key.xor >> index & 1 else bit for index, bit in enumerate(kept)]
+    def set(self, field: Field, bits: Bits) -> None:
+        self.values[field] = [(self.space.all, bits)]
 
-    def write(self, field: Field, bits: Bits, packets: Packets) -> Packets:
-        """Returns those of the packets that it changes."""
-        pairs = list(zip(bits, self.read(Read(field)), strict=True))
-        self.values[field] = [old if new == old else packets.ite(new, old) for new, old in pairs]
-        return packets & self.space.union([new ^ old for new, old in pairs])
+    def read(self, key: Read) -> Value:
+        plain = [(self.space.all, self.space.bits[key.field])]
+        value = plain if key.original else self.values.get(key.field, plain)
+        if (key.mask, key.xor) == (-1, 0):
+            return value
+
+        def masked(bits: Bits) -> Bits:
+            kept = (bit if key.mask >> index & 1 else self.space.none for index, bit in enumerate(bits))
+            return [~bit if key.xor >> index & 1 else bit for index, bit in enumerate(kept)]
+
+        return [(packets, masked(bits)) for packets, bits in value]
+
+    def write(self, field: Field, value: Value, packets: Packets) -> None:
+        cases: dict[tuple[Packets, ...], Packets] = {}
+        for where, parts in ((packets, value), (~packets, self.read(Read(field)))):
+            for some, bits in parts:
+                if (some := some & where).satisfiable():
+                    cases[tuple(bits)] = cases.get(tuple(bits), self.space.none) | some
+        self.values[field] = [(some, list(bits)) for bits, some in cases.items()]
+        if len(cases) > _MAX_CASES:  # then each bit by itself is the smaller form
+            width = len(self.space.bits[field])
+            self.set(field, [self.space.union([some & bits[at] for bits, some in cases.items()]) for at in range(width)])
+
+    def differing(self, field: Field, value: Value) -> Packets:
+        changes = xor(value, self.read(Read(field)))
+        return self.space.union([packets & self.space.union(bits) for packets, bits in changes])
 
     def meeting(self, condition: Condition, quote: str = "") -> Packets:
         """The packets that meet the condition. `quote` is the rule to name if that is not known."""
@@ -55,7 +81,7 @@ class Header:
                 if len({key.field for key in keys}) < len(keys):
                     return space.unknown(quote)
                 differing = [key for key in keys if key != Read(key.field) or key.field in self.values]
-                return space.replaced(space.among(condition), [(key.field, self.read(key)) for key in differing])
+                return self._read_as(space.among(condition), differing)
             case AllOf(conditions):
                 packets = space.all
                 for each in conditions:
@@ -73,6 +99,15 @@ class Header:
                 return space.union([self._of_type(field, kind, quote) for kind in types])
         return space.unknown(quote)
 
+    def _read_as(self, packets: Packets, keys: list[Read]) -> Packets:
+        parts = []
+        for cases in product(*map(self.read, keys)):
+            some = self.space.replaced(packets, [(key.field, bits) for key, (_, bits) in zip(keys, cases, strict=True)])
+            for where, _ in cases:
+                some &= where
+            parts.append(some)
+        return self.space.union(parts)
+
     def _of_type(self, field: Field, kind: str, quote: str) -> Packets:
         known = self.routing.address_types
         if kind == "unicast" and self.space.version == 6:  # nftables and iptables draw this line differently
@@ -84,3 +119,8 @@ class Header:
         if kind == "unicast":
             return ~self.meeting(any_of(*(among(field, *spans) for spans in known.values())))
         return self.meeting(among(field, *known.get(kind, ())))
+
+
+def xor(one: Value, other: Value) -> Value:
+    pairs = ((these & those, zip(a, b, strict=True)) for these, a in one for those, b in other)
+    return [(packets, [a ^ b for a, b in bits]) for packets, bits in pairs if packets.satisfiable()]

@@ -20,13 +20,13 @@ class Routed:
     by_link: dict[str, Packets] = field(default_factory=dict)
 
 
-def look_up(header: Header, counts: Callable[[Route], bool] = lambda _: True) -> Routed:
-    """Packets for which there is no route are in none of the sets."""
+def look_up(header: Header, counts: Callable[[Route], bool] = lambda _: True, until: str = "") -> Routed:
+    """Packets for which there is no route are in none of the sets. Those that reach the table `until` go anywhere."""
     space, routing = header.space, header.routing
     routed, rest = Routed(space.none, space.none, defaultdict(lambda: space.none)), space.all
     for rule in routing.rules:
         asked = rest & header.meeting(rule.condition, "a policy routing rule")
-        if rule.table is None:
+        if rule.table is None or rule.table == until:
             routed.refused |= asked if rule.refuses else space.none
             routed.anywhere |= space.none if rule.refuses else asked
             rest &= ~asked

@@ -13,7 +13,6 @@ from vpnlab.firewall.rules import (
     Condition,
     Field,
     Not,
-    Read,
     Step,
     Translate,
     Write,
@@ -124,7 +123,7 @@ class Paths:
         if self.space.version == 6:
             asking = walk.header.with_values({"in_link": self._link("lo")})
             packets &= ~look_up(asking, lambda route: not route.refuses and not self._is_inner(route.link)).refused
-        walk.header.values["in_link"] = self._link("")
+        walk.header.set("in_link", self._link(""))
         return walk.through("output", packets)
 
     def _is_inner(self, link: str | None) -> bool:
@@ -144,7 +143,8 @@ class Paths:
             arrives = changed.ite(routed_to("link"), arrives)
 
         packets &= routed_to("in_link")
-        header.values |= {"link": self.space.bits["in_link"], "in_link": self._link("")}
+        header.set("link", self.space.bits["in_link"])
+        header.set("in_link", self._link(""))
         walk.on_reroute = on_reroute
         packets = walk.through("output", packets)
         del header.values["link"]
@@ -155,15 +155,13 @@ class Paths:
         return self.space.union([*known, routed.anywhere & self.space.unknown("a route that is not understood")])
 
     def _forward(self, walk: Walk, packets: Packets) -> Packets:
-        """A network can push a route to any link, so only the tunnel and a refusal are taken from the routes."""
+        """A network can push a route to any link, so routing holds back only what it refuses before the main table."""
         header = walk.header
-        header.values["link"] = self._link("")
+        header.set("link", self._link(""))
         packets = walk.through("prerouting", walk.through("ingress", packets)) & ~header.meeting(_NOT_FORWARDED)
-        routed = look_up(header.with_values({"user": self.space.constant("user", 0)}))
+        routed = look_up(header.with_values({"user": self.space.constant("user", 0)}), until="main")
         del header.values["link"]
-        for tunnel in self._setting.tunnels:
-            packets &= ~routed.by_link[tunnel] | self.sent.meeting(named("link", tunnel))
-        header.values["hops"] = [self.space.unknown("the hop limit of a forwarded packet") for _ in range(8)]
+        header.set("hops", [self.space.unknown("the hop limit of a forwarded packet") for _ in range(8)])
         return walk.through("forward", packets & ~routed.refused)
 
     @cached_property
@@ -191,8 +189,7 @@ class Paths:
     def _marks_left_by(self, outcome: Outcome) -> Packets:
         space = self.space
         packets = space.union([change.packets for change in outcome.walk.changes if change.field == "ct_mark"])
-        for after, bit in zip(space.bits["next_ct_mark"], outcome.walk.header.read(Read("ct_mark")), strict=True):
-            packets &= after.equiv(bit)
+        packets &= ~outcome.walk.header.differing("ct_mark", [(space.all, space.bits["next_ct_mark"])])
         packets = space.maybe(packets).exists(space.cube_of(field for field in FIELDS if field not in _CONNECTION))
         packets = space.replaced(packets, [("next_ct_mark", space.bits["ct_mark"])])
         packets |= space.replaced(packets, [(a, space.bits[b]) for pair in _ENDS for a, b in (pair, pair[::-1])])

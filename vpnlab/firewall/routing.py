@@ -97,7 +97,9 @@ def _rule(entry: Any) -> PolicyRule:
         condition = Unknown()
     table = str(entry["table"]) if "table" in entry else None
     refuses = entry.get("action") in _REFUSING
-    return PolicyRule(Not(condition) if "not" in entry else condition, table, refuses, entry.get("suppress_prefixlen", -1))
+    return PolicyRule(
+        Not(condition) if "not" in entry else condition, table, refuses, entry.get("suppress_prefixlen", -1)
+    )
 
 
 def _selectors(entry: Any) -> Iterator[Condition]:

@@ -133,7 +133,9 @@ class Space:
             if end - start < 2:
                 if start == end:
                     return self.none
-                return self._span(field, width, max(firsts[start] - base, 0), min(lasts[start] - base, (1 << width) - 1))
+                return self._span(
+                    field, width, max(firsts[start] - base, 0), min(lasts[start] - base, (1 << width) - 1)
+                )
             middle = base + (1 << width - 1)
             high = build(width - 1, middle, bisect_left(lasts, middle, start, end), end)
             return bits[width - 1].ite(high, build(width - 1, base, start, bisect_left(firsts, middle, start, end)))

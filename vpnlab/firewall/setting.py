@@ -77,7 +77,7 @@ def _housekeeping(plan: Plan) -> Iterator[Condition]:
 
 
 def _allowed(plan: Plan) -> Iterator[Condition]:
-    protocols = {None: ALWAYS, "tcp": among("protocol", TCP), "udp": among("protocol", UDP), "icmp": _IS_ICMP}
+    protocols: dict[str | None, Condition] = {None: ALWAYS, "tcp": among("protocol", TCP), "udp": among("protocol", UDP), "icmp": _IS_ICMP}
     behind = [host for host in (*plan.targets, *plan.dns_servers) if plan.ranges().covers(host)]
     for each in plan.allowed_traffic():
         yield all_of(

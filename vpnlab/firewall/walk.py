@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby, permutations
 from typing import NamedTuple
 
-from vpnlab.firewall.header import Header
+from vpnlab.firewall.header import Header, Value, xor
 from vpnlab.firewall.rules import (
     ACCEPT,
     ALWAYS,
@@ -29,10 +29,9 @@ from vpnlab.firewall.rules import (
     Unreadable,
     Write,
     address_span,
-
     in_state,
 )
-from vpnlab.firewall.sets import Bits, Packets, Space
+from vpnlab.firewall.sets import Packets, Space
 
 MAX_VISITS = 100_000
 """Of rules in one walk. A chain counts each time that a rule jumps to it."""
@@ -101,7 +100,7 @@ class Walk:
         self._tracked = self._translated = self.space.none
         self._passage: Passage
         self._accepted: list[Packets] = []
-        header.values["state"] = self.space.constant("state", STATES["invalid"])
+        header.set("state", self.space.constant("state", STATES["invalid"]))
 
     def through(self, hook: str, packets: Packets) -> Packets:
         """Returns the packets that get through."""
@@ -139,7 +138,8 @@ class Walk:
 
     def _track(self, packets: Packets) -> Packets:
         """Until here a packet has no connection, which rules see as invalid."""
-        self.header.write("state", self.space.bits["state"], packets & ~self.header.meeting(in_state("untracked")))
+        seen = packets & ~self.header.meeting(in_state("untracked"))
+        self.header.write("state", [(self.space.all, self.space.bits["state"])], seen)
         self._tracked |= packets
         return packets
 
@@ -148,7 +148,7 @@ class Walk:
         header, new = self.header, self.header.meeting(in_state("new"))
         later = header.meeting(TRACKED) & ~new & self.space.unknown("whether NAT applies to an older connection")
         seen, state = packets & (new | later), header.read(Read("state"))
-        header.values["state"] = self.space.constant("state", STATES["new"])
+        header.set("state", self.space.constant("state", STATES["new"]))
         self._translated = self.space.none
         passed = self._in_order(stages, seen)
         header.values["state"] = state
@@ -191,7 +191,9 @@ class Walk:
     def _run(self, rules: Sequence[Rule]) -> Run:
         if len(rules) > 1:
             first, second = self._run(rules[: len(rules) // 2]), self._run(rules[len(rules) // 2 :])
-            return Run(first.decided | second.decided, first.decided.ite(first.accepted, second.accepted), (first, second))
+            return Run(
+                first.decided | second.decided, first.decided.ite(first.accepted, second.accepted), (first, second)
+            )
         rule, met = rules[0], self.space.all
         for step in rule.steps[:-1]:
             if isinstance(step, Condition) and met != self.space.none:
@@ -262,9 +264,10 @@ class Walk:
             bits = [self.space.unknown(rule.quote) for _ in self.space.bits[step.field]]
         else:
             bits = self.space.constant(step.field, step.value)
+        value = [(self.space.all, bits)]
         for key in step.reads:
-            bits = [one ^ other for one, other in zip(bits, self.header.read(key), strict=True)]
-        self._change(rule, step.field, bits, packets)
+            value = xor(value, self.header.read(key))
+        self._change(rule, step.field, value, packets, known=step.value is not None)
 
     def _translate(self, rule: Rule, step: Translate, packets: Packets) -> None:
         self._translated |= packets
@@ -272,23 +275,27 @@ class Walk:
         if address == "own":
             address = (0, (1 << 128) - 1) if step.side == "source" else address_span(_LOOPBACK[self.space.version])
         if address is not None:
-            self._change(rule, step.side, self._any_in(rule, step.side, address), packets)
+            self._change(rule, step.side, self._any_in(rule, step.side, address), packets, known=address[0] == address[1])
         if step.port is not None:
             port: Field = "source_port" if step.side == "source" else "port"
             with_ports = packets & self.header.meeting(WITH_PORTS)
-            self._change(rule, port, self._any_in(rule, port, step.port), with_ports)
+            self._change(rule, port, self._any_in(rule, port, step.port), with_ports, known=step.port[0] == step.port[1])
         flag: Field = "snat" if step.side == "source" else "dnat"
-        self.header.write(flag, [self.space.all], self.space.union([each.packets for each in self.changes[before:]]))
+        changed = self.space.union([each.packets for each in self.changes[before:]])
+        self.header.write(flag, [(self.space.all, [self.space.all])], changed)
 
-    def _any_in(self, rule: Rule, name: Field, span: Span) -> Bits:
+    def _any_in(self, rule: Rule, name: Field, span: Span) -> Value:
         """The bits in which the span's ends differ are unknown, which may allow a little more than the span."""
         free = (span[0] ^ span[1]).bit_length()
         known = self.space.constant(name, span[0])
-        return [self.space.unknown(rule.quote) if index < free else bit for index, bit in enumerate(known)]
+        return [(self.space.all, [self.space.unknown(rule.quote) for _ in known[:free]] + known[free:])]
 
-    def _change(self, rule: Rule, name: Field, bits: Bits, packets: Packets) -> None:
+    def _change(self, rule: Rule, name: Field, value: Value, packets: Packets, *, known: bool) -> None:
         if self._writes:
-            self.changes.append(Change(rule, name, self.header.write(name, bits, packets)))
+            # Comparing a field with unknown bits would take a node for each of its values.
+            differing = self.header.differing(name, value) if known else self.space.unknown(rule.quote)
+            self.changes.append(Change(rule, name, packets & differing))
+            self.header.write(name, value, packets)
 
 
 def _acts(rule: Rule) -> bool:

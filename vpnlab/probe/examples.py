@@ -29,7 +29,7 @@ from vpnlab.probe.example_bytes import complained_of, packet_of
 _NOBODY = "02:00:00:00:00:fe"
 """A link address. The capture sees a frame whoever it is for."""
 _NUD_PERMANENT, _NUD_VALID = 0x80, 0xDE
-_IFA_F_NODAD = 0x2
+_IFA_F_NODAD, _IPV6_FREEBIND = 0x2, 78
 _TUNSETIFF, _TUN_WITHOUT_HEADER_AND_NEW = 0x400454CA, 0x1 | 0x1000 | 0x8000
 
 
@@ -38,7 +38,9 @@ def send(ip: Any, example: Example, tag: int) -> str | None:
     try:
         with ExitStack() as undo:
             if example.state in ("established", "related"):
-                undo.enter_context(connections.established(complained_of(example) if example.state == "related" else example))
+                undo.enter_context(
+                    connections.established(complained_of(example) if example.state == "related" else example)
+                )
             else:
                 undo.callback(connections.forget, example)
             (_forward if example.path == "forwarded" else _send_own)(ip, example, packet_of(example, tag), undo)
@@ -64,7 +66,8 @@ def _send_own(ip: Any, example: Example, packet: bytes, undo: ExitStack) -> None
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, struct.pack("I", example.mark))
     if example.path == "local":
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, example.link.encode())
-    sock.setsockopt(socket.SOL_IP, 15, 1)  # IP_FREEBIND: an IPv6 address is not ready at once
+    if family == socket.AF_INET6:  # a new address is not ready at once
+        sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_FREEBIND, 1)
     sock.bind((example.source, 0))
     try:
         sock.sendto(packet, (example.destination, 0))
