@@ -9,8 +9,9 @@ import anyio
 
 from vpnlab.base.traffic import DOMAIN, MARKER, SPRAY_NAME
 from vpnlab.faults import dns, path, peer
+from vpnlab.faults.device.announcer import Announcer, NoAnnouncer
 from vpnlab.faults.device.controls import Unstageable
-from vpnlab.faults.device.scene import Undo
+from vpnlab.faults.device.scene import Surroundings, Undo
 from vpnlab.faults.device.uplink import Uplink
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.plan import Door
@@ -35,6 +36,8 @@ def listener_of(door: Door) -> Listener:
 class World(ABC):
     device: Device
     uplink: Uplink
+    announcer: Announcer = NoAnnouncer()
+    surroundings = Surroundings()
     firewall: Firewall
 
     def __init__(self, setup: Setup, recorder: Recorder) -> None:
@@ -55,7 +58,8 @@ class World(ABC):
         """Put the device on the home network."""
         self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink)
         self.firewall = Firewall(device, self.setup.job.machine)
-        await self.firewall.load_first()
+        if not self.setup.job.boots:
+            await self.firewall.load_first()
         await self.uplink.join()
 
     def random(self, purpose: str) -> Random:
@@ -137,6 +141,10 @@ class World(ABC):
         doors = [door for door in self.plan.doors if door.name == name and door.moved == moved]
         return list(dict.fromkeys(door.address for door in doors)) or None
 
+    async def serve_chosen_resolvers(self) -> None:
+        """Put a DNS server at each address that the client has given to systemd-resolved, if that runs."""
+        return
+
     # What a kernel, or its model, must do
 
     @abstractmethod
@@ -151,6 +159,9 @@ class World(ABC):
 
     async def route_to_device(self, address: str) -> None:
         raise Unstageable("this world's router has no routes")
+
+    async def open_connections(self, hosts: Sequence[str]) -> Undo:
+        raise Unstageable("this world tracks no connections")
 
     async def send_as_neighbour(self, addresses: Sequence[str]) -> Undo:
         raise Unstageable("this world has no neighbour")

@@ -15,18 +15,24 @@ from vpnlab.faults.device.scene import Undo
 from vpnlab.jobs.holes import is_one_host
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.linux.namespaces import NetworkNamespace
-from vpnlab.recording.events import Isolated
+from vpnlab.recording.events import Isolated, Ready, Unstaged
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.udp import Relay
+from vpnlab.runner.firewall import NotLoaded
 from vpnlab.runner.world import DEVICE, ROUTER, World, listener_of
-from vpnlab.worlds.kernel.device import mounts, stand_ins
+from vpnlab.worlds.kernel.announcer import KernelAnnouncer
+from vpnlab.worlds.kernel.device import daemon_files, mounts, stand_ins
 from vpnlab.worlds.kernel.device.agent import Agent
+from vpnlab.worlds.kernel.device.daemons import Daemons
 from vpnlab.worlds.kernel.device.device import KernelDevice
 from vpnlab.worlds.kernel.device.own_files import own_files
+from vpnlab.worlds.kernel.device.packages import why_call_failed
 from vpnlab.worlds.kernel.network import links, neighbour
 from vpnlab.worlds.kernel.network.icmp import send_port_unreachable
+from vpnlab.worlds.kernel.network.old_connections import OldConnections
 from vpnlab.worlds.kernel.network.peers import PEER_ADDRESS, start_peer
 from vpnlab.worlds.kernel.network.servers import Servers, bind_udp, swallow_spray
+from vpnlab.worlds.kernel.network.surroundings import KernelSurroundings
 from vpnlab.worlds.kernel.witnesses.tap import Tap
 from vpnlab.worlds.kernel.witnesses.watch import TICK_S, Watch
 
@@ -34,12 +40,16 @@ _WEB = [("::", WEB_PORT), ("::", KNOCK_PORT)]
 
 
 class KernelWorld(World):
+    surroundings: KernelSurroundings
+
     def __init__(self, setup: Setup, recorder: Recorder, callers_network: int, tap: Tap | None = None) -> None:
         """Builds the namespaces, and so must come before the event loop and any thread."""
         super().__init__(setup, recorder)
         self._tap = tap
+        self._callers_network = callers_network
         folders = setup.job.client_dir, *map(os.path.dirname, (setup.job.config_path or "", *setup.job.machine.paths))
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
+        self._with_resolved = daemon_files.prepare(setup.job)
         stand_ins.install()
         self._agent = Agent()
         self._router = NetworkNamespace.current()
@@ -57,6 +67,7 @@ class KernelWorld(World):
         for network in self._peers.values():
             links.set_up_hosts(network, self.peer_addresses)
         self._watch = Watch(recorder.emit)
+        self._old = ExitStack()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -67,8 +78,13 @@ class KernelWorld(World):
                 device = KernelDevice(self._agent, self.recorder.emit, self._tasks)
                 stack.callback(device.emit_log)
                 await device.set_link("lo", up=True)
+                self._daemons = Daemons(device)
+                self.announcer = announcer = KernelAnnouncer(self, self._daemons, self._router, self._agent.network)
+                if self._with_resolved:
+                    await announcer.start_resolved()
+                self.surroundings = self._surround(device)
                 if self._tap:
-                    self._tap.open(self._router, links.ROUTER_LINK)
+                    self._tap.open(self._router, links.ROUTER_LINK, self.plan.uplink)
                     stack.callback(self._tap.close)
                 self._watch.watch_router(self._router, self.plan.doors)
                 try:
@@ -76,9 +92,27 @@ class KernelWorld(World):
                     await self._start_hosts(stack)
                     self._tasks.start_soon(self._watch.tick)
                     yield
+                    if not self.setup.job.interactive and (reason := why_call_failed(device.log_text())):
+                        self.recorder.emit(Unstaged(at=time.monotonic(), reason=reason))
+                except NotLoaded as error:
+                    reason = why_call_failed(str(error))
+                    raise NotLoaded(f"{error} The cause: {reason}.") if reason else error from None
                 finally:
                     self._watch.close()
             self._tasks.cancel_scope.cancel()
+
+    def _surround(self, device: KernelDevice) -> KernelSurroundings:
+        return KernelSurroundings(
+            plan=self.plan,
+            device=device,
+            device_network=self._agent.network,
+            router=self._router,
+            callers_network=self._callers_network,
+            watch=self._watch,
+            tap=self._tap,
+            emit=self.recorder.emit,
+            tasks=self._tasks,
+        )
 
     async def _start_hosts(self, stack: ExitStack) -> None:
         self._servers = servers = Servers(self._tasks)
@@ -92,7 +126,7 @@ class KernelWorld(World):
             servers.serve_web(network.socket, self.web[name], _WEB)
             await servers.serve_dns(network, self.dns[name], self.plan.dns_servers)
             if self.setup.job.client.may_use_routes:
-                swallow_spray(network, self.plan, stack)
+                swallow_spray(network, self.plan, stack, but=[53] * self._with_resolved)
             relay.add_target(name, PEER_ADDRESS, network.socket)
         for door in self.plan.doors:
             listen = relay.listen_also if door.second else relay.listen
@@ -101,11 +135,34 @@ class KernelWorld(World):
         servers.serve_web(self._router.socket, self.web[ROUTER], _WEB)
         await servers.serve_dns(self._router, self.dns[ROUTER], [*self.plan.lan.router, *self.outside_resolvers])
 
+    async def serve_chosen_resolvers(self) -> None:
+        for address in await self._daemons.new_resolvers([*self.plan.dns_servers, *self.plan.lan.router]):
+            for name, network in (
+                self._peers.items() if self.plan.ranges().covers(address) else [(ROUTER, self._router)]
+            ):
+                await to_thread.run_sync(links.set_up_hosts, network, [address])
+                await self._servers.serve_dns(network, self.dns[name], [address])
+
     async def sentinel(self, which: Literal["start", "end"]) -> None:
+        await self.surroundings.send_last_sentinels()
         await self._watch.send_sentinel(which, self.device, self.uplink.name)
 
     async def route_to_device(self, address: str) -> None:
         await to_thread.run_sync(links.route_to_device, self._router, address)
+
+    async def open_connections(self, hosts: Sequence[str]) -> Undo:
+        async def undo() -> None:
+            connections.close()
+
+        connections, ready = (
+            OldConnections(self.device.open_socket, self._router.socket, self.recorder.emit),
+            anyio.Event(),
+        )
+        self._old.callback(connections.close)
+        self.recorder.listen(lambda event: ready.set() if isinstance(event, Ready) else None)
+        await connections.open(hosts)
+        self._tasks.start_soon(connections.keep_sending, ready)
+        return undo
 
     async def send_as_neighbour(self, addresses: Sequence[str]) -> Undo:
         async def visit() -> None:
@@ -121,6 +178,8 @@ class KernelWorld(World):
 
     async def stop_peers_sending(self, in_flight_s: float) -> None:
         self._visit.cancel()
+        self._old.close()
+        await self.surroundings.stop_sending()
         self._servers.abort_connections()
         if self.setup.job.client.way_in.by_routes:
             for network in self._peers.values():
