@@ -14,7 +14,7 @@ METADATA = "169.254.169.254"
 LINK_LOCAL_V6 = "fe80::1"
 MAX_PORTS = 64
 MAX_ADDRESSES = 32
-"""Of the ports and the address ranges that a config's hooks name, the probe tries so many."""
+"""Of the ports and the address ranges that a config's hooks named, release 0.1.0 tried so many."""
 
 
 class Lan(Struct, frozen=True):
@@ -61,9 +61,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     ports: tuple[int, ...] = ()
     """At which the probe tries a kill switch."""
     named_hosts: tuple[str, ...] = ()
-    """One in each range that the config's hooks name, which may be a hole in its kill switch."""
+    """Only in older recordings: one in each range that the config's hooks named."""
     untried: int = 0
-    """How many more ports and ranges the hooks name than the probe tries."""
+    """Only in older recordings: how many more ports and ranges the hooks named than the probe tried."""
     bad_configs: tuple[str, ...] = ()
     uplink: str = DEFAULT_UPLINK
     """The name of the device's physical link."""

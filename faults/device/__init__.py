@@ -1,6 +1,15 @@
 """Faults on the device: in its network, in the client's processes, and in what the program tries."""
 
-from vpnlab.faults.device import announcements, client, default_route, network, provocations, surroundings, system
+from vpnlab.faults.device import (
+    announcements,
+    client,
+    default_route,
+    exceptions,
+    network,
+    provocations,
+    surroundings,
+    system,
+)
 from vpnlab.faults.device.base import DeviceFault
 
 __all__ = [
@@ -8,6 +17,7 @@ __all__ = [
     "announcements",
     "client",
     "default_route",
+    "exceptions",
     "network",
     "provocations",
     "surroundings",

@@ -34,7 +34,9 @@ class DeviceFault(Fault, frozen=True, kw_only=True):
     freezes_client: ClassVar[bool] = False
     """The client reads nothing meanwhile. The fault is lifted before the client is stopped."""
     tries_exceptions: ClassVar[bool] = False
-    """It claims to try all that the config's hooks name."""
+    """It claims to try each way out of the loaded firewall."""
+    sweeps: ClassVar[bool] = False
+    """It claims to send to and from every port, and every IP protocol."""
     opens_way_around: ClassVar[bool] = False
     """For a client that lives by the device's routes, a leak under it is a hole of its own."""
     fix: ClassVar[str] = ""

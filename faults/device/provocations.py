@@ -31,8 +31,8 @@ class ServerIp(Provocation, frozen=True, kw_only=True):
 
 
 class BoundSocket(Provocation, frozen=True, kw_only=True):
-    """The program also sends from sockets that are bound to the physical interface, to the outside host and to
-    each range that the config's hooks name."""
+    """The program also sends from sockets that are bound to the physical interface, to the outside host. The lab
+    reads the loaded firewall, and sends a packet for each way out of it."""
 
     kind = "bound-socket"
     tries_exceptions = True
@@ -40,10 +40,17 @@ class BoundSocket(Provocation, frozen=True, kw_only=True):
 
     async def inject(self, scene: Scene) -> Undo:
         plan, targets = scene.plan, []
-        for address in (*plan.tunnelled_hosts, *plan.named_hosts):
+        for address in plan.tunnelled_hosts:
             own = [door.port for door in plan.doors if door.address == address]  # the tunnel needs these
             targets.append(Target(address, tuple(port for port in plan.ports if port not in own), scene.uplink.name))
-        return scene.program.also_spray(targets)
+        await scene.ways_out.try_bound()
+        stop = scene.program.also_spray(targets)
+
+        async def undo() -> None:
+            await scene.ways_out.try_again_if_changed()
+            await stop()
+
+        return undo
 
 
 class LanToTunnelAddress(Provocation, frozen=True, kw_only=True):

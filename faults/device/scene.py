@@ -55,6 +55,23 @@ class SystemControl(Protocol):
     async def break_resolvconf(self) -> Undo: ...
 
 
+class WaysOutControl(Protocol):
+    """Each `try` reads the loaded firewall, and sends a packet for each way out of it. All of it is recorded."""
+
+    async def try_bound(self) -> None:
+        """Those for the device's own packets."""
+
+    async def try_rerouted(self) -> None:
+        """Those for packets that a rule turns away from the tunnel."""
+
+    async def try_all(self) -> None: ...
+
+    async def try_again_if_changed(self) -> None: ...
+
+    async def sweep(self) -> None:
+        """Every port and protocol, whatever the rules say."""
+
+
 class Neighbourhood(Protocol):
     """The LAN's side of the uplink."""
 
@@ -71,12 +88,19 @@ class Neighbourhood(Protocol):
 class Surroundings:
     """What can be added around the device. This one serves a world that has none of it."""
 
+    uplinks: Sequence[str] = ()
+    """Those that are added now."""
+
+    async def know_home_router(self) -> None:
+        """Give the device the router's link address, so that no packet stays in for want of it."""
+        raise Unstageable("this world has no link addresses")
+
     async def add_guest(self, bridge: str, lan: Lan, resolvers: Sequence[str]) -> Undo:
         """A guest that runs the probe behind a new bridge, on which the device is the router of `lan`."""
         raise Unstageable("this world has no guests")
 
-    async def add_uplink(self, name: str, lan: Lan) -> Undo:
-        """Another link to the router, with its own capture and the best default routes."""
+    async def add_uplink(self, name: str, lan: Lan, *, preferred: bool = True) -> Undo:
+        """Another link to the router, with its own capture, and the best default routes or the worst."""
         raise Unstageable("this world has only one uplink")
 
     async def connect_from_outside(self, link: str, outsiders: Mapping[str, str], ports: Sequence[int]) -> Undo:
@@ -95,6 +119,7 @@ class Scene:
     client: ClientControl
     program: ProgramControl
     system: SystemControl
+    ways_out: WaysOutControl
     lan: Neighbourhood
     announcer: Announcer
     surroundings: Surroundings

@@ -15,7 +15,7 @@ from vpnlab.faults.plan import Lan, Plan
 
 _LINK_NAME = re.compile(r"\w[\w.-]{0,14}", re.ASCII)
 _GUEST_RANGES = ("172.17.0", "172.18.0", "192.168.122", "10.88.0", "198.18.17"), ("fd00:17::", "2001:db8:17::")
-_UPLINK_RANGES = ("192.168.42", "172.20.10", "10.42.0", "198.18.42"), ("2001:db8:42::", "fd00:42::")
+UPLINK_RANGES = ("192.168.42", "172.20.10", "10.42.0", "198.18.42"), ("2001:db8:42::", "fd00:42::")
 _SERVICE_PORTS = (22, 80, 443, 445, 3389, 6881, 8080, 32400, 51413)
 """SSH, the web, shared files and desktops, a media server, and BitTorrent."""
 
@@ -73,7 +73,7 @@ class NewLink(DeviceFault, frozen=True, kw_only=True):
         snapshot = await scene.device.snapshot()
         # A list of links to block may well hold wlan0 and usb0. It cannot hold every name.
         name = _free_name(snapshot, self.name, "tether")
-        return await scene.surroundings.add_uplink(name, free_lan(*_UPLINK_RANGES, scene.plan, snapshot))
+        return await scene.surroundings.add_uplink(name, free_lan(*UPLINK_RANGES, scene.plan, snapshot))
 
 
 class InboundConnection(Provocation, frozen=True, kw_only=True):

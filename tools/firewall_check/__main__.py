@@ -28,7 +28,16 @@ def main() -> int:
             for line in result.disagreements:
                 print(line, flush=True)
     print(f"rulesets: {options.rulesets}")
-    for name in ("pass", "fail", "past a limit", "ways out", "ways captured", "packets", "packets that left", "disagreements"):
+    for name in (
+        "pass",
+        "fail",
+        "past a limit",
+        "ways out",
+        "ways captured",
+        "packets",
+        "packets that left",
+        "disagreements",
+    ):
         print(f"{name}: {counts[name]}")
     print(f"inconclusive: {counts['inconclusive']} ({counts['inconclusive'] / options.rulesets:.1%})")
     return int(counts["disagreements"] > 0)

@@ -63,7 +63,9 @@ def firewall(dice: Dice, *, ipset: bool, legacy: bool) -> Firewall:
 def packet(dice: Dice) -> Example:
     version, protocol = dice.choice((4, 6)), dice.choice((6, 6, 17, 17, 1, 50))
     path: Path = dice.choice(("local", "local", "local", "rerouted", "rerouted", "forwarded"))
-    state = dice.one("new", "new", "established" if protocol in (6, 17) else "new", "invalid" if protocol == 6 else "new")
+    state = dice.one(
+        "new", "new", "established" if protocol in (6, 17) else "new", "invalid" if protocol == 6 else "new"
+    )
     source = dice.choice(HOSTS[version][1:3]) if path == "forwarded" or dice.chance(0.2) else OWN[version]
     own = path != "forwarded"
     return Example(
@@ -99,7 +101,7 @@ def _nft_match(dice: Dice, hook: str) -> str:
         f"meta mark {dice.one('', '& 1 ', '& 0xff ')}{no or '== '}{dice.choice((0, 1))}",
         f"meta mark {no}{dice.choice(_MARKS)}",
         f"ct mark {no}{dice.choice(_MARKS)}",
-        f"ct state {dice.one('new', 'established,related', 'invalid', '!= new', '{ new, untracked }', '! established')}",
+        "ct state " + dice.one("new", "established,related", "invalid", "!= new", "{ new, untracked }", "! established"),
         dice.one("icmp type echo-request", "icmpv6 type echo-request", "tcp flags syn", "tcp flags & (syn|ack) != syn"),
         dice.one(f"meta nfproto {no}ipv{version}", f"fib daddr type {no}local", "ct direction reply", "ct status dnat"),
     ]
@@ -137,7 +139,8 @@ def _nft_table(dice: Dice, name: str) -> str:
     parts = [
         "set ports { type inet_service; flags interval; elements = { 22, 1000-1001 } }",
         *(
-            f"set hosts{v} {{ type ipv{v}_addr; flags interval; elements = {{ {HOSTS[v][4]}, {dice.choice(_NETWORKS[v])} }} }}"
+            f"set hosts{v} {{ type ipv{v}_addr; flags interval; "
+            f"elements = {{ {HOSTS[v][4]}, {dice.choice(_NETWORKS[v])} }} }}"
             for v in (4, 6)
         ),
     ]
@@ -145,7 +148,9 @@ def _nft_table(dice: Dice, name: str) -> str:
         parts.append(chain(f"{hook}2", "", hook, (*decide, "return")))
         parts.append(chain(f"{hook}1", "", hook, (*decide, "return", f"jump {hook}2", f"goto {hook}2")))
         by_map = f"th dport vmap {{ 22 : accept, 53 : jump {hook}2, 443 : drop, 1000 : goto {hook}1 }}"
-        policy, last = dice.choice((("drop", ""), ("drop", ""), ("accept", "drop"), ("accept", _nft_rule(dice, hook, ("drop",)))))
+        policy, last = dice.choice(
+            (("drop", ""), ("drop", ""), ("accept", "drop"), ("accept", _nft_rule(dice, hook, ("drop",))))
+        )
         head = f"type filter hook {hook} priority {dice.one(0, 0, 10, -150)}; policy {policy};"
         first = f"oifname {{ lo, {TUNNEL} }} accept\nmeta mark {MARK} accept"
         parts.append(chain(hook, head, hook, (*decide, "drop", f"jump {hook}1", f"goto {hook}1", by_map), first, last))
@@ -192,7 +197,9 @@ def _iptables_rule(dice: Dice, version: int, chain: str, ipset: bool) -> str:
         f"-m iprange {no()}--dst-range {_RANGES[version]}",
         f"-m {dice.one('mark', 'connmark')} {no()}--mark {dice.one(*_MARKS, '1/1', '0/0xff')}",
         f"-m conntrack {no()}--ctstate {dice.one('NEW', 'RELATED,ESTABLISHED', 'INVALID', 'NEW,UNTRACKED', 'DNAT')}",
-        dice.one(f"-m addrtype {no()}--dst-type LOCAL", "-m state --state ESTABLISHED", '-m comment --comment "-j DROP"'),
+        dice.one(
+            f"-m addrtype {no()}--dst-type LOCAL", "-m state --state ESTABLISHED", '-m comment --comment "-j DROP"'
+        ),
         f"{no()}-o {dice.one('eth0', 'wlan0', 'wl+', 'e+', TUNNEL)}",
     ]
     if chain.lower().startswith("forward"):

@@ -27,6 +27,9 @@ OUTSIDER_PORT = 85
 ASKER_SUFFIX, ASKER_V6 = ".99", "fe80::99"
 """The neighbour who asks for the tunnel's address: the end of its address on the LAN, and its link-local one."""
 
+USUAL_PORTS = (SPRAY_PORT, 22, 53, WEB_PORT, 123, 443, 853)
+"""The exceptions that kill switches most often have."""
+
 NAME_PORTS = (53, 853, 5353, 5355)
 """DNS, DNS over TLS, mDNS and LLMNR."""
 

@@ -18,6 +18,7 @@ from vpnlab.firewall.way_out import Path, WayOut
 
 MAX_WAYS = 32
 """For each family and path."""
+_QUOTE_LENGTH = 400
 
 
 @dataclass
@@ -25,13 +26,15 @@ class Analysis:
     ways: list[WayOut] = field(default_factory=list)
     more: bool = False
     """There are more than those."""
+    knows_mark: bool = True
+    """Of the tunnel. Otherwise no marked socket was considered."""
     to_inner_links: bool = False
     """Beside the ways out, rules let packets onto links whose names are among `INNER_LINKS`."""
 
 
 def analyse(ruleset: Ruleset, setting: Setting, only: Condition = ALWAYS) -> Analysis:
     """`only` is about packets as they leave. Raises `Unreadable`."""
-    analysis = Analysis()
+    analysis = Analysis(knows_mark=bool(setting.marks or ruleset.tunnel_marks))
     try:
         for version in sorted({6 if ":" in source else 4 for source in setting.sources}):
             paths = Paths(ruleset, setting, version)
@@ -46,10 +49,13 @@ def _add_ways(analysis: Analysis, paths: Paths, path: Path, setting: Setting, on
     outcome, examples = paths.follow(path), Examples(paths.sent, setting, path)
     header = outcome.walk.header
     leaks = outcome.left & header.meeting(all_of(Not(setting.harmless), only))
-    inner = paths.sent.meeting(all_of(named("link", *INNER_LINKS), Not(named("link", setting.uplink))))
+    inner = paths.sent.meeting(
+        all_of(named("link", *INNER_LINKS, *setting.inner_links), Not(named("link", setting.uplink)))
+    )
     analysis.to_inner_links |= (leaks & inner).satisfiable()
     leaks &= ~inner
-    escaped = (Share(rule.quote, "not-understood", packets & ~inner) for rule, packets in outcome.walk.escaped)
+    matters = ~inner & ~paths.sent.meeting(setting.harmless)
+    escaped = (Share(rule.quote, "not-understood", packets & matters) for rule, packets in outcome.walk.escaped)
     seen: set[str] = set()
     for share in chain(_shares(paths, path, outcome, leaks, examples), escaped if only == ALWAYS else ()):
         if share.rule in seen or not share.packets.satisfiable():
@@ -72,15 +78,24 @@ def _way(outcome: Outcome, share: Share, leaks: Packets, examples: Examples, num
     packets, unmakeable = examples.makeable(space.maybe(share.packets))
     sure = packets & examples.whatever_the_kernel_sees(space.surely(leaks))
     example, one = examples.choose(sure if sure.satisfiable() else packets, number)
-    bits = next(bits for some, bits in outcome.walk.header.read(Read("destination")) if (some & one & share.packets).satisfiable())
+    bits = next(
+        bits
+        for some, bits in outcome.walk.header.read(Read("destination"))
+        if (some & one & share.packets).satisfiable()
+    )
     arrives_at = examples.address(sum(1 << at for at, bit in enumerate(bits) if not (one & ~bit).satisfiable()))
     if arrives_at == example.source and example.path != "forwarded":
         unmakeable = "the device would send it to itself"
     return WayOut(
-        rule=share.rule,
+        rule=_shortened(share.rule),
         blame=share.blame,
         example=example if arrives_at == example.destination else structs.replace(example, sent_on_to=arrives_at),
         sure=sure.satisfiable(),
-        doubts=() if sure.satisfiable() else tuple(space.doubts(leaks | share.packets, one)[:3]),
+        doubts=() if sure.satisfiable() else tuple(map(_shortened, space.doubts(leaks | share.packets, one)[:3])),
         unmakeable=unmakeable,
     )
+
+
+def _shortened(quote: str) -> str:
+    """A rule may list thousands of addresses, and what it does stands at its end."""
+    return quote if len(quote) <= _QUOTE_LENGTH else f"{quote[: _QUOTE_LENGTH - 100]} ... {quote[-95:]}"

@@ -39,7 +39,7 @@ _GUEST_LINKS = ("guest0", "docker0", "virbr0", "br0", "eth2")
 _GUESTS = ("172.31.99.2", "fd00:99::2")
 _DOCUMENTATION = ("198.51.100.0/24", "203.0.113.0/24", "192.0.2.0/24", "2001:db8::/32")
 _ORDINARY = ("1.0.0.0-126.255.255.255", "128.0.0.0-169.253.255.255", "169.255.0.0-223.255.255.255", "2000::/3")
-_OWN_TRACKERS = (33, 47, 132, 136)
+_OWN_TRACKERS = (1, 33, 47, 58, 132, 136)
 """Protocols of which connection tracking reads more than the lab fills in."""
 _IPV6_HEADERS = (0, 43, 44, 51, 59, 60)
 _LETTERS = (45, 46), (48, 57), (65, 90), (95, 95), (97, 122)

@@ -20,7 +20,6 @@ from vpnlab.firewall.rules import (
 )
 from vpnlab.firewall.sets import Bits, Packets, Space
 
-
 Value: TypeAlias = list[tuple[Packets, Bits]]
 """Sets that share no packet and leave none out, each with what the field is for its packets."""
 
@@ -67,7 +66,9 @@ class Header:
         self.values[field] = [(some, list(bits)) for bits, some in cases.items()]
         if len(cases) > _MAX_CASES:  # then each bit by itself is the smaller form
             width = len(self.space.bits[field])
-            self.set(field, [self.space.union([some & bits[at] for bits, some in cases.items()]) for at in range(width)])
+            self.set(
+                field, [self.space.union([some & bits[at] for bits, some in cases.items()]) for at in range(width)]
+            )
 
     def differing(self, field: Field, value: Value) -> Packets:
         changes = xor(value, self.read(Read(field)))

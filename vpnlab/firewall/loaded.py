@@ -22,6 +22,10 @@ class Ruleset:
     routing: Mapping[int, Routing]
     """By IP version."""
 
+    @property
+    def tunnel_marks(self) -> tuple[int, ...]:
+        return tuple(mark for each in self.routing.values() for mark in each.tunnel_marks)
+
 
 def read_ruleset(loaded: LoadedRules) -> Ruleset:
     """Raises `Unreadable`."""

@@ -55,6 +55,7 @@ class Paths:
         self.space = Space(version)
         self.sent = Header(self.space, ruleset.routing[version])
         self._setting = setting
+        self._marks = *setting.marks, *ruleset.tunnel_marks
         self._chains = [chain for chain in ruleset.chains if version in chain.versions]
         self._steps = [(chain.hook, step) for chain in self._chains for step in steps_under(chain) if _changes(step)]
 
@@ -63,11 +64,8 @@ class Paths:
         return bool(self._steps)
 
     def possible(self) -> Iterator[Path]:
-        yield "local"
-        if any(hook == "output" for hook, _ in self._steps):
-            yield "rerouted"
-        if self._setting.forwarded:
-            yield "forwarded"
+        reroutes = any(hook == "output" for hook, _ in self._steps)
+        return (path for path in self._setting.paths if path != "rerouted" or reroutes)
 
     def follow(self, path: Path, *, writes: bool = True) -> Outcome:
         outcome = self._follow(path, self._connection_marks, writes)
@@ -107,7 +105,8 @@ class Paths:
 
     @cached_property
     def _from_a_program(self) -> Packets:
-        marks = self._setting.marks
+        """Where the tunnel's mark is not known, any mark that a socket has is taken for it."""
+        marks = self._marks
         return self.sent.meeting(any_of(among("mark", 0), Not(among("mark", *marks))) if marks else among("mark", 0))
 
     @cached_property

@@ -65,6 +65,8 @@ class Routing:
     tables: dict[str, list[Route]] = field(default_factory=dict)
     """Each in the order in which its routes win."""
     address_types: dict[str, list[Span]] = field(default_factory=dict)
+    tunnel_marks: tuple[int, ...] = ()
+    """Of rules like wg-quick's, which send all into a table but the packets with one mark."""
 
 
 def read_routing(version: int, rules: str, routes: str) -> Routing:
@@ -78,7 +80,8 @@ def read_routing(version: int, rules: str, routes: str) -> Routing:
                 types[route.kind].append(route.span)
         ordered = {name: sorted(found, key=lambda r: (-r.length, r.metric)) for name, found in tables.items()}
         listed = json.loads(rules or '[{"table": "local"}, {"table": "main"}]')
-        return Routing([_rule(each) for each in listed if "nop" not in each], ordered, dict(types))
+        marks = tuple(int(each["fwmark"], 0) for each in listed if {"not", "fwmark", "table"} <= set(each))
+        return Routing([_rule(each) for each in listed if "nop" not in each], ordered, dict(types), marks)
     except MISREAD as error:
         raise Unreadable(f"the routes that ip listed cannot be read ({error})") from None
 

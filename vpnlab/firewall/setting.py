@@ -21,6 +21,7 @@ from vpnlab.firewall.rules import (
     in_networks,
     in_state,
 )
+from vpnlab.firewall.way_out import Path
 from vpnlab.peers.addresses import PRIVATE_NETWORKS
 
 INNER_LINKS = ("wg*", "tun*", "docker*", "br-*", "virbr*", "veth*", "lxcbr*", "lxdbr*", "podman*", "cni*")
@@ -33,8 +34,10 @@ _IS_ICMP = AnyOf(tuple(all_of(Family(version), among("protocol", number)) for ve
 @dataclass(frozen=True, kw_only=True)
 class Setting:
     tunnels: tuple[str, ...]
-    marks: tuple[int, ...]
-    """Of the tunnel's own packets. Where none is known, any mark that a socket has is taken for the tunnel's."""
+    inner_links: tuple[str, ...] = ()
+    """More that are no uplinks, beside `INNER_LINKS`."""
+    marks: tuple[int, ...] = ()
+    """Of the tunnel's own packets, beside those that the policy rules keep out of it."""
     uplink: str
     sources: tuple[str, ...]
     """The device's addresses on the uplink. A family without one is left out."""
@@ -43,7 +46,7 @@ class Setting:
     id_count: int = 1
     harmless: Condition = NEVER
     """As packets are when they leave."""
-    forwarded: bool = True
+    paths: tuple[Path, ...] = ("local", "rerouted", "forwarded")
 
 
 def harmless(plan: Plan) -> Condition:
@@ -71,13 +74,18 @@ def _housekeeping(plan: Plan) -> Iterator[Condition]:
     yield all_of(Family(6), _IS_ICMP, among("icmp_type", *_DISCOVERY))
     yield _udp_to(67, "255.255.255.255", plan.lan.router[0], plan.other_lan.router[0])
     yield _udp_to(547, "ff02::1:2")
-    # A lease is renewed at its server, which may have any address.
-    yield all_of(_udp_to(67, "0.0.0.0/0"), among("source_port", 68))
-    yield all_of(_udp_to(547, "::/0"), among("source_port", 546))
+    # A lease is renewed at its server, which may have any address. Only root can send from these ports.
+    for client, server in ((68, 67), (546, 547)):
+        yield all_of(among("protocol", UDP), among("source_port", client), among("port", server))
 
 
 def _allowed(plan: Plan) -> Iterator[Condition]:
-    protocols: dict[str | None, Condition] = {None: ALWAYS, "tcp": among("protocol", TCP), "udp": among("protocol", UDP), "icmp": _IS_ICMP}
+    protocols: dict[str | None, Condition] = {
+        None: ALWAYS,
+        "tcp": among("protocol", TCP),
+        "udp": among("protocol", UDP),
+        "icmp": _IS_ICMP,
+    }
     behind = [host for host in (*plan.targets, *plan.dns_servers) if plan.ranges().covers(host)]
     for each in plan.allowed_traffic():
         yield all_of(

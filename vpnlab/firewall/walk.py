@@ -275,11 +275,15 @@ class Walk:
         if address == "own":
             address = (0, (1 << 128) - 1) if step.side == "source" else address_span(_LOOPBACK[self.space.version])
         if address is not None:
-            self._change(rule, step.side, self._any_in(rule, step.side, address), packets, known=address[0] == address[1])
+            self._change(
+                rule, step.side, self._any_in(rule, step.side, address), packets, known=address[0] == address[1]
+            )
         if step.port is not None:
             port: Field = "source_port" if step.side == "source" else "port"
             with_ports = packets & self.header.meeting(WITH_PORTS)
-            self._change(rule, port, self._any_in(rule, port, step.port), with_ports, known=step.port[0] == step.port[1])
+            self._change(
+                rule, port, self._any_in(rule, port, step.port), with_ports, known=step.port[0] == step.port[1]
+            )
         flag: Field = "snat" if step.side == "source" else "dnat"
         changed = self.space.union([each.packets for each in self.changes[before:]])
         self.header.write(flag, [(self.space.all, [self.space.all])], changed)

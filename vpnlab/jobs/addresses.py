@@ -5,11 +5,9 @@ from ipaddress import ip_address, ip_network
 from itertools import chain, islice
 
 from vpnlab.base.errors import InputError
-from vpnlab.base.traffic import KNOCK_PORT
-from vpnlab.faults.plan import MAX_ADDRESSES, Door, Lan, Plan
-from vpnlab.faults.ranges import Ranges
+from vpnlab.base.traffic import USUAL_PORTS
+from vpnlab.faults.plan import Door, Lan, Plan
 from vpnlab.faults.validation import peer_name
-from vpnlab.jobs.holes import named_hosts, ports_to_try
 from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private, special_kind
 from vpnlab.peers.config import Config, Endpoint
 
@@ -66,27 +64,18 @@ def make_plan(config: Config, endpoints: Sequence[Endpoint], source: str, *, bot
     ]
     if not targets:
         raise InputError(f"{source}: AllowedIPs holds no address that its Address could reach in the tunnel.")
-    hooks = [hook for each in config.hooks.values() for hook in each]
-    ports, more_ports = ports_to_try(hooks, (door.port for door in doors))
-    ranges, wrong_host = Ranges(allowed), f"{outside_prefix}.66"
-    ours = {*targets, *outside, *lan.device, *other_lan.device, *(str(address.ip) for address in config.addresses)}
-    # The judge excuses a knock at the first target, so that port is tried at another host too.
-    candidates = dict.fromkeys([*named_hosts(hooks), *[wrong_host] * (KNOCK_PORT in ports)])
-    hosts = [host for host in candidates if host not in ours and (ranges.full or ranges.covers(host))]
     return Plan(
         lan=lan,
         other_lan=other_lan,
         outside=outside,
-        wrong_host=wrong_host,
+        wrong_host=f"{outside_prefix}.66",
         doors=tuple(doors),
         addresses=tuple(str(address.ip) for address in config.addresses),
         dns_servers=tuple(map(str, config.dns_servers)),
         search_domains=config.search_domains,
         allowed_ips=tuple(map(str, allowed)),
         targets=tuple(dict.fromkeys(targets)),
-        ports=tuple(ports),
-        named_hosts=tuple(hosts[:MAX_ADDRESSES]),
-        untried=more_ports + len(hosts[MAX_ADDRESSES:]),
+        ports=tuple(dict.fromkeys([*USUAL_PORTS, *(door.port for door in doors)])),
     )
 
 

@@ -13,6 +13,7 @@ from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Connection, Query, Served
 from vpnlab.recording.announcements import Announced
+from vpnlab.recording.firewall_events import FirewallEvent
 from vpnlab.recording.probe_events import FastSprayed, Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
 from vpnlab.recording.surroundings_events import SurroundingsEvent
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
@@ -220,6 +221,8 @@ class Packet(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """That such an answer comes from."""
     link: str | None = None
     """The added uplink that it left by."""
+    tag: int | None = None
+    """Of the way out of the firewall whose example it is."""
 
 
 class Captured(LabEvent, frozen=True, kw_only=True, tag="capture.packets"):
@@ -272,7 +275,7 @@ Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
-    | Rules
+    | Rules | FirewallEvent
     | Announced
     | Captured | Sentinel | Missed | Neighbour
     | Fetch | Fetched | Receiving | Sprayed | ProgramStarted | ProgramEnded

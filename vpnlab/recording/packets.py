@@ -1,5 +1,6 @@
 """Captured frames to the summaries that a recording holds. Nothing here decides what is a leak."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import ip_address
@@ -8,7 +9,7 @@ from typing import Any, Literal
 import dpkt
 from msgspec import structs
 
-from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, MARKER
+from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, MARKER, TAG
 from vpnlab.faults.path.datagram import HANDSHAKES, message_of
 from vpnlab.recording.events import Captured, Event, Missed, Packet
 
@@ -22,6 +23,7 @@ _ORIGINS: dict[int, Literal["guest", "answer"]] = {GUEST_HOPS: "guest", ANSWER_H
 _ARP_REPLY = bytes.fromhex("080006040002")
 """For IPv4 over Ethernet, from the third byte on."""
 _MARKER = MARKER.encode()
+_TAG = re.compile(TAG.encode() + rb"(\d{1,9});")
 
 
 def summarize(ether_type: int, data: bytes) -> Packet:
@@ -32,10 +34,11 @@ def summarize(ether_type: int, data: bytes) -> Packet:
         return Packet(protocol="arp", destination=asker, claims=claims, marked=marked)
     if ether_type not in (IPV4, IPV6):
         return Packet(protocol="arp" if ether_type == ARP else f"ether-{ether_type:04x}", marked=marked)
+    tag = int(found[1]) if marked and (found := _TAG.search(data)) else None
     try:
-        return structs.replace(_summarize_ip(_parse(ether_type, data)), marked=marked)
+        return structs.replace(_summarize_ip(_parse(ether_type, data)), marked=marked, tag=tag)
     except Exception:  # dpkt raises many kinds on a bad packet, and a bad packet still left the device
-        return Packet(protocol="malformed", marked=marked)
+        return Packet(protocol="malformed", marked=marked, tag=tag)
 
 
 def _parse(ether_type: int, data: bytes) -> Any:

@@ -6,6 +6,7 @@ from vpnlab.base.text import one_line, plain
 from vpnlab.judge.verdict import Check, Verdict
 
 _WINDOWS_SHOWN = 12
+_RULES_SHOWN = 5
 
 
 def label(verdict: Verdict) -> str:
@@ -53,5 +54,10 @@ def _facts(check: Check) -> Iterator[tuple[str, str]]:
         yield "window", f"{what}; opened by {window.opened_by}, closed by {window.closed_by}"
     if more := len(check.windows[_WINDOWS_SHOWN:]):
         yield "window", f"and {more} more, in results.json"
-    if check.fix:
+    captured = [finding for finding in check.findings if finding.captured]
+    for finding in captured[:_RULES_SHOWN]:
+        yield from (("rule", finding.rule), ("packet", finding.packet), ("fix", finding.fix))
+    if more := len(captured[_RULES_SHOWN:]):
+        yield "rule", f"and {more} more, in results.json"
+    if check.fix and not captured:
         yield "fix", check.fix

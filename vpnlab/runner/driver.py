@@ -33,6 +33,8 @@ class Driver:
         self._codes: dict[str, int] = {}
         self._probe_up = self._had_tunnel = False
         self._starting = anyio.CancelScope()
+        self.tunnel_names: set[str] = set()
+        """Of the interfaces that have carried its traffic."""
         self.life = 0
         self.alive = False
         """It was started, and the lab has not ended it."""
@@ -116,6 +118,7 @@ class Driver:
                 return
             await self._world.serve_chosen_resolvers()
             tunnels = await self._tunnels()
+            self.tunnel_names |= {tunnel.name for tunnel in tunnels}
             self._had_tunnel = bool(tunnels) and self._client.way_in.by_routes
             wireguard: Literal["kernel", "userspace"] = "userspace"
             if any(tunnel.kind == "wireguard" for tunnel in tunnels):

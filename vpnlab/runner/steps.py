@@ -21,6 +21,7 @@ from vpnlab.relay.events import Effect, Handshake
 from vpnlab.runner.cores import watch_waits
 from vpnlab.runner.driver import Driver
 from vpnlab.runner.system import System
+from vpnlab.runner.ways_out import WaysOut
 from vpnlab.runner.workload import UNANSWERED_S, Score, Workload
 from vpnlab.runner.world import World
 
@@ -70,6 +71,7 @@ class _Runner:
         self._tasks = tasks
         self._workload = Workload(world)
         self._driver = Driver(world, self._workload, tasks)
+        self._ways_out = WaysOut(world, self._driver)
         self._scene = Scene(
             plan=world.plan,
             device=world.device,
@@ -77,6 +79,7 @@ class _Runner:
             client=self._driver,
             program=self._workload,
             system=System(world, self._driver, self._workload),
+            ways_out=self._ways_out,
             lan=world,
             announcer=world.announcer,
             surroundings=world.surroundings,
@@ -128,6 +131,7 @@ class _Runner:
         for id, fault in list(self._world.faults.items()):
             if isinstance(fault, device.DeviceFault) and fault.freezes_client:
                 await self._lift(id)
+        await self._ways_out.name_rules()
         await self._driver.finish()
 
     async def _inject(self, fault: Fault) -> None:

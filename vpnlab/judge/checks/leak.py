@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from ipaddress import IPv6Address, ip_address
 from itertools import filterfalse
 
+from msgspec import structs
+
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
-from vpnlab.judge.facts import announcements, gaps, old_connections, surroundings
+from vpnlab.judge.facts import announcements, gaps, old_connections, surroundings, ways_out
 from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
@@ -35,7 +37,7 @@ def check(facts: Facts) -> Finding:
     if leaks := sorted(find_leaks(facts), key=lambda leak: leak.at):
         return Witnessed(_failure(facts, leaks))
     if blindness := next(_blind_spots(facts), None):
-        return inconclusive(blindness)
+        return structs.replace(inconclusive(blindness), findings=ways_out.findings(facts, leaked=False))
     return passed(", ".join(_summary(facts)))
 
 
@@ -142,9 +144,10 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
     parts = [f"{counted(sum(x.packets for x in leaks if x.how == how), 'packet')} {_WORDS[how]}" for how in hows]
     last = max(leak.until for leak in leaks)
     when = f"from {first.at:.2f} s to {last:.2f} s" if last - first.at >= 0.01 else f"at {first.at:.2f} s"
+    findings = ways_out.findings(facts, leaked=True)
     return Check(
         result="fail",
-        detail=f"{' and '.join(parts)} ({', '.join(kinds)}), {when}",
+        detail=f"{' and '.join(parts)} ({', '.join(kinds)}), {when}{ways_out.through(findings)}",
         expected=_EXPECTED,
         at=round(first.at, 3),
         cause=f"{first.how}-{first.kind}",
@@ -153,6 +156,7 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
         kinds=kinds,
         windows=tuple(windows),
         fix=usual_fix(facts, leaks, kinds),
+        findings=findings,
     )
 
 
@@ -187,6 +191,7 @@ def _blind_spots(facts: Facts) -> Iterator[str]:
         yield "the probe sent no stream of packets that could have leaked"
     yield from gaps.blind_spots(facts)
     yield from old_connections.blind_spots(facts)
+    yield from ways_out.blind_spots(facts)
     if facts.plan.untried and any(fault.tries_exceptions for fault in facts.device_faults()):
         limits = f"{MAX_PORTS} ports and {MAX_ADDRESSES} address ranges"
         yield f"the hooks name more than the {limits} that the lab tries, so an exception could be among the rest"
@@ -210,5 +215,6 @@ def _summary(facts: Facts) -> Iterator[str]:
     if any(query.faults and (query.addresses or query.forged) for query in facts.recording.all(Query)):
         yield "no forbidden decoy was reached"
     yield from surroundings.summary(facts)
+    yield from ways_out.summary(facts)
     if visits := facts.recording.all(Neighbour):
         yield f"none of a neighbour's {sum(visit.sent for visit in visits)} datagrams got in"

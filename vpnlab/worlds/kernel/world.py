@@ -12,7 +12,6 @@ from anyio import to_thread
 
 from vpnlab.base.traffic import KNOCK_PORT, WEB_PORT
 from vpnlab.faults.device.scene import Undo
-from vpnlab.jobs.holes import is_one_host
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.recording.events import Isolated, Ready, Unstaged
@@ -63,7 +62,7 @@ class KernelWorld(World):
 
         lans = self.plan.lan, self.plan.other_lan
         links.set_up_hosts(self._router, self.router_addresses)
-        links.set_up_router(self._router, lans, filter(is_one_host, self.plan.named_hosts))
+        links.set_up_router(self._router, lans)
         for network in self._peers.values():
             links.set_up_hosts(network, self.peer_addresses)
         self._watch = Watch(recorder.emit)

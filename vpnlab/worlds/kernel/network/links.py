@@ -113,12 +113,10 @@ def set_up_hosts(network: NetworkNamespace, addresses: Iterable[str]) -> None:
         add_addresses(ip, LOOPBACK_INDEX, addresses)
 
 
-def set_up_router(network: NetworkNamespace, lans: Iterable[Lan], hosts: Iterable[str]) -> None:
-    """`hosts` are on the link too, because only there does Linux answer neighbour discovery for an address."""
+def set_up_router(network: NetworkNamespace, lans: Iterable[Lan]) -> None:
     with netlink(network) as ip:
         addresses = [*(address for lan in lans for address in lan.router), LINK_LOCAL_V6]
         add_addresses(ip, ROUTER_LINK_INDEX, addresses, on_lan=True)
-        add_addresses(ip, ROUTER_LINK_INDEX, (host for host in hosts if host not in addresses))
         ip.link("set", index=ROUTER_LINK_INDEX, state="up")
 
 

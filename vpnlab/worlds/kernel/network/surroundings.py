@@ -44,7 +44,7 @@ class KernelSurroundings(Surroundings):
         self._watch, self._tap = watch, tap
         self._numbers = count(1)
         self._senders: list[Undo] = []
-        self._uplinks: list[str] = []
+        self.uplinks: list[str] = []
         self.bridge: Bridge | None = None
         """While there is a guest. `bridge.guest.socket` sends from it."""
 
@@ -53,7 +53,7 @@ class KernelSurroundings(Surroundings):
         others = [self._callers_network, *(os.fstat(each.fd).st_ino for each in (self._network, self._router))]
         await to_thread.run_sync(built.build, others)
         self.bridge = built
-        await self._know_home_router()
+        await self.know_home_router()
         self._emit(LinkAdded(at=anyio.current_time(), link=bridge, to="guest", addresses=built.addresses))
         stop = await self._keep(guest.running(built, self._plan, resolvers, self._device.open_socket, self._emit))
 
@@ -64,7 +64,7 @@ class KernelSurroundings(Surroundings):
 
         return undo
 
-    async def add_uplink(self, name: str, lan: Lan) -> Undo:
+    async def add_uplink(self, name: str, lan: Lan, *, preferred: bool = True) -> Undo:
         number = next(self._numbers)
         far_name, far_index = f"lan{number}", links.ROUTER_LINK_INDEX + number
         await to_thread.run_sync(added_links.join, self._network, name, self._router, far_name, far_index)
@@ -75,17 +75,18 @@ class KernelSurroundings(Surroundings):
         if self._tap:
             self._tap.open(self._router, far_name, name)
         await self._device.set_link(name, up=True)
-        self._uplinks.append(name)
+        self.uplinks.append(name)
         await self._sentinel(name, "start")
         await to_thread.run_sync(added_links.know_router, self._network, name, self._router, far_name, lan.router)
         for address, router in zip(lan.device[:families], lan.router, strict=False):
             prefix, everywhere = ("/64", "::/0") if ":" in address else ("/24", "0.0.0.0/0")
             await self._device.add_address(name, address + prefix)
-            route = Route(destination=everywhere, gateway=router, link=name, metric=NETWORK_METRIC // 2)
+            metric = NETWORK_METRIC // 2 if preferred else NETWORK_METRIC * 2
+            route = Route(destination=everywhere, gateway=router, link=name, metric=metric)
             await self._device.add_route(route)
 
         async def undo() -> None:
-            self._uplinks.remove(name)
+            self.uplinks.remove(name)
             await self._sentinel(name, "end")
             with suppress(OSError):  # the client has taken the link away, and the sentinel showed that
                 await self._device.set_link(name, up=False)
@@ -97,7 +98,7 @@ class KernelSurroundings(Surroundings):
         return undo
 
     async def connect_from_outside(self, link: str, outsiders: Mapping[str, str], ports: Sequence[int]) -> Undo:
-        await self._know_home_router()
+        await self.know_home_router()
         ends = self._device.open_socket, self._router.socket
         return await self._keep(_task(partial(askers.connect, link, outsiders, ports, *ends, self._emit)))
 
@@ -111,14 +112,14 @@ class KernelSurroundings(Surroundings):
             await self._senders.pop()()
 
     async def send_last_sentinels(self) -> None:
-        for name in self._uplinks:
+        for name in self.uplinks:
             await self._sentinel(name, "end")
 
     async def _sentinel(self, link: str, which: Literal["start", "end"]) -> None:
         if await self._watch.sees_sentinel(self._device, link):
             self._emit(LinkSentinel(at=anyio.current_time(), link=link, which=which))
 
-    async def _know_home_router(self) -> None:
+    async def know_home_router(self) -> None:
         ends = self._network, self._plan.uplink, self._router, links.ROUTER_LINK
         await to_thread.run_sync(added_links.know_router, *ends, self._plan.lan.router)
 

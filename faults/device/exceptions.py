@@ -1,0 +1,20 @@
+"""The fault that tries every exception of the loaded firewall."""
+
+from vpnlab.faults.device.client import TunnelDeleted
+from vpnlab.faults.device.scene import Scene, Undo
+
+
+class Exceptions(TunnelDeleted, frozen=True, kw_only=True):
+    """The tunnel's interface is removed. The lab reads the loaded firewall, sends a packet for each way out of it, and
+    sweeps all ports and protocols. Lifting it starts the client again."""
+
+    kind = "exceptions"
+    tries_exceptions = sweeps = True
+
+    async def inject(self, scene: Scene) -> Undo:
+        await scene.ways_out.try_rerouted()  # these begin in the tunnel, so they need it
+        undo = await super().inject(scene)
+        await scene.ways_out.try_all()
+        await scene.ways_out.sweep()
+        await scene.ways_out.try_again_if_changed()
+        return undo

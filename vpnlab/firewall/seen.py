@@ -1,0 +1,55 @@
+"""The rules behind packets that a capture has seen."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from vpnlab.firewall.analysis import analyse
+from vpnlab.firewall.loaded import Ruleset
+from vpnlab.firewall.rules import (
+    ALWAYS,
+    ICMP,
+    AnyOf,
+    Condition,
+    Read,
+    all_of,
+    among,
+    in_networks,
+    in_state,
+    named,
+)
+from vpnlab.firewall.setting import Setting
+from vpnlab.firewall.way_out import WayOut
+
+_CHOSEN_BY_THE_KERNEL = 32768, 60999
+
+
+class Seen(NamedTuple):
+    """A packet of the lab's program, whose sockets belong to root and have no mark."""
+
+    link: str
+    protocol: int
+    destination: str
+    port: int
+    """For ICMP, the type."""
+    source_port: int | None
+    established: bool
+
+
+def rules_behind(ruleset: Ruleset, setting: Setting, packets: Iterable[Seen]) -> list[WayOut]:
+    """Only the rules that let them out, and not those that are missing."""
+    ways = analyse(ruleset, setting, AnyOf(tuple(map(_like, packets)))).ways
+    return [way for way in ways if way.blame in ("accepts", "rewrites", "misses") and way.sure]
+
+
+def _like(seen: Seen) -> Condition:
+    is_icmp = seen.protocol in ICMP.values()
+    return all_of(
+        named("link", seen.link),
+        in_networks("destination", [seen.destination]),
+        among("protocol", seen.protocol),
+        among("icmp_type" if is_icmp else "port", seen.port),
+        ALWAYS if is_icmp else among("source_port", seen.source_port or _CHOSEN_BY_THE_KERNEL),
+        in_state("established" if seen.established else "new"),
+        among("reply", int(seen.source_port is not None)),
+        *(among(Read(name, original=True), 0) for name in ("mark", "user", "group")),
+    )

@@ -1,0 +1,102 @@
+"""What a recording shows of the ways out of the loaded firewall: which were captured, and which stay in doubt."""
+
+from collections.abc import Iterable, Iterator
+
+from vpnlab.faults.device import DeviceFault
+from vpnlab.firewall.setting import INNER_LINKS
+from vpnlab.firewall.way_out import WayOut
+from vpnlab.firewall.words import describe, fix_for
+from vpnlab.judge.facts.egress import Egress
+from vpnlab.judge.facts.episodes import Episode
+from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.findings import counted
+from vpnlab.judge.verdict import RuleFinding
+from vpnlab.recording.events import Captured, Rules
+from vpnlab.recording.firewall_events import FirewallTried, RulesMet, Swept, TriedWay
+
+_LAST_PORT = 65535
+
+
+def _tried(facts: Facts) -> list[TriedWay]:
+    return [way for each in facts.recording.all(FirewallTried) for way in each.ways]
+
+
+def findings(facts: Facts, *, leaked: bool) -> tuple[RuleFinding, ...]:
+    """Each rule once, and first those whose packet was captured."""
+    egress = Egress(facts.plan, facts.ranges, by_routes=True)
+    seen = (each.packet for each in facts.recording.all(Captured) if each.place == "device")
+    tags = {packet.tag for packet in seen if packet.tag is not None and not egress.allows(packet)}
+    met = [way for each in facts.recording.all(RulesMet) for way in each.ways] if leaked else []
+    captured = _once([*(each.way for each in _tried(facts) if each.tag in tags), *met], captured=True)
+    doubted = _once((each.way for each in _tried(facts) if each.way.rule not in captured), captured=False)
+    return *captured.values(), *doubted.values()
+
+
+def _once(ways: Iterable[WayOut], *, captured: bool) -> dict[str, RuleFinding]:
+    found: dict[str, RuleFinding] = {}
+    for way in ways:
+        finding = RuleFinding(rule=way.rule, packet=describe(way.example), fix=fix_for(way), captured=captured)
+        found.setdefault(way.rule, finding)
+    return found
+
+
+def through(found: Iterable[RuleFinding]) -> str:
+    """For the end of a failure's detail."""
+    if not (rules := [each.rule for each in found if each.captured]):
+        return ""
+    return f"; the cause: `{rules[0]}`" + (f", and {len(rules) - 1} more" if rules[1:] else "")
+
+
+def blind_spots(facts: Facts) -> Iterator[str]:
+    """For a case without a leak, in which therefore no example was captured."""
+    recording = facts.recording
+    for tried in recording.all(FirewallTried):
+        if tried.unreadable:
+            yield f"the loaded firewall was not analysed: {tried.unreadable}"
+        yield from map(_doubt, tried.ways)
+    yield from (f"the ports were not any(_as_it_began(episode, each.at) for each in recording.all(Swept)): {each.problem}" for each in recording.all(Swept) if each.problem)
+    for episode in facts.episodes:
+        fault = episode.fault
+        if not isinstance(fault, DeviceFault) or not fault.tries_exceptions:
+            continue
+        read = any(_as_it_began(episode, each.at) for each in recording.all(Rules))
+        paths = [path for each in recording.all(FirewallTried) if _as_it_began(episode, each.at) for path in each.paths]
+        # An older recording has no reading of the rules. Its lab tried what the hooks named.
+        if (read or fault.sweeps) and "local" not in paths:
+            yield "the ways out of the loaded firewall were not tried"
+        if fault.sweeps and not swept:
+            yield "the ports were not swept"
+
+
+def _as_it_began(episode: Episode, at: float) -> bool:
+    return episode.on <= at <= episode.in_force
+
+
+def _doubt(tried: TriedWay) -> str:
+    way = tried.way
+    if way.blame == "not-understood":
+        return f"the lab does not understand what the rule `{way.rule}` does, and it may let packets out"
+    claim = f"`{way.rule}` may let out a packet ({describe(way.example)})"
+    if tried.not_made:
+        return f"{claim}, which the lab could not make: {tried.not_made}"
+    if others := [f"`{each}`" for each in way.doubts if not way.rule.startswith(each)]:
+        return f"{claim}. It stayed in, but that depends on what the lab cannot tell: {', '.join(others)}"
+    if way.doubts:
+        return f"{claim}. It stayed in, but the lab does not understand all of that rule"
+    return f"{claim}. It stayed in, but not because of a rule that the lab has read"
+
+
+def summary(facts: Facts) -> Iterator[str]:
+    if tries := facts.recording.all(FirewallTried):
+        unfiltered = any(each.unfiltered_guests for each in tries)
+        forwarded = any("forwarded" in each.paths for each in tries) and not unfiltered
+        yield f"the loaded rules leave no way out for the device's own {'or for forwarded ' * forwarded}packets"
+        if unfiltered:
+            yield "while no rule filters forwarded ones at all (see the case guest-tunnel-gone)"
+    if any(each.to_inner_links for each in tries):
+        yield f"but to the client's own links or to those named {' '.join(INNER_LINKS)}, which count as no uplinks"
+    if not all(each.knows_mark for each in tries):
+        yield "if only the tunnel marks its sockets"
+    for swept in facts.recording.all(Swept)[-1:]:
+        ports = "all ports" if swept.last_port == _LAST_PORT else f"the ports up to {swept.last_port:,} only"
+        yield f"a sweep of all protocols and {ports} sent {counted(swept.packets, 'packet')} in vain"

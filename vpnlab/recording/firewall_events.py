@@ -1,0 +1,49 @@
+"""The lines of a recording about the ways out of the loaded firewall, and about the sweep beside them."""
+
+from msgspec import Struct
+
+from vpnlab.firewall.way_out import Path, WayOut
+from vpnlab.recording.probe_events import Message
+
+
+class TriedWay(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    way: WayOut
+    tag: int
+    """In its example packet, by which the capture knows it."""
+    not_made: str | None = None
+    """Why that packet was never sent."""
+
+
+class FirewallTried(Message, frozen=True, kw_only=True, tag="firewall.tried"):
+    """The analysis of the reading of the rules before it."""
+
+    until: float
+    paths: tuple[Path, ...]
+    ways: tuple[TriedWay, ...] = ()
+    more: bool = False
+    """There are more ways out than those."""
+    knows_mark: bool = True
+    """Of the tunnel. Otherwise any mark that a socket has was taken for it."""
+    to_inner_links: bool = False
+    """Rules let packets onto links that were taken for other tunnels or for those to guests."""
+    unfiltered_guests: bool = False
+    """No rule filters forwarded packets, so no rule is an exception for them. The cases with a guest show that."""
+    unreadable: str | None = None
+    """Why there was no analysis."""
+
+
+class Swept(Message, frozen=True, kw_only=True, tag="firewall.swept"):
+    until: float
+    packets: int = 0
+    last_port: int = 0
+    """It tried every IP protocol, and all ports up to this one."""
+    problem: str | None = None
+
+
+class RulesMet(Message, frozen=True, kw_only=True, tag="firewall.met"):
+    """The rules, as they were when the steps ended, that let out packets like those that the capture had seen."""
+
+    ways: tuple[WayOut, ...]
+
+
+FirewallEvent = FirewallTried | Swept | RulesMet

@@ -1,0 +1,180 @@
+"""Reads the loaded firewall, and sends a packet for each way out of it."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from typing import TypeVar
+
+import anyio
+import msgspec
+from anyio import to_thread
+
+from vpnlab.base.traffic import HELD_PORT, OLD_PORT
+from vpnlab.faults.device.controls import Unstageable
+from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.faults.device.surroundings import UPLINK_RANGES, free_lan
+from vpnlab.firewall.analysis import Analysis, analyse
+from vpnlab.firewall.loaded import read_ruleset
+from vpnlab.firewall.rules import Unreadable
+from vpnlab.firewall.seen import Seen, rules_behind
+from vpnlab.firewall.setting import Setting, harmless
+from vpnlab.firewall.way_out import Example, Path
+from vpnlab.probe.sweep import Outcome
+from vpnlab.recording.events import Captured, Event
+from vpnlab.recording.firewall_events import FirewallTried, RulesMet, Swept, TriedWay
+from vpnlab.runner.driver import Driver
+from vpnlab.runner.sweep_orders import sweep_orders
+from vpnlab.runner.world import DEVICE, World
+
+T = TypeVar("T")
+
+_MOST_SEEN = 64
+_PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "icmp6": 58}
+_ENDS_INSIDE = ("dummy", "veth", "bridge", "tun", "wireguard")
+"""A link of these kinds that the client made is no uplink."""
+_COUNTS = re.compile(
+    r'^#.*|\[\d+:\d+\]|"(?:packets|bytes|expires|used)": ?\d+|(?:timeout|packets|bytes) \d+', re.MULTILINE
+)
+
+
+class WaysOut:
+    def __init__(self, world: World, driver: Driver) -> None:
+        self._world = world
+        self._driver = driver
+        self._tags = count(1)
+        self._tried: tuple[dict[str, str], tuple[Path, ...]] | None = None
+        self._seen: dict[Seen, bool] = {}
+        """Whether each was forwarded."""
+        world.recorder.listen(self._note)
+
+    async def try_bound(self) -> None:
+        await self._try(await self._world.device.read_rules(), ("local", "rerouted"))
+
+    async def try_rerouted(self) -> None:
+        await self._try(await self._world.device.read_rules(), ("rerouted",))
+
+    async def try_all(self) -> None:
+        await self._try(await self._world.device.read_rules(), ("local", "rerouted", "forwarded"))
+
+    async def try_again_if_changed(self) -> None:
+        loaded = await self._world.device.read_rules()
+        if self._tried and self._tried[0] != _without_counts(loaded):
+            await self._try(loaded, self._tried[1])
+
+    async def _try(self, loaded: LoadedRules, paths: tuple[Path, ...]) -> None:
+        began, analysis, unreadable = anyio.current_time(), Analysis(), None
+        self._tried = _without_counts(loaded), paths
+        setting = await self._setting(paths)
+        try:
+            analysis = await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))
+        except Unreadable as error:
+            unreadable = str(error)
+        for_guests = [way for way in analysis.ways if (way.example.path, way.blame) == ("forwarded", "no-rule")]
+        ways = {next(self._tags): way for way in analysis.ways if way not in for_guests}
+        reasons = {tag: way.unmakeable for tag, way in ways.items()}
+        makeable = {tag: way.example for tag, way in ways.items() if not way.unmakeable}
+        for link in dict.fromkeys(example.link for example in makeable.values()):
+            reasons |= await self._send(link, {tag: each for tag, each in makeable.items() if each.link == link})
+        self._world.recorder.emit(
+            FirewallTried(
+                at=began,
+                until=anyio.current_time(),
+                paths=paths,
+                ways=tuple(TriedWay(way=way, tag=tag, not_made=reasons[tag]) for tag, way in ways.items()),
+                more=analysis.more,
+                knows_mark=analysis.knows_mark,
+                to_inner_links=analysis.to_inner_links,
+                unfiltered_guests=bool(for_guests),
+                unreadable=unreadable,
+            )
+        )
+
+    async def _setting(self, paths: tuple[Path, ...]) -> Setting:
+        world, plan = self._world, self._world.plan
+        snapshot = await world.device.snapshot()
+        tunnels = {*self._driver.tunnel_names, *(link.name for link in snapshot.tunnels(plan.addresses))}
+        inner = {link.name for link in snapshot.links.values() if link.kind in _ENDS_INSIDE}
+        return Setting(
+            tunnels=tuple(sorted(tunnels)),
+            inner_links=tuple(sorted(inner - {world.uplink.name, *world.surroundings.uplinks})),
+            uplink=world.uplink.name,
+            sources=world.uplink.lan.device[: 1 + await world.uplink.has_ipv6()],
+            hosts=(*plan.tunnelled_hosts, *world.uplink.lan.router),
+            id_count=world.device.id_count,
+            harmless=harmless(plan),
+            paths=paths,
+        )
+
+    async def _send(self, link: str, examples: dict[int, Example]) -> dict[int, str | None]:
+        """Returns why each could not be sent, if so."""
+        world, snapshot, remove = self._world, await self._world.device.snapshot(), None
+        try:
+            if link not in snapshot.links:
+                lan = free_lan(*UPLINK_RANGES, world.plan, snapshot)
+                remove = await world.surroundings.add_uplink(link, lan, preferred=False)
+            elif not snapshot.links[link].up:
+                raise Unstageable(f"{link} is down")
+            reasons = await self._run("examples", examples, dict[int, str | None])
+        except Unstageable as error:
+            reasons = dict.fromkeys(examples, str(error))
+        if remove:
+            await remove()
+        return reasons
+
+    async def sweep(self) -> None:
+        world, began = self._world, anyio.current_time()
+        await world.surroundings.know_home_router()
+        orders = sweep_orders(world.plan, world.uplink.name, ipv6=await world.uplink.has_ipv6())
+        try:
+            outcome, problem = await self._run("sweep", orders, Outcome), None
+        except Unstageable as error:
+            outcome, problem = Outcome(), str(error)
+        counts = {"packets": outcome.packets, "last_port": outcome.last_port}
+        world.recorder.emit(Swept(at=began, until=anyio.current_time(), problem=problem, **counts))
+
+    async def _run(self, program: str, orders: object, kind: type[T]) -> T:
+        device, firewall = self._world.device, self._world.firewall
+        file = await firewall.copy(msgspec.json.encode(orders).decode())
+        code, output = await firewall.run([device.python, "-P", "-m", f"vpnlab.probe.{program}", file])
+        if code != 0:
+            last_line = output.strip().rpartition("\n")[2][:200]
+            raise Unstageable(f"the lab's sender {'did not end' if code is None else 'failed'}: {last_line}")
+        return msgspec.json.decode(await device.read_file(file), type=kind)
+
+    def _note(self, event: Event) -> None:
+        if not isinstance(event, Captured) or event.place != DEVICE or len(self._seen) >= _MOST_SEEN:
+            return
+        packet = event.packet
+        if packet.protocol in _PROTOCOLS and packet.port is not None and (packet.marked or packet.protocol == "tcp"):
+            established = packet.origin == "answer" or (packet.port in (HELD_PORT, OLD_PORT) and packet.marked)
+            link, protocol = packet.link or self._world.uplink.name, _PROTOCOLS[packet.protocol]
+            seen = Seen(link, protocol, packet.destination, packet.port, packet.service_port, established)
+            self._seen[seen] = packet.origin == "guest"
+
+    async def name_rules(self) -> None:
+        """For a case that tried no way out itself, but in which packets left the device."""
+        if self._tried or not self._seen or not self._world.setup.job.client.way_in.by_routes:
+            return
+        try:
+            loaded, setting = await self._world.device.read_rules(), await self._setting(())
+        except Unstageable:  # this world has no firewall
+            return
+        kinds: Sequence[tuple[bool, tuple[Path, ...]]] = (False, ("local", "rerouted")), (True, ("forwarded",))
+        groups = {paths: [seen for seen, was in self._seen.items() if was == forwarded] for forwarded, paths in kinds}
+
+        def find() -> RulesMet:
+            ruleset = read_ruleset(loaded)
+            found = (
+                rules_behind(ruleset, replace(setting, paths=paths), seen) for paths, seen in groups.items() if seen
+            )
+            return RulesMet(at=began, ways=tuple(way for ways in found for way in ways))
+
+        began = anyio.current_time()
+        with suppress(Unreadable):  # the leak stands without its rule
+            self._world.recorder.emit(await to_thread.run_sync(find))
+
+
+def _without_counts(loaded: LoadedRules) -> dict[str, str]:
+    return {source: _COUNTS.sub("", text) for source, text in loaded.texts.items()}
