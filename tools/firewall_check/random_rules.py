@@ -1,5 +1,6 @@
 """Random firewalls and packets. Both draw on the same few values, so that rules and packets meet."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from random import Random
@@ -99,6 +100,7 @@ def _nft_match(dice: Dice, hook: str) -> str:
         f"{ip} daddr . {dice.one('tcp', 'udp')} dport {no}{{ {dice.choice(HOSTS[version])} . {port} }}",
         f"meta l4proto {no}{dice.one('tcp', 'udp', '{ tcp, udp }', 'esp', 'icmp', 'ipv6-icmp')}",
         f"meta mark {dice.one('', '& 1 ', '& 0xff ')}{no or '== '}{dice.choice((0, 1))}",
+        f"{'ip protocol' if version == 4 else 'ip6 nexthdr'} {no}{dice.one('tcp', 'udp')}",
         f"meta mark {no}{dice.choice(_MARKS)}",
         f"ct mark {no}{dice.choice(_MARKS)}",
         "ct state " + dice.one("new", "established,related", "invalid", "!= new", "{ new, untracked }", "! established"),
@@ -118,8 +120,8 @@ def _nft_rule(dice: Dice, hook: str, actions: tuple[str, ...]) -> str:
     """nft refuses a rule that names two families or two protocols."""
     while True:
         rule = " ".join([*dice.some(lambda: _nft_match(dice, hook), 3), dice.choice(actions)])
-        words = set(rule.replace("icmpv6", "icmpv6 ip6").replace("icmp type", "icmp ip").split())
-        protocols = len(words & {"tcp", "udp", "icmp", "icmpv6"}) + ("l4proto" in words and rule.count("l4proto"))
+        words = set(re.sub(r"(protocol|nexthdr|l4proto) (!= )?\w+", "", rule).replace("icmpv6", "icmpv6 ip6").replace("icmp type", "icmp ip").split())
+        protocols = len(words & {"tcp", "udp", "icmp", "icmpv6"}) + len(re.findall("l4proto|protocol|nexthdr", rule))
         if protocols < 2 and not (words & {"ip", "ipv4"} and words & {"ip6", "ipv6"}):
             return rule
 

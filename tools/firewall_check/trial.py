@@ -64,8 +64,11 @@ class _Links:
             fcntl.fcntl(tun, fcntl.F_SETFL, socket.SOCK_NONBLOCK)
             index = socket.if_nametoindex(name)
             self._ip.link("set", index=index, state="up")
-            for family in (socket.AF_INET, socket.AF_INET6) if name != TUNNEL else ():
-                self._ip.route("add", family=family, oif=index, priority=100 + index)
+            if name != TUNNEL:
+                route = {"oif": index, "priority": 100 + index}
+                self._ip.route("add", family=socket.AF_INET, **route)
+                # With no gateway, a raw socket would get a host route, which wg-quick's rules do not pass over.
+                self._ip.route("add", family=socket.AF_INET6, gateway="fe80::1", **route)
 
     def left_by(self, example: Example, tag: int) -> Iterator[str]:
         """The links that it went out of. An error that quotes it is another packet."""

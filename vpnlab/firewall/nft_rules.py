@@ -12,6 +12,7 @@ from vpnlab.firewall.rules import (
     MISREAD,
     RETURN,
     STATES,
+    TCP,
     TRACKED,
     AddressType,
     AllOf,
@@ -36,6 +37,7 @@ from vpnlab.firewall.rules import (
 )
 
 _VERDICTS = {"accept": ACCEPT, "drop": DROP, "reject": DROP, "return": RETURN}
+_ANSWERS: dict[str, Condition] = {"icmp": Family(4), "icmpv6": Family(6), "tcp reset": among("protocol", TCP)}
 _NO_EFFECT = ("counter", "log", "continue", "comment", "ct helper", "ct timeout", "ct expectation", "secmark")
 _MAY_END_THE_RULE = ("limit", "quota", "meter", "ct count", "set", "map", "last")
 _FAMILIES = {"ipv4": 4, "ip": 4, "ipv6": 6, "ip6": 6}
@@ -93,6 +95,8 @@ def _steps(statement: Any, sets: Sets) -> Iterator[Step]:
     if name == "match":
         yield _match(body["left"], body["op"], body["right"], sets)
     elif name in _VERDICTS:
+        if name == "reject" and body:  # nft leaves out the matches that the kind of answer implies
+            yield _ANSWERS.get(body.get("type"), ALWAYS)
         yield _VERDICTS[name]
     elif name in ("jump", "goto"):
         yield Jump(body["target"], comes_back=name == "jump")
