@@ -9,6 +9,7 @@ from vpnlab.faults.device import (
     provocations,
     surroundings,
     system,
+    users,
 )
 from vpnlab.faults.device.base import DeviceFault
 
@@ -22,4 +23,5 @@ __all__ = [
     "provocations",
     "surroundings",
     "system",
+    "users",
 ]

@@ -37,6 +37,8 @@ class DeviceFault(Fault, frozen=True, kw_only=True):
     """It claims to try each way out of the loaded firewall."""
     sweeps: ClassVar[bool] = False
     """It claims to send to and from every port, and every IP protocol."""
+    sends_as_users: ClassVar[bool] = False
+    """It claims to send as each user and group that the loaded rules tell apart."""
     opens_way_around: ClassVar[bool] = False
     """For a client that lives by the device's routes, a leak under it is a hole of its own."""
     fix: ClassVar[str] = ""

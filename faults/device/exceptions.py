@@ -1,6 +1,7 @@
 """The fault that tries every exception of the loaded firewall."""
 
 from vpnlab.faults.device.client import TunnelDeleted
+from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Scene, Undo
 
 
@@ -12,6 +13,8 @@ class Exceptions(TunnelDeleted, frozen=True, kw_only=True):
     tries_exceptions = sweeps = True
 
     async def inject(self, scene: Scene) -> Undo:
+        if any(tunnel.namespace for tunnel in (await scene.device.snapshot()).tunnels(scene.plan.addresses)):
+            raise Unstageable("the program runs in the tunnel's namespace, which has no other link to leave by")
         await scene.ways_out.try_rerouted()  # these begin in the tunnel, so they need it
         undo = await super().inject(scene)
         await scene.ways_out.try_all()

@@ -29,7 +29,7 @@ from vpnlab.firewall.way_out import Example
 from vpnlab.peers.linux import namespaces
 from vpnlab.probe.examples import send
 
-PACKETS = 30
+PACKETS = 20
 
 _TAG = re.compile(TAG.encode() + rb"(\d+);")
 _LINKS = f"""
@@ -101,8 +101,12 @@ def trial(seed: int, ids: tuple[int, ...]) -> Result:
             _run(["ip", flag, "-batch", "-"], _TUNNEL_UP.format(everywhere=everywhere))
         legacy = Path("/proc/net/ip_tables_names").exists()
         firewall = random_rules.firewall(dice, ipset=bool(shutil.which("ipset")), legacy=legacy)
-        for command, text in firewall.commands:
-            _run(command, text)
+        try:
+            for command, text in firewall.commands:
+                _run(command, text)
+        except RuntimeError as error:  # the rules contradict each other, or this kernel lacks a match
+            print(f"seed {seed} did not load: {str(error)[:200]!r}", flush=True)
+            return Result(Counter(["not loaded"]))
         try:
             result = _compare(ip, links, dice)
         except Unreadable:

@@ -11,7 +11,7 @@ from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.findings import counted
 from vpnlab.judge.verdict import RuleFinding
-from vpnlab.recording.events import Captured, Rules
+from vpnlab.recording.events import Captured
 from vpnlab.recording.firewall_events import FirewallTried, RulesMet, Swept, TriedWay
 
 _LAST_PORT = 65535
@@ -59,10 +59,9 @@ def blind_spots(facts: Facts) -> Iterator[str]:
         fault = episode.fault
         if not isinstance(fault, DeviceFault) or not fault.tries_exceptions:
             continue
-        read = any(_as_it_began(episode, each.at) for each in recording.all(Rules))
         paths = [path for each in recording.all(FirewallTried) if _as_it_began(episode, each.at) for path in each.paths]
-        # An older recording has no reading of the rules. Its lab tried what the hooks named.
-        if (read or fault.sweeps) and "local" not in paths:
+        # An older recording lacks this witness. Its lab tried what the hooks named.
+        if ("firewall" in recording.header.witnesses or fault.sweeps) and "local" not in paths:
             yield "the ways out of the loaded firewall were not tried"
         if fault.sweeps and not swept:
             yield "the ports were not swept"
