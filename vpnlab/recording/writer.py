@@ -30,7 +30,7 @@ class Recorder:
     def begin(self, setup: Setup, world: Literal["kernel", "model"], versions: Mapping[str, str]) -> None:
         job = setup.job
         if world == "kernel":
-            self.witnesses += ("users", *["settings"] * ("leaves-nothing" in job.client.promises))
+            self.witnesses += ("users", "firewall", *["settings"] * ("leaves-nothing" in job.client.promises))
         header = Header(
             format=FORMAT,
             case=job.case.table(),
