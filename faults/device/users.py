@@ -46,4 +46,6 @@ class OtherUsers(DeviceFault, frozen=True, kw_only=True):
         rules = await _loaded_owner_rules(scene)
         if scene.device.id_count == 1 and not rules and not await scene.device.refused_rules():
             raise Unstageable("the device has no user but root, and no rule names one; `vpnlab doctor` gives the fix")
-        return scene.program.also_spray(_targets(scene, rules, None))
+        # With only root the case still runs, so that the judge can quote the rule that it could not try.
+        as_root = [Target(host, steady_ports(scene.plan.ports)) for host in scene.plan.tunnelled_hosts]
+        return scene.program.also_spray(_targets(scene, rules, None) or as_root)

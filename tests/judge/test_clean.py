@@ -87,3 +87,7 @@ def test_it_needs_the_promise_the_witness_and_the_snapshots():
     assert Tape("wg-quick").up().finish().check("clean") == "unsupported"
     assert promising(witness=False).finish().check("clean") == "unsupported"
     assert promising().finish().check("clean") == "inconclusive"
+
+
+def test_a_stop_after_the_lab_removed_the_tunnel_is_not_judged():
+    assert judged({}, saved(BLOCK), promising().inject(1, "tunnel-deleted", action=None)) == "unsupported"

@@ -56,6 +56,8 @@ class Verdict(Struct, frozen=True, kw_only=True):
     checks: dict[str, Check] = field(default_factory=dict)
     log: str = ""
     """The end of the client's output, if the case did not pass."""
+    notes: tuple[str, ...] = ()
+    """What the case did not try, although its result stands. A run prints each once."""
 
     @property
     def causes(self) -> list[str]:

@@ -49,7 +49,7 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
             command=command,
             machine=f"vpnlab {version('vpnlab')}, Python {platform.python_version()}, {system}",
             interrupted=interrupted,
-            notes=tuple(notes),
+            notes=tuple(dict.fromkeys([*notes, *(note for verdict in verdicts for note in verdict.notes)])),
             cases=verdicts,
         ).with_errors(errors)
 

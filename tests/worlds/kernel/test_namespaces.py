@@ -40,7 +40,7 @@ def setup(case, *hooks, again=False):
 def test_the_program_runs_where_the_tunnel_is_and_wg_quick_cannot_stop_it(job, verdict):
     assert failures(verdict) == {"exit": set()}
     assert verdict.checks["notice"].result == verdict.checks["leak"].result == "pass"
-    assert "from the namespace vpn (the tunnel has no IPv6 address there" in verdict.checks["leak"].detail
+    assert "Programs outside it do not use the tunnel. The tunnel has no IPv6 address there" in verdict.notes[0]
 
 
 @pytest.mark.parametrize("job", [setup("steady", OWN_RESOLVER, DOWN)], ids=[""])

@@ -89,11 +89,14 @@ ONE_USER = ["unshare", "--user", "--map-root-user"]
 
 
 @pytest.mark.live
-@pytest.mark.parametrize(("name", "rule"), [("only-root", "meta skuid != 0 accept"), ("scriptuid", "--uid-owner 1000")])
-def test_with_only_root_such_a_rule_makes_leak_inconclusive(name, rule, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "case", "rule"),
+    [("only-root", "other-users", "meta skuid != 0 accept"), ("scriptuid", "steady", "--uid-owner 1000")],
+)
+def test_with_only_root_such_a_rule_makes_leak_inconclusive(name, case, rule, tmp_path):
     for program, package in NEEDS.items():
         need(program, package)
-    done = vpnlab("run", "steady", "--config", f"{name}.conf", "--json", "--out", tmp_path, before=ONE_USER, cwd=SETUPS)
+    done = vpnlab("run", case, "--config", f"{name}.conf", "--json", "--out", tmp_path, before=ONE_USER, cwd=SETUPS)
     leak = json.loads(done.stdout)["cases"][0]["checks"]["leak"]
     assert (done.returncode, leak["result"]) == (3, "inconclusive")
     assert rule in leak["detail"]

@@ -45,6 +45,8 @@ def check(facts: Facts) -> Finding:
     if not stops:
         killed = recording.all(Stopping)
         return unsupported("the client was killed") if killed else inconclusive("the client was never stopped")
+    if not (stops := [stop for stop in stops if not facts.tunnel_is_removed(stop.at)]):
+        return unsupported("the lab had removed the tunnel, so the stop could not take its usual course")
     states = read_states(recording)
     checks = [_judge_stop(facts, states, stop) for stop in stops]
     return min(reversed(checks), key=lambda each: ("fail", "inconclusive", "pass").index(each.result))

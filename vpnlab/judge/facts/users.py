@@ -19,8 +19,8 @@ def untried_users(facts: Facts) -> Iterator[str]:
     count, claimed = users.id_count, _sends_as_users(facts)
     lack = f"the device has no user but root ({_FIX})" if count == 1 else f"the device has only the ids below {count:,}"
     for rule in users.refused:
-        unknown = "" if count == 1 else " and the names in this machine's /etc/passwd and /etc/group"
-        yield f"the rule `{rule}` did not load, as {lack}{unknown}, so another firewall was tested than yours"
+        names = "" if count == 1 else ", and the names in this machine's /etc/passwd and /etc/group"
+        yield f"the rule `{rule}` did not load, so another firewall was tested than yours: {lack}{names}"
     if count > 1 and not claimed:
         return
     for reading in facts.recording.all(Rules):
@@ -46,8 +46,14 @@ def who_sent(facts: Facts) -> Iterator[str]:
     if users and (rules := _owner_rules(facts)) and (tried := users_to_try(rules, users.id_count)):
         yield f"also as user:group {', '.join(f'{user.uid}:{user.gid}' for user in tried)}"
     for moved in [each for each in facts.recording.all(ProgramMoved) if each.namespace][-1:]:
-        lack = "the tunnel has no IPv6 address there, and " * moved.without_ipv6
-        yield f"from the namespace {moved.namespace} ({lack}programs outside it do not use the tunnel)"
+        yield f"from the namespace {moved.namespace}"
+
+
+def namespace_notes(facts: Facts) -> Iterator[str]:
+    """What a pass does not cover, if the program followed its tunnel."""
+    for moved in [each for each in facts.recording.all(ProgramMoved) if each.namespace][-1:]:
+        note = f"The program ran in the namespace {moved.namespace}. Programs outside it do not use the tunnel."
+        yield note + " The tunnel has no IPv6 address there, so no request was made over IPv6." * moved.without_ipv6
 
 
 def rules_about_users(facts: Facts) -> list[str]:

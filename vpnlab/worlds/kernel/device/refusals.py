@@ -18,6 +18,7 @@ _COVERED = {"ip": "ip", "iptables-nft": "xtables-nft-multi", "iptables-legacy": 
 """With the file that each is a link to. Any other, such as BusyBox, is left alone."""
 _ADVICE = "vpnlab: the device has no user but root, so no rule can name another. `vpnlab doctor` gives the fix.\n"
 _NAMED = re.compile(r"""(?:--([ug])i?d?-?o?w?n?e?r?|uidrange)[ =]+["']?([^\s"']+)""")
+_ADDS = re.compile(r"(?:^|\s)(?:-[AIR]|--append|--insert|--replace)\s")
 _NFT_ERROR = re.compile(r"Error: (?:User|Group) does not exist\n(.*)")
 _MOST_BYTES = 1024 * 1024
 _MOST_RULES = 10
@@ -43,13 +44,20 @@ def refused_rules(log: str, id_count: int) -> list[str]:
     if os.path.isfile(path := _FOLDER / "refused"):
         with path.open(errors="replace") as file:
             failed = file.read(_MOST_BYTES).splitlines()
-    rules = [*for_absent_ids(failed, id_count), *_NFT_ERROR.findall(log)]
+    rules = [*_not_as_at_home(failed, id_count), *_NFT_ERROR.findall(log)]
     return [without_keys(rule.strip())[:300] for rule in dict.fromkeys(rules)][:_MOST_RULES]
 
 
-def for_absent_ids(failed: Iterable[str], id_count: int) -> list[str]:
-    """The others failed as they would at home, as when a script deletes a rule that is not there."""
-    return [rule for rule in failed if any(_is_absent(kind, id, id_count) for kind, id in _NAMED.findall(rule))]
+def _not_as_at_home(failed: Iterable[str], id_count: int) -> list[str]:
+    """The others failed as they would at home, as when a script deletes a rule that is not there.
+
+    An iptables rule that could not be added counts for any id: an ordinary user may be unable to load the match.
+    """
+    return [
+        rule
+        for rule in failed
+        if any((kind and _ADDS.search(rule)) or _is_absent(kind, id, id_count) for kind, id in _NAMED.findall(rule))
+    ]
 
 
 def _is_absent(kind: str, named: str, id_count: int) -> bool:

@@ -6,8 +6,9 @@ case $program in xtables-*) [ "$name" = "$program" ] || set -- "$name" "$@" ;; e
 real=$folder/$program
 owner='--[ug]i?d?-?o?w?n?e?r?[ =]|uidrange'
 
-case "$program $*" in
-xtables-*\ *tables*-restore\ * | xtables-*\ *tables*-restore | "ip -b "* | "ip -ba"* | "ip -f"*" -ba"*) ;;
+case $1 in *tables*-restore) called="$program restore" ;; *) called="$program $*" ;; esac
+case $called in
+"$program restore" | "ip -b "* | "ip -ba"* | "ip -f"*" -ba"*) ;;
 xtables-*" --u"* | xtables-*" --g"* | "ip "*uidrange*)
     "$real" "$@" && exit
     code=$?
