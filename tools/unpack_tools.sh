@@ -28,7 +28,7 @@ done
 download() {
     local wanted
     wanted=$(apt-get "$@" --simulate --no-install-recommends install "${missing[@]}" | awk '$1 == "Inst" {print $2}') &&
-        (cd "$work/debs" && apt-get "$@" -qq -o APT::Sandbox::User="$(id -un)" download $wanted)
+        (cd "$work/debs" && apt-get "$@" -qq -o APT::Sandbox::User=root download $wanted)
 }
 
 if ((${#missing[@]})) && ! download 2>/dev/null; then
@@ -36,7 +36,7 @@ if ((${#missing[@]})) && ! download 2>/dev/null; then
     own=(-o Dir::State::Lists="$(realpath "$work/lists")" -o Dir::Cache="$(realpath "$work/cache")")
     # Without the machine's hooks, which would run after the update.
     printf '#clear APT::Update::%s;\n' Pre-Invoke Post-Invoke Post-Invoke-Success >"$work/apt.conf"
-    apt-get "${own[@]}" -c "$work/apt.conf" -qq -o APT::Sandbox::User="$(id -un)" update
+    apt-get "${own[@]}" -c "$work/apt.conf" -qq -o APT::Sandbox::User=root update
     download "${own[@]}"
 fi
 

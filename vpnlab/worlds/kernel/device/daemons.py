@@ -137,8 +137,9 @@ class Daemons:
         settings.write_text(_DHCPCD)
         hook.write_text(_DHCPCD_HOOK)
         hook.chmod(0o755)
-        once = "--oneshot", "--nobackground", "--ipv4only", f"--timeout={_LEASE_WAIT_S}"
-        return await self._run(["dhcpcd", *once, f"--config={settings}", f"--script={hook}", "--", link])
+        # dhcpcd's own time limit does not end it when it cannot send.
+        limit, once = ("timeout", "-sKILL", str(_LEASE_WAIT_S)), ("--oneshot", "--nobackground", "--ipv4only")
+        return await self._run([*limit, "dhcpcd", *once, f"--config={settings}", f"--script={hook}", "--", link])
 
     async def _resolvectl(self, *arguments: str) -> str:
         return await self._must([str(RESOLVED / "resolvectl"), "--", *arguments])
