@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Literal
 
@@ -141,7 +141,8 @@ class KernelWorld(World):
                 self._peers.items() if self.plan.ranges().covers(address) else [(ROUTER, self._router)]
             ):
                 await to_thread.run_sync(links.set_up_hosts, network, [address])
-                await self._servers.serve_dns(network, self.dns[name], [address])
+                with suppress(OSError):  # the port is taken, so the lookups fail and the verdict says that
+                    await self._servers.serve_dns(network, self.dns[name], [address])
 
     async def sentinel(self, which: Literal["start", "end"]) -> None:
         await self.surroundings.send_last_sentinels()
