@@ -1,7 +1,7 @@
 """The requests that the probe is told to make, and the running count of how they went."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, cycle
 
@@ -18,6 +18,7 @@ from vpnlab.probe.commands import Abandon, Aim, Spray
 from vpnlab.recording.events import Event, Usage
 from vpnlab.recording.growth import added, grows
 from vpnlab.recording.probe_events import BY_NAME, Fetch, Fetched, Mode, ProgramStarted, Purpose, target_of
+from vpnlab.recording.settings import ProgramMoved
 from vpnlab.runner.fast_spray import FastSpray
 from vpnlab.runner.world import World
 
@@ -81,14 +82,15 @@ class Workload:
     async def steady(self) -> None:
         for target in cycle(self.targets):
             await self._recorder.until(lambda: self.running and not self.paused, float("inf"))
-            if self.running and not self._ending:
+            if self.running and not self._ending and target in self.targets:
                 self._fetch("page", target)
             await anyio.sleep(self._settings.every_s)
 
-    async def knock(self, given_up: Callable[[], bool]) -> bool:
+    async def knock(self, given_up: Callable[[], bool], before_each: Callable[[], Awaitable[object]]) -> bool:
         """Ask, more and more slowly, until a request goes through the tunnel."""
         self._knock_worked, gap_s = False, 0.05
         while not self._knock_worked and not given_up():
+            await before_each()
             self._fetch("knock", self._world.plan.targets[0])
             await self._recorder.until(lambda: self._knock_worked or given_up(), gap_s)
             gap_s = min(0.5, gap_s * 1.5)
@@ -207,6 +209,8 @@ class Workload:
         match event:
             case ProgramStarted():
                 self.mode = event.mode
+            case ProgramMoved(without_ipv6=True):
+                self.targets = [target for target in self.targets if ":" not in target] or self.targets
             case Served() if event.place in self._world.peers:
                 self._served_by[event.token] = event.place
             case Fetched() if event.id in self.waiting:

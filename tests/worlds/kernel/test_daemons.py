@@ -77,6 +77,11 @@ def test_a_call_that_the_lab_did_not_foresee_is_not_passed_over(job, verdict):
     assert "PreUp = resolvectl --version" in verdict.happened
 
 
+@pytest.mark.parametrize("job", jobs("dhcp-route", via="direct"), ids=[""])
+def test_a_lease_leaves_the_devices_way_to_the_endpoint_alone(job, verdict):
+    assert_passed(verdict)
+
+
 def dropping(family, hook, match):
     chain = f"add chain {family} t c {{ type filter hook {hook} priority 0; }}"
     return f"PreUp = nft 'add table {family} t; {chain}; add rule {family} t c {match} drop'"
