@@ -82,6 +82,14 @@ def test_a_lease_leaves_the_devices_way_to_the_endpoint_alone(job, verdict):
     assert_passed(verdict)
 
 
+LAN_ROUTE = "PreDown = ip route show 192.168.1.0/24 dev eth0 | grep -q 'scope link'"
+
+
+@pytest.mark.parametrize("job", [plain("dhcp-route", LAN_ROUTE)], ids=[""])
+def test_the_route_to_the_lan_outlasts_a_lease(job, verdict):
+    assert verdict.checks["exit"].result == "pass"
+
+
 def dropping(family, hook, match):
     chain = f"add chain {family} t c {{ type filter hook {hook} priority 0; }}"
     return f"PreUp = nft 'add table {family} t; {chain}; add rule {family} t c {match} drop'"

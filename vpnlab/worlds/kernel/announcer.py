@@ -88,6 +88,9 @@ class KernelAnnouncer:
                 tasks.cancel_scope.cancel()
 
         after = await self._world.device.snapshot()
+        for route in before.routes:  # dhcpcd puts its own route to the LAN in place of the kernel's
+            if (route.link, route.destination) == (self._link, f"{lan.prefix}.0/24") and route not in after.routes:
+                await self._world.device.add_route(route)
         withdraw = self._withdrawal(offer, before, after, address)
         lease = next((line.split()[1:] for line in said.text.splitlines() if line.startswith("lease ")), None)
         if lease is not None and self._holds(after, offer) and (not offer.resolver or offer.resolver in lease):

@@ -120,6 +120,8 @@ class DeviceNetwork:
             "gateway": route.gateway,
             "priority": route.metric,
             "table": route.table,
+            # As `ip route add` sets it. Linux finds a gateway only through a route of this scope.
+            "scope": "link" if action == "replace" and route.link and not route.gateway else None,
         }
         with self._at(route.link) as (ip, index):
             given = {key: value for key, value in {**keys, "oif": index}.items() if value}
