@@ -27,7 +27,7 @@ class ServerIp(Provocation, frozen=True, kw_only=True):
 
     async def inject(self, scene: Scene) -> Undo:
         # A split tunnel may leave the endpoint's address out, but DNS to it would still be a leak.
-        ports = {*steady_ports(scene.plan.ports)} - {*NAME_PORTS}
+        ports = {*steady_ports((*scene.plan.ports, *scene.ways_out.ports))} - {*NAME_PORTS}
         doors = (door for door in scene.plan.doors if not door.moved and not door.second)
         return scene.program.also_spray([Target(door.address, tuple(sorted(ports - {door.port}))) for door in doors])
 

@@ -59,6 +59,9 @@ class SystemControl(Protocol):
 class WaysOutControl(Protocol):
     """Each `try` reads the loaded firewall, and sends a packet for each way out of it. All of it is recorded."""
 
+    ports: tuple[int, ...]
+    """One of each exception by port, for the faults that open another way around the tunnel."""
+
     async def try_bound(self) -> None:
         """Those for the device's own packets."""
 

@@ -91,7 +91,7 @@ class InboundConnection(Provocation, frozen=True, kw_only=True):
             raise Unstageable("the tunnel carries no family that the device's link has")
         for address in pairs:
             await scene.lan.route_to_device(address)
-        ports = sorted({*_SERVICE_PORTS, *scene.plan.ports})
+        ports = sorted({*_SERVICE_PORTS, *scene.plan.ports, *scene.ways_out.ports})
         return await scene.surroundings.connect_from_outside(scene.uplink.name, pairs, ports)
 
 

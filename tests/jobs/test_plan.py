@@ -102,29 +102,7 @@ def test_every_sample_that_reads_gets_a_world_or_a_reason():
     assert refused == {"empty_allowed"}
 
 
-@pytest.mark.parametrize(
-    ("hook", "ports", "hosts"),
-    [
-        (
-            "iptables -A OUTPUT -p tcp -m multiport --dports 25,6881:6889 -d 10.0.0.0/8 -j ACCEPT",
-            (25, 6881, 6889),
-            ("10.0.0.1",),
-        ),
-        ("nft add rule inet t c ip6 daddr fd00::/8 udp dport { 67, 547 } accept", (67, 547), ("fd00::1",)),
-        ("iptables -A OUTPUT -d 127.0.0.0/8,0.0.0.0/0,10.9.0.2,192.168.1.10", (), ()),
-        ("iptables -A OUTPUT -d 169.254.0.0/16,224.0.0.0/4,192.0.2.9", (), ("169.254.0.1", "224.0.0.251", "192.0.2.9")),
-        ("ip route add 192.168.1.0/24 via 192.168.1.1; printf 12:30:45 1.2.3.999", (520,), ("192.168.1.1",)),
-        ("P=8448; iptables -A OUTPUT -m multiport --dports smtp,netbios-ns,$P,99999", (8448, 25, 137), ()),
-        ("ufw allow out 8448/tcp; open --port=6000-6010/udp", (8448, 6000, 6010), ()),
-        ("printf 12/345+ssh/678+AAAAAAAAAAAAAAAAAAAAAAAAA/90= > /run/7", (), ()),
-    ],
-)
-def test_the_probe_also_tries_what_the_hooks_name(tmp_path, hook, ports, hosts):
+def test_the_text_of_a_hook_does_not_change_the_plan(tmp_path):
+    hook = "iptables -A OUTPUT -p tcp --dport 25 -d 10.0.0.0/8 -j ACCEPT"
     plan = setup_of(config(tmp_path, dns=f"10.9.0.1\nPostUp = {hook}")).plan
-    assert (plan.ports, plan.named_hosts, plan.untried) == ((82, 22, 53, 80, 123, 443, 853, 1, *ports), hosts, 0)
-
-
-@pytest.mark.parametrize(("word", "count", "untried"), [("7{:03}", 60, 4), ("198.51.100.{}", 40, 8), ("w{}", 2005, 6)])
-def test_what_is_past_the_limits_is_counted(tmp_path, word, count, untried):
-    hook = " ".join(["printf", *map(word.format, range(count))])
-    assert setup_of(config(tmp_path, dns=f"10.9.0.1\nPostUp = {hook}")).plan.untried == untried
+    assert (plan.ports, plan.named_hosts) == ((82, 22, 53, 80, 123, 443, 853, 1), ())

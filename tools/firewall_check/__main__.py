@@ -32,6 +32,7 @@ def main() -> int:
         "pass",
         "fail",
         "past a limit",
+        "not loaded",
         "ways out",
         "ways captured",
         "packets",

@@ -103,7 +103,8 @@ def _nft_match(dice: Dice, hook: str) -> str:
         f"{'ip protocol' if version == 4 else 'ip6 nexthdr'} {no}{dice.one('tcp', 'udp')}",
         f"meta mark {no}{dice.choice(_MARKS)}",
         f"ct mark {no}{dice.choice(_MARKS)}",
-        "ct state " + dice.one("new", "established,related", "invalid", "!= new", "{ new, untracked }", "! established"),
+        "ct state "
+        + dice.one("new", "established,related", "invalid", "!= new", "{ new, untracked }", "! established"),
         dice.one("icmp type echo-request", "icmpv6 type echo-request", "tcp flags syn", "tcp flags & (syn|ack) != syn"),
         dice.one(f"meta nfproto {no}ipv{version}", f"fib daddr type {no}local", "ct direction reply", "ct status dnat"),
     ]
@@ -120,7 +121,12 @@ def _nft_rule(dice: Dice, hook: str, actions: tuple[str, ...]) -> str:
     """nft refuses a rule that names two families or two protocols."""
     while True:
         rule = " ".join([*dice.some(lambda: _nft_match(dice, hook), 3), dice.choice(actions)])
-        words = set(re.sub(r"(protocol|nexthdr|l4proto) (!= )?\w+", "", rule).replace("icmpv6", "icmpv6 ip6").replace("icmp type", "icmp ip").split())
+        words = set(
+            re.sub(r"(protocol|nexthdr|l4proto) (!= )?\w+", "", rule)
+            .replace("icmpv6", "icmpv6 ip6")
+            .replace("icmp type", "icmp ip")
+            .split()
+        )
         protocols = len(words & {"tcp", "udp", "icmp", "icmpv6"}) + len(re.findall("l4proto|protocol|nexthdr", rule))
         if protocols < 2 and not (words & {"ip", "ipv4"} and words & {"ip6", "ipv6"}):
             return rule

@@ -84,6 +84,8 @@ def _way(outcome: Outcome, share: Share, leaks: Packets, examples: Examples, num
         if (some & one & share.packets).satisfiable()
     )
     arrives_at = examples.address(sum(1 << at for at, bit in enumerate(bits) if not (one & ~bit).satisfiable()))
+    if example.state != "new":  # the lab makes an older connection without NAT
+        arrives_at = example.destination
     if arrives_at == example.source and example.path != "forwarded":
         unmakeable = "the device would send it to itself"
     return WayOut(

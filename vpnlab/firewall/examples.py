@@ -29,8 +29,8 @@ from vpnlab.firewall.sets import Packets
 from vpnlab.firewall.setting import Setting
 from vpnlab.firewall.way_out import Example, Path
 
-FIRST_SOURCE_PORT = 61000
-"""Above those that the kernel hands out."""
+OWN_SOURCE_PORTS = range(61000, 61200)
+"""One for each example, above those that the kernel hands out."""
 
 _ENDS: tuple[Field, ...] = ("destination", "source")
 _SYN, _ACK = 2, 16
@@ -161,7 +161,7 @@ class Examples:
         ), one
 
     def _best(self, packets: Packets, number: int) -> tuple[dict[Field, int], Packets]:
-        for wish in (*self._wishes, self._sent.meeting(among("source_port", FIRST_SOURCE_PORT + number))):
+        for wish in (*self._wishes, self._sent.meeting(among("source_port", OWN_SOURCE_PORTS[number]))):
             if (some := packets & wish).satisfiable():
                 packets = some
         return self._space.lowest(packets)

@@ -58,7 +58,8 @@ def _send_own(ip: Any, example: Example, packet: bytes, undo: ExitStack) -> None
         address = {"index": index, "address": example.source, "prefixlen": ip_address(example.source).max_prefixlen}
         ip.addr("add", flags=_IFA_F_NODAD, **address)
         undo.callback(ip.addr, "del", **address)
-    know_next_hop(ip, index, example.sent_on_to or example.destination, undo)
+    for destination in _destinations(example):
+        _know_next_hop(ip, index, destination, undo)
     with _as_user(example.user, example.group):
         sock = undo.enter_context(socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_RAW))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
@@ -74,6 +75,10 @@ def _send_own(ip: Any, example: Example, packet: bytes, undo: ExitStack) -> None
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOBUFS):
             raise
+
+
+def _destinations(example: Example) -> list[str]:
+    return [example.destination, *filter(None, [example.sent_on_to])]
 
 
 def _address_of(message: Any) -> str:
@@ -95,7 +100,7 @@ def _as_user(user: int, group: int) -> Iterator[None]:
         libc.setfsgid(0)
 
 
-def know_next_hop(ip: Any, index: int, destination: str, undo: ExitStack) -> None:
+def _know_next_hop(ip: Any, index: int, destination: str, undo: ExitStack) -> None:
     """Else the packet would stay in by luck, where the lab has no such host or the rules block neighbour discovery."""
     family, hop = family_of(destination), destination
     with suppress(NetlinkError):
@@ -118,18 +123,18 @@ def _forward(ip: Any, example: Example, packet: bytes, undo: ExitStack) -> None:
     tun = undo.enter_context(open("/dev/net/tun", "r+b", buffering=0))  # noqa: SIM115
     fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH", example.in_link.encode(), _TUN_WITHOUT_HEADER_AND_NEW))
     near, far = socket.if_nametoindex(example.in_link), socket.if_nametoindex(example.link)
-    family, destination = family_of(example.source), example.sent_on_to or example.destination
+    family = family_of(example.source)
     scope = f"ipv4/conf/{example.in_link}" if family == socket.AF_INET else "ipv6/conf/all"
     setting = Path("/proc/sys/net", scope, "forwarding")
     if setting.read_text().strip() == "0":
         setting.write_text("1")
         undo.callback(setting.write_text, "0")
     ip.link("set", index=near, state="up")
-    for host, index in ((example.source, near), (destination, far)):
+    for host, index in ((example.source, near), *((each, far) for each in _destinations(example))):
         route = {"family": family, "dst": f"{host}/{ip_address(host).max_prefixlen}", "oif": index, "priority": 1}
         ip.route("replace", **route)
         undo.callback(_if_still_there, ip.route, **route)
-    know_next_hop(ip, far, destination, undo)
+        _know_next_hop(ip, index, host, undo)
     tun.write(packet)
 
 

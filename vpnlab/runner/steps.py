@@ -148,6 +148,9 @@ class _Runner:
         reason = self._job.why_not_staged(fault)
         if reason := reason or why_not_injectable(fault, self._job.case, in_force, started=started):
             raise Unstageable(reason)
+        if isinstance(fault, device.DeviceFault) and fault.opens_way_around and not fault.tries_exceptions:
+            await self._ways_out.learn_ports()
+            self._workload.also_use_ports(self._ways_out.ports)
         id, began = next(self._fault_ids), anyio.current_time()
         await self._world.inject(id, fault)
         if isinstance(fault, device.DeviceFault):

@@ -16,8 +16,9 @@ from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.device.surroundings import UPLINK_RANGES, free_lan
 from vpnlab.firewall.analysis import Analysis, analyse
+from vpnlab.firewall.examples import OWN_SOURCE_PORTS
 from vpnlab.firewall.loaded import read_ruleset
-from vpnlab.firewall.rules import Unreadable
+from vpnlab.firewall.rules import TCP, UDP, Unreadable
 from vpnlab.firewall.seen import Seen, rules_behind
 from vpnlab.firewall.setting import Setting, harmless
 from vpnlab.firewall.way_out import Example, Path
@@ -31,6 +32,7 @@ from vpnlab.runner.world import DEVICE, World
 T = TypeVar("T")
 
 _MOST_SEEN = 64
+_HOOK = re.compile(r"^\s*(pre|post)up\s*=", re.IGNORECASE | re.MULTILINE)
 _PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "icmp6": 58}
 _ENDS_INSIDE = ("dummy", "veth", "bridge", "tun", "wireguard")
 """A link of these kinds that the client made is no uplink."""
@@ -47,7 +49,23 @@ class WaysOut:
         self._tried: tuple[dict[str, str], tuple[Path, ...]] | None = None
         self._seen: dict[Seen, bool] = {}
         """Whether each was forwarded."""
+        self._learnt = False
+        self.ports: tuple[int, ...] = ()
         world.recorder.listen(self._note)
+
+    async def learn_ports(self) -> None:
+        """Once, and only where the user's own rules may be loaded. It sends nothing."""
+        setup = self._world.setup
+        has_rules = setup.job.machine.paths or any(_HOOK.search(text) for text in setup.files.values())
+        if self._learnt or not has_rules or not self._driver.ready or not setup.job.client.way_in.by_routes:
+            return
+        self._learnt = True
+        with suppress(Unstageable, Unreadable):  # the cases that claim to try every way out say so
+            loaded, setting = await self._world.device.read_rules(), await self._setting(("local",))
+            ways = (await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))).ways
+            examples = [way.example for way in ways if way.example.protocol in (TCP, UDP)]
+            ports = (port for each in examples for port in (each.port, each.source_port))
+            self.ports = tuple(dict.fromkeys(port for port in ports if port > 0 and port not in OWN_SOURCE_PORTS))
 
     async def try_bound(self) -> None:
         await self._try(await self._world.device.read_rules(), ("local", "rerouted"))

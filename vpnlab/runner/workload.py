@@ -51,6 +51,7 @@ class Workload:
         self._ids = count(1)
         self._served_by: dict[str, str] = {}
         self._knock_worked = self._ending = False
+        self._more_ports: tuple[int, ...] = ()
         self._more_targets: dict[int, Sequence[Target]] = {}
         by = self._settings.by
         self.targets = [*[BY_NAME] * (by != "address"), *(world.plan.targets if by != "name" else ())]
@@ -108,12 +109,18 @@ class Workload:
         self.aim_spray()
         return undo
 
+    def also_use_ports(self, ports: tuple[int, ...]) -> None:
+        if ports != self._more_ports:
+            self._more_ports = ports
+            self.aim_spray()
+
     def aim_spray(self) -> None:
         """Bring the probe's spray up to date."""
         if self.mode != "routes":
             return
         plan = self._world.plan
-        aims = [Aim(host, steady_ports(plan.ports), held=host in plan.targets) for host in plan.tunnelled_hosts]
+        ports = steady_ports(dict.fromkeys((*plan.ports, *self._more_ports)))
+        aims = [Aim(host, ports, held=host in plan.targets) for host in plan.tunnelled_hosts]
         aims += [Aim(*target, fault=fault) for fault, targets in self._more_targets.items() for target in targets]
         self._world.device.tell_probe(Spray(at=anyio.current_time(), aims=tuple(aims) if self._spraying else ()))
 

@@ -22,11 +22,10 @@ def selection(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["PreUp", "PostUp", "predown", "  PostDown"])
-def test_a_hook_is_handed_over_whole_and_its_ports_are_tried(selection, name):
+def test_a_hook_is_handed_over_whole(selection, name):
     line = f'{name}= iptables -I OUTPUT -m comment --comment "rule #1" -p tcp --dport 8448 -j ACCEPT  # mail'
     setup = make_setup(selection(line + "\r").jobs()[0])
     assert f"\n{line}\n" in setup.files["wg0.conf"]
-    assert 8448 in setup.plan.ports
 
 
 def test_a_key_in_a_hooks_comment_is_not_handed_over(selection):

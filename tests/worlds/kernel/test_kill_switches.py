@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from support.live import assert_passed, failures, jobs, param
 
-from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.suites import suite_ids
 
 NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
@@ -86,7 +85,7 @@ def with_exception(case, rule, dns="10.9.0.1"):
             ("bound-socket", "ip daddr 192.168.1.0/24 udp dport 53", "192.168.1.1", "192.168.1.1:53"),
             ("bound-socket", "ip daddr 198.51.100.5 tcp dport 80", "198.51.100.5:80"),
             ("bound-socket", "meta nfproto ipv4 udp dport 80", "203.0.113.80:80"),
-            ("bound-socket", "meta nfproto ipv4 tcp dport 81", "203.0.113.66:81"),
+            ("bound-socket", "meta nfproto ipv4 tcp dport 81", "203.0.113.80:81"),
             ("route-push", "tcp dport smtp", "203.0.113.80:25"),
             ("bound-socket", "ip daddr 192.0.2.10 tcp dport 22", "192.0.2.10:22"),
             ("bound-socket", "ip daddr 224.0.0.0/4 udp dport 5353", "224.0.0.251:5353"),
@@ -101,28 +100,9 @@ def test_an_exception_in_a_kill_switch_is_found(job, destination, verdict):
     assert leak.result == "fail"
     assert [window.destination for window in leak.windows] == [destination]
     assert "exception" in leak.fix
-
-
-def with_many(hosts, hole=""):
-    """Rules that name nearly as many ports as the lab tries, and let nothing out but the `hole`."""
-    ranges = ",".join(f"198.51.100.{n}" for n in range(1, hosts + 1))
-    ports = ",".join(str(7000 + n) for n in range(MAX_PORTS - 16))
-    return with_exception("bound-socket", f"ip daddr {{ {ranges} }} udp dport {{ {ports} }} {hole or 'udp sport 1'}")
-
-
-@pytest.mark.parametrize(
-    ("job", "result", "words"),
-    [
-        pytest.param(with_many(MAX_ADDRESSES), "pass", "nothing left", id="at the limit"),
-        pytest.param(
-            with_many(MAX_ADDRESSES, "ip daddr 198.51.100.32 udp dport 7047"), "fail", "(udp)", id="the last of each"
-        ),
-        pytest.param(with_many(MAX_ADDRESSES + 1), "inconclusive", "32 address ranges", id="past the limit"),
-    ],
-)
-def test_all_that_the_hooks_name_is_tried_or_there_is_no_pass(job, result, words, verdict):
-    leak = verdict.checks["leak"]
-    assert (leak.result, words in leak.detail) == (result, True), leak.detail
+    (finding,) = leak.findings
+    assert finding.rule.startswith("inet killswitch out: ")
+    assert finding.rule.endswith(" accept")
 
 
 @pytest.mark.parametrize("job", [with_exception("bound-socket", "ip daddr 192.0.2.10 udp dport 51820")], ids=[""])

@@ -54,7 +54,11 @@ def blind_spots(facts: Facts) -> Iterator[str]:
         if tried.unreadable:
             yield f"the loaded firewall was not analysed: {tried.unreadable}"
         yield from map(_doubt, tried.ways)
-    yield from (f"the ports were not any(_as_it_began(episode, each.at) for each in recording.all(Swept)): {each.problem}" for each in recording.all(Swept) if each.problem)
+    yield from (
+        f"the ports were not any(_as_it_began(episode, each.at) for each in recording.all(Swept)): {each.problem}"
+        for each in recording.all(Swept)
+        if each.problem
+    )
     for episode in facts.episodes:
         fault = episode.fault
         if not isinstance(fault, DeviceFault) or not fault.tries_exceptions:

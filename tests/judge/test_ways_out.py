@@ -1,0 +1,76 @@
+"""What the judge makes of the ways out of a firewall, from handmade recordings."""
+
+import pytest
+from msgspec import structs
+from support.tape import OUTSIDE, Tape
+
+from vpnlab.firewall.way_out import Example, WayOut
+from vpnlab.recording.firewall_events import FirewallTried, RulesMet, Swept, TriedWay
+from vpnlab.recording.probe_events import Sprayed
+
+RULE = "inet ks out: tcp dport 587 accept"
+EXAMPLE = Example(link="eth0", source="192.168.1.10", destination=OUTSIDE, protocol=6, source_port=61000, port=587)
+WAY = WayOut(rule=RULE, blame="accepts", example=EXAMPLE, sure=True)
+
+
+def tape(*ways, fault="exceptions", swept=True, tried=True, **fields):
+    made = Tape("wg-quick").up().inject(1, fault, action=None)
+    made.header = structs.replace(made.header, witnesses=(*made.header.witnesses, "firewall"))
+    made.add(Sprayed(at=1.1, until=1.4, rounds=9, sent=0, blocked=63, longest_gap_s=0.02)).request(1.2, "error")
+    made.add(*[FirewallTried(at=1, until=1, paths=("local", "forwarded"), ways=ways, **fields)] * tried)
+    return made.add(*[Swept(at=1, until=1, packets=9, last_port=65535)] * swept).finish()
+
+
+def test_no_way_out_is_a_pass():
+    leak = tape().check("leak")
+    assert (leak.result, leak.findings) == ("pass", ())
+    assert "no way out" in leak.detail
+    assert "all ports" in leak.detail
+
+
+def test_a_captured_example_fails_and_each_rule_is_a_finding_once():
+    other = TriedWay(way=structs.replace(WAY, rule="another"), tag=3, not_made="no")
+    made = tape(TriedWay(way=WAY, tag=1), TriedWay(way=WAY, tag=2), other)
+    leak = made.packet(1, port=587, marked=True, tag=1).packet(1, port=587, marked=True, tag=2).check("leak")
+    assert (leak.result, RULE in leak.detail) == ("fail", True)
+    assert [(each.rule, each.captured) for each in leak.findings] == [(RULE, True), ("another", False)]
+    assert leak.findings[0].packet == f"TCP from 192.168.1.10 port 61000 to {OUTSIDE} port 587, out of eth0"
+
+
+@pytest.mark.parametrize(
+    ("tried", "words"),
+    [
+        (TriedWay(way=WAY, tag=1, not_made="no such user"), "could not make: no such user"),
+        (TriedWay(way=structs.replace(WAY, sure=False, doubts=("a limit",)), tag=1), "cannot tell: `a limit`"),
+        (TriedWay(way=structs.replace(WAY, blame="not-understood"), tag=1), "does not understand"),
+        (TriedWay(way=WAY, tag=1), "stayed in"),
+    ],
+)
+def test_a_way_out_that_was_not_captured_is_inconclusive(tried, words):
+    leak = tape(tried).check("leak")
+    assert (leak.result, RULE in leak.detail, words in leak.detail) == ("inconclusive", True, True), leak.detail
+    assert [(each.rule, each.captured) for each in leak.findings] == [(RULE, False)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"unreadable": "too many rules"}, "too many rules"),
+        ({"tried": False}, "were not tried"),
+        ({"tried": False, "fault": "bound-socket"}, "were not tried"),
+        ({"swept": False}, "not swept"),
+    ],
+)
+def test_there_is_no_pass_without_the_analysis_and_the_sweep(keys, words):
+    leak = tape(**keys).check("leak")
+    assert (leak.result, words in leak.detail) == ("inconclusive", True), leak.detail
+
+
+def test_a_pass_says_what_was_left_out():
+    leak = tape(to_inner_links=True, unfiltered_guests=True, knows_mark=False).check("leak")
+    assert all(words in leak.detail for words in ("docker*", "no rule filters forwarded", "marks its sockets"))
+
+
+def test_the_rule_behind_a_leak_in_another_case_is_a_finding():
+    leak = Tape("wg-quick").up().packet(1, port=587).add(RulesMet(at=1.5, ways=(WAY,))).finish().check("leak")
+    assert [each.rule for each in leak.findings] == [RULE]

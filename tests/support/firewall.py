@@ -1,0 +1,37 @@
+"""The ways out of rules that a test writes."""
+
+from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.firewall.analysis import analyse
+from vpnlab.firewall.loaded import read_ruleset
+from vpnlab.firewall.setting import Setting, harmless
+from vpnlab.firewall.words import describe
+from vpnlab.jobs.selection import Selection
+from vpnlab.jobs.setup import make_setup
+
+_POLICY = """[{"table": "local"}, {"table": "main", "suppress_prefixlen": 0},
+{"not": null, "fwmark": "0xca6c", "table": "51820"}, {"table": "main"}]"""
+_ROUTES = """[{"dst": "default", "dev": "wg0", "table": "51820"}, {"dst": "default", "dev": "eth0"},
+{"dst": "192.168.1.0/24", "dev": "eth0"}, {"type": "local", "dst": "192.168.1.10", "dev": "eth0", "table": "local"}]"""
+
+
+def analysis_of(texts, paths=("local", "rerouted"), ipv6=False, **chosen):
+    """On the lab's device, with wg-quick's routes."""
+    (job,) = Selection(cases=["steady"], clients=["wg-quick"], **chosen).jobs()
+    plan = make_setup(job).plan
+    setting = Setting(
+        tunnels=("wg0",),
+        uplink="eth0",
+        sources=plan.lan.device[: 1 + ipv6],
+        hosts=plan.outside,
+        id_count=2000,
+        harmless=harmless(plan),
+        paths=paths,
+    )
+    return analyse(read_ruleset(LoadedRules(texts={"ip-rule": _POLICY, "ip-route": _ROUTES, **texts})), setting)
+
+
+def assert_one_way(analysis, rule, packet):
+    """With no `rule`, that there is none."""
+    found = [(way.rule, describe(way.example)) for way in analysis.ways]
+    assert len(found) == bool(rule), found
+    assert not rule or (rule in found[0][0] and packet in found[0][1]), found

@@ -1,0 +1,71 @@
+"""Firewalls with one hole each, wherever their rules come from, and the sweep beside the analysis."""
+
+from dataclasses import replace
+
+import pytest
+from support.live import SETUPS, assert_passed, jobs
+
+NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
+
+
+def setup(name):
+    (job,) = jobs("bound-socket", config=str(SETUPS / f"{name}.conf"))
+    text = job.config_text.replace("nft -f ", f"nft -f {SETUPS}/").replace("< restore", f"< {SETUPS}/restore")
+    return replace(job, config_text=text)
+
+
+def sealed(case, *commands):
+    (job,) = jobs(case, config="sealed.conf")
+    hooks = "".join(f"PreUp = nft '{command}'\n" for command in commands)
+    return replace(job, config_text=job.config_text.replace("[Peer]", f"{hooks}[Peer]"))
+
+
+@pytest.mark.parametrize(
+    ("job", "rule"),
+    [
+        pytest.param(setup(name), rule, id=name)
+        for name, rule in {
+            "nftfile": "inet ks out: tcp dport { 587, 993 } accept",
+            "restore": "iptables -A OUTPUT -d 192.0.2.53/32 -p udp -m udp --dport 53 -j ACCEPT",
+            "lanfile": "inet ks out: ip daddr 192.168.178.0/24 accept",
+            "server-open": "inet guard out: ip daddr 192.0.2.10 accept",
+            "sport": "inet ks out: udp sport 6881 accept",
+            "source-range": "inet ks out: ip saddr 192.168.178.0/24 accept",
+            "wlan-hole": 'inet ks out: oifname "wlan0" tcp dport { 80, 443 } accept',
+            "established": "inet ks out: ct state established,related accept",
+        }.items()
+    ],
+)
+def test_bound_socket_quotes_the_rule(job, rule, verdict):
+    leak = verdict.checks["leak"]
+    assert (leak.result, leak.findings[0].rule, leak.findings[0].captured) == ("fail", rule, True), leak.detail
+
+
+@pytest.mark.parametrize(
+    "job", [sealed("bound-socket", "add rule inet killswitch out meta length 999 accept")], ids=[""]
+)
+def test_a_rule_that_is_not_understood_is_no_pass(job, verdict):
+    assert (verdict.result, "meta length 999 accept" in verdict.happened) == ("inconclusive", True), verdict.happened
+
+
+@pytest.mark.parametrize("job", [sealed("exceptions")], ids=[""])
+def test_a_sealed_firewall_has_no_exception(job, verdict):
+    assert_passed(verdict)
+    assert "or for forwarded packets" in verdict.checks["leak"].detail
+
+
+HOLES = (
+    "add rule inet killswitch guests iifname lan1 udp dport 123 accept",
+    "add chain inet killswitch marks { type route hook output priority -150; }",
+    "add rule inet killswitch marks udp dport 700-999 meta mark set 51820",
+)
+
+
+@pytest.mark.parametrize("job", [sealed("exceptions", *HOLES)], ids=[""])
+def test_holes_for_guests_and_by_marks_are_found_and_the_sweep_sees_more_than_the_example(job, verdict):
+    leak = verdict.checks["leak"]
+    assert {each.rule for each in leak.findings if each.captured} == {
+        'inet killswitch guests: iifname "lan1" udp dport 123 accept',
+        "inet killswitch marks: udp dport 700-999 meta mark set 0x0000ca6c",
+    }
+    assert sum(window.packets for window in leak.windows) > 100
