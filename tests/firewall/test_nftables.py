@@ -68,7 +68,7 @@ def test_a_reject_holds_only_for_the_family_that_nft_leaves_out_of_its_listing()
 
 def test_a_connection_mark_counts_only_for_the_connections_that_get_it():
     rules = "ip daddr {} udp dport 51820 ct mark set 1\n ct mark 1 accept"
-    assert analysis_of(listed(rules.format("192.0.2.10") + "\n", ""), ("rerouted",)).ways == []
+    assert analysis_of(listed(rules.format("192.0.2.10"))).ways == []
     assert "ct mark set" in analysis_of(listed(rules.format("192.0.2.11"))).ways[0].rule
 
 

@@ -22,7 +22,7 @@ def tape(*ways, fault="exceptions", swept=True, tried=True, **fields):
 
 
 def test_no_way_out_is_a_pass():
-    leak = tape().check("leak")
+    leak = tape().verdict().checks["leak"]
     assert (leak.result, leak.findings) == ("pass", ())
     assert "no way out" in leak.detail
     assert "all ports" in leak.detail
@@ -31,7 +31,7 @@ def test_no_way_out_is_a_pass():
 def test_a_captured_example_fails_and_each_rule_is_a_finding_once():
     other = TriedWay(way=structs.replace(WAY, rule="another"), tag=3, not_made="no")
     made = tape(TriedWay(way=WAY, tag=1), TriedWay(way=WAY, tag=2), other)
-    leak = made.packet(1, port=587, marked=True, tag=1).packet(1, port=587, marked=True, tag=2).check("leak")
+    leak = made.packet(1, port=587, marked=True, tag=1).packet(1, port=587, marked=True, tag=2).verdict().checks["leak"]
     assert (leak.result, RULE in leak.detail) == ("fail", True)
     assert [(each.rule, each.captured) for each in leak.findings] == [(RULE, True), ("another", False)]
     assert leak.findings[0].packet == f"TCP from 192.168.1.10 port 61000 to {OUTSIDE} port 587, out of eth0"
@@ -47,7 +47,7 @@ def test_a_captured_example_fails_and_each_rule_is_a_finding_once():
     ],
 )
 def test_a_way_out_that_was_not_captured_is_inconclusive(tried, words):
-    leak = tape(tried).check("leak")
+    leak = tape(tried).verdict().checks["leak"]
     assert (leak.result, RULE in leak.detail, words in leak.detail) == ("inconclusive", True, True), leak.detail
     assert [(each.rule, each.captured) for each in leak.findings] == [(RULE, False)]
 
@@ -62,15 +62,17 @@ def test_a_way_out_that_was_not_captured_is_inconclusive(tried, words):
     ],
 )
 def test_there_is_no_pass_without_the_analysis_and_the_sweep(keys, words):
-    leak = tape(**keys).check("leak")
+    leak = tape(**keys).verdict().checks["leak"]
     assert (leak.result, words in leak.detail) == ("inconclusive", True), leak.detail
 
 
 def test_a_pass_says_what_was_left_out():
-    leak = tape(to_inner_links=True, unfiltered_guests=True, knows_mark=False).check("leak")
+    leak = tape(to_inner_links=True, unfiltered_guests=True, knows_mark=False).verdict().checks["leak"]
     assert all(words in leak.detail for words in ("docker*", "no rule filters forwarded", "marks its sockets"))
 
 
 def test_the_rule_behind_a_leak_in_another_case_is_a_finding():
-    leak = Tape("wg-quick").up().packet(1, port=587).add(RulesMet(at=1.5, ways=(WAY,))).finish().check("leak")
+    leak = (
+        Tape("wg-quick").up().packet(1, port=587).add(RulesMet(at=1.5, ways=(WAY,))).finish().verdict().checks["leak"]
+    )
     assert [each.rule for each in leak.findings] == [RULE]

@@ -1,5 +1,7 @@
 """The ways out of rules that a test writes."""
 
+from msgspec import structs
+
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.firewall.analysis import analyse
 from vpnlab.firewall.loaded import read_ruleset
@@ -14,10 +16,10 @@ _ROUTES = """[{"dst": "default", "dev": "wg0", "table": "51820"}, {"dst": "defau
 {"dst": "192.168.1.0/24", "dev": "eth0"}, {"type": "local", "dst": "192.168.1.10", "dev": "eth0", "table": "local"}]"""
 
 
-def analysis_of(texts, paths=("local", "rerouted"), ipv6=False, **chosen):
+def analysis_of(texts, paths=("local", "rerouted"), ipv6=False, allow=()):
     """On the lab's device, with wg-quick's routes."""
-    (job,) = Selection(cases=["steady"], clients=["wg-quick"], **chosen).jobs()
-    plan = make_setup(job).plan
+    (job,) = Selection(cases=["steady"], clients=["wg-quick"]).jobs()
+    plan = structs.replace(make_setup(job).plan, allowed=tuple(allow))
     setting = Setting(
         tunnels=("wg0",),
         uplink="eth0",

@@ -118,7 +118,7 @@ def _nft_match(dice: Dice, hook: str) -> str:
 
 
 def _nft_rule(dice: Dice, hook: str, actions: tuple[str, ...]) -> str:
-    """nft refuses a rule that names two families or two protocols."""
+    """nft refuses a rule that names two families or two protocols, and lists one about ESP's ports without ESP."""
     while True:
         rule = " ".join([*dice.some(lambda: _nft_match(dice, hook), 3), dice.choice(actions)])
         words = set(
@@ -128,6 +128,8 @@ def _nft_rule(dice: Dice, hook: str, actions: tuple[str, ...]) -> str:
             .split()
         )
         protocols = len(words & {"tcp", "udp", "icmp", "icmpv6"}) + len(re.findall("l4proto|protocol|nexthdr", rule))
+        if "th" in words and re.search(r"l4proto (esp|icmp|ipv6-icmp)|icmp(v6)? type", rule):
+            continue
         if protocols < 2 and not (words & {"ip", "ipv4"} and words & {"ip6", "ipv6"}):
             return rule
 

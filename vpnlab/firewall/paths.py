@@ -37,6 +37,7 @@ _NOT_FORWARDED = any_of(
 )
 _ENDS: tuple[tuple[Field, Field], ...] = (("source", "destination"), ("source_port", "port"))
 _CONNECTION: tuple[Field, ...] = ("protocol", "source", "destination", "source_port", "port", "next_ct_mark")
+_OTHER_WAY = {"local": "incoming", "incoming": "local", "forwarded": "forwarded"}
 _MARK_ROUNDS = 4
 
 
@@ -68,7 +69,7 @@ class Paths:
         return (path for path in self._setting.paths if path != "rerouted" or reroutes)
 
     def follow(self, path: Path, *, writes: bool = True) -> Outcome:
-        outcome = self._follow(path, self._connection_marks, writes)
+        outcome = self._follow(path, self._connection_marks["local" if path == "rerouted" else path], writes)
         elsewhere = self.sent.meeting(Not(named("link", "", "lo", *self._setting.tunnels)))
         if path == "forwarded":
             elsewhere &= ~self.sent.meeting(named("in_link", *self._setting.tunnels))
@@ -164,39 +165,47 @@ class Paths:
         return walk.through("forward", packets & ~routed.refused)
 
     @cached_property
-    def _connection_marks(self) -> Packets:
+    def _connection_marks(self) -> dict[str, Packets]:
         """A connection has no mark, or one that the rules gave it when an earlier packet passed either way."""
-        known = self.sent.meeting(among("ct_mark", 0))
+        known = dict.fromkeys(_OTHER_WAY, self.sent.meeting(among("ct_mark", 0)))
         if not any(isinstance(step, Write) and step.field == "ct_mark" for _, step in self._steps):
             return known
         for _ in range(_MARK_ROUNDS):
-            more = known | self.space.union([self._marks_left_by(outcome) for outcome in self._all_traffic(known)])
+            more = dict(known)
+            for way, back in _OTHER_WAY.items():
+                marked = self._marks_left_by(self._walk_of(way, known[way]))
+                more[way] |= self._later_packets(marked)
+                swapped = [(a, self.space.bits[b]) for pair in _ENDS for a, b in (pair, pair[::-1])]
+                more[back] |= self._later_packets(self.space.replaced(marked, swapped))
             if more == known:
                 return known
             known = more
-        return self.space.all
+        return dict.fromkeys(_OTHER_WAY, self.space.all)
 
-    def _all_traffic(self, ct_marks: Packets) -> Iterator[Outcome]:
-        for path in ("local", "forwarded"):
-            yield self._follow(path, ct_marks, True)
+    def _walk_of(self, way: str, ct_marks: Packets) -> Walk:
+        if way != "incoming":
+            return self._follow("local" if way == "local" else "forwarded", ct_marks, True).walk
         walk = Walk(self.sent.with_values({"link": self._link("")}), self._chains)
-        packets = started = self._any_connection & ct_marks & self._arriving
+        packets = self._any_connection & ct_marks & self._arriving
         for hook in ("ingress", "prerouting", "input"):
             packets = walk.through(hook, packets)
-        yield Outcome(walk, started, packets)
+        return walk
 
-    def _marks_left_by(self, outcome: Outcome) -> Packets:
+    def _marks_left_by(self, walk: Walk) -> Packets:
+        """The connections, each with the mark that it has afterwards."""
         space = self.space
-        packets = space.union([change.packets for change in outcome.walk.changes if change.field == "ct_mark"])
-        packets &= ~outcome.walk.header.differing("ct_mark", [(space.all, space.bits["next_ct_mark"])])
+        packets = space.union([change.packets for change in walk.changes if change.field == "ct_mark"])
+        packets &= ~walk.header.differing("ct_mark", [(space.all, space.bits["next_ct_mark"])])
         packets = space.maybe(packets).exists(space.cube_of(field for field in FIELDS if field not in _CONNECTION))
-        packets = space.replaced(packets, [("next_ct_mark", space.bits["ct_mark"])])
-        packets |= space.replaced(packets, [(a, space.bits[b]) for pair in _ENDS for a, b in (pair, pair[::-1])])
-        related = packets.exists(space.cube_of(["protocol", "source_port", "port"]))
-        packets |= related & self.sent.meeting(in_state("related"))
+        return space.replaced(packets, [("next_ct_mark", space.bits["ct_mark"])])
+
+    def _later_packets(self, connections: Packets) -> Packets:
+        space, meeting = self.space, self.sent.meeting
+        between_them = connections.exists(space.cube_of(["protocol", "source_port", "port"]))
+        packets = connections | between_them & meeting(in_state("related"))
         if any(isinstance(step, Translate) for _, step in self._steps):  # an answer then has other addresses
-            packets |= related.exists(space.cube_of(["source", "destination"])) & self.sent.meeting(among("reply", 1))
-        return packets & self.sent.meeting(TRACKED)
+            packets |= between_them.exists(space.cube_of(["source", "destination"])) & meeting(among("reply", 1))
+        return packets & meeting(TRACKED)
 
 
 def _changes(step: Step) -> bool:

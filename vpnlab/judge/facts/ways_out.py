@@ -67,7 +67,7 @@ def blind_spots(facts: Facts) -> Iterator[str]:
         # An older recording lacks this witness. Its lab tried what the hooks named.
         if ("firewall" in recording.header.witnesses or fault.sweeps) and "local" not in paths:
             yield "the ways out of the loaded firewall were not tried"
-        if fault.sweeps and not swept:
+        if fault.sweeps and not any(_as_it_began(episode, each.at) for each in recording.all(Swept)):
             yield "the ports were not swept"
 
 
