@@ -23,6 +23,8 @@ from vpnlab.worlds.kernel.device.packages import require
 from vpnlab.worlds.kernel.network import adverts, dhcp, links
 from vpnlab.worlds.kernel.witnesses.capture import ALL_PROTOCOLS, Match, attach_filter
 
+_LEASED_HOST = 77
+"""Not the address that the device has: dhcpcd would replace that, and every route through the link would go."""
 _ADVERTS = 5
 _ADVERT_GAP_S = 0.05
 _ALL_NODES = "ff02::1"
@@ -66,7 +68,7 @@ class KernelAnnouncer:
     async def by_dhcp(self, offer: Offer) -> Undo:
         require("dhcpcd")
         lan, before = self._world.uplink.lan, await self._world.device.snapshot()
-        address, requests = offer.local or f"{lan.device[0]}/24", []
+        address, requests = offer.local or f"{lan.prefix}.{_LEASED_HOST}/24", []
 
         async def serve(sock: socket.socket) -> None:
             while True:
@@ -86,16 +88,20 @@ class KernelAnnouncer:
                 tasks.cancel_scope.cancel()
 
         after = await self._world.device.snapshot()
+        for route in before.routes:  # dhcpcd puts its own route to the LAN in place of the kernel's
+            if (route.link, route.destination) == (self._link, f"{lan.prefix}.0/24") and route not in after.routes:
+                await self._world.device.add_route(route)
+        withdraw = self._withdrawal(offer, before, after, address)
         lease = next((line.split()[1:] for line in said.text.splitlines() if line.startswith("lease ")), None)
         if lease is not None and self._holds(after, offer) and (not offer.resolver or offer.resolver in lease):
             self._record("DHCP", offer, "taken", "by dhcpcd")
             if offer.resolver:
-                return await self._daemons.set_resolver(self._link, lease[1:], lease[0])
+                return _both(await self._daemons.set_resolver(self._link, lease[1:], lease[0]), withdraw)
         elif not requests and self._drops_discover():
             self._record("DHCP", offer, "blocked", "the device's requests for a lease were dropped")
         else:
             self._record("DHCP", offer, "missed", f"dhcpcd said: {said.last_line}")
-        return self._withdrawal(offer, before, after)
+        return withdraw
 
     def _drops_discover(self) -> bool:
         """A DHCP client sends below the IP firewall. Only a filter on the link can drop that, and Linux says so."""
@@ -175,7 +181,7 @@ class KernelAnnouncer:
     def _holds(self, snapshot: Snapshot, offer: Offer) -> bool:
         return _ranges(offer) <= {route.destination for route in snapshot.routes if route.link == self._link}
 
-    def _withdrawal(self, offer: Offer, before: Snapshot, after: Snapshot) -> Undo:
+    def _withdrawal(self, offer: Offer, before: Snapshot, after: Snapshot, leased: str | None = None) -> Undo:
         """Faults may overlap, so it removes only what this offer added."""
         device, link = self._world.device, self._link
         routes: list[Route] = [
@@ -189,7 +195,7 @@ class KernelAnnouncer:
             for route in routes:
                 with suppress(OSError):  # the client, or a drop of the link, may have removed it
                     await device.remove_route(route)
-            for address in addresses & {offer.local}:
+            for address in addresses & {leased}:
                 with suppress(OSError):
                     await device.remove_address(link, address)
 
@@ -198,6 +204,14 @@ class KernelAnnouncer:
     def _record(self, by: str, offer: Offer, outcome: Outcome, detail: str) -> None:
         event = Announced(at=anyio.current_time(), by=by, offer=str(offer), outcome=outcome, detail=detail)
         self._world.recorder.emit(event)
+
+
+def _both(first: Undo, second: Undo) -> Undo:
+    async def undo() -> None:
+        await first()
+        await second()
+
+    return undo
 
 
 def _ranges(offer: Offer) -> set[str]:
