@@ -54,7 +54,11 @@ def blind_spots(facts: Facts) -> Iterator[str]:
         if tried.unreadable:
             yield f"the loaded firewall was not analysed: {tried.unreadable}"
         yield from map(_doubt, tried.ways)
-    yield from (f"the ports were not any(_as_it_began(episode, each.at) for each in recording.all(Swept)): {each.problem}" for each in recording.all(Swept) if each.problem)
+    yield from (
+        f"the ports were not any(_as_it_began(episode, each.at) for each in recording.all(Swept)): {each.problem}"
+        for each in recording.all(Swept)
+        if each.problem
+    )
     for episode in facts.episodes:
         fault = episode.fault
         if not isinstance(fault, DeviceFault) or not fault.tries_exceptions:
@@ -63,7 +67,7 @@ def blind_spots(facts: Facts) -> Iterator[str]:
         # An older recording lacks this witness. Its lab tried what the hooks named.
         if ("firewall" in recording.header.witnesses or fault.sweeps) and "local" not in paths:
             yield "the ways out of the loaded firewall were not tried"
-        if fault.sweeps and not swept:
+        if fault.sweeps and not any(_as_it_began(episode, each.at) for each in recording.all(Swept)):
             yield "the ports were not swept"
 
 
