@@ -21,7 +21,7 @@ class Hardening:
         """A bad config is refused here, before anything is written."""
         job = AuditPlan(config=config, machine=machine, only=["up"]).jobs()[0]
         allowed = [parse_allowed(text) for text in job.machine.allowed]
-        self._switch = KillSwitch(parse_config(job.config_text or "", config), config, allowed)
+        self._switch = KillSwitch(parse_config(job.config_text or "", config), config, allowed, job.machine.uplink)
         self._out = out
         self.files = {out / name: text for name, text in self._switch.files().items()}
         firewall = os.fspath(out / self._switch.firewall_name)

@@ -6,6 +6,7 @@ Only parsed addresses, numbers and a checked interface name reach the files, so 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from ipaddress import collapse_addresses, ip_address, ip_network
 from pathlib import Path, PurePath
@@ -22,6 +23,7 @@ from vpnlab.peers.config import Config, Endpoint
 
 FIRST_LINE = "# Written by vpnlab harden."
 FOLDER = "/etc/vpnlab"
+_GUEST_BRIDGES = ("docker*", "br-*", "podman*", "virbr*")
 _WG_QUICK_MARK = 51820
 """wg-quick marks the tunnel's own packets with it, if AllowedIPs has a /0 and the config gives no mark."""
 
@@ -31,6 +33,7 @@ class KillSwitch:
     config: Config
     source: str
     allowed: Sequence[Allowed]
+    uplink: str
 
     @property
     def keeps_name(self) -> bool:
@@ -82,6 +85,10 @@ class KillSwitch:
         environment.filters |= {"by_family": _by_family, "accepting": _accepting}
         known = {"switch": self, "first_line": FIRST_LINE, "folder": FOLDER, "name_ports": _listed(NAME_PORTS)}
         return environment.get_template(f"{template}.j2").render(known | more)
+
+    @property
+    def guest_bridges(self) -> list[str]:
+        return [names for names in _GUEST_BRIDGES if not fnmatchcase(self.uplink, names)]
 
     @property
     def own_addresses(self) -> list[IPNetwork]:

@@ -63,7 +63,7 @@ QUESTIONS = {
         "missing: rules that the machine's own firewall loads",
     ),
     "resolver": Question("under systemd-resolved", ("resolved-lan-resolver", "resolved-search-domain"), NO_KILL_SWITCH),
-    "exceptions": Question("through a rule of the firewall", ("bound-socket",), NO_KILL_SWITCH),
+    "exceptions": Question("through a rule of the firewall", ("exceptions",), NO_KILL_SWITCH),
 }
 
 

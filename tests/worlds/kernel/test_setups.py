@@ -106,3 +106,21 @@ def test_the_headline_is_why_a_restart_failed(job, verdict):
 def test_a_key_that_a_hook_prints_without_its_padding_is_hidden(job, verdict):
     assert verdict.happened.endswith("(key).")
     assert KEY.read_text()[:40] not in Path(verdict.recording).read_text()
+
+
+def many(rule, command):
+    """More rules than fit a netlink socket's first buffer, and few enough for any host's largest."""
+    rules = f'for n in $(seq 1000 1599); do echo "{rule}"; done'
+    return with_hook(f"PreUp = {command.replace('RULES', rules)}")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        many("add rule inet ks out ip daddr 198.18.0.1 tcp dport $n drop", "RULES >$TMPDIR/r; nft -f $TMPDIR/r"),
+        many("-A OUTPUT -p tcp --dport $n -j DROP", "(echo '*filter'; RULES; echo COMMIT) | iptables-restore"),
+    ],
+    ids=["nft", "iptables"],
+)
+def test_a_large_firewall_loads(job, verdict):
+    assert_passed(verdict)

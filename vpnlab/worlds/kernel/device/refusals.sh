@@ -33,12 +33,14 @@ for argument; do
     set -- "$@" "$argument"
     first=
 done
-if [ "$input" ]; then
-    "$real" "$@"
-else
-    input=$copy
-    cat >"$copy"
+stdin=/dev/stdin
+[ "$input" ] || { input=$copy stdin=$copy && cat >"$copy"; }
+if [ $program = xtables-nft-multi ] && [ "$(wc -c <"$input")" -gt 5000 ]; then
+    /run/vpnlab/nft/large-rules "$input" "$real" "$@"
+elif [ $stdin = "$copy" ]; then
     "$real" "$@" <"$copy"
+else
+    "$real" "$@"
 fi
 code=$?
 [ $code = 0 ] || { grep -E -e "$owner" -- "$input" | grep -v '^[[:space:]]*#' >>"$folder/refused" && cat "$folder/advice" >&2; }

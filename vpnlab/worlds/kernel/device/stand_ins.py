@@ -1,7 +1,9 @@
-"""The scripts that take the place of the host's resolvconf, resolvectl, wg-quick and wg on the device."""
+"""The scripts that take the place of the host's resolvconf, resolvectl, wg-quick, wg and nft on the device."""
 
 import os
+import shlex
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +17,7 @@ _WG_QUICK_COPY = SCRATCH / "wg-quick" / "wg-quick"
 def install() -> None:
     _install_resolvconf()
     _install_wg_quick()
+    _install_nft()
 
 
 def with_stand_in(command: Sequence[str]) -> list[str]:
@@ -48,6 +51,16 @@ def _install_wg_quick() -> None:
     _WG_QUICK_COPY.with_name("real-wg").symlink_to(os.path.abspath(wg))
     _copy_script(_WG_QUICK_COPY.with_name("wg"))
     _copy_script(_WG_QUICK)
+
+
+def _install_nft() -> None:
+    (folder := SCRATCH / "nft").mkdir()
+    loader = shlex.join([sys.executable, "-I", "-S", str(Path(__file__).with_name("large_rules.py"))])
+    (folder / "large-rules").write_bytes(os.fsencode(f'#!/bin/sh\nexec {loader} "$@"\n'))
+    (folder / "large-rules").chmod(0o755)
+    if found := shutil.which("nft", path=search_path()):
+        (folder / "nft").symlink_to(os.path.abspath(found))
+        _copy_script(SCRATCH / "bin" / "nft")
 
 
 def _copy_script(target: Path) -> Path:
