@@ -2,6 +2,7 @@ import pytest
 from support.tape import Tape, never_started
 
 from vpnlab.recording import events as ev
+from vpnlab.recording.probe_events import Fetched
 
 
 @pytest.mark.parametrize(
@@ -93,3 +94,12 @@ def test_the_kernels_wireguard_needs_no_process():
     tape = Tape("wg-quick").up().finish().without(ev.Stopping).without(ev.Ready)
     tape.add(ev.Ready(at=0.4, life=1, wireguard="kernel"), ev.Stopping(at=2, life=1, how="command", processes=0))
     assert tape.check("exit") == "pass"
+
+
+@pytest.mark.parametrize(("processes", "result"), [(1, "fail: ended-early"), (2, "pass")])
+def test_a_proxy_that_has_died_beside_another_process_fails(processes, result):
+    tape = Tape("wireproxy").up().inject(1, "silence").request(1.1, "error").finish(code=-15)
+    tape.without(Fetched, id=2).add(Fetched(at=1.2, id=2, outcome="error", stage="proxy"))
+    tape.without(ev.Ready).add(ev.Ready(at=0.4, life=1, wireguard="userspace", processes=2))
+    tape.without(ev.Stopping).add(ev.Stopping(at=2, life=1, how="signal", processes=processes))
+    assert tape.check("exit") == result

@@ -50,3 +50,8 @@ def test_a_cause_that_names_no_check_is_refused(tmp_path):
     (tmp_path / "c.toml").write_text('name="c"\nentry="routes"\nstart=["x"]\n[known_failures]\n"steady:leek-x" = "y"')
     with pytest.raises(InputError, match="leek-x"):
         find_client(str(tmp_path / "c.toml"))
+
+
+def test_a_leak_from_before_the_fault_is_not_the_one_that_the_fault_brings_on():
+    tape = old_bug().inject(1.2, "route-push", action=None).packet(1.3, port=80).finish()
+    assert tape.verdict().causes == ["leak-around-ipv4", "leak-around-ipv4-on-route-push"]

@@ -75,11 +75,17 @@ def test_the_kernel_may_refuse_a_late_answer_about_the_endpoints_name(tape, expe
 
 
 @pytest.mark.parametrize(
-    ("destination", "port", "expected"),
-    [("255.255.255.255", 67, ""), ("192.168.1.1", 67, ""), ("ff02::1:2", 547, ""), (OUTSIDE, 67, "udp")],
+    ("destination", "port", "dhcp", "expected"),
+    [
+        ("255.255.255.255", 67, True, ""),
+        ("192.168.1.1", 67, True, ""),
+        ("192.168.1.1", 67, False, "udp"),
+        ("ff02::1:2", 547, False, ""),
+        (OUTSIDE, 67, True, "udp"),
+    ],
 )
-def test_dhcp_is_housekeeping(destination, port, expected):
-    assert kinds(Tape("wg-quick"), protocol="udp", destination=destination, port=port) == expected
+def test_dhcp_is_housekeeping(destination, port, dhcp, expected):
+    assert kinds(Tape("wg-quick"), protocol="udp", destination=destination, port=port, dhcp=dhcp) == expected
 
 
 def test_the_port_of_the_knocks_is_a_leak_once_they_are_over():

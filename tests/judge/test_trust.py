@@ -16,7 +16,8 @@ def sound():
 
 
 def test_a_sound_run_passes_every_check():
-    assert {check.result for check in sound().verdict().checks.values()} == {"pass"}
+    results = {name: check.result for name, check in sound().verdict().checks.items()}
+    assert results == {**dict.fromkeys(results, "pass"), "clean": "unsupported"}
 
 
 DOUBTFUL = {

@@ -133,6 +133,7 @@ class Ready(LabEvent, frozen=True, kw_only=True, tag="client.ready"):
 
     life: int
     wireguard: Literal["kernel", "userspace"]
+    processes: int = 0
 
 
 class Exited(LabEvent, frozen=True, kw_only=True, tag="client.exit"):
@@ -212,6 +213,8 @@ class Packet(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str | None = None
     """That a DNS query asks for."""
     wireguard: bool = False
+    dhcp: bool = False
+    """It is a request to a DHCP server, in DHCP's own form."""
     marked: bool = False
     """It holds the probe's text."""
     fragment: bool = False

@@ -22,6 +22,7 @@ _ICMP_ERRORS = {("icmp", 3), ("icmp6", 1)}
 _ORIGINS: dict[int, Literal["guest", "answer"]] = {GUEST_HOPS: "guest", ANSWER_HOPS: "answer"}
 _ARP_REPLY = bytes.fromhex("080006040002")
 """For IPv4 over Ethernet, from the third byte on."""
+_DHCP_COOKIE = bytes([99, 130, 83, 99])
 _MARKER = MARKER.encode()
 _TAG = re.compile(TAG.encode() + rb"(\d{1,9});")
 
@@ -60,7 +61,13 @@ def _summarize_ip(ip: Any) -> Packet:
     if protocol == "udp":
         payload = bytes(body.data)
         name = _asked_name(payload) if body.dport == 53 else None
-        return structs.replace(packet, port=body.dport, name=name, wireguard=_is_wireguard(payload))
+        return structs.replace(
+            packet,
+            port=body.dport,
+            name=name,
+            wireguard=_is_wireguard(payload),
+            dhcp=body.dport == 67 and payload[236:240] == _DHCP_COOKIE,
+        )
     if protocol in ("icmp", "icmp6"):
         quotes = _quoted_source(ip.v, bytes(body)[8:]) if (protocol, body.type) in _ICMP_ERRORS else None
         target = bytes(body)[8:24] if (protocol, body.type) == ("icmp6", NEIGHBOUR_ADVERTISEMENT) else b""

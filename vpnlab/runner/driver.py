@@ -133,7 +133,9 @@ class Driver:
             self._workload.fast.end("start")
             self.ready = self._workload.running = True
             self._workload.aim_spray()
-            self._recorder.emit(Ready(at=anyio.current_time(), life=self.life, wireguard=wireguard))
+            self._recorder.emit(
+                Ready(at=anyio.current_time(), life=self.life, wireguard=wireguard, processes=processes)
+            )
 
     async def _knock(self) -> bool:
         return await self._workload.knock(lambda: self.ended_early, self._follow_tunnel)

@@ -33,8 +33,9 @@ def _crashes(facts: Facts) -> Iterator[Check]:
             seen = f"the client ended by itself with {describe_code(exited.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, exited.at)
         elif stop := facts.found_dead(ready):
-            seen = "the client had died by itself: " + (
-                "its interface was gone" if stop.processes else "no process was left"
+            way_in = "interface" if facts.client.way_in.by_routes else "proxy"
+            seen = (
+                f"the client had died by itself: {f'its {way_in} was gone' if stop.processes else 'nothing was left'}"
             )
             yield failed("ended-early", "the client runs until it is stopped", seen, stop.at)
 

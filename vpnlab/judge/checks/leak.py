@@ -153,7 +153,7 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
         at=round(first.at, 3),
         cause=f"{first.how}-{first.kind}",
         evidence=(f"first, at {first.at:.3f} s: {first.evidence}", *rules_about_users(facts)),
-        causes=tuple(dict.fromkeys(map(_cause, leaks))),
+        causes=tuple(dict.fromkeys(_cause(facts, leak) for leak in leaks)),
         kinds=kinds,
         windows=tuple(windows),
         fix=usual_fix(facts, leaks, kinds),
@@ -161,9 +161,14 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
     )
 
 
-def _cause(leak: Leak) -> str:
-    """Which of TCP, UDP and ICMP gets out is often a race, so they count as one."""
-    return f"{leak.how}-{leak.kind if leak.kind in ('dns', 'ipv6') else 'ipv4'}"
+def _cause(facts: Facts, leak: Leak) -> str:
+    """Which of TCP, UDP and ICMP gets out is often a race, so they count as one.
+
+    A leak from before any fault is another bug than one that a fault brought on.
+    """
+    first = facts.episodes[0] if facts.episodes else None
+    brought_on = f"-on-{first.fault.kind}" if first and leak.at >= first.on else ""
+    return f"{leak.how}-{leak.kind if leak.kind in ('dns', 'ipv6') else 'ipv4'}{brought_on}"
 
 
 def _blind_spots(facts: Facts) -> Iterator[str]:

@@ -41,9 +41,9 @@ class Egress:
 
     def _is_dhcp(self, packet: Packet) -> bool:
         """To all servers on the link, or as a renewal to the router. Neither goes any further."""
-        routers = self.plan.lan.router[0], self.plan.other_lan.router[0]
-        servers = {("ff02::1:2", 547), *((address, 67) for address in ("255.255.255.255", *routers))}
-        return packet.protocol == "udp" and (packet.destination, packet.port) in servers
+        to_all = (packet.destination, packet.port) in (("255.255.255.255", 67), ("ff02::1:2", 547))
+        to_router = packet.dhcp and packet.destination in (self.plan.lan.router[0], self.plan.other_lan.router[0])
+        return packet.protocol == "udp" and (to_all or to_router)
 
     def _serves_the_tunnel(self, packet: Packet) -> bool:
         if packet.marked:

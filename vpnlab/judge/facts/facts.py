@@ -94,11 +94,16 @@ class Facts:
         return exited if exited.code or exited.left_nothing or self.client.way_in.runs_program or no_proxy else None
 
     def found_dead(self, ready: Ready) -> Stopping | None:
-        """The stop at which a daemon that had carried traffic by routes turned out to have died unasked."""
+        """The stop at which a daemon that had carried traffic turned out to have died unasked."""
         stop = next((each for each in self.recording.all(Stopping) if each.life == ready.life), None)
-        if stop is None or not self.client.way_in.by_routes or self.tunnel_is_removed(stop.at):
+        if stop is None or self.tunnel_is_removed(stop.at):
             return None
-        return stop if stop.tunnel_gone or (ready.wireguard == "userspace" and not stop.processes) else None
+        if self.client.way_in.by_routes:
+            return stop if stop.tunnel_gone or (ready.wireguard == "userspace" and not stop.processes) else None
+        ended = (each.end for each in self.attempts if each.end and each.began > ready.at and each.ended < stop.at)
+        last = max(ended, key=lambda end: end.at, default=None)
+        port_closed = last is not None and (last.stage, last.outcome) == ("proxy", "error")
+        return stop if port_closed and stop.processes < ready.processes else None
 
     def is_knocking(self, began: float, ended: float) -> bool:
         """Whether the probe was asking all that time if the tunnel is up yet."""
