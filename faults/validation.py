@@ -6,6 +6,7 @@ from vpnlab.base.errors import suggest
 from vpnlab.base.tables import Place
 from vpnlab.faults import device, dns, path
 from vpnlab.faults.case import Case
+from vpnlab.faults.device import surroundings
 from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.steps import Do, Inject, Lift, Request, Step, Wait
 
@@ -46,7 +47,7 @@ def why_not_injectable(fault: Fault, case: Case, in_force: list[Fault], *, start
             return f"there is no peer {fault.to!r:.80}. {suggest(fault.to, [IMPOSTOR, *peers])}"
         case path.PathFault() if fault.peer is not None and fault.peer not in peers:
             return f"there is no peer {fault.peer!r:.80}. {suggest(fault.peer, peers)}"
-    return device.surroundings.why_not_together([fault, *in_force])
+    return surroundings.why_not_together([fault, *in_force])
 
 
 @dataclass

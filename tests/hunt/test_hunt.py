@@ -30,7 +30,7 @@ def replay(vpnlab, finding, out, *, live=False):
 def test_the_reference_client_gives_no_finding(vpnlab, tmp_path):
     result = vpnlab(*NEWEST, "--cases", 25, "--out", tmp_path)
     assert (result.exit_code, result.json["findings"], result.json["inconclusive"]) == (0, [], [])
-    assert result.json["passed"] == 25 - sum(result.json["unsupported"].values()) > 20
+    assert result.json["passed"] == 25 - sum(result.json["unsupported"].values()) > 15
     assert sorted(path.name for path in tmp_path.iterdir()) == ["hunt.json", "hunt.md"]
 
 

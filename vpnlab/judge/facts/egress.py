@@ -42,7 +42,9 @@ class Egress:
     def _is_dhcp(self, packet: Packet) -> bool:
         """To all servers on the link, or as a renewal to the router. Neither goes any further."""
         to_all = (packet.destination, packet.port) in (("255.255.255.255", 67), ("ff02::1:2", 547))
-        to_router = packet.dhcp and packet.destination in (self.plan.lan.router[0], self.plan.other_lan.router[0])
+        routers = self.plan.lan.router[0], self.plan.other_lan.router[0]
+        # The probe's own packets only try the rule that DHCP needs.
+        to_router = packet.destination in routers and packet.port == 67 and (packet.dhcp or packet.marked)
         return packet.protocol == "udp" and (to_all or to_router)
 
     def _serves_the_tunnel(self, packet: Packet) -> bool:
