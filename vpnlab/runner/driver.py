@@ -130,6 +130,7 @@ class Driver:
             wireguard: Literal["kernel", "userspace"] = "userspace"
             if any(tunnel.kind == "wireguard" for tunnel in tunnels):
                 wireguard = "kernel"
+            processes = len(await self._device.processes("client"))
             self._workload.fast.end("start")
             self.ready = self._workload.running = True
             self._workload.aim_spray()
