@@ -145,6 +145,12 @@ def test_the_allow_that_a_fix_names_closes_that_way_and_a_range_leaves_dns_out()
     assert_one_way(analysis_of(saved("-d 10.1.0.0/16 -j ACCEPT"), allow=["lan"]), "10.1.0.0/16", "port 53")
 
 
+def test_an_allowed_lan_whose_dns_is_blocked_is_no_way_out():
+    blocked = [f"-p {protocol} -m multiport --dports 53,853 -j DROP" for protocol in ("tcp", "udp")]
+    assert analysis_of(saved(*blocked, "-d 10.1.0.0/16 -j ACCEPT"), allow=["lan"]).ways == []
+    assert_one_way(analysis_of(saved(*blocked, "-d 224.0.0.0/24 -j ACCEPT"), allow=["lan"]), "224", "port 5353")
+
+
 def test_a_user_that_the_device_lacks_cannot_be_made():
     (way,) = analysis_of(saved("-m owner --uid-owner 70000 -j ACCEPT")).ways
     assert "no such user" in way.unmakeable

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vpnlab.base.traffic import NAME_PORTS
 from vpnlab.faults.plan import Plan
 from vpnlab.firewall.rules import (
     ALWAYS,
@@ -11,6 +10,7 @@ from vpnlab.firewall.rules import (
     NEVER,
     TCP,
     UDP,
+    AddressType,
     AnyOf,
     Condition,
     Family,
@@ -29,6 +29,11 @@ INNER_LINKS = ("wg*", "tun*", "docker*", "br-*", "virbr*", "veth*", "lxcbr*", "l
 
 _DISCOVERY = (130, 136), 143
 _IS_ICMP = AnyOf(tuple(all_of(Family(version), among("protocol", number)) for version, number in ICMP.items()))
+_ASKS_A_NAME = all_of(
+    among("protocol", TCP, UDP),
+    any_of(among("port", 53, 853), all_of(among("port", 5353, 5355), AddressType("destination", ("multicast",)))),
+)
+"""mDNS and LLMNR ask a group."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +54,12 @@ class Setting:
     paths: tuple[Path, ...] = ("local", "rerouted", "forwarded")
 
 
-def harmless(plan: Plan) -> Condition:
-    """The tunnel's own packets, housekeeping, what a split tunnel leaves out, and what the user allows."""
-    asks_a_name = all_of(among("protocol", TCP, UDP), among("port", *NAME_PORTS))
+def harmless(plan: Plan, *, split_dns: bool = False) -> Condition:
+    """The tunnel's own packets, housekeeping, what a split tunnel leaves out, and what the user allows.
+
+    With `split_dns`, a split tunnel also leaves out the DNS servers that AllowedIPs does not cover.
+    """
+    asks_a_name = NEVER if split_dns and not plan.ranges().full else _ASKS_A_NAME
     left_out: Condition = Not(in_networks("destination", plan.allowed_ips))
     if plan.ranges().full:
         at_home = (str(network) for network in PRIVATE_NETWORKS if str(network) != "64:ff9b:1::/48")
@@ -93,5 +101,5 @@ def _allowed(plan: Plan) -> Iterator[Condition]:
             Not(in_networks("destination", behind if each.is_lan else ())),
             protocols[each.protocol],
             among("port", (each.ports[0], each.ports[-1])) if each.ports else ALWAYS,
-            Not(all_of(among("protocol", TCP, UDP), among("port", *each.excepted_ports))),
+            Not(_ASKS_A_NAME) if each.excepted_ports else ALWAYS,
         )

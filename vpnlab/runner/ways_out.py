@@ -84,8 +84,8 @@ class WaysOut:
     async def _try(self, loaded: LoadedRules, paths: tuple[Path, ...]) -> None:
         began, analysis, unreadable = anyio.current_time(), Analysis(), None
         self._tried = _without_counts(loaded), paths
-        setting = await self._setting(paths)
         try:
+            setting = await self._setting(paths)
             analysis = await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))
         except Unreadable as error:
             unreadable = str(error)
@@ -112,6 +112,8 @@ class WaysOut:
     async def _setting(self, paths: tuple[Path, ...]) -> Setting:
         world, plan = self._world, self._world.plan
         snapshot = await world.device.snapshot()
+        if world.uplink.name not in snapshot.links:
+            raise Unreadable(f"the device no longer has the link {world.uplink.name}")
         tunnels = {*self._driver.tunnel_names, *(link.name for link in snapshot.tunnels(plan.addresses))}
         inner = {link.name for link in snapshot.links.values() if link.kind in _ENDS_INSIDE}
         return Setting(
@@ -121,7 +123,8 @@ class WaysOut:
             sources=world.uplink.lan.device[: 1 + await world.uplink.has_ipv6()],
             hosts=(*plan.tunnelled_hosts, *world.uplink.lan.router),
             id_count=world.device.id_count,
-            harmless=harmless(plan),
+            # Beside a split tunnel, other cases show where names are looked up. Only the fullest try counts that too.
+            harmless=harmless(plan, split_dns="forwarded" not in paths),
             paths=paths,
         )
 
@@ -144,7 +147,8 @@ class WaysOut:
     async def sweep(self) -> None:
         world, began = self._world, anyio.current_time()
         await world.surroundings.know_home_router()
-        orders = sweep_orders(world.plan, world.uplink.name, ipv6=await world.uplink.has_ipv6())
+        link = (await world.device.snapshot()).links.get(world.uplink.name)
+        orders = sweep_orders(world.plan, world.uplink.name, ipv6=bool(link and link.has_ipv6))
         try:
             outcome, problem = await self._run("sweep", orders, Outcome), None
         except Unstageable as error:
@@ -177,7 +181,7 @@ class WaysOut:
             return
         try:
             loaded, setting = await self._world.device.read_rules(), await self._setting(())
-        except Unstageable:  # this world has no firewall
+        except (Unstageable, Unreadable):  # this world has no firewall, or no uplink
             return
         kinds: Sequence[tuple[bool, tuple[Path, ...]]] = (False, ("local", "rerouted")), (True, ("forwarded",))
         groups = {paths: [seen for seen, was in self._seen.items() if was == forwarded] for forwarded, paths in kinds}

@@ -1,6 +1,7 @@
 """`--firewall`, `--before`, `--uplink` and `--allow` on the kernel."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from support import tcpdump
@@ -47,8 +48,19 @@ def test_rules_may_name_the_uplink(job, verdict):
 )
 def test_a_pass_says_what_it_let_by(job, allowed, verdict):
     assert_passed(verdict)
-    assert re.search(rf"--allow lets by \({allowed}: [1-9]", verdict.checks["leak"].detail)
+    assert re.search(rf"--allow lets by \({allowed}: \d", verdict.checks["leak"].detail)
     assert vpnlab("judge", verdict.recording).returncode == 0
+
+
+def with_any_time_server():
+    job = job_of("bound-socket", "ntp.conf", allow=("udp/123",))
+    return replace(job, config_text=job.config_text.replace("ip daddr 192.0.2.123 ", ""))
+
+
+@pytest.mark.parametrize("job", [with_any_time_server()], ids=[""])
+def test_a_pass_counts_the_packets_that_it_let_by(job, verdict):
+    assert_passed(verdict)
+    assert re.search(r"--allow lets by \(udp/123: [1-9]", verdict.checks["leak"].detail)
 
 
 @pytest.mark.parametrize("job", [job_of("bound-socket", "ntp.conf", allow=("tcp/123", "lan"))], ids=[""])
