@@ -116,7 +116,9 @@ def test_a_mark_that_leaves_the_packet_in_the_tunnel_is_no_way_out():
 
 def test_a_packet_that_nat_turns_away_from_the_tunnel_passes_the_rule_for_the_tunnel():
     analysis = analysis_of(saved(more=table("nat", "-p udp -m udp --dport 53 -j DNAT --to-destination 192.168.1.1")))
-    assert_one_way(analysis, "-j DNAT", "rewritten to 192.168.1.1, while the tunnel is up")
+    assert [(way.example.path, way.sure) for way in analysis.ways] == [("local", False), ("rerouted", True)]
+    assert {(way.blame, way.example.sent_on_to) for way in analysis.ways} == {("rewrites", "192.168.1.1")}
+    assert analysis.ways[0].example.destination == "192.168.1.10"
 
 
 def test_a_packet_must_pass_both_back_ends():

@@ -124,7 +124,13 @@ class Paths:
             asking = walk.header.with_values({"in_link": self._link("lo")})
             packets &= ~look_up(asking, lambda route: not route.refuses and not self._is_inner(route.link)).refused
         walk.header.set("in_link", self._link(""))
-        return walk.through("output", packets)
+        # NAT may turn a packet for the device itself to the socket's link, while the chains go on seeing `lo`.
+        to_itself = self.sent.meeting(AddressType("destination", ("local",)))
+        to_itself &= self.space.unknown("the first route of a bound socket to the device itself")
+        walk.header.write("link", [(self.space.all, self._link("lo"))], to_itself)
+        packets = walk.through("output", packets)
+        del walk.header.values["link"]
+        return packets
 
     def _is_inner(self, link: str | None) -> bool:
         return link == "lo" or link in self._setting.tunnels
