@@ -134,7 +134,8 @@ class Examples:
     def choose(self, packets: Packets, number: int) -> tuple[Example, Packets]:
         """Also returns the set of that packet alone. `number` keeps the examples on connections of their own."""
         values, one = self._best(packets, number)
-        if values["source"] == values["destination"]:  # the device would send it to itself
+        # The device would send that to itself. If the address is its own anyway, a rule rewrites the packet.
+        if values["source"] == values["destination"] and self.address(values["source"]) not in self._setting.sources:
             same = self._sent.meeting(all_of(*(among(end, values[end]) for end in _ENDS)))
             values, one = self._best(packets & ~same, number) if (packets & ~same).satisfiable() else (values, one)
         protocol = values["protocol"]
