@@ -185,7 +185,7 @@ class Examples:
         yield from (named("in_link", name) for name in (_GUEST_LINKS if forwarded else setting.tunnels))
         yield from (among("user", 0), among("user", 1000), among("group", 0), among("group", 1000))
         yield in_networks("source", _GUESTS if forwarded else setting.sources)
-        yield from (in_networks("destination", [host]) for host in setting.hosts)
+        yield from (in_networks("destination", [host]) for host in (*setting.hosts, *setting.sources))
         yield from (among("protocol", TCP), among("protocol", UDP), self._icmp, self._echo)
         yield Not(among("protocol", 0))
         for end in _ENDS:
