@@ -116,7 +116,9 @@ def test_a_mark_that_leaves_the_packet_in_the_tunnel_is_no_way_out():
 
 def test_a_packet_that_nat_turns_away_from_the_tunnel_passes_the_rule_for_the_tunnel():
     analysis = analysis_of(saved(more=table("nat", "-p udp -m udp --dport 53 -j DNAT --to-destination 192.168.1.1")))
-    assert_one_way(analysis, "-j DNAT", "rewritten to 192.168.1.1, while the tunnel is up")
+    assert [(way.example.path, way.sure) for way in analysis.ways] == [("local", False), ("rerouted", True)]
+    assert {(way.blame, way.example.sent_on_to) for way in analysis.ways} == {("rewrites", "192.168.1.1")}
+    assert analysis.ways[0].example.destination == "192.168.1.10"
 
 
 def test_a_packet_must_pass_both_back_ends():
@@ -143,6 +145,12 @@ def test_the_allow_that_a_fix_names_closes_that_way_and_a_range_leaves_dns_out()
     assert fix_for(analysis_of(texts).ways[0]).endswith("--allow 192.0.2.123:udp/123.")
     assert analysis_of(texts, allow=["192.0.2.123:udp/123"]).ways == []
     assert_one_way(analysis_of(saved("-d 10.1.0.0/16 -j ACCEPT"), allow=["lan"]), "10.1.0.0/16", "port 53")
+
+
+def test_an_allowed_lan_whose_dns_is_blocked_is_no_way_out():
+    blocked = [f"-p {protocol} -m multiport --dports 53,853 -j DROP" for protocol in ("tcp", "udp")]
+    assert analysis_of(saved(*blocked, "-d 10.1.0.0/16 -j ACCEPT"), allow=["lan"]).ways == []
+    assert_one_way(analysis_of(saved(*blocked, "-d 224.0.0.0/24 -j ACCEPT"), allow=["lan"]), "224", "port 5353")
 
 
 def test_a_user_that_the_device_lacks_cannot_be_made():

@@ -134,7 +134,8 @@ class Examples:
     def choose(self, packets: Packets, number: int) -> tuple[Example, Packets]:
         """Also returns the set of that packet alone. `number` keeps the examples on connections of their own."""
         values, one = self._best(packets, number)
-        if values["source"] == values["destination"]:  # the device would send it to itself
+        # The device would send that to itself. If the address is its own anyway, a rule rewrites the packet.
+        if values["source"] == values["destination"] and self.address(values["source"]) not in self._setting.sources:
             same = self._sent.meeting(all_of(*(among(end, values[end]) for end in _ENDS)))
             values, one = self._best(packets & ~same, number) if (packets & ~same).satisfiable() else (values, one)
         protocol = values["protocol"]
@@ -184,7 +185,7 @@ class Examples:
         yield from (named("in_link", name) for name in (_GUEST_LINKS if forwarded else setting.tunnels))
         yield from (among("user", 0), among("user", 1000), among("group", 0), among("group", 1000))
         yield in_networks("source", _GUESTS if forwarded else setting.sources)
-        yield from (in_networks("destination", [host]) for host in setting.hosts)
+        yield from (in_networks("destination", [host]) for host in (*setting.hosts, *setting.sources))
         yield from (among("protocol", TCP), among("protocol", UDP), self._icmp, self._echo)
         yield Not(among("protocol", 0))
         for end in _ENDS:
