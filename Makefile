@@ -6,15 +6,18 @@ unexport PYTHONDONTWRITEBYTECODE
 # Installing these could change the resolver, network or firewall of this machine, so they are only unpacked.
 TOOLS := dbus-daemon dhcpcd-base systemd-resolved ufw
 
-.PHONY: lab tools test test-quick test-pythons lint docs results bench
+.PHONY: lab tools test test-all test-quick test-pythons lint docs results bench
 
 lab: .venv/.lab
 	$(BIN)/vpnlab run --out test/results
 
-# Two workers, so that one computes while the other waits. A file stays whole, since its cases share one batch.
+# Three workers, so that some compute while others wait. A file stays whole, since its cases share one batch.
 # tests/support/file_order.py puts the longest files first.
 test: .venv/.dev tools
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m "not nightly"
+
+test-all: .venv/.dev tools
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 # The tests that build no world on the kernel.
 test-quick: .venv/.dev
