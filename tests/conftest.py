@@ -10,7 +10,7 @@ from support import need
 
 from vpnlab.batch.running import open_batch
 
-pytest_plugins = ["support.live_marker", "support.file_order"]
+pytest_plugins = ["support.live_marker", "support.file_order", "support.nightly"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -12,8 +12,8 @@ from support import need
 from support.live import ROOT, SETUPS, jobs
 
 import vpnlab
+from vpnlab.audit.audit import AuditPlan
 from vpnlab.audit.harden import Hardening
-from vpnlab.audit.questions import QUESTIONS
 from vpnlab.base.errors import InputError
 from vpnlab.cli.main import main
 from vpnlab.jobs.machine import FirewallFile, Machine, MachineOptions
@@ -101,8 +101,7 @@ def test_its_firewall_holds(job, verdict):
 
 @pytest.mark.live
 def test_from_a_providers_config_to_a_sealed_machine(monkeypatch):
-    for name in set(QUESTIONS) - {"stopped"}:  # each of the others has its own tests
-        monkeypatch.delitem(QUESTIONS, name)
+    monkeypatch.setattr(AuditPlan, "names", ["stopped"])  # each of the others has its own tests
     config = str(SETUPS / "provider.conf")
     audit = CliRunner().invoke(main, ["audit", config, "--json"], catch_exceptions=False)
     answer = json.loads(audit.stdout)["questions"]["stopped"]

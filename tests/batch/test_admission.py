@@ -79,3 +79,14 @@ def test_a_start_waits_a_bounded_time_while_the_machine_is_swamped(swamped_for, 
     turns.closed = closed
     with turns.take():
         assert len(seen) == looks
+
+
+def test_a_machine_that_stays_swamped_is_waited_for_only_once():
+    looks = []
+    turns = Turns(1, lambda over: True, lambda: looks.append(1) or True)
+    counts = []
+    for _ in range(3):
+        with turns.take():
+            counts.append(len(looks))
+    assert counts[0] > 100
+    assert counts[1:] == [counts[0] + 1, counts[0] + 2]

@@ -50,7 +50,8 @@ def test_the_wheel_has_one_top_level_name(wheel):
 
 
 @pytest.mark.live
-def test_an_ordinary_user_passes_the_matrix(wheel):
+@pytest.mark.parametrize("cases", [(), ("slow-path",)], ids=["the matrix", "one case"])
+def test_an_ordinary_user_passes(wheel, cases):
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", home / "env"], check=True)
@@ -59,7 +60,7 @@ def test_an_ordinary_user_passes_the_matrix(wheel):
         subprocess.run(pip, check=True, capture_output=True)
         # The dependencies are borrowed. A folder named so is not searched for the editable install's own .pth file.
         (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-        command = [home / "env/bin/vpnlab", "run", "--json"]
+        command = [home / "env/bin/vpnlab", "run", "--json", *cases]
         environment = {"PATH": str(home / "env/bin"), "HOME": name}
         if os.geteuid() == 0:
             need("setpriv", "util-linux")
@@ -70,5 +71,5 @@ def test_an_ordinary_user_passes_the_matrix(wheel):
             environment |= {"PATH": os.defpath + ":/usr/sbin:/sbin", "CLOSED": " ".join(closed)}
         done = subprocess.run(command, cwd=home, env=environment, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stderr
-        assert [case["result"] for case in json.loads(done.stdout)["cases"]] == ["pass"] * len(jobs())
+        assert [case["result"] for case in json.loads(done.stdout)["cases"]] == ["pass"] * len(jobs(*cases))
         assert (home / "test/results/lab.md").stat().st_uid != 0

@@ -1,5 +1,6 @@
 """From the verdicts of an audit's cases to the answers to its questions."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from vpnlab.audit.questions import NO_KILL_SWITCH, QUESTIONS, Question
@@ -44,7 +45,8 @@ def _findings(question: Question, verdict: Verdict) -> Sequence[RuleFinding]:
 
 def _example(leak: Check, verdict: Verdict) -> str:
     window = leak.windows[0]
-    return f"{_KINDS.get(window.kind, 'a packet')} to {window.destination} (in the case {verdict.case})"
+    where = re.sub(r" ports (\d+),.*", r" port \1", window.destination)
+    return f"{_KINDS.get(window.kind, 'a packet')} to {where} (in the case {verdict.case})"
 
 
 def _notes(verdict: Verdict, result: str) -> list[str]:

@@ -54,6 +54,8 @@ class Turns:
         self._first_in_line = threading.Lock()
         self._look = look
         self._swamped = swamped
+        self._waited_in_vain = False
+        """Other work keeps the machine swamped, so the next starts need not wait for that to end."""
         self.closed = False
         """Once set, nobody waits for the machine any more."""
 
@@ -66,9 +68,8 @@ class Turns:
         """
         with self._first_in_line:
             self._free.acquire()
-            for _ in range(_QUEUE_LOOKS):
-                if self.closed or not self._swamped():
-                    break
+            looks = range(1 if self._waited_in_vain else _QUEUE_LOOKS)
+            self._waited_in_vain = not any(self.closed or not self._swamped() for _ in looks)
         over = threading.Event()
         threading.Thread(target=self._hold, args=[over]).start()
         try:

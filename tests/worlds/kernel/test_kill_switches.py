@@ -57,7 +57,7 @@ def test_fails(job, failed, verdict):
     assert failures(verdict) == failed
 
 
-@pytest.mark.parametrize("job", [param(job, nightly="sealed" not in str(job.config_path)) for job in PASSING])
+@pytest.mark.parametrize("job", [param(job) for job in PASSING])
 def test_passes(job, verdict):
     skip_without_a_daemon(verdict)
     assert_passed(verdict)
@@ -95,7 +95,6 @@ def with_exception(case, rule, dns="10.9.0.1"):
         ]
     ],
 )
-@pytest.mark.nightly
 def test_an_exception_in_a_kill_switch_is_found(job, destination, verdict):
     leak = verdict.checks["leak"]
     assert leak.result == "fail"

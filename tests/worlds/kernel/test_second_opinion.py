@@ -7,7 +7,7 @@ NEEDS = {"wireguard-go": "wireguard-go"}
 JOBS = [*jobs(peer="wireguard-go"), *jobs("peer-restart", "wrong-psk", peer="wireguard-go", via="direct")]
 
 
-@pytest.mark.parametrize("job", [param(job, nightly=job.via != "direct" or "dns-" in job.case.id) for job in JOBS])
+@pytest.mark.parametrize("job", [param(job) for job in JOBS])
 def test_case(job, verdict):
     assert_passed(verdict)
 
