@@ -65,6 +65,11 @@ def test_an_endpoint_that_is_a_name_must_be_pinned_or_its_lookup_allowed():
         files_for(FILES / "host_endpoint.conf")
 
 
+def test_a_config_that_routes_nothing_is_told_the_line_to_change():
+    with pytest.raises(InputError, match="Table = auto"):
+        files_for(FILES / "table_off.conf")
+
+
 def test_a_config_with_no_resolver_in_its_tunnel_needs_one_or_leave_to_go_around(tmp_path):
     (tmp_path / "wg0.conf").write_text((ROOT / "docs/configs/ipv4-only.conf").read_text().replace("DNS =", "# DNS ="))
     with pytest.raises(InputError, match="DNS = "):

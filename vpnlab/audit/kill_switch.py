@@ -123,6 +123,11 @@ class KillSwitch:
                     f"The endpoint {endpoint.host} is a name, so the firewall can know the tunnel's packets only by "
                     f"their mark. Add under [Interface]:\n    FwMark = {_WG_QUICK_MARK}"
                 )
+        if self.config.table not in (None, "auto", "main") and not any(self.config.hooks.values()):
+            yield (
+                "Its Table line keeps wg-quick from routing traffic into the tunnel, and no hook does that instead. A "
+                "sealed machine would reach nothing. Write under [Interface]:\n    Table = auto"
+            )
         ranges = Ranges(self.ranges)
         if not dns_allowed and not any(ranges.covers(str(server)) for server in self.config.dns_servers):
             yield (
