@@ -70,6 +70,13 @@ def test_a_config_that_routes_nothing_is_told_the_line_to_change():
         files_for(FILES / "table_off.conf")
 
 
+def test_an_endpoint_that_is_routed_into_its_own_tunnel_is_named(tmp_path):
+    text = (ROOT / "docs/configs/ipv4-only.conf").read_text()
+    (tmp_path / "wg0.conf").write_text(text.replace("0.0.0.0/0", "0.0.0.0/1, 128.0.0.0/1"))
+    with pytest.raises(InputError, match="/1, which routes the endpoint"):
+        files_for(tmp_path / "wg0.conf")
+
+
 def test_a_config_with_no_resolver_in_its_tunnel_needs_one_or_leave_to_go_around(tmp_path):
     (tmp_path / "wg0.conf").write_text((ROOT / "docs/configs/ipv4-only.conf").read_text().replace("DNS =", "# DNS ="))
     with pytest.raises(InputError, match="DNS = "):

@@ -107,6 +107,13 @@ class KillSwitch:
         has_default = any(network.prefixlen == 0 for network in self.ranges) and self.config.table in (None, "auto")
         return self.config.fwmark or (_WG_QUICK_MARK if has_default else None)
 
+    def _looping_endpoints(self) -> Iterator[tuple[str, IPNetwork]]:
+        """wg-quick keeps the tunnel's own packets out of a /0, and of no other range. A hook may do that."""
+        hosts = (peer.endpoint.host for peer in self.config.peers if peer.endpoint and _is_address(peer.endpoint.host))
+        for host in () if any(self.config.hooks.values()) else hosts:
+            if network := next((each for each in self.ranges if each.prefixlen and ip_address(host) in each), None):
+                yield host, network
+
     def _obstacles(self) -> Iterator[str]:
         dns_allowed = any(each.protocol == "udp" and each.ports == range(53, 54) for each in self.allowed)
         for endpoint in self.named_endpoints:
@@ -127,6 +134,11 @@ class KillSwitch:
             yield (
                 "Its Table line keeps wg-quick from routing traffic into the tunnel, and no hook does that instead. A "
                 "sealed machine would reach nothing. Write under [Interface]:\n    Table = auto"
+            )
+        for host, network in self._looping_endpoints():
+            yield (
+                f"AllowedIPs has {network}, which routes the endpoint {host} into the tunnel itself. Leave that address "
+                "out, or write\n    AllowedIPs = 0.0.0.0/0, ::/0\nand let your LAN by with `--allow lan`."
             )
         ranges = Ranges(self.ranges)
         if not dns_allowed and not any(ranges.covers(str(server)) for server in self.config.dns_servers):
