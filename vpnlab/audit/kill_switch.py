@@ -108,7 +108,7 @@ class KillSwitch:
         return self.config.fwmark or (_WG_QUICK_MARK if has_default else None)
 
     def _looping_endpoints(self) -> Iterator[tuple[str, IPNetwork]]:
-        """wg-quick keeps the tunnel's own packets out of a /0, and of no other range. A hook may do that."""
+        """wg-quick keeps the tunnel's own packets out of a /0 only. A hook may do it for another range."""
         hosts = (peer.endpoint.host for peer in self.config.peers if peer.endpoint and _is_address(peer.endpoint.host))
         for host in () if any(self.config.hooks.values()) else hosts:
             if network := next((each for each in self.ranges if each.prefixlen and ip_address(host) in each), None):
