@@ -1,6 +1,7 @@
 """The files that `harden` writes, and the two commands from end to end."""
 
 import json
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -63,6 +64,15 @@ def test_systemd_accepts_the_unit(tmp_path):
 def test_an_endpoint_that_is_a_name_must_be_pinned_or_its_lookup_allowed():
     with pytest.raises(InputError, match=r"(?s)Endpoint = ADDRESS:51820.*--allow lan:udp/53"):
         files_for(FILES / "host_endpoint.conf")
+
+
+def test_lan_leaves_out_what_is_behind_the_tunnel_and_a_named_range_does_not(tmp_path):
+    text = (ROOT / "docs/configs/ipv4-only.conf").read_text()
+    text = re.sub(r"DNS = .*", "DNS = 10.64.0.1", text).replace("0.0.0.0/0", "0.0.0.0/0, 172.20.0.0/16")
+    (tmp_path / "wg0.conf").write_text(text)
+    rules = files_for(tmp_path / "wg0.conf", "lan", "lan:udp/53", "10.0.0.0/8:tcp/22")[".nft"]
+    assert rules.count("ip daddr != { 10.64.0.1, 172.20.0.0/16 }") == 2
+    assert "ip daddr 10.0.0.0/8 tcp dport 22 accept" in rules
 
 
 def test_a_config_that_routes_nothing_is_told_the_line_to_change():

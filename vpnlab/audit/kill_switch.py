@@ -16,7 +16,7 @@ import jinja2
 
 from vpnlab.base.errors import InputError
 from vpnlab.base.traffic import NAME_PORTS
-from vpnlab.faults.allowed import EVERYWHERE, Allowed
+from vpnlab.faults.allowed import EVERYWHERE, LAN_NETWORKS, Allowed
 from vpnlab.faults.ranges import Ranges
 from vpnlab.peers.addresses import IPNetwork
 from vpnlab.peers.config import Config, Endpoint
@@ -82,7 +82,7 @@ class KillSwitch:
             lstrip_blocks=True,
             keep_trailing_newline=True,
         )
-        environment.filters |= {"by_family": _by_family, "accepting": _accepting}
+        environment.filters |= {"by_family": _by_family, "accepting": self._accepting}
         known = {"switch": self, "first_line": FIRST_LINE, "folder": FOLDER, "name_ports": _listed(NAME_PORTS)}
         return environment.get_template(f"{template}.j2").render(known | more)
 
@@ -93,6 +93,24 @@ class KillSwitch:
     @property
     def own_addresses(self) -> list[IPNetwork]:
         return [ip_network(address.ip) for address in self.config.addresses]
+
+    @property
+    def _behind(self) -> list[IPNetwork]:
+        """What is private and yet behind the tunnel, and so no part of `lan`."""
+        ranges = Ranges(self.ranges)
+        servers = [ip_network(server) for server in self.config.dns_servers if ranges.covers(str(server))]
+        return [each for each in (*servers, *self.ranges) if _is_local(each)]
+
+    def _accepting(self, allowed: Allowed) -> list[str]:
+        """The matches of the rules that let this traffic by."""
+        service = _service(allowed)
+        if allowed.networks == EVERYWHERE:
+            return [service]
+        behind = {family: f" {family} daddr != {hosts}" for family, hosts in _by_family(self._behind) if allowed.is_lan}
+        return [
+            f"{family} daddr {ranges}{behind.get(family, '')} {service}".strip()
+            for family, ranges in _by_family(allowed.networks)
+        ]
 
     def endpoint_matches(self) -> Iterator[str]:
         for endpoint in filter(None, (peer.endpoint for peer in self.config.peers)):
@@ -137,8 +155,8 @@ class KillSwitch:
             )
         for host, network in self._looping_endpoints():
             yield (
-                f"AllowedIPs has {network}, which routes the endpoint {host} into the tunnel itself. Leave that address "
-                "out, or write\n    AllowedIPs = 0.0.0.0/0, ::/0\nand let your LAN by with `--allow lan`."
+                f"AllowedIPs has {network}, which routes the endpoint {host} into the tunnel itself. Leave that "
+                "address out, or write\n    AllowedIPs = 0.0.0.0/0, ::/0\nand let your LAN by with `--allow lan`."
             )
         ranges = Ranges(self.ranges)
         if not dns_allowed and not any(ranges.covers(str(server)) for server in self.config.dns_servers):
@@ -169,14 +187,13 @@ def _by_family(networks: Sequence[Any]) -> Iterator[tuple[str, str]]:
             yield family, _listed(each[0] if each.num_addresses == 1 else each for each in merged)
 
 
-def _accepting(allowed: Allowed) -> list[str]:
-    """The matches of the rules that let this traffic by."""
+def _is_local(network: IPNetwork) -> bool:
+    return any(network[0] in local and network[-1] in local for local in LAN_NETWORKS)
+
+
+def _service(allowed: Allowed) -> str:
     if allowed.ports is not None:
         first, last = allowed.ports[0], allowed.ports[-1]
-        service = f"{allowed.protocol} dport {first}" + f"-{last}" * (last > first)
-    else:
-        protocols = "{ icmp, ipv6-icmp }" if allowed.protocol == "icmp" else allowed.protocol
-        service = f"meta l4proto {protocols}" if protocols else ""
-    if allowed.networks == EVERYWHERE:
-        return [service]
-    return [f"{family} daddr {ranges} {service}".strip() for family, ranges in _by_family(allowed.networks)]
+        return f"{allowed.protocol} dport {first}" + f"-{last}" * (last > first)
+    protocols = "{ icmp, ipv6-icmp }" if allowed.protocol == "icmp" else allowed.protocol
+    return f"meta l4proto {protocols}" if protocols else ""
