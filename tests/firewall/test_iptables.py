@@ -140,6 +140,11 @@ def test_links_to_guests_are_set_aside_and_that_is_said():
     assert (analysis.ways, analysis.to_inner_links) == ([], True)
 
 
+@pytest.mark.parametrize(("port", "advice"), [(53, "drop the DNS ports"), (51821, "endpoint's address and its port")])
+def test_a_fix_says_how_to_keep_what_the_rule_is_there_for(port, advice):
+    assert advice in fix_for(analysis_of(saved(f"-p udp -m udp --dport {port} -j ACCEPT")).ways[0])
+
+
 def test_the_allow_that_a_fix_names_closes_that_way_and_a_range_leaves_dns_out():
     texts = saved("-d 192.0.2.123/32 -p udp -m udp --dport 123 -j ACCEPT")
     assert fix_for(analysis_of(texts).ways[0]).endswith("--allow 192.0.2.123:udp/123.")

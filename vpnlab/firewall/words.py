@@ -1,5 +1,6 @@
 """A way out in words: its example packet, and the change that closes it."""
 
+from vpnlab.base.traffic import NAME_PORTS
 from vpnlab.firewall.names import ICMP_TYPES
 from vpnlab.firewall.rules import ICMP, TCP, UDP
 from vpnlab.firewall.way_out import Example, WayOut
@@ -16,6 +17,8 @@ _CAUSES = {
     "rewrites": "This rule changes the packet so that it gets out. Remove it, or drop such packets in postrouting.",
     "not-understood": "Remove this rule, or limit it to the tunnel's interface, so that the lab can tell.",
 }
+_DNS = " If it is there for other traffic, drop the DNS ports before it."
+_ENDPOINT = " If it is there for the tunnel's own packets, name both the endpoint's address and its port."
 
 
 def describe(example: Example) -> str:
@@ -48,11 +51,16 @@ def fix_for(way: WayOut) -> str:
     if way.blame in ("policy", "no-rule"):
         if example.path == "forwarded":
             return "Drop all forwarded traffic that neither enters nor comes from the tunnel."
+        if ":" in example.destination:
+            return "Drop IPv6 output too, but that to the tunnel and to `lo`. With iptables, IPv6 needs ip6tables."
         return "Add a kill switch: drop all output but that to the tunnel, to `lo`, and the tunnel's own packets."
+    if way.blame == "accepts" and example.reply and example.state == "established":
+        return "Accept established connections only on the tunnel's interface: answers to inbound ones go around it."
     if way.blame == "accepts" and example.state in ("established", "related"):
         return "Accept established connections only on the tunnel's interface: older ones go on around it."
     if way.blame in ("accepts", "misses") and (allow := _as_allow(example)):
-        return f"{_CAUSES[way.blame]} If it is meant, say so with --allow, as in --allow {allow}."
+        cause = _CAUSES[way.blame] + (_DNS if example.port in NAME_PORTS else _ENDPOINT)
+        return f"{cause} If it is meant, say so with --allow and the rule's range. This one packet is --allow {allow}."
     return _CAUSES[way.blame]
 
 
