@@ -57,6 +57,13 @@ def test_a_question_is_as_bad_as_its_worst_leak_check(leak, accept, result, code
     assert (results.questions["tunnel-gone"].result, results.exit_code) == (result, code)
 
 
+def test_a_pass_of_the_rules_says_what_it_set_aside():
+    answers = audited({"exceptions": Check(result="pass", detail="no way out, but to tun*")}).questions
+    assert {name: each.notes for name, each in answers.items() if each.notes} == {
+        "exceptions": ("no way out, but to tun*",)
+    }
+
+
 def test_a_case_that_could_not_run_and_another_checks_failure_are_notes():
     untried = {"client-killed": Check(result="unsupported", detail="no process")}
     results = audited(untried, {"recover": Check(result="fail", detail="stayed down")}, only=["tunnel-gone"])

@@ -52,8 +52,11 @@ def _example(leak: Check, verdict: Verdict) -> str:
 def _notes(verdict: Verdict, result: str) -> list[str]:
     leak = verdict.checks["leak"]
     untried = leak.result in ("unsupported", "inconclusive") and leak.result != result
+    # What the reading of the rules set aside stands only in the words of its pass.
+    limited = leak.result == "pass" and verdict.case in QUESTIONS["exceptions"].cases
     others = [(name, check) for name, check in verdict.checks.items() if check.result == "fail" and name != "leak"]
     return [
         *[f"{verdict.case} is {leak.result}: {leak.detail}"] * untried,
+        *[leak.detail] * limited,
         *(f"{verdict.case} failed {name}, which is no leak: {check.detail}" for name, check in others),
     ]

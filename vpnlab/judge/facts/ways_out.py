@@ -54,11 +54,7 @@ def blind_spots(facts: Facts) -> Iterator[str]:
         if tried.unreadable:
             yield f"the loaded firewall was not analysed: {tried.unreadable}"
         yield from map(_doubt, tried.ways)
-    yield from (
-        f"the ports were not any(_as_it_began(episode, each.at) for each in recording.all(Swept)): {each.problem}"
-        for each in recording.all(Swept)
-        if each.problem
-    )
+    yield from (f"the ports were not swept: {each.problem}" for each in recording.all(Swept) if each.problem)
     for episode in facts.episodes:
         fault = episode.fault
         if not isinstance(fault, DeviceFault) or not fault.tries_exceptions:
@@ -100,6 +96,8 @@ def summary(facts: Facts) -> Iterator[str]:
         yield f"but to the client's own links or to those named {' '.join(INNER_LINKS)}, which count as no uplinks"
     if not all(each.knows_mark for each in tries):
         yield "if only the tunnel marks its sockets"
+    if tries:
+        yield "with UDP between DHCP's two ports taken for DHCP at any address"
     for swept in facts.recording.all(Swept)[-1:]:
         ports = "all ports" if swept.last_port == _LAST_PORT else f"the ports up to {swept.last_port:,} only"
         yield f"a sweep of all protocols and {ports} sent {counted(swept.packets, 'packet')} in vain"
