@@ -2,6 +2,7 @@
 # Usage: unpack_tools.sh DIR PACKAGE...
 # Unpacks Debian packages into DIR, with the dependencies that this machine lacks, for VPNLAB_TOOLS=DIR.
 # It needs no root, installs nothing and runs none of the packages' scripts.
+# With ONLY=PATTERN it unpacks those of the packages and their dependencies whose names match, installed or not.
 set -euo pipefail
 export LC_ALL=C
 tree=$1
@@ -19,15 +20,20 @@ work=$(mktemp -d "$tree.XXXXXX")
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$work"/{tree,debs,lists/partial,cache}
 
-missing=()
-for package; do
-    [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
-done
+missing=() plan=(--simulate --no-install-recommends)
+if [ -n "${ONLY:-}" ]; then
+    missing=("$@")
+    plan+=(-o Dir::State::status=/dev/null)
+else
+    for package; do
+        [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+    done
+fi
 
 # The arguments are options for apt-get. A simulated installation names all that a real one would fetch.
 download() {
     local wanted
-    wanted=$(apt-get "$@" --simulate --no-install-recommends install "${missing[@]}" | awk '$1 == "Inst" {print $2}') &&
+    wanted=$(apt-get "$@" "${plan[@]}" install "${missing[@]}" | awk '$1 == "Inst" {print $2}' | grep -E "${ONLY:-.}") &&
         (cd "$work/debs" && apt-get "$@" -qq -o APT::Sandbox::User=root download $wanted)
 }
 
