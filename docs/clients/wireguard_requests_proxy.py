@@ -11,7 +11,7 @@ import socket
 import struct
 import sys
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
 from wireguard_requests import WireGuardConfig, wireguard_context
 
@@ -58,7 +58,8 @@ def carry(program, remote):
 
 
 def serve(program):
-    with program:
+    # A program that has given up leaves in the middle of its greeting.
+    with program, suppress(IndexError, ConnectionError):
         destination = read_destination(program)
         try:
             remote = dial(*destination)
