@@ -55,7 +55,7 @@ docs: .venv/.lab
 # The generated pages beside lab.md. This needs the Debian packages in .ci/run, and takes about 10 minutes.
 results: .venv/.dev
 	$(BIN)/python tools/planted_md.py
-	$(BIN)/python tools/clients_md.py
+	$(BIN)/python -m tools.clients_md --again
 
 # Needs socat, wireguard-go, wireguard-tools and iproute2, and a machine that does nothing else.
 bench: .venv/.lab

@@ -1,0 +1,106 @@
+"""The page of real clients claims only what its runs show."""
+
+from pathlib import Path
+
+import pytest
+from msgspec import structs
+
+from vpnlab.jobs.selection import Selection
+from vpnlab.judge.verdict import Check, Verdict
+from vpnlab.reports.results import Results
+
+ROOT = Path(__file__).parents[1]
+
+# Only for a moment, as the checkout's `relay` and `peers` would hide the tests' folders of those names.
+with pytest.MonkeyPatch.context() as patch:
+    patch.syspath_prepend(ROOT)
+    from tools.clients_md import runs
+    from tools.clients_md.page import Page
+    from tools.clients_md.plan import Client, Finding, Row, Seen, Table, read_plan
+    from tools.clients_md.review import objections
+
+CLIENT = Client(id="mine", title="Mine", client="mine.toml", about="", versions=())
+TABLE = Table(clients=(CLIENT,), rows=(Row(case="garbage", words="Junk."), Row(case="steady", words="Nothing.")))
+CELL = ("mine", "garbage")
+
+
+def finding(**how):
+    seen = Seen(clients=("mine",), case="garbage", **how)
+    return Finding(kind="bug", software="Mine", title="it goes deaf", what="", source="`read` in a.py", seen=(seen,))
+
+
+def verdict(result, cause="blackout", happened="It happened.", **more):
+    checks = {"notice": Check(result=result, detail="", cause=cause)}
+    words = {"via": "direct", "client": "mine", "title": "", "must": "", "repro": "", "seed": 1}
+    return Verdict(case="garbage", result=result, happened=happened, checks=checks, **words, **more)
+
+
+DEAF = finding(cause="notice-blackout")
+CRASHES = finding(never_up="AssertionError")
+NEVER_UP = "The client exited with code 1 and never carried traffic"
+
+
+def page(findings, found):
+    assert list(objections(TABLE, findings, {CELL: found})) == []
+    return Page(TABLE, findings, {CELL: found}, {"mine": "mine 1.2"}).text()
+
+
+def test_a_failed_cell_links_to_its_finding_and_a_missing_one_says_so():
+    text = page([DEAF], verdict("fail"))
+    assert "| Junk. `garbage` | **fail** ([bug&nbsp;1](#bug-1-mine-it-goes-deaf)) |" in text
+    assert "### Bug 1. Mine: it goes deaf" in text and "$ vpnlab run garbage --client mine.toml --seed 1" in text
+    assert "| Nothing. `steady` | not run |" in text and "Not confirmed" not in text
+
+
+def test_a_failure_that_no_finding_explains_is_kept_apart():
+    text = page([], verdict("fail", happened="<b>It</b> broke"))
+    assert "[unconfirmed]" in text and "&lt;b&gt;It&lt;/b&gt; broke" in text.partition("## Not confirmed")[2]
+
+
+def test_a_client_that_crashes_at_its_start_is_never_up():
+    assert "**never up**" in page([CRASHES], verdict("inconclusive", happened=NEVER_UP, log="AssertionError"))
+
+
+@pytest.mark.parametrize(
+    ("findings", "found", "words"),
+    [
+        ([DEAF], verdict("pass"), "no longer shows"),
+        ([DEAF], verdict("fail", cause="wrong-answer"), "no longer shows"),
+        ([DEAF], None, "not run"),
+        ([CRASHES], verdict("inconclusive", happened=NEVER_UP, log="ImportError"), "no longer shows"),
+        ([], verdict("inconclusive", happened="The machine was swamped."), "run it again"),
+        ([], verdict("pass", wireguard="kernel"), "ran on the kernel's"),
+    ],
+)
+def test_the_page_is_refused(findings, found, words):
+    assert words in " ".join(objections(TABLE, findings, {CELL: found} if found else {}))
+
+
+def test_a_choice_must_say_where_it_is_documented():
+    with pytest.raises(ValueError, match="documented"):
+        Finding(**{**structs.asdict(DEAF), "kind": "choice"})
+
+
+def test_the_latest_run_of_this_version_is_kept(tmp_path):
+    for number, versions, result in [(2, "1.2", "fail"), (10, "1.2", "pass"), (11, "1.3", "fail"), (12, "1.2", None)]:
+        (out := tmp_path / str(number)).mkdir()
+        (out / runs.VERSIONS).write_text(versions)
+        if result:
+            (out / "results.json").write_text(Results.of([verdict(result)], command="", seconds=1).json())
+    assert runs.kept(tmp_path, "1.2")["garbage"].result == "pass"
+    assert runs.kept(tmp_path, "1.4") == {}
+
+
+def test_every_cell_is_a_job_and_none_names_the_metadata_address(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    table, _ = read_plan()
+    for client in table.clients:
+        jobs = Selection(cases=table.cases_of(client), clients=[client.client], seed=1).jobs()
+        assert jobs and "metadata" not in repr([job.case for job in jobs])
+
+
+def test_the_page_has_every_finding():
+    table, findings = read_plan()
+    text = (ROOT / "test/results/clients.md").read_text()
+    listed = Page(table, findings, {}, {})
+    assert all(f"### {listed.heading(each)}\n\n{each.what}" in text for each in findings), "run make results"

@@ -1,0 +1,1 @@
+"""Runs the real clients, and writes test/results/clients.md."""
