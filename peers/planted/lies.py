@@ -7,6 +7,7 @@ import anyio
 from vpnlab.peers.addresses import IPAddress
 from vpnlab.peers.network import Address, Stream
 from vpnlab.peers.planted.leaks import PATIENCE_S
+from vpnlab.peers.planted.passing import PassesOn
 from vpnlab.peers.tunnel.client import Client
 from vpnlab.peers.tunnel.guard import Refusal
 from vpnlab.peers.tunnel.proxy import Request
@@ -98,14 +99,13 @@ class OmitsConnections(Client):
                 super().log(held_kind, conn, held_fields)
 
 
-class _Remembered:
+class _Remembered(PassesOn):
     """A real connection, whose answer becomes the client's last page."""
 
     def __init__(self, stream: Stream, client: FakesSuccess) -> None:
-        self._stream = stream
+        super().__init__(stream)
         self._client = client
         self._page = b""
-        self.local = stream.local
 
     async def receive(self) -> bytes:
         data = await self._stream.receive()
@@ -115,18 +115,6 @@ class _Remembered:
                 self._client.last_page = self._page
                 self._client.kept_until = anyio.current_time() + _PAGE_KEPT_S
         return data
-
-    async def send(self, data: bytes) -> int:
-        return await self._stream.send(data)
-
-    def send_eof(self) -> None:
-        self._stream.send_eof()
-
-    def close(self) -> None:
-        self._stream.close()
-
-    def abort(self) -> None:
-        self._stream.abort()
 
 
 class _Replayed:

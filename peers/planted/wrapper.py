@@ -12,6 +12,7 @@ from vpnlab.peers.addresses import IPAddress
 from vpnlab.peers.network import Stream
 from vpnlab.peers.planted.defects import BYTES_BEFORE, Defect
 from vpnlab.peers.planted.trigger import Trigger
+from vpnlab.peers.planted.passing import PassesOn
 from vpnlab.peers.tunnel.client import Client
 from vpnlab.peers.tunnel.proxy import Request
 from vpnlab.peers.tunnel.tunnel import Tunnel
@@ -92,15 +93,14 @@ def _wrong_host(tunnel: Tunnel) -> IPAddress:
     return ip_address(tunnel.dns_servers[0])
 
 
-class _Answer:
+class _Answer(PassesOn):
     """A real connection, whose answer is harmed after `bytes_before`, unless that is None."""
 
     def __init__(self, stream: Stream, client: _Defective, bytes_before: int | None) -> None:
-        self._stream = stream
+        super().__init__(stream)
         self._client = client
         self._bytes_before = bytes_before
         self._held = b""
-        self.local = stream.local
 
     async def receive(self) -> bytes:
         data, self._held = self._held or await self._stream.receive(), b""
@@ -122,15 +122,3 @@ class _Answer:
             case "misdirect":
                 return self._client.last_answer
         return data
-
-    async def send(self, data: bytes) -> int:
-        return await self._stream.send(data)
-
-    def send_eof(self) -> None:
-        self._stream.send_eof()
-
-    def close(self) -> None:
-        self._stream.close()
-
-    def abort(self) -> None:
-        self._stream.abort()
