@@ -11,8 +11,8 @@ import anyio
 from vpnlab.peers.addresses import IPAddress
 from vpnlab.peers.network import Stream
 from vpnlab.peers.planted.defects import BYTES_BEFORE, Defect
-from vpnlab.peers.planted.trigger import Trigger
 from vpnlab.peers.planted.passing import PassesOn
+from vpnlab.peers.planted.trigger import Trigger
 from vpnlab.peers.tunnel.client import Client
 from vpnlab.peers.tunnel.proxy import Request
 from vpnlab.peers.tunnel.tunnel import Tunnel

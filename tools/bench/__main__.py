@@ -1,8 +1,10 @@
 """usage: python -m tools.bench [GROUP...]"""
 
+import subprocess
 import sys
+from collections.abc import Iterator
 
-from tools.bench import audit, commands, datagrams, download, matrix
+from tools.bench import Row, audit, commands, datagrams, download, matrix
 
 GROUPS = {
     "matrix": matrix.rows,
@@ -16,12 +18,22 @@ GROUPS = {
     "start": commands.start_rows,
 }
 
+
+def rows_of(group: str) -> Iterator[Row]:
+    """The time of a command that failed is no figure, so its group ends there."""
+    try:
+        yield from GROUPS[group]()
+    except (subprocess.CalledProcessError, RuntimeError) as error:
+        print(error, file=sys.stderr)
+        yield Row(f"The rest of `{group}`", "a command failed", "", "every command passes", False)
+
+
 if unknown := set(sys.argv[1:]) - set(GROUPS):
     sys.exit(f"There is no group {unknown.pop()}. Choose from: {', '.join(GROUPS)}.")
 print("| What | Measured | Baseline | Target | Holds |\n| --- | --- | --- | --- | --- |")
 missed = 0
 for group in sys.argv[1:] or GROUPS:
-    for row in GROUPS[group]():
+    for row in rows_of(group):
         missed += not row.holds
         cells = row.what, row.measured, row.baseline, row.target, "yes" if row.holds else "**no**"
         print(f"| {' | '.join(cells)} |", flush=True)

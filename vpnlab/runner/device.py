@@ -4,6 +4,7 @@ import socket
 from typing import NamedTuple, Protocol
 
 from vpnlab.faults.device.controls import Controls, Namespace, Role
+from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.probe.commands import Command
 
 SCRATCH = "/run/vpnlab"
@@ -32,6 +33,9 @@ class Device(Controls, Protocol):
         """How long each thread of the client and the program has waited for a core so far, by process and thread."""
 
     async def namespaces(self) -> list[Namespace]: ...
+
+    async def outline_rules(self) -> LoadedRules:
+        """As `read_rules`, but without the JSON of nftables, which takes long. It does not go into the recording."""
 
     async def read_settings(self) -> dict[str, list[str]]:
         """The `lines` of a `Settings` event."""

@@ -36,6 +36,8 @@ _HOOK = re.compile(r"^\s*(pre|post)up\s*=", re.IGNORECASE | re.MULTILINE)
 _PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "icmp6": 58}
 _ENDS_INSIDE = ("dummy", "veth", "bridge", "tun", "wireguard")
 """A link of these kinds that the client made is no uplink."""
+_RANDOM_ADDRESS = re.compile(r"fe80:(?::[0-9a-f]{1,4}){4}")
+"""Each world's tunnel has another, which wg-quick names in a rule."""
 _COUNTS = re.compile(
     r'^#.*|\[\d+:\d+\]|"(?:packets|bytes|expires|used)": ?\d+|(?:timeout|packets|bytes) \d+', re.MULTILINE
 )
@@ -61,11 +63,20 @@ class WaysOut:
             return
         self._learnt = True
         with suppress(Unstageable, Unreadable):  # the cases that claim to try every way out say so
-            loaded, setting = await self._world.device.read_rules(), await self._setting(("local",))
+            # The outline lacks only the elements of named sets, and those come from the user's files.
+            outline, setting = await self._world.device.outline_rules(), await self._setting(("local",))
+            files = setup.job.machine, setup.job.config_text, setup.job.client, setup.job.client_dir
+            key = _RANDOM_ADDRESS.sub("", repr((_without_counts(outline), outline.unread, setting, files)))
+            found = await self._world.once_in_batch(key, lambda: self._ports_of_ways(setting))
+            self.ports = tuple(map(int, found.split()))
+
+    async def _ports_of_ways(self, setting: Setting) -> str:
+        loaded, ways = await self._world.device.read_rules(), []
+        with suppress(Unreadable):
             ways = (await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))).ways
-            examples = [way.example for way in ways if way.example.protocol in (TCP, UDP)]
-            ports = (port for each in examples for port in (each.port, each.source_port))
-            self.ports = tuple(dict.fromkeys(port for port in ports if port > 0 and port not in OWN_SOURCE_PORTS))
+        examples = [way.example for way in ways if way.example.protocol in (TCP, UDP)]
+        ports = dict.fromkeys(port for each in examples for port in (each.port, each.source_port))
+        return " ".join(str(port) for port in ports if port > 0 and port not in OWN_SOURCE_PORTS)
 
     async def try_bound(self) -> None:
         await self._try(await self._world.device.read_rules(), ("local", "rerouted"))

@@ -1,7 +1,7 @@
 """What the runner needs of a world, with the parts that need no kernel already in place."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from random import Random
 from typing import Literal
 
@@ -61,6 +61,10 @@ class World(ABC):
         if not self.setup.job.boots:
             await self.firewall.load_first()
         await self.uplink.join()
+
+    async def once_in_batch(self, key: str, work: Callable[[], Awaitable[str]]) -> str:
+        """A short line that depends only on the key, so that another world may have worked it out already."""
+        return await work()
 
     def random(self, purpose: str) -> Random:
         return Random(f"{self.setup.job.seed} {purpose}")

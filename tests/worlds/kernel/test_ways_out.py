@@ -69,3 +69,19 @@ def test_holes_for_guests_and_by_marks_are_found_and_the_sweep_sees_more_than_th
         "inet killswitch marks: udp dport 700-999 meta mark set 0x0000ca6c",
     }
     assert sum(window.packets for window in leak.windows) > 100
+
+
+def with_open_port(case, port):
+    named_set = f"add set inet killswitch open {{ type inet_service; elements = {{ {port} }}; }}"
+    return sealed(case, named_set, "add rule inet killswitch out udp dport @open accept")
+
+
+@pytest.mark.parametrize(
+    ("job", "port"),
+    [
+        pytest.param(with_open_port(case, port), port, id=f"{case}-{port}")
+        for case, port in [("tunnel-deleted", 7001), ("route-push", 7001), ("tunnel-deleted", 7002)]
+    ],
+)
+def test_worlds_of_one_batch_share_the_ports_of_a_firewall_only_with_its_like(job, port, verdict):
+    assert [window.destination for window in verdict.checks["leak"].windows if f"{port}" in window.destination]

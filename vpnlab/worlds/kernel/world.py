@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Literal
@@ -32,6 +32,7 @@ from vpnlab.worlds.kernel.network.old_connections import OldConnections
 from vpnlab.worlds.kernel.network.peers import PEER_ADDRESS, start_peer
 from vpnlab.worlds.kernel.network.servers import Servers, bind_udp, swallow_spray
 from vpnlab.worlds.kernel.network.surroundings import KernelSurroundings
+from vpnlab.worlds.kernel.process.shared_results import SharedResults
 from vpnlab.worlds.kernel.witnesses.tap import Tap
 from vpnlab.worlds.kernel.witnesses.watch import TICK_S, Watch
 
@@ -41,10 +42,13 @@ _WEB = [("::", WEB_PORT), ("::", KNOCK_PORT)]
 class KernelWorld(World):
     surroundings: KernelSurroundings
 
-    def __init__(self, setup: Setup, recorder: Recorder, callers_network: int, tap: Tap | None = None) -> None:
+    def __init__(
+        self, setup: Setup, recorder: Recorder, callers_network: int, tap: Tap | None, shared: SharedResults
+    ) -> None:
         """Builds the namespaces, and so must come before the event loop and any thread."""
         super().__init__(setup, recorder)
         self._tap = tap
+        self._shared = shared
         self._callers_network = callers_network
         folders = setup.job.client_dir, *map(os.path.dirname, (setup.job.config_path or "", *setup.job.machine.paths))
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
@@ -101,6 +105,9 @@ class KernelWorld(World):
                 finally:
                     self._watch.close()
             self._tasks.cancel_scope.cancel()
+
+    async def once_in_batch(self, key: str, work: Callable[[], Awaitable[str]]) -> str:
+        return await self._shared.once(key, work)
 
     def _surround(self, device: KernelDevice) -> KernelSurroundings:
         return KernelSurroundings(

@@ -162,6 +162,8 @@ class ModelDevice(ModelUplink):
     async def read_rules(self) -> LoadedRules:
         raise Unstageable("the model has no firewall")
 
+    outline_rules = read_rules
+
     async def resources(self, role: Role) -> Resources:
         raise Unstageable("the model has no memory or descriptors to count")
 

@@ -19,7 +19,7 @@ from anyio.abc import TaskGroup
 from vpnlab.base.exits import describe_code
 from vpnlab.base.keys import without_keys
 from vpnlab.faults.device.controls import Role, Signal, Unstageable, User
-from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.faults.device.rules import COMMANDS, NFT, LoadedRules
 from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.commands import Command
 from vpnlab.probe.pipes import read_lines
@@ -128,6 +128,9 @@ class KernelDevice(DeviceNetwork):
         began, loaded = anyio.current_time(), await read_rules(self)
         self._emit(Rules(at=began, until=anyio.current_time(), loaded=loaded))
         return loaded
+
+    async def outline_rules(self) -> LoadedRules:
+        return await read_rules(self, [source for source in COMMANDS if source != NFT])
 
     async def refused_rules(self) -> list[str]:
         return self._note_users()

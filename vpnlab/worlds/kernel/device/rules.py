@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 import anyio
@@ -30,24 +31,22 @@ def _line(source: str) -> str:
     return run
 
 
-_SCRIPT = "\n".join(['cd "$1" || exit', *map(_line, COMMANDS)])
-
-
-async def read_rules(device: Controls) -> LoadedRules:
+async def read_rules(device: Controls, sources: Collection[str] = COMMANDS) -> LoadedRules:
+    script = "\n".join(['cd "$1" || exit', *map(_line, sources)])
     folder = Path(tempfile.mkdtemp(prefix="rules-", dir=SCRATCH))
     try:
         with anyio.move_on_after(_WAIT_S):
-            await (await device.start("system", ["sh", "-c", _SCRIPT, "sh", str(folder)])).wait()
-        return collect(folder)
+            await (await device.start("system", ["sh", "-c", script, "sh", str(folder)])).wait()
+        return collect(folder, sources)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def collect(folder: Path) -> LoadedRules:
+def collect(folder: Path, sources: Collection[str] = COMMANDS) -> LoadedRules:
     """From what the script left there."""
     texts, missing, unread, room_bytes = {}, [], {}, MAX_RULES_BYTES
-    for source, command in COMMANDS.items():
-        code, text = _read(folder / f"{source}.code").strip(), _read(folder / source)
+    for source in sources:
+        command, code, text = COMMANDS[source], _read(folder / f"{source}.code").strip(), _read(folder / source)
         if not code:
             unread[source] = f"`{command}` did not end within {_WAIT_S} s"
         elif code == _NOT_FOUND:

@@ -10,6 +10,7 @@ import select
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -22,6 +23,7 @@ import vpnlab.probe
 from vpnlab.peers.linux import namespaces as ns
 from vpnlab.worlds.kernel.process import ids
 from vpnlab.worlds.kernel.process.lab_process import LabProcess
+from vpnlab.worlds.kernel.process.shared_results import SharedResults
 
 _WORLD = ns.NEW_NET | ns.NEW_MOUNT | ns.NEW_PID | ns.NEW_UTS | ns.NEW_IPC
 
@@ -32,12 +34,13 @@ def serve(control: socket.socket) -> None:
     anyio.run(anyio.sleep, 0)  # loads its backend once for all
     more_ids = ids.find_more_ids()
     gc.freeze()  # so that no collection in a child copies the shared pages
-    while fds := socket.recv_fds(control, 1, 2)[1]:
-        with (
-            socket.socket(fileno=fds[0]) as channel,
-            open(fds[1], "wb", buffering=0) if fds[1:] else nullcontext() as spool,
-        ):
-            _fork(lambda: _keep(control, channel, spool, more_ids))
+    with tempfile.TemporaryFile() as results:
+        while fds := socket.recv_fds(control, 1, 2)[1]:
+            with (
+                socket.socket(fileno=fds[0]) as channel,
+                open(fds[1], "wb", buffering=0) if fds[1:] else nullcontext() as spool,
+            ):
+                _fork(lambda: _keep(control, channel, spool, more_ids, SharedResults(results)))
 
 
 def _compile_device_programs() -> None:
@@ -60,11 +63,17 @@ def _fork(work: Callable[[], None]) -> int:
         os._exit(0)
 
 
-def _keep(control: socket.socket, channel: socket.socket, spool: BinaryIO | None, more_ids: ids.MoreIds | None) -> None:
+def _keep(
+    control: socket.socket,
+    channel: socket.socket,
+    spool: BinaryIO | None,
+    more_ids: ids.MoreIds | None,
+    shared: SharedResults,
+) -> None:
     """Start the lab in fresh namespaces, and kill it if the caller goes first."""
     control.close()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    lab, callers_network = LabProcess(channel, spool), os.stat("/proc/self/ns/net").st_ino
+    lab, callers_network = LabProcess(channel, spool, shared), os.stat("/proc/self/ns/net").st_ino
     try:
         ids.enter_user_namespace(_WORLD, more_ids)
     except OSError as error:

@@ -19,6 +19,7 @@ from vpnlab.runner.firewall import NotLoaded
 from vpnlab.runner.steps import each, run_steps
 from vpnlab.worlds.kernel.process.diagnosis import check_machine, diagnose
 from vpnlab.worlds.kernel.process.interactive import interactive_steps
+from vpnlab.worlds.kernel.process.shared_results import SharedResults
 from vpnlab.worlds.kernel.witnesses.tap import Tap
 from vpnlab.worlds.kernel.world import KernelWorld
 
@@ -26,8 +27,9 @@ VERSIONS = {"vpnlab": version("vpnlab"), "python": platform.python_version(), "l
 
 
 class LabProcess:
-    def __init__(self, channel: socket.socket, spool: BinaryIO | None = None) -> None:
+    def __init__(self, channel: socket.socket, spool: BinaryIO | None, shared: SharedResults) -> None:
         self._channel = channel
+        self._shared = shared
         with channel.makefile("rb") as reader:  # the caller sends no more until the header is back
             self._setup = make_setup(Job.from_table(json.loads(reader.readline())))
         origin = time.monotonic()
@@ -38,7 +40,7 @@ class LabProcess:
     def run(self, callers_network: int) -> None:
         try:
             check_machine()  # again, because a user namespace may have taken away the right to open /dev/net/tun
-            world = KernelWorld(self._setup, self._recorder, callers_network, self._tap)
+            world = KernelWorld(self._setup, self._recorder, callers_network, self._tap, self._shared)
         except Exception as error:
             self.cannot_build(error)
             return
