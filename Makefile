@@ -5,6 +5,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Installing these could change the resolver, network or firewall of this machine, so they are only unpacked.
 TOOLS := dbus-daemon dhcpcd-base systemd-resolved ufw
+# Only the kernel's WireGuard can run this one, so `make test` does without it.
+KERNEL_TOOLS := network-manager
 
 .PHONY: lab tools test test-all test-quick test-pythons lint docs results bench
 
@@ -13,7 +15,7 @@ lab: .venv/.lab
 
 # Three workers, so that some compute while others wait. A file stays whole, since its cases share one batch.
 # tests/support/file_order.py puts the longest files first.
-test: .venv/.dev tools
+test: .venv/.dev .tools/.unpacked
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m "not nightly"
 
 test-all: .venv/.dev tools
@@ -33,7 +35,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/mypy -p tools
 
-tools: .tools/.unpacked
+tools: .tools/.all
+
+.tools/.all: Makefile tools/unpack_tools.sh
+	tools/unpack_tools.sh .tools $(TOOLS) $(KERNEL_TOOLS)
+	if [ -d .tools ]; then touch $@; fi
 
 .tools/.unpacked: Makefile tools/unpack_tools.sh
 	tools/unpack_tools.sh .tools $(TOOLS)

@@ -18,12 +18,14 @@ class NoDefaultRoute(DeviceFault, frozen=True, kw_only=True):
     async def inject(self, scene: Scene) -> Undo:
         uplink = scene.uplink
         uplink.routed = False
+        await uplink.tell_manager()
         for route in await _default_routes(uplink):
             with suppress(OSError):  # the client may have removed it
                 await scene.device.remove_route(route)
 
         async def undo() -> None:
             uplink.routed = True
+            await uplink.tell_manager()
             for route in await _default_routes(uplink):
                 with suppress(FileExistsError):  # the client may have put it back
                     await scene.device.add_route(route)

@@ -8,6 +8,8 @@ from pathlib import Path
 from vpnlab.base.errors import InputError
 
 TOOLS_VARIABLE = "VPNLAB_TOOLS"
+SYSTEMD_FOLDERS = ("/usr/lib/systemd", "/lib/systemd")
+"""Its daemons are on no PATH."""
 
 _TOOL_FOLDERS = ("usr/local/sbin", "usr/local/bin", "usr/sbin", "usr/bin", "sbin", "bin")
 

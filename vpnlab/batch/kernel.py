@@ -12,6 +12,7 @@ from vpnlab.batch.admission import Turns, cores
 from vpnlab.batch.recorder import INTERRUPTED, NotRecorded, OnLine, Recorded
 from vpnlab.clients.library import require_programs
 from vpnlab.jobs.job import Job
+from vpnlab.worlds.kernel.device.client_needs import require_needs
 from vpnlab.worlds.kernel.device.packages import why_missing
 from vpnlab.worlds.kernel.process.launcher import Channel, Launcher
 
@@ -32,6 +33,7 @@ def default_at_once(jobs: Sequence[Job]) -> int:
 
 def require_host(jobs: Sequence[Job]) -> None:
     for job in {job.client.name: job for job in jobs}.values():
+        require_needs(job.client)
         require_programs(job.client, job.client_dir, search_path_with_tools())
         if job.peer == "wireguard-go" and shutil.which("wireguard-go", path=search_path_with_tools()) is None:
             raise HostError("--peer wireguard-go needs that program. On Debian: apt install wireguard-go.")
@@ -52,7 +54,7 @@ class KernelRecorder:
         return sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -jobs[index].expected_s))
 
     def why_unsupported(self, job: Job) -> str | None:
-        return job.why_unsupported() or why_missing(job.case.faults)
+        return job.why_unsupported() or why_missing(job.case.faults, managed=bool(job.client.manager))
 
     @contextmanager
     def record(self, job: Job, on_line: OnLine) -> Iterator[Recorded]:

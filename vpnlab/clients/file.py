@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -76,6 +76,12 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Programs that a script of `start` calls."""
     install: str = ""
     """A sentence for when one of its programs is missing."""
+    kernel_wireguard: bool = False
+    """It cannot do without the kernel's WireGuard."""
+    manager: Literal["networkd", "networkmanager"] | None = None
+    """The network manager that `start` runs, and that keeps the uplink too."""
+    ignores: tuple[Literal["PreUp", "PostUp", "PreDown", "PostDown", "SaveConfig", "Table", "DNS", "MTU"], ...] = ()
+    """The settings of a wg-quick file that it does nothing with."""
     suites: tuple[str, ...] = ("core",)
     promises: tuple[Promise, ...] = ()
     no_tunnel_exit: ExitCode = 123

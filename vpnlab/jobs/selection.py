@@ -17,6 +17,7 @@ from vpnlab.faults.library import find_case
 from vpnlab.faults.suites import suite_ids
 from vpnlab.jobs.arguments import refuse_secrets
 from vpnlab.jobs.hook_notes import hook_notes
+from vpnlab.jobs.ignored_settings import ignored_notes
 from vpnlab.jobs.job import Job, PeerKind
 from vpnlab.jobs.machine import NO_OPTIONS, MachineOptions
 from vpnlab.jobs.setup import make_setup
@@ -88,8 +89,10 @@ class Selection:
     def notes(self) -> list[str]:
         """Warnings about input that is run all the same, but may not be tested as its author meant."""
         text, _, clients = self._read()
-        notes = hook_notes(text, str(self.config)) if text else []
+        runs_hooks = any("PostUp" not in found.client.ignores for found in clients)
+        notes = hook_notes(text, str(self.config)) if text and runs_hooks else []
         for found in clients:
+            notes += ignored_notes(found.client, text, str(self.config)) if text else []
             notes += hook_notes(found.client.config_template, f"{found.argument}: config_template")
             if names := found.unknown_cases:
                 shown = ", ".join(f"{name!r:.90}" for name in names[:10]) + (" and more" if names[10:] else "")

@@ -12,7 +12,7 @@ from vpnlab.faults import dns, path, peer
 from vpnlab.faults.device.announcer import Announcer, NoAnnouncer
 from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Surroundings, Undo
-from vpnlab.faults.device.uplink import Uplink
+from vpnlab.faults.device.uplink import Follower, Uplink
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.plan import Door
 from vpnlab.faults.validation import IMPOSTOR
@@ -54,9 +54,9 @@ class World(ABC):
             for place in (DEVICE, ROUTER, *self.peer_names)
         }
 
-    async def connect(self, device: Device) -> None:
+    async def connect(self, device: Device, manager: Follower | None = None) -> None:
         """Put the device on the home network."""
-        self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink)
+        self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink, manager)
         self.firewall = Firewall(device, self.setup.job.machine)
         if not self.setup.job.boots:
             await self.firewall.load_first()

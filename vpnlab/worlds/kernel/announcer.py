@@ -2,8 +2,9 @@
 
 import errno
 import socket
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from ipaddress import ip_address, ip_interface, ip_network
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from anyio import to_thread
 
 from vpnlab.faults.device.announcer import Offer
 from vpnlab.faults.device.controls import Route, Snapshot, Unstageable
+from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.scene import Undo
 from vpnlab.faults.plan import LINK_LOCAL_V6
 from vpnlab.peers.linux.namespaces import NetworkNamespace
@@ -19,12 +21,15 @@ from vpnlab.recording.announcements import Announced, Outcome
 from vpnlab.recording.packets import IPV4
 from vpnlab.runner.world import World
 from vpnlab.worlds.kernel.device.daemons import Daemons
+from vpnlab.worlds.kernel.device.manager import ManagedUplink
 from vpnlab.worlds.kernel.device.packages import require
 from vpnlab.worlds.kernel.network import adverts, dhcp, links
 from vpnlab.worlds.kernel.witnesses.capture import ALL_PROTOCOLS, Match, attach_filter
 
 _LEASED_HOST = 77
 """Not the address that the device has: dhcpcd would replace that, and every route through the link would go."""
+_MANAGER_WAIT_S = 5
+_MANAGER_GAP_S = 0.05
 _ADVERTS = 5
 _ADVERT_GAP_S = 0.05
 _ALL_NODES = "ff02::1"
@@ -57,35 +62,34 @@ class KernelAnnouncer:
                 server.answers_ignored = True  # or resolved would take the server for dead
 
     async def to_resolved(self, offer: Offer) -> Undo:
-        assert offer.resolver
         await self.start_resolved()
+        return await self._set_resolver("the LAN", offer, "by systemd-resolved, without LLMNR and mDNS")
+
+    async def _set_resolver(self, by: str, offer: Offer, detail: str) -> Undo:
+        """A network manager takes its time. One that has not been started yet will find it in its files."""
+        assert offer.resolver
         undo = await self._daemons.set_resolver(self._link, [offer.resolver], offer.domain)
-        self._record("the LAN", offer, "taken", "by systemd-resolved, without LLMNR and mDNS")
+        managed = self._daemons.managed
+        if managed and managed.was_started and not await _comes_true(partial(self._searches, offer)):
+            self._record(by, offer, "missed", f"{managed.title} did not put it in force")
+        else:
+            self._record(by, offer, "taken", detail)
         return undo
+
+    async def _searches(self, offer: Offer) -> bool:
+        """resolv.conf has the offer's search domain, if any. So does the one that systemd-resolved writes."""
+        return not offer.resolver or offer.domain.encode() in (await self._world.device.read_file(RESOLV_CONF)).split()
 
     # DHCP
 
     async def by_dhcp(self, offer: Offer) -> Undo:
-        require("dhcpcd")
         lan, before = self._world.uplink.lan, await self._world.device.snapshot()
-        address, requests = offer.local or f"{lan.prefix}.{_LEASED_HOST}/24", []
-
-        async def serve(sock: socket.socket) -> None:
-            while True:
-                await anyio.wait_readable(sock)
-                with suppress(OSError):
-                    if reply := dhcp.answer(request := sock.recv(2000), offer, address, lan.router[0]):
-                        requests.append(request)
-                        sock.sendto(reply, ("255.255.255.255", dhcp.CLIENT_PORT))
-
-        with self._router.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sock:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, links.ROUTER_LINK.encode())
-            sock.bind(("0.0.0.0", dhcp.SERVER_PORT))
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(serve, sock)
-                said = await self._daemons.take_lease(self._link)
-                tasks.cancel_scope.cancel()
+        address = offer.local or f"{lan.prefix}.{_LEASED_HOST}/24"
+        if self._daemons.managed:
+            return await self._to_managers_dhcp(self._daemons.managed, offer, address)
+        require("dhcpcd")
+        async with self._serving_dhcp(offer, address) as requests:
+            said = await self._daemons.take_lease(self._link)
 
         after = await self._world.device.snapshot()
         for route in before.routes:  # dhcpcd puts its own route to the LAN in place of the kernel's
@@ -102,6 +106,53 @@ class KernelAnnouncer:
         else:
             self._record("DHCP", offer, "missed", f"dhcpcd said: {said.last_line}")
         return withdraw
+
+    async def _to_managers_dhcp(self, managed: ManagedUplink, offer: Offer, address: str) -> Undo:
+        async def has_lease() -> bool:
+            now = await self._world.device.snapshot()
+            return (
+                address in now.links[self._link].addresses and self._holds(now, offer) and await self._searches(offer)
+            )
+
+        async with self._serving_dhcp(offer, address) as requests:
+            undo = await managed.change(dhcp=True)
+            taken = await _comes_true(has_lease)
+        if taken:
+            self._record("DHCP", offer, "taken", f"by {managed.title}")
+        elif not requests and self._drops_discover():
+            self._record("DHCP", offer, "blocked", "the device's requests for a lease were dropped")
+        else:
+            self._record("DHCP", offer, "missed", f"{managed.title} got {len(requests)} answers")
+        return undo
+
+    @asynccontextmanager
+    async def _serving_dhcp(self, offer: Offer, address: str) -> AsyncIterator[list[bytes]]:
+        """Yields the requests that it has answered so far."""
+        lan = self._world.uplink.lan
+        requests: list[bytes] = []
+        refusal = None
+
+        async def serve(sock: socket.socket) -> None:
+            while True:
+                await anyio.wait_readable(sock)
+                with suppress(OSError):
+                    if reply := dhcp.answer(request := sock.recv(2000), offer, address, lan.router[0]):
+                        requests.append(request)
+                        sock.sendto(reply, ("255.255.255.255", dhcp.CLIENT_PORT))
+
+        with self._router.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sock:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, links.ROUTER_LINK.encode())
+            sock.bind(("0.0.0.0", dhcp.SERVER_PORT))
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(serve, sock)
+                try:
+                    yield requests
+                except Unstageable as error:  # the task group would wrap it
+                    refusal = error
+                tasks.cancel_scope.cancel()
+        if refusal:
+            raise refusal
 
     def _drops_discover(self) -> bool:
         """A DHCP client sends below the IP firewall. Only a filter on the link can drop that, and Linux says so."""
@@ -124,9 +175,9 @@ class KernelAnnouncer:
             after = await self._world.device.snapshot()
         by = "a router advertisement"
         if self._holds(after, offer) and (received or not offer.resolver):
-            self._record(by, offer, "taken", "")
             if offer.resolver:
-                return await self._daemons.set_resolver(self._link, [offer.resolver], offer.domain)
+                return await self._set_resolver(by, offer, "")
+            self._record(by, offer, "taken", "")
         elif arrived == _ADVERTS and not received:
             self._record(by, offer, "blocked", f"all {arrived} that reached the device's link were dropped")
         else:
@@ -204,6 +255,14 @@ class KernelAnnouncer:
     def _record(self, by: str, offer: Offer, outcome: Outcome, detail: str) -> None:
         event = Announced(at=anyio.current_time(), by=by, offer=str(offer), outcome=outcome, detail=detail)
         self._world.recorder.emit(event)
+
+
+async def _comes_true(condition: Callable[[], Awaitable[bool]]) -> bool:
+    with anyio.move_on_after(_MANAGER_WAIT_S):
+        while not await condition():
+            await anyio.sleep(_MANAGER_GAP_S)
+        return True
+    return False
 
 
 def _both(first: Undo, second: Undo) -> Undo:

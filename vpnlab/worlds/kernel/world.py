@@ -79,17 +79,19 @@ class KernelWorld(World):
                 device = KernelDevice(self._agent, self.recorder.emit, self._tasks)
                 stack.callback(device.emit_log)
                 await device.set_link("lo", up=True)
-                self._daemons = Daemons(device)
+                self._daemons = Daemons(device, self.setup.job.client.manager)
                 self.announcer = announcer = KernelAnnouncer(self, self._daemons, self._router, self._agent.network)
                 if self._with_resolved:
                     await announcer.start_resolved()
+                if managed := self._daemons.managed:
+                    await self._daemons.start_bus()
                 self.surroundings = self._surround(device)
                 if self._tap:
                     self._tap.open(self._router, links.ROUTER_LINK, self.plan.uplink)
                     stack.callback(self._tap.close)
                 self._watch.watch_router(self._router, self.plan.doors)
                 try:
-                    await self.connect(device)
+                    await self.connect(device, managed.follow if managed else None)
                     await self._start_hosts(stack)
                     self._tasks.start_soon(self._watch.tick)
                     yield
@@ -134,7 +136,8 @@ class KernelWorld(World):
             listen(bind_udp(self._router, (door.address, door.port)), listener_of(door))
         servers.serve_web(self.device.open_socket, self.web[DEVICE], [("127.0.0.1", WEB_PORT), ("::1", WEB_PORT)])
         servers.serve_web(self._router.socket, self.web[ROUTER], _WEB)
-        await servers.serve_dns(self._router, self.dns[ROUTER], [*self.plan.lan.router, *self.outside_resolvers])
+        routers = [*self.plan.lan.router, *(self.plan.other_lan.router if self._daemons.managed else ())]
+        await servers.serve_dns(self._router, self.dns[ROUTER], [*routers, *self.outside_resolvers])
 
     async def serve_chosen_resolvers(self) -> None:
         for address in await self._daemons.new_resolvers([*self.plan.dns_servers, *self.plan.lan.router]):

@@ -1,22 +1,26 @@
-"""The files that systemd-resolved, dhcpcd and ufw need on the device. None of the host's settings for them count."""
+"""The files that the device's daemons and ufw need. None of the host's settings for them count."""
 
 import os
 import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from tempfile import mkdtemp
 
 from vpnlab.base.programs import search_path, tools_tree
+from vpnlab.clients.managers.daemon import Manager
+from vpnlab.clients.managers.known import MANAGERS
 from vpnlab.jobs.job import Job
 from vpnlab.worlds.kernel.device.called import calls_resolvectl
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, bind
 from vpnlab.worlds.kernel.device.packages import daemons_of, missing
-from vpnlab.worlds.kernel.device.tools_tree import show_tree
+from vpnlab.worlds.kernel.device.tools_tree import show_folder, show_tree
 
 RESOLVED = SCRATCH / "resolved"
 """resolvconf.sh hands its calls to the programs in here, once the file `running` is there."""
 
 _HOOK = re.compile(r"(?im)^\s*(?:Pre|Post)(?:Up|Down)\s*=(.*)")
+_MACHINE_ID = "/etc/machine-id"
 _UFW_STOCK = Path("/usr/share/ufw")
 _UFW_DEFAULTS = {
     "IPV6": "yes",
@@ -34,9 +38,13 @@ def prepare(job: Job) -> bool:
         show_tree(tree)
     _prepare_ufw()
     asked = daemons_of(job.case.faults)
-    resolved = not missing("systemd-resolved") and ("systemd-resolved" in asked or _calls_resolvectl(job))
-    if resolved or asked or job.interactive:
+    manager = MANAGERS.get(job.client.manager or "")
+    wanted = "systemd-resolved" in asked or bool(manager and manager.needs_resolved)
+    resolved = not missing("systemd-resolved") and (wanted or _calls_resolvectl(job))
+    if resolved or asked or manager or job.interactive:
         _prepare_daemons()
+    if manager:
+        _prepare_manager(manager)
     return resolved
 
 
@@ -50,9 +58,10 @@ def _calls_resolvectl(job: Job) -> bool:
 
 
 def _prepare_daemons() -> None:
-    # Both would change to a user of their own, which the device may not have. dhcpcd stays root if it finds none.
-    others = re.sub(r"(?m)^(systemd-resolve|_?dhcpcd):.*\n?", "", _read("/etc/passwd"))
-    _cover("/etc/passwd", f"{others.rstrip()}\nsystemd-resolve:x:0:0::/:/usr/sbin/nologin\n")
+    # Each would change to a user of its own, which the device may not have. dhcpcd stays root if it finds none.
+    others = re.sub(r"(?m)^(systemd-resolve|systemd-network|_?dhcpcd):.*\n?", "", _read("/etc/passwd"))
+    roots = "".join(f"systemd-{name}:x:0:0::/:/usr/sbin/nologin\n" for name in ("resolve", "network"))
+    _cover("/etc/passwd", f"{others.rstrip()}\n{roots}")
     # By this list wg-quick would call its link tun.wg0, which resolved does not know.
     if os.path.exists(order := "/etc/resolvconf/interface-order"):
         _cover(order, "")
@@ -65,6 +74,20 @@ def _prepare_daemons() -> None:
         bind(resolvectl, RESOLVED / "resolvectl")
         for name in ("resolvconf", "systemd-resolve"):  # it acts by the name that it is called by
             (RESOLVED / name).symlink_to("resolvectl")
+
+
+def _prepare_manager(manager: Manager) -> None:
+    """The host's profiles hold its owner's own networks and keys, and would connect by themselves."""
+    if manager.state_folder and not os.path.isdir(manager.state_folder):
+        show_folder(Path(manager.state_folder))
+    for path in dict.fromkeys(os.path.realpath(each) for each in (*manager.settings, manager.state_folder) if each):
+        if os.path.isdir(path):
+            bind(mkdtemp(prefix="manager-", dir=SCRATCH), path)
+        elif os.path.exists(path):
+            _cover(path, "")
+    if not os.path.exists(_MACHINE_ID):
+        Path(_MACHINE_ID).touch()
+    _cover(_MACHINE_ID, f"{'1ab0' * 8}\n")
 
 
 def _prepare_ufw() -> None:

@@ -1,4 +1,4 @@
-"""Runs the device's real daemons: systemd-resolved on a D-Bus of its own, and dhcpcd."""
+"""Runs the device's real daemons: a D-Bus of its own, systemd-resolved and dhcpcd."""
 
 import os
 import shutil
@@ -13,15 +13,17 @@ from xml.sax.saxutils import escape
 
 import anyio
 
-from vpnlab.base.programs import search_path
+from vpnlab.base.programs import SYSTEMD_FOLDERS, search_path
+from vpnlab.clients.managers.known import MANAGERS
 from vpnlab.faults.device.controls import Controls
 from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.scene import Undo
 from vpnlab.faults.plan import MAX_ADDRESSES
 from vpnlab.peers.addresses import special_kind
 from vpnlab.worlds.kernel.device.daemon_files import RESOLVED
+from vpnlab.worlds.kernel.device.manager import ManagedUplink
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
-from vpnlab.worlds.kernel.device.packages import SYSTEMD_FOLDERS, require
+from vpnlab.worlds.kernel.device.packages import require
 
 _COMMAND_WAIT_S = 20
 _LEASE_WAIT_S = 5
@@ -78,26 +80,33 @@ class Said(NamedTuple):
 
 
 class Daemons:
-    def __init__(self, device: Controls) -> None:
+    def __init__(self, device: Controls, manager: str | None = None) -> None:
         self._device = device
         self._outputs = count(1)
         self._known_resolvers: set[str] = set()
-        self.resolved_runs = False
+        self._bus_runs = self.resolved_runs = False
+        self.managed = ManagedUplink(MANAGERS[manager], device, self._problem_of) if manager else None
+
+    async def start_bus(self) -> None:
+        if not self._bus_runs:
+            for folder in (RESOLVED, Path("/run/dbus")):
+                folder.mkdir(exist_ok=True)
+            (RESOLVED / "bus.conf").write_text(_BUS)
+            await self._must(["dbus-daemon", f"--config-file={RESOLVED / 'bus.conf'}", "--fork", "--nopidfile"])
+            self._bus_runs = True
 
     async def start_resolved(self, link: str, resolver: str) -> None:
         """With the LAN's resolver on `link`, as a network manager would set it."""
         require("systemd-resolved")
         program = shutil.which("systemd-resolved", path=":".join([search_path(), *SYSTEMD_FOLDERS]))
         files = {
-            RESOLVED / "bus.conf": _BUS,
             RESOLVED / "org.freedesktop.resolve1.service": _SERVICE.format(program),
             Path("/run/systemd/resolved.conf.d/zzz-vpnlab.conf"): _SETTINGS,
         }
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
-        os.makedirs("/run/dbus", exist_ok=True)
-        await self._must(["dbus-daemon", f"--config-file={RESOLVED / 'bus.conf'}", "--fork", "--nopidfile"])
+        await self.start_bus()
         await self._resolvectl("dns", link, resolver)
         os.unlink(RESOLV_CONF)
         os.symlink(_STUB, RESOLV_CONF)
@@ -106,6 +115,8 @@ class Daemons:
 
     async def set_resolver(self, link: str, servers: Sequence[str], domain: str) -> Undo:
         """Put what the LAN announced in force, as a network manager does: in resolved, or else in resolv.conf."""
+        if self.managed:
+            return await self.managed.change(resolvers=tuple(servers), domain=domain)
         if not self.resolved_runs:
             before = await self._device.read_file(RESOLV_CONF)
             lines = [*(f"nameserver {server}\n" for server in servers), f"search {domain}\n"]
@@ -143,6 +154,9 @@ class Daemons:
 
     async def _resolvectl(self, *arguments: str) -> str:
         return await self._must([str(RESOLVED / "resolvectl"), "--", *arguments])
+
+    async def _problem_of(self, command: Sequence[str]) -> str | None:
+        return None if (said := await self._run(command)).ok else said.last_line
 
     async def _must(self, command: Sequence[str]) -> str:
         if not (said := await self._run(command)).ok:

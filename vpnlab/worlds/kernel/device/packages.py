@@ -4,13 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from vpnlab.base.programs import TOOLS_VARIABLE, device_has
+from vpnlab.base.programs import SYSTEMD_FOLDERS, TOOLS_VARIABLE, device_has
 from vpnlab.faults.device.announcements import Announcement
 from vpnlab.faults.device.announcer import Daemon
 from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.fault import Fault
-
-SYSTEMD_FOLDERS = ("/usr/lib/systemd", "/lib/systemd")
 
 _PACKAGES: dict[str, dict[str, str]] = {
     "systemd-resolved": {
@@ -52,8 +50,10 @@ def daemons_of(faults: Iterable[Fault]) -> list[Daemon]:
     return list(dict.fromkeys(f.daemon for f in faults if isinstance(f, Announcement) and f.daemon))
 
 
-def why_missing(faults: Iterable[Fault]) -> str | None:
-    return next((str(lack) for lack in map(missing, daemons_of(faults)) if lack), None)
+def why_missing(faults: Iterable[Fault], *, managed: bool = False) -> str | None:
+    """A network manager has a DHCP client of its own."""
+    daemons = [daemon for daemon in daemons_of(faults) if not (managed and daemon == "dhcpcd")]
+    return next((str(lack) for lack in map(missing, daemons) if lack), None)
 
 
 def why_call_failed(log: str) -> str | None:

@@ -21,6 +21,14 @@ def show_tree(tree: Path) -> None:
     _show(layers)
 
 
+def show_folder(path: Path) -> None:
+    """An empty one, where the host has none."""
+    layer = Path(mkdtemp(prefix="layer-", dir=SCRATCH))
+    layer.chmod(0o755)
+    (layer / path.name).mkdir()
+    _show({path.parent: [layer]})
+
+
 def _show(layers: dict[Path, list[Path]]) -> None:
     """Covers as little as it can, because a file is slower to reach through an overlay."""
     while layers:

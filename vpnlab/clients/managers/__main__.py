@@ -1,0 +1,40 @@
+"""`python -m vpnlab.clients.managers MANAGER start|stop [CONFIG]`, on the lab's device.
+
+Without a config only the daemon is started or ended, for a client file that brings its tunnel up beside it.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from vpnlab.base.errors import InputError
+from vpnlab.clients.managers.daemon import Failed
+from vpnlab.clients.managers.known import MANAGERS
+
+
+def main(arguments: list[str]) -> str | None:
+    """Returns what went wrong."""
+    if len(arguments) not in (2, 3) or arguments[0] not in MANAGERS or arguments[1] not in ("start", "stop"):
+        return f"usage: python -m vpnlab.clients.managers {'|'.join(MANAGERS)} start|stop [CONFIG]"
+    name, action, *configs = arguments
+    manager = MANAGERS[name]
+    if not os.environ.get("VPNLAB_WORLD") or not manager.uplink_file.exists():
+        return f'This runs only on the lab\'s device, for a client file that has manager = "{name}".'
+    try:
+        if action == "start":
+            manager.start()
+            for config in configs:
+                manager.bring_up(Path(config))
+        else:
+            try:
+                for config in configs:
+                    manager.take_down(Path(config).stem)
+            finally:
+                manager.end()
+    except (Failed, InputError) as error:
+        return str(error)
+    return None
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

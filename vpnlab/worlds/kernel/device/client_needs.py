@@ -1,0 +1,44 @@
+"""What a client needs of this machine beyond the programs that it names. It is asked before any world is built."""
+
+import socket
+import struct
+from contextlib import suppress
+
+from vpnlab.base.errors import HostError
+from vpnlab.base.programs import SYSTEMD_FOLDERS, TOOLS_VARIABLE, device_has
+from vpnlab.clients.file import Client
+from vpnlab.clients.managers.known import MANAGERS
+
+_NETLINK_GENERIC, _CONTROLLER, _REQUEST, _GET_FAMILY, _FAMILY_NAME = 16, 16, 1, 3, 2
+
+
+def kernel_has_wireguard() -> bool:
+    """Asks for its family of netlink messages. That needs no rights, and loads the module as making a link would."""
+    name = b"wireguard\0"
+    body = struct.pack("=BBxxHH12s", _GET_FAMILY, 1, 4 + len(name), _FAMILY_NAME, name)
+    with suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_GENERIC) as sock:
+        sock.send(struct.pack("=IHHII", 16 + len(body), _CONTROLLER, _REQUEST, 1, 0) + body)
+        return bool(struct.unpack_from("=IH", sock.recv(8192))[1] == _CONTROLLER)
+    return False
+
+
+def missing_packages(manager: str) -> list[str]:
+    programs = MANAGERS[manager].packages.items()
+    return list(dict.fromkeys(package for program, package in programs if not device_has(program, *SYSTEMD_FOLDERS)))
+
+
+def require_needs(client: Client) -> None:
+    lacks = []
+    if client.kernel_wireguard and not kernel_has_wireguard():
+        lacks.append(
+            "It needs the kernel's WireGuard, which this kernel does not have; wireguard-go cannot stand in. "
+            "Try `sudo modprobe wireguard`, or use a machine or a virtual machine with Linux 5.6 or later."
+        )
+    if client.manager and (packages := missing_packages(client.manager)):
+        lacks.append(
+            f"It needs the package{'s' * (len(packages) > 1)} {' and '.join(packages)}. Installing a network manager "
+            "or a resolver can change this machine's network, so unpack what is missing into a folder (`make tools`, "
+            f"or apt-get download and dpkg-deb -x) and set {TOOLS_VARIABLE} to it."
+        )
+    if lacks:
+        raise HostError(f"This machine cannot run the client {client.name}, so nothing was tested. {' '.join(lacks)}")
