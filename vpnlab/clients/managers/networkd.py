@@ -46,7 +46,6 @@ class Networkd(Manager):
     def files(self, uplink: UplinkSettings) -> dict[Path, str]:
         has_ipv6 = any(":" in address for address in uplink.addresses)
         network: list[tuple[str, object]] = [
-            *(("Address", address) for address in uplink.addresses),
             *(("DNS", resolver) for resolver in uplink.resolvers),
             ("Domains", uplink.domain or None),
             ("DHCP", "ipv4" if uplink.dhcp else "no"),
@@ -57,6 +56,11 @@ class Networkd(Manager):
             ("Match", [("Name", uplink.link)]),
             ("Link", [("ActivationPolicy", "manual")]),  # or a reload would end the lab's drop of the link
             ("Network", network),
+            # As the lab sets them. Version 252 goes round in circles if it finds its address with another broadcast.
+            *(
+                ("Address", [("Address", each), ("Broadcast", None if ":" in each else "no")])
+                for each in uplink.addresses
+            ),
             ("DHCPv4", [("RouteMetric", METRIC), ("UseDomains", "yes"), ("ClientIdentifier", "mac")]),
             *(("Route", [("Gateway", router), ("Metric", METRIC)]) for router in uplink.routers),
         )

@@ -26,7 +26,7 @@ class NetworkManager(Manager):
             ("main", [("plugins", "keyfile"), ("no-auto-default", "*"), ("auth-polkit", "false")]),
             # The first has it write resolv.conf itself, whether or not the host has a resolvconf.
             ("main", [("rc-manager", "symlink"), ("hostname-mode", "none"), ("dhcp", "internal")]),
-            ("logging", [("level", "WARN"), ("audit", "false")]),
+            ("logging", [("level", "WARN"), ("domains", "DEFAULT,MB:OFF"), ("audit", "false")]),
             ("keyfile", [("unmanaged-devices", f"*,except:interface-name:={uplink.link},except:type:wireguard")]),
             # Or it would only watch a link that already has addresses, and know nothing of the LAN's resolver.
             ("device-uplink", [("match-device", f"interface-name:={uplink.link}"), ("keep-configuration", "no")]),
@@ -74,8 +74,8 @@ def _family(uplink: UplinkSettings, *, v6: bool) -> list[tuple[str, object]]:
     return [
         ("method", "auto" if uplink.dhcp and not v6 else "manual"),
         ("address1", address),
-        ("gateway", router),
-        ("route-metric", METRIC),
+        ("route1", router and f"{'::' if v6 else '0.0.0.0'}/0,{router},{METRIC}"),
+        ("route-metric", 256 if v6 else 0),  # as the kernel has it for the LAN's range, so `clean` sees no change
         ("dns", resolver),
         ("dns-search", uplink.domain if resolver and uplink.domain else None),
         ("addr-gen-mode", "eui64" if v6 else None),  # the link keeps the link-local address that it has
