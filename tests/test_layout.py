@@ -12,6 +12,7 @@ LAYERS = [
     {"__init__", "__main__"},
     {"cli", "pytest_plugin", "api"},
     {"audit", "challenge", "hunt"},
+    {"interactive"},
     {"batch"},
     {"reports"},
     {"judge"},
@@ -35,6 +36,7 @@ APART = [
     ("judge", "worlds"),
     ("judge", "runner"),
     ("diagnose", "runner"),
+    ("challenge", "diagnose"),
 ]
 """The first of each pair does not import the second, although the layers would allow it."""
 

@@ -17,7 +17,7 @@ from vpnlab.api.cases import as_kept, running_case
 from vpnlab.api.lab import Awaited, Lab, interactive_job
 from vpnlab.api.options import Options, StrPath, choose_job
 from vpnlab.api.program import DEFAULT_TIMEOUT_S, Program
-from vpnlab.api.session import Session
+from vpnlab.interactive.session import Session
 from vpnlab.judge.verdict import LeakWindow, Verdict
 
 T = TypeVar("T")

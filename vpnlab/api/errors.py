@@ -1,8 +1,8 @@
 """What goes wrong in a lab. None is an AssertionError, which is kept for a check that failed."""
 
+from vpnlab.base.errors import LabError
 
-class LabError(Exception):
-    """The lab could not do what it was asked."""
+__all__ = ["Inconclusive", "LabError", "StepFailed"]
 
 
 class StepFailed(LabError):

@@ -14,8 +14,7 @@ from msgspec import structs
 from vpnlab.api.cases import assert_passed, require_checks
 from vpnlab.api.errors import Inconclusive, LabError, StepFailed
 from vpnlab.api.options import Options, StrPath, choose_job
-from vpnlab.api.program import DEFAULT_TIMEOUT_S, Program, launch
-from vpnlab.api.session import Session
+from vpnlab.api.program import DEFAULT_TIMEOUT_S, Program
 from vpnlab.base.errors import InputError
 from vpnlab.base.output import replacing
 from vpnlab.base.tables import Place
@@ -24,6 +23,7 @@ from vpnlab.base.traffic import DOMAIN
 from vpnlab.base.units import Duration
 from vpnlab.faults.catalog import parse_spec
 from vpnlab.faults.steps import Do, Inject, Step, Wait, read_step
+from vpnlab.interactive.session import Session, launch
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
 from vpnlab.judge.facts.facts import Facts

@@ -1,14 +1,10 @@
 """A user's program on the device."""
 
-import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
 
 from vpnlab.api.errors import LabError
-from vpnlab.api.options import StrPath
-from vpnlab.api.session import ProgramState, Session
-from vpnlab.base.errors import InputError
+from vpnlab.interactive.session import ProgramState, Session
 from vpnlab.probe import orders
 
 DEFAULT_TIMEOUT_S = 60.0
@@ -65,28 +61,3 @@ class Program:
 
     def _text(self, stream: orders.Stream) -> str:
         return b"".join(piece.data for piece in self._state.output if piece.stream == stream).decode(errors="replace")
-
-
-def launch(
-    session: Session,
-    command: Sequence[StrPath],
-    variables: Mapping[str, str],
-    input: str | bytes = b"",
-    terminal: str | None = None,
-) -> ProgramState:
-    """Returns once it runs. One that cannot be run is an error, so that it never looks like a failed request."""
-    if isinstance(command, str | bytes) or not command:
-        raise InputError('A command is a list of arguments, such as ["curl", lab.url].')
-    words = list(map(os.fsencode, command))
-    pairs = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
-    data = input.encode() if isinstance(input, str) else input
-    texts = [*words, *pairs, *pairs.values()]
-    if any(b"\0" in text for text in texts) or any(not name or b"=" in name for name in pairs):
-        raise InputError("A command and its variables cannot hold NUL, nor a variable's name be empty or hold `=`.")
-    if sum(len(text) + 8 for text in texts) + len(data) > orders.MAX_ORDER_BYTES:
-        raise InputError(f"A command with its input is over the limit of {orders.MAX_ORDER_BYTES >> 20} MiB.")
-    state = session.launch(orders.Start(id=0, command=words, variables=pairs, input=data, terminal=terminal))
-    session.wait(lambda: state.started or state.end)
-    if state.end and not state.started:
-        raise LabError(f"{os.fsdecode(words[0])!r:.200}: {state.end.problem}.")
-    return state

@@ -1,6 +1,5 @@
 """A shell where the program would run, with a case's first fault on."""
 
-import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -9,13 +8,13 @@ from itertools import takewhile
 from vpnlab.api.errors import LabError
 from vpnlab.api.lab import interactive_job, running_lab
 from vpnlab.api.options import Options, StrPath
-from vpnlab.api.session import Session
-from vpnlab.api.terminal import run_on_terminal, run_piped
 from vpnlab.base.errors import InputError
 from vpnlab.base.exits import CANNOT_TELL, FAILED, PASSED
 from vpnlab.base.text import one_line
 from vpnlab.base.units import Duration
 from vpnlab.faults.steps import Do, Hold, Inject, Step, Wait
+from vpnlab.interactive.session import Session
+from vpnlab.interactive.terminal import plain_shell, run_on_terminal, run_piped
 from vpnlab.jobs.job import Job
 from vpnlab.judge.verdict import Verdict
 from vpnlab.probe.orders import MAX_ORDER_BYTES
@@ -47,7 +46,7 @@ def run_shell(case: str | None, options: Options, recording: StrPath | None, say
     script = None if sys.stdin.isatty() else sys.stdin.buffer.read(MAX_ORDER_BYTES + 1)
     if script is not None and len(script) > MAX_ORDER_BYTES:
         raise InputError(f"The piped commands are over the limit of {MAX_ORDER_BYTES >> 20} MiB.")
-    shell = ["bash", "--norc"] if shutil.which("bash") else ["sh"]
+    shell = plain_shell()
     with running_lab(session, recording) as lab:
         variables, trouble = {"VPNLAB_URL": lab.url}, None
         try:
@@ -58,7 +57,8 @@ def run_shell(case: str | None, options: Options, recording: StrPath | None, say
                     raise LabError(problem)
             if script is None:
                 say(f"Try `curl -m 3 $VPNLAB_URL` and `vpnlab ctl status`. The server is {lab.address}. Ctrl-D leaves.")
-                end = run_on_terminal(session, shell, {**variables, "PS1": f"(vpnlab {job.case.id}) $ "})
+                variables["PS1"] = f"(vpnlab {job.case.id}) $ "
+                end = run_on_terminal(session, shell, variables, sys.stdout.buffer)
             else:
                 end = run_piped(session, shell, variables, script)
             if end.problem:

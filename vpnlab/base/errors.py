@@ -1,4 +1,4 @@
-"""The two ways a run can be refused. They stay apart from "the tunnel failed", which is a verdict."""
+"""The two ways a run can be refused, and the lab's own failure. None is "the tunnel failed", which is a verdict."""
 
 import difflib
 import re
@@ -16,6 +16,10 @@ class InputError(Exception):
 
 class HostError(Exception):
     """This machine cannot run the lab. The message names the cause and the fix."""
+
+
+class LabError(Exception):
+    """The lab could not do what it was asked."""
 
 
 def spell_bytes(text: str) -> str:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, BinaryIO, Self
 
@@ -61,7 +61,7 @@ class Channel:
 class Launcher:
     """Use it in a `with` block. Any thread may open channels."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         check_machine()
         self._control, theirs = socket.socketpair()
         self._lock = threading.Lock()
@@ -73,6 +73,7 @@ class Launcher:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
+                env=variables,
                 start_new_session=True,  # Ctrl-C is the caller's to handle
             )
 

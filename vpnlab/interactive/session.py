@@ -1,15 +1,16 @@
 """The caller's side of a live world. One thread owns the world from start to end, and any thread may use it."""
 
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 import msgspec
 
-from vpnlab.api.errors import LabError
-from vpnlab.base.errors import HostError, InputError
+from vpnlab.base.errors import HostError, InputError, LabError
 from vpnlab.batch.kernel import require_host
 from vpnlab.faults.steps import Step
 from vpnlab.jobs.job import Job
@@ -33,13 +34,16 @@ class ProgramState:
 
 
 class Session:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, keeps_recording: bool = True, variables: Mapping[str, str] | None = None) -> None:
+        """The world's processes get `variables` in place of the caller's environment."""
         self.job = job
+        self._variables = variables
         self._changed = threading.Condition()
         self._sending = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="vpnlab", daemon=True)
         self._channel: Channel | None = None
         self._lines: list[bytes] = []
+        self._keepers = [self._lines] if keeps_recording else []
         self._problems: list[str | None] = []
         self._programs: dict[int, ProgramState] = {}
         self._step_numbers, self._program_ids = count(), count(1)
@@ -79,6 +83,18 @@ class Session:
         """The recording so far."""
         with self._changed:
             return self._lines.copy()
+
+    @contextmanager
+    def listening(self) -> Iterator[list[bytes]]:
+        """A list that gets the lines of the recording while the block lasts."""
+        lines: list[bytes] = []
+        with self._changed:
+            self._keepers.append(lines)
+        try:
+            yield lines
+        finally:
+            with self._changed:
+                self._keepers = [each for each in self._keepers if each is not lines]
 
     @property
     def ended(self) -> bool:
@@ -132,7 +148,7 @@ class Session:
 
     def _run(self) -> None:
         try:
-            with Launcher() as launcher:
+            with Launcher(self._variables) as launcher:
                 channel = launcher.open(self.job)
                 try:
                     with self._changed:
@@ -157,7 +173,8 @@ class Session:
         if not line.endswith(b"\n"):  # the lab was killed in the middle of it
             return
         if not line.startswith(orders.REPLY_PREFIX):
-            self._lines.append(line)
+            for lines in self._keepers:
+                lines.append(line)
             if line.startswith((b'{"type":"lab.error"', b'{"type":"capture.sentinel"')):
                 match decode_event(line):
                     case Sentinel():
@@ -176,3 +193,28 @@ class Session:
                 self._programs[reply.id].output.append(reply)
             case orders.Ended():
                 self._programs.pop(reply.id).end = reply
+
+
+def launch(
+    session: Session,
+    command: Sequence[str | os.PathLike[str]],
+    variables: Mapping[str, str],
+    input: str | bytes = b"",
+    terminal: str | None = None,
+) -> ProgramState:
+    """Returns once it runs. One that cannot be run is an error, so that it never looks like a failed request."""
+    if isinstance(command, str | bytes) or not command:
+        raise InputError('A command is a list of arguments, such as ["curl", lab.url].')
+    words = list(map(os.fsencode, command))
+    pairs = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+    data = input.encode() if isinstance(input, str) else input
+    texts = [*words, *pairs, *pairs.values()]
+    if any(b"\0" in text for text in texts) or any(not name or b"=" in name for name in pairs):
+        raise InputError("A command and its variables cannot hold NUL, nor a variable's name be empty or hold `=`.")
+    if sum(len(text) + 8 for text in texts) + len(data) > orders.MAX_ORDER_BYTES:
+        raise InputError(f"A command with its input is over the limit of {orders.MAX_ORDER_BYTES >> 20} MiB.")
+    state = session.launch(orders.Start(id=0, command=words, variables=pairs, input=data, terminal=terminal))
+    session.wait(lambda: state.started or state.end)
+    if state.end and not state.started:
+        raise LabError(f"{os.fsdecode(words[0])!r:.200}: {state.end.problem}.")
+    return state

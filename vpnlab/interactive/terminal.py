@@ -2,19 +2,25 @@
 
 import os
 import select
+import shutil
 import signal
 import sys
 import termios
 import tty
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import BinaryIO
 
-from vpnlab.api.program import launch
-from vpnlab.api.session import Session
+from vpnlab.interactive.session import Session, launch
 from vpnlab.probe.orders import Ended
 
 _LOOK_S = 0.05
 """How often to ask whether the shell has ended."""
+
+
+def plain_shell() -> list[str]:
+    """One that reads none of the user's files."""
+    return ["bash", "--norc"] if shutil.which("bash") else ["sh"]
 
 
 def run_piped(session: Session, shell: Sequence[str], variables: Mapping[str, str], script: bytes) -> Ended:
@@ -31,7 +37,7 @@ def run_piped(session: Session, shell: Sequence[str], variables: Mapping[str, st
             return end
 
 
-def run_on_terminal(session: Session, shell: Sequence[str], variables: Mapping[str, str]) -> Ended:
+def run_on_terminal(session: Session, shell: Sequence[str], variables: Mapping[str, str], screen: BinaryIO) -> Ended:
     """The shell gets a pty of its own, which turns Ctrl-C and Ctrl-Z into signals on the device."""
     with ExitStack() as stack:
         master, slave = os.openpty()
@@ -48,22 +54,22 @@ def run_on_terminal(session: Session, shell: Sequence[str], variables: Mapping[s
                 [master] if typed else [master, 0], [master] * bool(typed), [], _LOOK_S
             )
             if master in readable:
-                _show(master)
+                _show(master, screen)
             if 0 in readable and not (typed := os.read(0, 4096)):
                 raise SystemExit(128 + signal.SIGHUP)
             if writable:
                 typed = typed[os.write(master, typed) :]
         for _ in range(32):  # all that a pty can hold, but not all that a job in the background can print
-            _show(master)
+            _show(master, screen)
         assert state.end
         return state.end
 
 
-def _show(master: int) -> None:
+def _show(master: int, screen: BinaryIO) -> None:
     with suppress(OSError):  # empty, or hung up
         data = os.read(master, 65536)
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
+        screen.write(data)
+        screen.flush()
 
 
 @contextmanager
