@@ -44,6 +44,7 @@ def test_all_is_the_suites_of_the_first_release_but_slow():
         *suite_ids("slow"),
         *suite_ids("edges"),
         *suite_ids("machine"),
+        *suite_ids("blocked"),
     }
 
 
