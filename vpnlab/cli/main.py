@@ -9,7 +9,7 @@ import click
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.exits import INTERRUPTED
 from vpnlab.base.streams import guarded_streams
-from vpnlab.cli import audit, browse, doctor, hunt, relay, run, shell
+from vpnlab.cli import audit, browse, challenge, doctor, hunt, relay, run, shell
 from vpnlab.cli.ending import tell
 from vpnlab.jobs.arguments import refuse_secrets
 
@@ -53,6 +53,9 @@ for command in (
     relay.relay,
     relay.ctl,
     shell.shell,
+    challenge.challenge,
+    challenge.starters,
+    challenge.authored,
     hunt.hunt,
     hunt.triage,
 ):

@@ -37,6 +37,10 @@ class Job:
     pcap: bool = False
     interactive: bool = False
     """The steps come from the caller, one by one, so the world must be ready for any fault."""
+    secret: bool = False
+    """It is a game's, so `vpnlab ctl` neither tells nor changes anything."""
+    site: str | None = None
+    """A name for the outside host, whether or not the tunnel carries that. DNS faults then touch every name."""
 
     @property
     def repro(self) -> str:

@@ -129,12 +129,17 @@ class World(ABC):
             place,
             self._zone,
             roles=self.plan.roles,
-            lies_about=names.__contains__ if place == ROUTER else lambda name: name.endswith(DOMAIN),
+            lies_about=names.__contains__ if place == ROUTER else self._may_lie_about,
             ignored=SPRAY_NAME,
             emit=self.recorder.emit,
         )
 
+    def _may_lie_about(self, name: str) -> bool:
+        return name.endswith(DOMAIN) or self.setup.job.site is not None
+
     def _zone(self, name: str) -> Sequence[str] | None:
+        if name == self.setup.job.site:
+            return self.plan.outside
         if name.endswith(DOMAIN):
             return self.plan.web_addresses
         moved = self.has(path.EndpointMoves)

@@ -49,3 +49,18 @@ class Control:
             case Traffic():
                 total = self._traffic[event.direction]
                 total.update(packets=event.packets, size_bytes=event.size_bytes, delivered=event.delivered)
+
+
+class NoControl:
+    """Takes the place of `Control` in a game."""
+
+    _REFUSAL = "This is a challenge, so the lab neither tells nor changes its faults."
+
+    async def inject(self, fault: Fault) -> None:
+        raise InputError(self._REFUSAL)
+
+    async def lift(self, kind: str | None) -> None:
+        raise InputError(self._REFUSAL)
+
+    def status(self) -> dict[str, Any]:
+        raise InputError(self._REFUSAL)

@@ -17,7 +17,7 @@ from vpnlab.recording.events import ClientStarted, Event, Exited, StepEnded
 from vpnlab.recording.probe_events import ProgramStarted
 from vpnlab.relay import control
 from vpnlab.runner.world import World
-from vpnlab.worlds.kernel.process.control import Control
+from vpnlab.worlds.kernel.process.control import Control, NoControl
 from vpnlab.worlds.kernel.process.programs import CONTROL_SOCKET, UserProgram
 
 _OnDone = Callable[[str | None], object]
@@ -26,7 +26,8 @@ _OnDone = Callable[[str | None], object]
 async def interactive_steps(channel: socket.socket, world: World) -> AsyncIterator[Step]:
     """One a line, until an empty line. Orders about programs come on the same channel, and wait for no step."""
     caller = _Caller(channel, world)
-    async with control.serve(CONTROL_SOCKET, Control(world, caller.take)):
+    controlled = NoControl() if world.setup.job.secret else Control(world, caller.take)
+    async with control.serve(CONTROL_SOCKET, controlled):
         caller.start_task(caller.read_channel())
         while entry := await caller.steps.get():
             step, on_done = entry

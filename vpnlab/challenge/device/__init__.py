@@ -1,0 +1,1 @@
+"""The programs that a game runs on the device."""

@@ -1,0 +1,96 @@
+"""From an id to its puzzle. An id means the same on every machine, forever, so each draw is a hash of the id alone."""
+
+import hashlib
+import re
+import secrets
+from dataclasses import dataclass
+from datetime import date
+
+from vpnlab.base.errors import InputError
+from vpnlab.challenge.authored import AUTHORED
+from vpnlab.challenge.conditions import CONDITIONS, HEALTHY, Condition, Staging
+
+VERSIONS = {
+    "V1": (
+        ("server-silent", 2),
+        ("port-closed", 2),
+        ("wrong-preshared-key", 1),
+        ("endpoint-moved", 1),
+        ("dead-source-port", 1),
+        ("firewall-blocks-tunnel", 2),
+        ("packet-loss", 2),
+        ("mtu-black-hole", 3),
+        ("tunnel-dns-dead", 2),
+        ("dns-lies", 2),
+        ("dns-leak", 1),
+        ("ipv6-leak", 1),
+        ("pushed-route", 1),
+        ("outside-allowed-ips", 2),
+    ),
+}
+"""The faults that a version draws from, each with how many of its stagings. A new one needs a new version."""
+DAILY_VERSIONS = ((date.min, "V1"),)
+"""Each holds from its day on. A new version's day must lie after its release."""
+
+_ID = re.compile(r"(?:([A-Z][0-9]{1,3})-)?([0-9A-F]{6})", re.ASCII | re.IGNORECASE)
+_SERVICES = ("wiki", "mail", "files", "chat", "shop", "news", "photos", "maps")
+_OWNERS = ("alder", "birch", "cedar", "elm", "hazel", "larch", "maple", "willow")
+
+
+@dataclass(frozen=True)
+class Puzzle:
+    id: str
+    condition: Condition
+    staging: Staging
+    story: str = ""
+
+    @property
+    def target(self) -> str:
+        """Too few names to tell the id from."""
+        service, owner = divmod(_draw(self.id, "target", len(_SERVICES) * len(_OWNERS)), len(_OWNERS))
+        return f"{_SERVICES[service]}.{_OWNERS[owner]}.test"
+
+    @property
+    def seed(self) -> int:
+        return _draw(self.id, "seed", 2**31)
+
+
+def puzzle_of(text: str) -> Puzzle:
+    if not (match := _ID.fullmatch(text.strip())):
+        raise InputError(f"{text!r:.80} is no id. An id is V1- or A1- and six hex digits, as in V1-8F42C1.")
+    version = (match[1] or "V1").upper()
+    id = f"{version}-{match[2].upper()}"
+    if version in VERSIONS:
+        return _drawn(id, VERSIONS[version])
+    if version != "A1":
+        raise InputError(f"This vpnlab has no ids that begin with {version}. Check the id, or upgrade vpnlab.")
+    for slug, case in AUTHORED.items():
+        if authored_id(slug) == id:
+            condition = CONDITIONS[case.answer]
+            return Puzzle(id, condition, condition.stagings[case.staging], case.story)
+    raise InputError(f"No authored case has the id {id}. `vpnlab authored` lists them; a newer vpnlab may have more.")
+
+
+def authored_id(slug: str) -> str:
+    return f"A1-{_draw(slug, 'authored', 16**6):06X}"
+
+
+def daily_id(day: date) -> str:
+    version = [version for since, version in DAILY_VERSIONS if since <= day][-1]
+    return f"{version}-{_draw(day.isoformat(), 'daily', 16**6):06X}"
+
+
+def random_puzzle(difficulty: str | None = None) -> Puzzle:
+    """Of the newest version."""
+    puzzles = (puzzle_of(f"{list(VERSIONS)[-1]}-{secrets.token_hex(3)}") for _ in range(10_000))
+    return next(puzzle for puzzle in puzzles if difficulty in (None, puzzle.condition.difficulty))
+
+
+def _drawn(id: str, faults: tuple[tuple[str, int], ...]) -> Puzzle:
+    """The answer comes first, so that one with many stagings is no likelier than another."""
+    answer, stagings = (HEALTHY, 1) if _draw(id, "healthy", 6) == 0 else faults[_draw(id, "fault", len(faults))]
+    return Puzzle(id, CONDITIONS[answer], CONDITIONS[answer].stagings[_draw(id, "staging", stagings)])
+
+
+def _draw(text: str, purpose: str, choices: int) -> int:
+    return int.from_bytes(hashlib.sha256(f"vpnlab challenge {purpose} {text}".encode()).digest()) % choices

@@ -1,0 +1,134 @@
+"""What the witnesses saw of one round of traffic, boiled down to a value that can be compared. It does no I/O."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from ipaddress import ip_address, ip_network
+from typing import Literal
+
+from msgspec import Struct
+
+from vpnlab.challenge.device.traffic import ECHOES
+from vpnlab.faults.plan import Plan
+from vpnlab.peers.server.events import Query, Served
+from vpnlab.recording.events import Event
+from vpnlab.relay.events import Effect, Handshake
+
+Way = Literal["tunnel", "around", "nowhere"]
+Lookup = Literal["honest", "false", "failed", "around"]
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """What `device/traffic.py` prints."""
+
+    addresses: tuple[str, ...] = ()
+    ipv4: bool = False
+    ipv6: bool = False
+    large: bool = False
+    echoes: int
+    allowed_ips: tuple[str, ...]
+    blocked_before: int
+    blocked_after: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """The defaults are those of a sound network. Each was seen, and none is assumed."""
+
+    echoes: Literal["all", "some", "none"] = "all"
+    """Of the pings to the far end of the tunnel."""
+    lookups: frozenset[Lookup] = frozenset({"honest"})
+    """What the DNS servers did with the target's name. `around` is the router's."""
+    resolved: bool = True
+    """The device learned the target's true addresses."""
+    ipv4: Way = "tunnel"
+    ipv6: Way = "tunnel"
+    """By which a page came whole."""
+    large: bool = True
+    """A file of full-sized packets came whole."""
+    allowed: frozenset[int] = frozenset({4, 6})
+    """The families in which AllowedIPs holds the target."""
+    dropped_by: frozenset[str] = frozenset()
+    """The kinds of fault under which the relay lost datagrams."""
+    firewall_dropped: bool = False
+    answer_refused: bool = False
+    """The peer's answer to a handshake reached the device, and still the tunnel carried nothing."""
+
+    def describe(self) -> str:
+        """How it differs from a sound network."""
+        lacking = " and ".join(f"IPv{version}" for version in sorted({4, 6} - self.allowed))
+        words = {
+            "echoes": f"{self.echoes} of the pings through the tunnel came back",
+            "lookups": "; ".join(_LOOKUPS[each] for each in sorted(self.lookups)) or "no lookup reached a DNS server",
+            "resolved": "the target's name gave no true address",
+            "ipv4": f"IPv4 {_WAYS[self.ipv4]}",
+            "ipv6": f"IPv6 {_WAYS[self.ipv6]}",
+            "large": "no large file arrived",
+            "allowed": f"AllowedIPs lacks the target's {lacking} address",
+            "dropped_by": f"the path lost datagrams ({', '.join(sorted(self.dropped_by))})",
+            "firewall_dropped": "a rule of the device's firewall counted what it dropped",
+            "answer_refused": "the server's answer to a handshake reached the device, and no session followed",
+        }
+        names = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
+        if self.echoes == "none" and self.ipv4 == self.ipv6 == "nowhere" and not self.lookups:
+            words["echoes"] = "nothing came through the tunnel"
+            names = [name for name in names if name not in ("lookups", "resolved", "ipv4", "ipv6", "large")]
+        return "; ".join(words[name] for name in names) or _SOUND
+
+
+_SOUND = "lookups, pings, pages in both families and a large file all went through the tunnel, and nothing was lost"
+_WAYS = {"tunnel": "went through the tunnel", "around": "went around the tunnel", "nowhere": "did not arrive"}
+_LOOKUPS = {
+    "honest": "the tunnel's DNS answered truly",
+    "false": "the tunnel's DNS gave a false address",
+    "failed": "the tunnel's DNS was asked and gave no address",
+    "around": "lookups reached the home router",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    token: str
+    """In the path of each of its requests."""
+    report: Report
+    events: Sequence[Event]
+
+
+def read_trace(rounds: Sequence[Round], plan: Plan, target: str, faults: Mapping[int, str]) -> Trace:
+    """What works is read off the last round, and what drops packets off all: a client without a session tries only
+    every five seconds. `faults` has the kind for each id of the recording."""
+    last, report = rounds[-1], rounds[-1].report
+    events = [event for each in rounds for event in each.events]
+    answered = any(isinstance(e, Handshake) and e.message == "response" and e.delivered_to for e in events)
+    lookups = frozenset(_lookup(e, plan) for e in last.events if isinstance(e, Query) and e.name == target)
+
+    def way(name: str, arrived: bool) -> Way:
+        places = {e.place for e in last.events if isinstance(e, Served) and e.token == f"{last.token}-{name}"}
+        if not arrived or not places:
+            return "nowhere"
+        return "tunnel" if places <= set(plan.peers) else "around"
+
+    return Trace(
+        echoes="all" if report.echoes == ECHOES else "some" if report.echoes else "none",
+        lookups=lookups,
+        resolved=set(report.addresses) == set(plan.outside),
+        ipv4=way("ipv4", report.ipv4),
+        ipv6=way("ipv6", report.ipv6),
+        large=way("large", report.large) != "nowhere",
+        allowed=frozenset(_families(plan.outside, report.allowed_ips)),
+        dropped_by=frozenset(faults.get(e.fault, "unknown") for e in events if isinstance(e, Effect) and e.harmful),
+        firewall_dropped=report.blocked_after > rounds[0].report.blocked_before,
+        answer_refused=answered and not report.echoes and not lookups,
+    )
+
+
+def _lookup(query: Query, plan: Plan) -> Lookup:
+    if query.place not in plan.peers:
+        return "around"
+    return "failed" if not query.addresses else "honest" if query.addresses == plan.outside else "false"
+
+
+def _families(addresses: Sequence[str], networks: Sequence[str]) -> Iterator[int]:
+    for network in networks:
+        with suppress(ValueError):  # wg prints `(none)`
+            yield from (each.version for each in map(ip_address, addresses) if each in ip_network(network))
