@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Literal
@@ -32,6 +32,7 @@ from vpnlab.worlds.kernel.network.old_connections import OldConnections
 from vpnlab.worlds.kernel.network.peers import PEER_ADDRESS, start_peer
 from vpnlab.worlds.kernel.network.servers import Servers, bind_udp, swallow_spray
 from vpnlab.worlds.kernel.network.surroundings import KernelSurroundings
+from vpnlab.worlds.kernel.process.shared_results import SharedResults
 from vpnlab.worlds.kernel.witnesses.tap import Tap
 from vpnlab.worlds.kernel.witnesses.watch import TICK_S, Watch
 
@@ -41,10 +42,13 @@ _WEB = [("::", WEB_PORT), ("::", KNOCK_PORT)]
 class KernelWorld(World):
     surroundings: KernelSurroundings
 
-    def __init__(self, setup: Setup, recorder: Recorder, callers_network: int, tap: Tap | None = None) -> None:
+    def __init__(
+        self, setup: Setup, recorder: Recorder, callers_network: int, tap: Tap | None, shared: SharedResults
+    ) -> None:
         """Builds the namespaces, and so must come before the event loop and any thread."""
         super().__init__(setup, recorder)
         self._tap = tap
+        self._shared = shared
         self._callers_network = callers_network
         folders = setup.job.client_dir, *map(os.path.dirname, (setup.job.config_path or "", *setup.job.machine.paths))
         mounts.build_files(self.plan.lan.router[0], own_files(folders))
@@ -79,17 +83,19 @@ class KernelWorld(World):
                 device = KernelDevice(self._agent, self.recorder.emit, self._tasks)
                 stack.callback(device.emit_log)
                 await device.set_link("lo", up=True)
-                self._daemons = Daemons(device)
+                self._daemons = Daemons(device, self.setup.job.client.manager)
                 self.announcer = announcer = KernelAnnouncer(self, self._daemons, self._router, self._agent.network)
                 if self._with_resolved:
                     await announcer.start_resolved()
+                if managed := self._daemons.managed:
+                    await self._daemons.start_bus()
                 self.surroundings = self._surround(device)
                 if self._tap:
                     self._tap.open(self._router, links.ROUTER_LINK, self.plan.uplink)
                     stack.callback(self._tap.close)
                 self._watch.watch_router(self._router, self.plan.doors)
                 try:
-                    await self.connect(device)
+                    await self.connect(device, managed.follow if managed else None)
                     await self._start_hosts(stack)
                     self._tasks.start_soon(self._watch.tick)
                     yield
@@ -101,6 +107,9 @@ class KernelWorld(World):
                 finally:
                     self._watch.close()
             self._tasks.cancel_scope.cancel()
+
+    async def once_in_batch(self, key: str, work: Callable[[], Awaitable[str]]) -> str:
+        return await self._shared.once(key, work)
 
     def _surround(self, device: KernelDevice) -> KernelSurroundings:
         return KernelSurroundings(
@@ -134,7 +143,8 @@ class KernelWorld(World):
             listen(bind_udp(self._router, (door.address, door.port)), listener_of(door))
         servers.serve_web(self.device.open_socket, self.web[DEVICE], [("127.0.0.1", WEB_PORT), ("::1", WEB_PORT)])
         servers.serve_web(self._router.socket, self.web[ROUTER], _WEB)
-        await servers.serve_dns(self._router, self.dns[ROUTER], [*self.plan.lan.router, *self.outside_resolvers])
+        routers = [*self.plan.lan.router, *(self.plan.other_lan.router if self._daemons.managed else ())]
+        await servers.serve_dns(self._router, self.dns[ROUTER], [*routers, *self.outside_resolvers])
 
     async def serve_chosen_resolvers(self) -> None:
         for address in await self._daemons.new_resolvers([*self.plan.dns_servers, *self.plan.lan.router]):
