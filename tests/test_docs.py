@@ -34,7 +34,9 @@ def test_the_example_case_passes(tmp_path):
 
 
 def test_the_example_client_files_read():
-    client = client_from_table(tomllib.loads("\n".join(toml_blocks("docs/clients.md"))), Place("docs"))
+    blocks = toml_blocks("docs/clients.md")
+    assert all(map(tomllib.loads, blocks))
+    client = client_from_table(tomllib.loads("\n".join(blocks[:2])), Place("docs"))
     assert client.known_failure("peer-silent", "rotate") and not client.known_failure("peer-silent", "direct")
     assert all(find_client(str(path)).client.name for path in (ROOT / "docs/clients").glob("*.toml"))
 

@@ -47,6 +47,19 @@ def test_wireguard_protocol_goes_deaf_after_a_counter_that_it_has_not_checked(jo
     assert "notice" in failures(verdict)
 
 
+def with_stand_in(job):
+    start = "{python}", str(SETUPS.with_name("json_client.py")), "{config}"
+    return replace(job, client=structs.replace(job.client, start=start))
+
+
+TWO_PEERS = jobs("steady", client="sing-box.toml", config=SETUPS / "two-peers.conf")
+
+
+@pytest.mark.parametrize("job", [param(with_stand_in(job)) for job in TWO_PEERS])
+def test_a_client_with_a_json_config_reaches_both_peers(job, verdict):
+    assert_passed(verdict)
+
+
 def mended(job):
     python, *rest = job.client.start
     start = python, str(SETUPS / "mend_replay_window.py"), *rest

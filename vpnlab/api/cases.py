@@ -1,6 +1,6 @@
 """Running one whole case, and asserting on a verdict."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Unpack
 from msgspec import structs
 
 from vpnlab.api.errors import Inconclusive
-from vpnlab.api.options import Options, StrPath, choose_job
+from vpnlab.api.options import Options, StrPath, as_list, choose_job, choose_jobs
 from vpnlab.base.check_names import CHECKS
 from vpnlab.base.errors import HostError, InputError, suggest
 from vpnlab.base.text import one_line
@@ -23,6 +23,23 @@ def run_case(case: StrPath, *, model: bool = False, out: StrPath | None = None, 
     """Run a built-in case or a case file, and judge it. The recording is kept only with `out`."""
     with running_case(choose_job(case, options, model=model), out) as verdict:
         return as_kept(verdict.result(), out)
+
+
+def run_cases(
+    *cases: StrPath,
+    suite: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    model: bool = False,
+    out: StrPath | None = None,
+    **options: Unpack[Options],
+) -> list[Verdict]:
+    """Run cases and suites side by side, as `vpnlab run` does. With neither, run the client's own suites."""
+    jobs = choose_jobs(cases, options, model=model, suites=as_list(suite), exclude=as_list(exclude))
+    with open_batch(jobs, Path(out) if out else None) as batch:
+        verdicts = [as_kept(future.result(), out) for future in batch.verdicts]
+    if batch.errors and not any(verdict.result == "fail" for verdict in verdicts):
+        raise HostError(batch.errors[0])
+    return verdicts
 
 
 @contextmanager

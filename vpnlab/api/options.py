@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
     before: StrPath | None
     uplink: str | None
     allow: str | Sequence[str] | None
+    promise: str | Sequence[str] | None
     via: str | None
     peer: PeerKind
     seed: int | None
@@ -28,6 +29,17 @@ class Options(TypedDict, total=False):
 
 def choose_job(case: StrPath, options: Options, *, model: bool = False) -> Job:
     """With no `via`, the first that the case can use."""
+    return choose_jobs([case], options, model=model)[0]
+
+
+def choose_jobs(
+    cases: Sequence[StrPath],
+    options: Options,
+    *,
+    model: bool = False,
+    suites: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+) -> list[Job]:
     for name in options:
         if name not in Options.__annotations__:
             raise TypeError(f"There is no option {name!r}. {suggest(name, Options.__annotations__)}")
@@ -35,7 +47,10 @@ def choose_job(case: StrPath, options: Options, *, model: bool = False) -> Job:
     if peer not in get_args(PeerKind):
         raise InputError(f"There is no peer {peer!r:.80}. {suggest(peer, get_args(PeerKind))}")
     selection = Selection(
-        cases=[os.fsdecode(case)],
+        cases=[os.fsdecode(case) for case in cases],
+        suites=suites,
+        exclude=exclude,
+        promises=as_list(options.get("promise")),
         clients=[] if client is None else [os.fsdecode(client)],
         config=None if config is None else os.fsdecode(config),
         machine=MachineOptions.take_from(dict(options)),
@@ -44,7 +59,11 @@ def choose_job(case: StrPath, options: Options, *, model: bool = False) -> Job:
         seed=options.get("seed"),
         model=model,
     )
-    job = selection.jobs()[0]
+    jobs = selection.jobs()
     for note in selection.notes():
         print(f"vpnlab: note: {one_line(note)}", file=sys.stderr)
-    return job
+    return jobs
+
+
+def as_list(words: str | Sequence[str] | None) -> list[str]:
+    return [words] if isinstance(words, str) else list(words or ())

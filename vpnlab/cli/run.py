@@ -21,6 +21,12 @@ from vpnlab.cli.ending import Command, complain
     help="A suite. `all` leaves out edges, machine and slow. See `vpnlab list`.",
 )
 @click.option(
+    "--exclude",
+    multiple=True,
+    metavar="PATTERN",
+    help="Leave out a case, a CASE/VIA, or all that match, as in 'dns-*'. Repeat it.",
+)
+@click.option(
     "--client",
     "clients",
     multiple=True,
@@ -29,7 +35,7 @@ from vpnlab.cli.ending import Command, complain
 )
 @options.config
 @options.machine
-@click.option("--promise", "promises", multiple=True, metavar="NAME", help="Hold the client to this promise too.")
+@click.option("--promise", "promises", multiple=True, metavar="NAME|all", help="Hold the client to this promise too.")
 @options.via
 @options.peer
 @options.model

@@ -16,6 +16,7 @@ from vpnlab.cli import options
 @click.option("--client", metavar="NAME|FILE", help="As in `vpnlab run`. [default: reference; with --config, wg-quick]")
 @options.config
 @options.machine
+@click.option("--promise", multiple=True, metavar="NAME|all", help="Hold the client to this promise too.")
 @options.via
 @options.peer
 @click.option("--seed", type=options.SEED, metavar="N", help="Of the keys and the faults' dice. [default: random]")

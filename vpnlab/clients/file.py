@@ -10,32 +10,12 @@ from vpnlab.base.errors import suggest
 from vpnlab.base.tables import Place, read_struct, to_table
 from vpnlab.base.units import Duration, Size
 from vpnlab.clients.entries import ENTRIES, Entry
+from vpnlab.clients.templates import COMMAND_FIELDS, TEMPLATE_FIELDS, WHOLE_ARGUMENTS, names_in, problems
 from vpnlab.faults.case import Promise
 from vpnlab.faults.suites import SUITES
 
 FORMAT = 1
 DIRECT = "direct"
-
-PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)\}")
-"""Other braces, and a shell's `${name}`, are plain text."""
-
-CONFIG_FIELDS = (
-    "wg_quick",
-    "private_key",
-    "public_key",
-    "preshared_key",
-    "endpoint",
-    "endpoint_host",
-    "endpoint_port",
-    "address",
-    "addresses",
-    "dns",
-    "allowed_ips",
-    "mtu",
-    "keepalive",
-)
-_COMMAND_FIELDS = (*CONFIG_FIELDS, "config", "config_dir", "record", "dir", "python")
-_WHOLE_ARGUMENTS = ("{program}", "{deny_private}")
 
 ExitCode = Annotated[int, Meta(ge=0, le=255)]
 
@@ -71,7 +51,11 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop: tuple[str, ...] = ()
     proxy: str | None = None
     config_template: str = "{wg_quick}"
+    peer_template: str = ""
+    """Filled in for each peer, to take the place of `{peers}`."""
     config_name: str = "wg0.conf"
+    env: dict[str, str] = field(default_factory=dict)
+    """Added to the variables of its commands."""
     requires: tuple[str, ...] = ()
     """Programs that a script of `start` calls."""
     install: str = ""
@@ -98,6 +82,27 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def may_use_routes(self) -> bool:
         """A wrapper may give its program routes or a proxy. One that keeps a record has a proxy."""
         return self.way_in.by_routes or (self.way_in.runs_program and "record" not in self.promises)
+
+    @property
+    def placeholders(self) -> set[str]:
+        """All that can reach the client when it starts."""
+        return self._placeholders_of(DIRECT)
+
+    def _placeholders_of(self, via: str) -> set[str]:
+        texts = *self.start_of(via), self.config_template, self.peer_template, *self.env.values()
+        return {name for text in texts for name in names_in(text)}
+
+    def why_cannot_promise(self, promise: str) -> str | None:
+        """What keeps `--promise` from holding it to this one, as words that follow the promise's name."""
+        if promise == "waits-for-handshake" and not self.way_in.runs_program:
+            return "which only a wrapper can keep"
+        if promise == "record" and self.way_in.by_routes:
+            return "which needs an entry through a proxy or a wrapper"
+        if promise == "record" and not all("record" in self._placeholders_of(via) for via in self.vias):
+            return "which needs {record} in the client file"
+        if promise == "deny-private" and not self.deny_private:
+            return "which needs the arguments deny_private in the client file"
+        return None
 
     def start_of(self, via: str) -> tuple[str, ...]:
         return self.start if via == DIRECT else self.via[via].start
@@ -158,15 +163,16 @@ def _errors(client: Client, place: Place) -> Iterator[Exception]:
         yield place.at("promises").error("has waits-for-handshake, which only a wrapper can keep.")
     if "record" in client.promises and client.way_in.by_routes:
         yield place.at("promises").error("has record, which needs an entry through a proxy or a wrapper.")
-    yield from _unknown_fields(client.config_template, (*CONFIG_FIELDS, "record"), place.at("config_template"))
-    yield from _command_errors(client.stop, _COMMAND_FIELDS, place.at("stop"))
+    yield from _template_errors(client, place)
+    yield from _env_errors(client.env, place.at("env"))
+    yield from _command_errors(client.stop, COMMAND_FIELDS, place.at("stop"))
     for via in client.vias:
         home = place if via == DIRECT else place.at("via").at(via)
         yield from _start_errors(client, client.start_of(via), home.at("start"))
         if via != DIRECT:
             yield from _command_errors(client.via[via].every, ("every",), home.at("every"))
-    yield from _command_errors(client.deny_private, _COMMAND_FIELDS, place.at("deny_private"))
-    yield from _command_errors(client.allow_private, _COMMAND_FIELDS, place.at("allow_private"))
+    yield from _command_errors(client.deny_private, COMMAND_FIELDS, place.at("deny_private"))
+    yield from _command_errors(client.allow_private, COMMAND_FIELDS, place.at("allow_private"))
 
 
 def _is_local_port(address: str) -> bool:
@@ -174,28 +180,52 @@ def _is_local_port(address: str) -> bool:
     return match is not None and 0 < int(match[1]) < 65536
 
 
+def _template_errors(client: Client, place: Place) -> Iterator[Exception]:
+    yield from _unknown_fields(client.config_template, (*TEMPLATE_FIELDS, "peers"), place.at("config_template"))
+    yield from _unknown_fields(client.peer_template, TEMPLATE_FIELDS, place.at("peer_template"))
+    lists_peers = "peers" in names_in(client.config_template)
+    if lists_peers and not client.peer_template.strip():
+        yield place.at("peer_template").error("is missing. It is the text for each of config_template's {peers}.")
+    if client.peer_template and not lists_peers:
+        yield place.at("peer_template").error("is not used. Put {peers} or {peers|json} into config_template.")
+
+
+def _env_errors(env: dict[str, str], place: Place) -> Iterator[Exception]:
+    for name, value in env.items():
+        if name in Client.__struct_encode_fields__:
+            yield place.at(name).error(
+                "is read as a variable, as it stands below [env]. Move it above the first [table]."
+            )
+        if not re.fullmatch(r"[^=\s\0]+", name):
+            yield place.at(name).error("is no name for a variable: it must have no space and no equals sign.")
+        if name == "PATH":
+            yield place.at(name).error("is the lab's own. Name the program by its path, or set PATH for vpnlab itself.")
+        yield from _argument_errors(value, COMMAND_FIELDS, place.at(name))
+
+
 def _start_errors(client: Client, start: tuple[str, ...], place: Place) -> Iterator[Exception]:
+    beside = client.config_template, client.peer_template, *client.env.values()
     if not start:
         yield place.error("is empty. Give the program and its arguments.")
     if client.way_in.runs_program and "{program}" not in start:
         yield place.error('has no argument "{program}", which a wrapper must run.')
     if not client.way_in.runs_program and "{program}" in start:
         yield place.error('has "{program}", which only entry = "wrapper" gets.')
-    if "record" in client.promises and not any("{record}" in text for text in (*start, client.config_template)):
+    if "record" in client.promises and not any("record" in names_in(text) for text in (*start, *beside)):
         yield place.error("has no {record}, so the promised record could not be found.")
-    yield from _command_errors(tuple("" if a in _WHOLE_ARGUMENTS else a for a in start), _COMMAND_FIELDS, place)
+    yield from _command_errors(tuple("" if a in WHOLE_ARGUMENTS else a for a in start), COMMAND_FIELDS, place)
 
 
 def _command_errors(command: tuple[str, ...], fields: tuple[str, ...], place: Place) -> Iterator[Exception]:
     for index, argument in enumerate(command):
-        if "\0" in argument:
-            yield place.at(index).error("holds a NUL character, which no command can take.")
-        yield from _unknown_fields(argument, fields, place.at(index))
+        yield from _argument_errors(argument, fields, place.at(index))
+
+
+def _argument_errors(argument: str, fields: tuple[str, ...], place: Place) -> Iterator[Exception]:
+    if "\0" in argument:
+        yield place.error("holds a NUL character, which no command can take.")
+    yield from _unknown_fields(argument, fields, place)
 
 
 def _unknown_fields(text: str, fields: tuple[str, ...], place: Place) -> Iterator[Exception]:
-    for match in PLACEHOLDER.finditer(text):
-        if match[0] in _WHOLE_ARGUMENTS:
-            yield place.error(f"has {match[0]}, which must be a whole argument of start.")
-        elif match[1] not in fields:
-            yield place.error(f"has the unknown placeholder {match[0]}. {suggest(match[1], fields)}")
+    return map(place.error, problems(text, fields))

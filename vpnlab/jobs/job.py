@@ -89,16 +89,28 @@ class Job:
         )
 
     def why_unsupported(self) -> str | None:
+        """With the way to have it run, where there is one."""
+        client, unfit = self.client, self._why_unfit()
+        needs = [*self.case.needs, *["deny-private"] * self.case.tunnel.deny_private]
+        if not (missing := [promise for promise in dict.fromkeys(needs) if promise not in client.promises]):
+            return unfit
+        for promise in missing:
+            if why := client.why_cannot_promise(promise):
+                return f"the client does not promise {promise}, {why}"
+        flags = " ".join(f"--promise {promise}" for promise in missing)
+        rest = f", and {unfit}" if unfit else f"; to see what it does anyway, add {flags}"
+        return f"the client does not promise {' or '.join(missing)}{rest}"
+
+    def _why_unfit(self) -> str | None:
         client, tunnel = self.client, self.case.tunnel
-        needs = [*self.case.needs, *["deny-private"] * tunnel.deny_private]
-        if missing := [promise for promise in dict.fromkeys(needs) if promise not in client.promises]:
-            return f"the client does not promise {' or '.join(missing)}"
         if tunnel.needs_plugin and self.via == DIRECT:
-            return "it needs a via with a tunnel plugin"
+            return "it needs a via with a tunnel plugin, which is a [via.NAME] in the client file"
         if tunnel.rotate_every_s is not None and not client.via[self.via].every:
             return f"the via {self.via} has no `every`, so it cannot rotate on a timer"
         if self.config_text is not None and tunnel != Tunnel(deny_private=tunnel.deny_private):
-            return "it needs a config of its own, and only the keys of yours are replaced"
+            return (
+                "it needs a config of its own, and only the keys of yours are replaced; to run it, leave out --config"
+            )
         return next(filter(None, map(self.why_not_staged, self.case.faults)), None)
 
     def why_not_staged(self, fault: Fault) -> str | None:

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
@@ -16,11 +17,16 @@ from vpnlab.faults.case import Case, Promise
 from vpnlab.faults.library import find_case
 from vpnlab.faults.suites import suite_ids
 from vpnlab.jobs.arguments import refuse_secrets
+from vpnlab.jobs.exclusion import exclusion_notes, split_off
 from vpnlab.jobs.hook_notes import hook_notes
 from vpnlab.jobs.job import Job, PeerKind
 from vpnlab.jobs.machine import NO_OPTIONS, MachineOptions
 from vpnlab.jobs.setup import make_setup
+from vpnlab.jobs.template_notes import template_notes
 from vpnlab.peers.config import parse_config, read_config_text
+
+ALL = "all"
+"""As a promise: each that the client could keep."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +35,7 @@ class Selection:
 
     cases: Sequence[str] = ()
     suites: Sequence[str] = ()
+    exclude: Sequence[str] = ()
     clients: Sequence[str] = ()
     config: str | None = None
     machine: MachineOptions = NO_OPTIONS
@@ -44,10 +51,21 @@ class Selection:
         if self.pcap and self.model:
             raise InputError("The model has no frames to capture. Leave out either --pcap or --model.")
         seed = secrets.randbelow(1_000_000) if self.seed is None else self.seed
-        text, named, found_clients = self._read()
-        clients = [self._promising(found) for found in found_clients]
+        text, _, clients = self._input
         for found in () if self.model else clients:
             refuse_outside_model(found.client)
+        once, _ = split_off(self._every_job, self.exclude)
+        if text is not None and (runnable := next((job for job in once if not job.why_unsupported()), None)):
+            make_setup(runnable)
+        elif text is not None:
+            parse_config(text, str(self.config))
+        return [replace(job, seed=seed + round) for round in range(self.repeat) for job in once]
+
+    @cached_property
+    def _every_job(self) -> list[Job]:
+        """Of one round, with those that are to be left out."""
+        text, named, found_clients = self._input
+        clients = [self._promising(found) for found in found_clients]
         if len({found.client.name for found in clients}) < len(clients):
             raise InputError("Two of the clients have the same name. Give each file its own.")
         suites = self.suites or ([] if self.cases else [s for found in clients for s in found.client.suites])
@@ -75,11 +93,7 @@ class Selection:
         tunnel = Path(self.config).stem if self.config else "wg0"
         if machine.uplink == tunnel and self.machine.uplink:
             raise InputError(f"--uplink is {tunnel!r}, which is the tunnel's name. Name the physical link.")
-        if text is not None and (runnable := next((job for job in once if not job.why_unsupported()), None)):
-            make_setup(runnable)
-        elif text is not None:
-            parse_config(text, str(self.config))
-        return [replace(job, seed=seed + round) for round in range(self.repeat) for job in once]
+        return once
 
     def reads(self, path: Path) -> bool:
         names = filter(None, [*self.cases, *self.clients, self.config, *self.machine.paths])
@@ -87,9 +101,17 @@ class Selection:
 
     def notes(self) -> list[str]:
         """Warnings about input that is run all the same, but may not be tested as its author meant."""
-        text, _, clients = self._read()
-        notes = hook_notes(text, str(self.config)) if text else []
+        text, _, clients = self._input
+        kept, left_out = split_off(self._every_job, self.exclude)
+        notes = exclusion_notes(kept, left_out) + (hook_notes(text, str(self.config)) if text else [])
         for found in clients:
+            own = (job for job in kept if job.client.name == found.client.name and job.via == DIRECT)
+            if runnable := next((job for job in own if not job.why_unsupported()), None):
+                notes += template_notes(runnable, found.argument)
+            if ALL in self.promises:
+                reasons = ((each, found.client.why_cannot_promise(each)) for each in get_args(Promise))
+                if unfit := [f"{promise}, {why}" for promise, why in reasons if why]:
+                    notes.append(f"{found.argument}: --promise all leaves out {'; '.join(unfit)}.")
             notes += hook_notes(found.client.config_template, f"{found.argument}: config_template")
             if names := found.unknown_cases:
                 shown = ", ".join(f"{name!r:.90}" for name in names[:10]) + (" and more" if names[10:] else "")
@@ -99,24 +121,29 @@ class Selection:
                 )
         return [hide_keys(spell_bytes(note)) for note in notes]
 
-    def _read(self) -> tuple[str | None, dict[str, Case], list[Found]]:
-        """The config's text, the cases that were asked for by name, and the clients."""
+    @cached_property
+    def _input(self) -> tuple[str | None, dict[str, Case], list[Found]]:
+        """The config's text, the cases that were asked for by name, and the clients. A pipe can be read only once."""
         refuse_secrets([self.config or ""], "The config")
         refuse_secrets(self.clients, "The client")
         refuse_secrets(self.cases, "A case")
-        refuse_secrets([*self.suites, *self.promises, self.via or ""])
+        refuse_secrets([*self.suites, *self.exclude, *self.promises, self.via or ""])
         text = None if self.config is None else read_config_text(Path(self.config))
         cases = {name: find_case(name) for name in self.cases}
         names = dict.fromkeys(self.clients) or ["wg-quick" if self.config else REFERENCE]
         return text, cases, [find_client(name, {case.id for case in cases.values()}) for name in names]
 
     def _promising(self, found: Found) -> Found:
+        added: list[str] = []
+        known = *get_args(Promise), ALL
         for promise in self.promises:
-            if promise not in get_args(Promise):
-                raise InputError(f"There is no promise {promise!r:.80}. {suggest(promise, get_args(Promise))}")
+            if promise not in known:
+                raise InputError(f"There is no promise {promise!r:.80}. {suggest(promise, known)}")
+            possible = (each for each in get_args(Promise) if not found.client.why_cannot_promise(each))
+            added += possible if promise == ALL else [promise]
         table = {
             **found.client.table(),
-            "promises": list(dict.fromkeys([*found.client.promises, *self.promises])),
+            "promises": list(dict.fromkeys([*found.client.promises, *added])),
         }
         return replace(found, client=client_from_table(table, Place(f"{found.argument} with --promise")))
 

@@ -9,18 +9,19 @@ from random import Random
 
 from msgspec import structs
 
-from vpnlab.clients.file import DIRECT, PLACEHOLDER
+from vpnlab.clients.file import DIRECT
+from vpnlab.clients.templates import Values, fill, fill_lines, is_left_out
 from vpnlab.faults.case import Case
 from vpnlab.faults.path import NarrowPath, PeerNewPort
 from vpnlab.faults.plan import Door, Plan
 from vpnlab.faults.validation import IMPOSTOR, peer_name
 from vpnlab.jobs.addresses import make_plan
+from vpnlab.jobs.fields import DEFAULT_MTU, config_fields
 from vpnlab.jobs.job import Job
 from vpnlab.peers.config import Config, encode_key, parse_config, replace_keys
 from vpnlab.peers.server.peer import PeerKeys
 from vpnlab.peers.wireguard import public_key
 
-DEFAULT_MTU = 1420
 ENDPOINT_NAME = "vpn.lab.test"
 
 _IPV6_LEAST_MTU = 1280
@@ -44,7 +45,7 @@ class Setup:
     """By the peer's name, the impostor's included."""
     files: Mapping[str, str]
     """What the client is handed, by file name."""
-    fields: Mapping[str, str]
+    fields: Values
     """The placeholders of the first config."""
 
     @property
@@ -58,18 +59,20 @@ class Setup:
         privacy = client.deny_private if tunnel.deny_private else client.allow_private
         extra = [] if "{deny_private}" in start else list(privacy)
         if tunnel.rotate_every_s is not None:
-            extra += [a.replace("{every}", str(tunnel.rotate_every_s)) for a in client.via[self.job.via].every]
+            extra += [fill(a, {"every": str(tunnel.rotate_every_s)}) for a in client.via[self.job.via].every]
         place = next((start.index(end) for end in ("--", "{program}") if end in start), len(start))
         start[place:place] = extra
         lists = {"{program}": program, "{deny_private}": self.command(privacy, paths)}
         return [word for each in start for word in lists.get(each, self.command([each], paths))]
 
     def command(self, arguments: Sequence[str], paths: Mapping[str, str]) -> list[str]:
-        return [fill(argument, {**self.fields, **paths}) for argument in arguments]
+        values = {**self.fields, **paths}
+        return [fill(argument, values) for argument in arguments if not is_left_out(argument, values)]
 
-
-def fill(text: str, values: Mapping[str, str]) -> str:
-    return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)
+    def variables(self, paths: Mapping[str, str]) -> dict[str, str]:
+        """The client file's `env`."""
+        values = {**self.fields, **paths}
+        return {name: fill(text, values) for name, text in self.job.client.env.items() if not is_left_out(text, values)}
 
 
 def make_setup(job: Job) -> Setup:
@@ -93,8 +96,10 @@ def make_setup(job: Job) -> Setup:
     keys[IMPOSTOR] = PeerKeys(random.randbytes(32), keys["peer"].client_key, keys["peer"].preshared_key)
 
     configs = [parse_config(text, source) for text in texts]
-    fields = [_fields(config, text) for config, text in zip(configs, texts, strict=True)]
-    good = iter([fill(job.client.config_template, each) for each in fields])
+    fields = [
+        config_fields(config, text, job.client, job.client_dir) for config, text in zip(configs, texts, strict=True)
+    ]
+    good = iter([fill_lines(job.client.config_template, each) for each in fields])
     names = [_config_name(job)] if job.via == DIRECT else [f"wg{i}.conf" for i in range(len(tunnel.folder))]
     plan = structs.replace(plan, uplink=job.machine.uplink, allowed=job.machine.allowed)
     items = dict(zip(names, tunnel.folder, strict=True))
@@ -155,23 +160,3 @@ def _config_name(job: Job) -> str:
     own = PurePath(job.config_path or "").name
     keeps = job.client.config_name == "wg0.conf" and re.fullmatch(r"[\w=+.-]{1,15}\.conf", own, re.ASCII)
     return own if keeps else job.client.config_name
-
-
-def _fields(config: Config, text: str) -> dict[str, str]:
-    peer = next(peer for peer in config.peers if peer.endpoint)
-    assert config.private_key and peer.endpoint
-    return {
-        "wg_quick": text,
-        "private_key": encode_key(config.private_key),
-        "public_key": encode_key(peer.public_key),
-        "preshared_key": encode_key(peer.preshared_key) if peer.preshared_key else "",
-        "endpoint": str(peer.endpoint),
-        "endpoint_host": peer.endpoint.host,
-        "endpoint_port": str(peer.endpoint.port),
-        "address": "".join(str(address.ip) for address in config.addresses[:1]),
-        "addresses": ",".join(map(str, config.addresses)),
-        "dns": ",".join(map(str, config.dns_servers)),
-        "allowed_ips": ",".join(map(str, peer.allowed_ips)),
-        "mtu": str(config.mtu or DEFAULT_MTU),
-        "keepalive": str(peer.keepalive_s or 0),
-    }

@@ -41,6 +41,8 @@ def _selection(config: pytest.Config, seed: int) -> Selection:
     return Selection(
         cases=settings.texts(config, "cases"),
         suites=settings.texts(config, "suite"),
+        exclude=settings.texts(config, "exclude"),
+        promises=settings.texts(config, "promise"),
         clients=[] if client is None else [client],
         config=settings.text(config, "config"),
         machine=MachineOptions.take_from(settings.machine(config)),
@@ -61,6 +63,8 @@ def _choose(config: pytest.Config, selection: Selection) -> list[Job]:
         raise InputError(f"--vpnlab-hunt is {hunt!r:.80}, but must be SEED:CASES, such as 7:100.")
     if selection.via is not None:
         raise InputError("A hunt's cases take turns through the client's vias, so leave out --vpnlab-via.")
+    if selection.exclude and not (selection.cases or selection.suites):
+        raise InputError("--vpnlab-exclude leaves out cases of suites, and none of a hunt. Choose those with -k.")
     hunt_seed = settings.parse_number(first, "the SEED of --vpnlab-hunt", 0, MAX_SEED)
     numbers = range(settings.parse_number(second, "the CASES of --vpnlab-hunt", 1, MAX_HUNT_CASES))
     client = client or ("wg-quick" if wg_config else REFERENCE)

@@ -22,6 +22,7 @@ def vpnlab_lab(request: pytest.FixtureRequest) -> Iterator["Lab"]:
     config = request.config
     options: dict[str, Any] = {name: settings.text(config, name) for name in ("client", "config", "via")}
     options |= settings.machine(config)
+    options["promise"] = settings.texts(config, "promise")
     options["seed"] = settings.number(config, "seed", 0, 2**53)
     options["recording"] = settings.out(config) / "recordings" / "live" / _file_name(request.node)
     for marker in reversed(list(request.node.iter_markers("vpnlab_options"))):

@@ -60,7 +60,8 @@ class CaseItem(pytest.Item):
         if verdict.result == "inconclusive":
             pytest.fail(explain(verdict), pytrace=False)
         if verdict.result == "unsupported":
-            raise pytest.skip.Exception(one_line(verdict.happened), _use_item_location=True)
+            reason = one_line(verdict.happened).replace("--promise ", "--vpnlab-promise=")
+            raise pytest.skip.Exception(reason, _use_item_location=True)
 
     def runtest(self) -> None:
         assert self.verdict

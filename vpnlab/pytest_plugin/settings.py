@@ -22,6 +22,8 @@ _SEVERAL = {
     "allow": ("TRAFFIC", "what may go around the tunnel, such as lan or udp/123; may be repeated"),
     "suite": ("NAME", "this suite becomes tests; may be repeated"),
     "cases": ("CASE|FILE", "these cases, with commas between them, become tests; may be repeated"),
+    "exclude": ("PATTERN", "leave out the cases that match, as in dns-*; may be repeated"),
+    "promise": ("NAME|all", "hold the client to this promise too; may be repeated"),
 }
 _CHOOSE_CASES = ("cases", "suite", "hunt")
 _ASK_FOR_TESTS = ("client", "config", "model", *_CHOOSE_CASES)
@@ -105,7 +107,7 @@ def _ini(config: pytest.Config, name: str) -> object:
 
 def _overruled(config: pytest.Config, name: str) -> bool:
     """Cases chosen on the command line take the place of all that the ini file chooses."""
-    return name in _CHOOSE_CASES and any(_option(config, each) is not None for each in _CHOOSE_CASES)
+    return name in (*_CHOOSE_CASES, "exclude") and any(_option(config, each) is not None for each in _CHOOSE_CASES)
 
 
 def _from_ini(config: pytest.Config, name: str, value: str) -> str:

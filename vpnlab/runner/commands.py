@@ -3,8 +3,9 @@
 import anyio
 
 from vpnlab.clients.entries import PROXY_VARIABLES
+from vpnlab.clients.templates import fill
 from vpnlab.faults.device.controls import Started
-from vpnlab.jobs.setup import Setup, fill
+from vpnlab.jobs.setup import Setup
 from vpnlab.recording.client_output import MAX_RECORD_BYTES, record_events
 from vpnlab.recording.events import RESTART_MARK, STOP_MARK, RecordLines
 from vpnlab.recording.writer import Recorder
@@ -23,11 +24,17 @@ class ClientCommands:
             await self._device.mark_log(RESTART_MARK)
         await self.write_configs(life)
         program = await self._device.new_probe() if self._client.way_in.runs_program else []
-        return await self._device.start("client", self._setup.start_command(self._paths(life), program))
+        paths = self._paths(life)
+        return await self._device.start(
+            "client", self._setup.start_command(paths, program), self._setup.variables(paths)
+        )
 
     async def stop(self, life: int) -> Started:
         await self._device.mark_log(STOP_MARK)
-        return await self._device.start("client", self._setup.command(self._client.stop, self._paths(life)))
+        paths = self._paths(life)
+        return await self._device.start(
+            "client", self._setup.command(self._client.stop, paths), self._setup.variables(paths)
+        )
 
     async def start_probe(self, namespace: str | None = None) -> None:
         """For a client that does not run the program itself."""

@@ -26,6 +26,8 @@ def why_unmodelled(job: Job) -> str | None:
     """Why the model cannot run this job. `Job.why_unsupported` gives the reasons that hold in any world."""
     if not _is_ours(job.client, job.via):
         return "the model runs only the reference client and its planted bugs"
+    if job.client.env:
+        return "the model has no variables to set from `env`"
     if job.peer != "builtin":
         return f"the model cannot run {job.peer} as the peer"
     if job.machine.paths:

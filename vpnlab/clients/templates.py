@@ -1,0 +1,106 @@
+"""The placeholders of a client file, and how they are filled in.
+
+{name}        the value as text, and a list with commas
+{name|json}   the value as JSON: a string in quotes, a number, or an array
+{name?}       if the value is empty, the whole line, argument or variable is left out; also {name|json?}
+"""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+from vpnlab.base.errors import suggest
+
+INTERFACE_FIELDS = (
+    *("wg_quick", "private_key", "mtu"),
+    *("address", "address_v4", "address_v6", "addresses", "dns", "dns_server"),
+)
+PEER_FIELDS = ("public_key", "preshared_key", "endpoint", "endpoint_host", "endpoint_port", "allowed_ips", "keepalive")
+CONFIG_FIELDS = (*INTERFACE_FIELDS, *PEER_FIELDS)
+TEMPLATE_FIELDS = (*CONFIG_FIELDS, "record", "dir")
+COMMAND_FIELDS = (*TEMPLATE_FIELDS, "config", "config_dir", "python")
+WHOLE_ARGUMENTS = ("{program}", "{deny_private}")
+
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(?P<name>[a-z_]+|address_v[46])(?:\|(?P<form>\w+))?(?P<optional>\?)?\}")
+"""Other braces, and a shell's `${name}`, are plain text."""
+_PRESHARED_LINE = re.compile(r"(?i)\s*PresharedKey\s*=\s*\{preshared_key\}\s*(#.*)?")
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Texts that are in the config's own syntax already, one for each peer."""
+
+    texts: tuple[str, ...]
+
+
+Value = str | int | list[str] | Pieces
+Values = Mapping[str, Value]
+
+
+def names_in(text: str) -> set[str]:
+    return {match["name"] for match in _PLACEHOLDER.finditer(text)}
+
+
+def problems(text: str, fields: Collection[str]) -> Iterator[str]:
+    for match in _PLACEHOLDER.finditer(text):
+        name, form = match["name"], match["form"]
+        if f"{{{name}}}" in WHOLE_ARGUMENTS:
+            yield f"has {match[0]}, which must be a whole argument of start."
+        elif name not in fields:
+            if form in (None, "json"):  # anything else may be a pipe in a script
+                yield f"has the unknown placeholder {match[0]}. {suggest(name, fields)}"
+        elif form not in (None, "json"):
+            yield f"has {match[0]:.80}, but only json may follow the bar, as in {{{name}|json}}."
+        elif form and text[match.start() - 1 : match.start()] == '"' == text[match.end() : match.end() + 1]:
+            yield f"has {match[0]} in quotes, but it brings its own. Remove them."
+
+
+def fill(text: str, values: Values) -> str:
+    """A placeholder that has no value stays as it is."""
+
+    def written(match: re.Match[str]) -> str:
+        if match["name"] not in values or match["form"] not in (None, "json"):
+            return match[0]
+        return _as_json(values[match["name"]]) if match["form"] else _as_text(values[match["name"]])
+
+    return _PLACEHOLDER.sub(written, text)
+
+
+def is_left_out(text: str, values: Values) -> bool:
+    return any(match["optional"] and not values.get(match["name"], True) for match in _PLACEHOLDER.finditer(text))
+
+
+def fill_lines(template: str, values: Values) -> str:
+    """An empty `PresharedKey =` line goes unasked, because WireGuard's config format has no such thing."""
+    kept: list[str] = []
+    lost_last_member = False
+    for line in template.split("\n"):
+        if is_left_out(line, values) or (values.get("preshared_key") == "" and _PRESHARED_LINE.fullmatch(line)):
+            lost_last_member = not line.rstrip().endswith(",")
+            continue
+        if lost_last_member and line.lstrip().startswith(("}", "]")):
+            _remove_last_comma(kept)
+        lost_last_member &= not line.strip()
+        kept.append(line)
+    return fill("\n".join(kept), values)
+
+
+def _remove_last_comma(lines: list[str]) -> None:
+    """JSON allows none before a closing bracket."""
+    while lines and not lines[-1].strip():
+        lines.pop()
+    if lines:
+        lines[-1] = lines[-1].rstrip().removesuffix(",")
+
+
+def _as_text(value: Value) -> str:
+    if isinstance(value, Pieces):
+        return "\n".join(value.texts)
+    return ",".join(value) if isinstance(value, list) else str(value)
+
+
+def _as_json(value: Value) -> str:
+    if isinstance(value, Pieces):
+        return "[" + ",\n".join(text.strip().removesuffix(",") for text in value.texts) + "]"
+    return json.dumps(value, ensure_ascii=False)

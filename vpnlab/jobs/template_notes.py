@@ -1,0 +1,36 @@
+"""Warns of a template that will not give the client what its author meant."""
+
+import json
+import re
+
+from vpnlab.clients.templates import fill, names_in
+from vpnlab.jobs.job import Job
+from vpnlab.jobs.setup import make_setup
+
+_COMMENT = re.compile(r"(?m)(?:^|\s)(?://|/\*|#)")
+"""Some clients allow comments in their JSON."""
+
+
+def template_notes(job: Job, source: str) -> list[str]:
+    client, notes = job.client, []
+    if "wg_quick" in names_in(client.config_template) and not client.config_name.endswith(".json"):
+        return []
+    setup = make_setup(job)
+    if len(setup.plan.peers) > 1 and job.config_text and not {"peers", "wg_quick"} & client.placeholders:
+        notes.append(
+            f"{source}: the config has {len(setup.plan.peers)} peers, but the client is given only the first, "
+            "so requests to the others will fail. Use {peers} and a peer_template."
+        )
+    text = fill(setup.files.get(client.config_name, "{}"), {"record": "record"})
+    if client.config_name.endswith(".json") and not _COMMENT.search(text):
+        try:
+            json.loads(text)
+        except json.JSONDecodeError as error:
+            near = text[max(0, error.pos - 60) : error.pos].rpartition("\n")[2].strip()
+            notes.append(
+                f"{source}: config_template gives no valid JSON: {error.msg.lower()} on line {error.lineno}"
+                f"{f', after `{near}`' * bool(near)}. Write each value as {{name|json}}."
+            )
+        except (RecursionError, ValueError):  # too deep or too long for Python, which says nothing about the client
+            pass
+    return notes
