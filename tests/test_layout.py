@@ -66,6 +66,22 @@ def test_packages_that_stand_apart(package, stranger):
     assert [(module, other) for module, other in edges() if is_in(module, package) and is_in(other, stranger)] == []
 
 
+def test_diagnose_imports_nothing_that_knows_a_world():
+    reached, new = set(), {module for module in imports() if is_in(module, "diagnose")}
+    while new:
+        reached |= new
+        new = {other for module in new for other in imports()[module]} - reached
+    allowed = ("diagnose", "base", "peers.addresses", "peers.network", "peers.wireguard")
+    assert [module for module in reached if not any(is_in(module, each) for each in allowed)] == []
+    assert "vpnlab.base.traffic" not in reached  # it has the lab's names and ports
+
+
+def test_diagnose_starts_light():
+    script = "import sys, vpnlab.cli.main, vpnlab.diagnose.gather, vpnlab.diagnose.report; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert not {"anyio", "cryptography", "dpkt", "pyroute2", "rich", "vpnlab.worlds"} & {*done.stdout.split()}
+
+
 def test_there_is_no_import_cycle():
     TopologicalSorter(imports()).prepare()  # raises CycleError with the modules of the cycle
 

@@ -9,7 +9,7 @@ import click
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.exits import INTERRUPTED
 from vpnlab.base.streams import guarded_streams
-from vpnlab.cli import audit, browse, doctor, hunt, relay, run, shell
+from vpnlab.cli import audit, browse, diagnose, doctor, hunt, relay, run, shell
 from vpnlab.cli.ending import tell
 from vpnlab.jobs.arguments import refuse_secrets
 
@@ -49,6 +49,7 @@ for command in (
     run.judge,
     browse.list_cases,
     browse.describe,
+    diagnose.diagnose,
     doctor.doctor,
     relay.relay,
     relay.ctl,

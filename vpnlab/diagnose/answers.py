@@ -1,0 +1,122 @@
+"""Every word that a diagnosis can be, with what it means and the usual fix. A cause stands before its effects."""
+
+from dataclasses import dataclass
+
+HEALTHY, UNKNOWN = "healthy", "unknown"
+
+
+@dataclass(frozen=True)
+class Answer:
+    meaning: str
+    fix: str
+
+
+_KILL_SWITCH = "`vpnlab harden` writes a kill switch that stops such leaks."
+
+ANSWERS = {
+    HEALTHY: Answer("The tunnel works.", ""),
+    UNKNOWN: Answer("No cause was found, and the tunnel was not shown to be sound.", ""),
+    "no-interface": Answer(
+        "There is no WireGuard interface.",
+        "Bring it up, with `wg-quick up NAME`, `nmcli connection up NAME` or `networkctl reload`, and read its errors.",
+    ),
+    "interface-down": Answer("The interface is down.", "Restart the tunnel, or run `ip link set NAME up`."),
+    "no-address": Answer(
+        "The interface has no address.", "Set Address to the one that the server has in its AllowedIPs for this device."
+    ),
+    "no-endpoint": Answer(
+        "The interface has no peer to send to.",
+        "Give it a peer with an Endpoint. If that is a name, it must resolve when the tunnel starts. "
+        "On a server, the client must send first: give the client PersistentKeepalive = 25.",
+    ),
+    "no-route-to-endpoint": Answer(
+        "There is no route to the endpoint.",
+        "Connect to a network. If that lacks the endpoint's address family, use an endpoint of the other.",
+    ),
+    "endpoint-in-tunnel": Answer(
+        "The route to the endpoint leads into the tunnel itself.",
+        "Take the endpoint out of AllowedIPs, or add a route to it through the physical link.",
+    ),
+    "firewall-blocks-tunnel": Answer(
+        "This machine's firewall blocks the tunnel.",
+        "Allow UDP to and from the endpoint, and traffic on the interface. `nft list ruleset` shows the rules.",
+    ),
+    "endpoint-moved": Answer(
+        "The endpoint's name has a new address, and the interface still sends to the old one.",
+        "Restart the tunnel. WireGuard looks a name up only once; reresolve-dns.sh of wireguard-tools repeats it.",
+    ),
+    "port-closed": Answer(
+        "The endpoint's host refuses the port.",
+        "Start WireGuard on the server, and compare its ListenPort and any port forwarding with Endpoint.",
+    ),
+    "wrong-preshared-key": Answer(
+        "The server knows this device, but has another preshared key for it.",
+        "Set the same PresharedKey on both ends, or on neither.",
+    ),
+    "dead-source-port": Answer(
+        "Nothing passes from the interface's UDP port, but another port works.",
+        "Change the port: `wg set NAME listen-port 0` takes a free one. Remove a fixed ListenPort.",
+    ),
+    "session-lost": Answer(
+        "The server answers handshakes, but not the data of the present session.",
+        "Wait 15 s for the next handshake, or restart the tunnel. If it stays so, try another network.",
+    ),
+    "server-silent": Answer(
+        "The server does not answer.",
+        "Check Endpoint, then run `wg show` on the server and compare both public keys. Try another network.",
+    ),
+    "packet-loss": Answer(
+        "The tunnel loses packets.", "Try a cable, another network or another server. No WireGuard setting cures loss."
+    ),
+    "tunnel-dns-dead": Answer(
+        "The resolver behind the tunnel does not work.",
+        "Repair the resolver on the server's side, or set DNS to one that answers through the tunnel.",
+    ),
+    "resolver-dead": Answer(
+        "The machine has no resolver that works, and uses none behind the tunnel.",
+        "Set DNS to a resolver inside AllowedIPs, and see that resolvconf or systemd-resolved takes it.",
+    ),
+    "dns-lies": Answer(
+        "The target's name leads to an address at which it cannot be.",
+        "Look for a block list or a wrong record at the resolver, or use another.",
+    ),
+    "name-not-found": Answer(
+        "The target's name does not exist.",
+        "Check its spelling. For an internal name, set DNS to the internal resolver and its search domain.",
+    ),
+    "lan-overlap": Answer(
+        "The local network uses the same range as the network behind the tunnel.",
+        "Renumber one of them, or add the target alone to AllowedIPs, as a /32 or /128.",
+    ),
+    "target-is-local": Answer(
+        "The target is on the local network, so the tunnel plays no part.", "Name a host behind the tunnel."
+    ),
+    "outside-allowed-ips": Answer(
+        "The target is not in any peer's AllowedIPs.", "Add its range to the peer's AllowedIPs, and restart the tunnel."
+    ),
+    "pushed-route": Answer(
+        "A narrower route takes traffic around the tunnel.",
+        f"Delete the route, and have the DHCP client ignore the network's routes (option 121). {_KILL_SWITCH}",
+    ),
+    "route-missing": Answer(
+        "AllowedIPs has the range, but no route sends it into the tunnel.",
+        "Restart the tunnel, which brings back its routes and rules. With Table = off, or networkd, add them yourself.",
+    ),
+    "dns-leak": Answer(
+        "Lookups go around the tunnel.",
+        "Set DNS to a resolver inside the tunnel, and keep the network from overwriting it. "
+        f"Under systemd-resolved, give the interface the domain `~.`. {_KILL_SWITCH}",
+    ),
+    "ipv6-leak": Answer(
+        "IPv4 goes through the tunnel, and IPv6 around it.",
+        f"Have the IPv6 range in AllowedIPs (::/0 for a full tunnel), and no narrower route beside it. {_KILL_SWITCH}",
+    ),
+    "mtu-black-hole": Answer(
+        "Small packets pass, and large ones vanish.",
+        "Lower MTU on both ends to a size that passes. IPv6 needs at least 1280.",
+    ),
+    "target-down": Answer(
+        "The tunnel works, but the target does not answer through it.",
+        "Check the target and its port, then forwarding, NAT and the firewall on the server.",
+    ),
+}

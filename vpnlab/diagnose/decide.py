@@ -1,0 +1,66 @@
+"""From the observations to one diagnosis. Nothing here does I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vpnlab.diagnose.answers import ANSWERS, HEALTHY, UNKNOWN
+from vpnlab.diagnose.findings import Finding, Layer
+from vpnlab.diagnose.layers import dns, firewall, routing, traffic, tunnel
+from vpnlab.diagnose.observations import Observations
+
+LAYERS: dict[str, Callable[[Observations], Layer]] = {
+    "interface": tunnel.interface,
+    "endpoint": tunnel.endpoint,
+    "firewall": firewall.firewall,
+    "handshake": tunnel.handshake,
+    "dns": dns.dns,
+    "routes": routing.routes,
+    "ipv6": routing.ipv6,
+    "target": traffic.target,
+    "loss": traffic.loss,
+    "size": traffic.size,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    finding: Finding
+    also: tuple[Finding, ...]
+    """Further faults, which may follow from the first."""
+    layers: dict[str, Layer]
+    unseen: tuple[str, ...]
+    interface: str | None
+    target: str | None
+
+    @property
+    def answer(self) -> str:
+        return self.finding.answer
+
+
+def decide(seen: Observations) -> Diagnosis:
+    """Of several faults, the one that stands first in `ANSWERS` is the diagnosis."""
+    usable = seen.interface is not None and seen.interface.up
+    names = list(LAYERS) if usable and seen.probed else ["interface"]
+    layers = {name: LAYERS[name](seen) for name in names}
+    found = (finding for layer in layers.values() for finding in layer.findings)
+    findings = sorted(found, key=lambda finding: list(ANSWERS).index(finding.answer))
+    gaps = [layer.gap for layer in layers.values() if layer.gap]
+    unseen = list(seen.unseen)
+    if not seen.finished:
+        gaps.insert(0, "The examination was cut short.")
+        unseen.append("Whatever was still to be tried when the examination was cut short.")
+    if findings:
+        first = findings[0]
+    elif gaps or not seen.heard:
+        first = Finding(UNKNOWN, tuple(gaps) or ("Nothing was seen to pass through the tunnel.",))
+    else:
+        shown = ("handshake", "target", "loss", "size")
+        first = Finding(HEALTHY, tuple(layers[name].detail for name in shown if layers[name].tried))
+    return Diagnosis(
+        finding=first,
+        also=tuple(findings[1:]),
+        layers=layers,
+        unseen=tuple(unseen),
+        interface=seen.interface.name if seen.interface else None,
+        target=str(seen.target) if seen.target else None,
+    )

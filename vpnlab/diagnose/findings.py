@@ -1,0 +1,44 @@
+"""What a layer says about itself."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+NOTHING_ANSWERS = (
+    "a server that expects another Address of this device, or whose firewall drops all from it",
+    "a path that loses all that this machine sends, and nothing of what the peer sends",
+)
+"""What else it may be when packets come from the peer, but no answer to any probe."""
+
+_MOST_LISTED = 4
+
+
+@dataclass(frozen=True)
+class Finding:
+    answer: str
+    evidence: tuple[str, ...]
+    alike: tuple[str, ...] = ()
+    """Other causes that look the same from this machine."""
+
+
+@dataclass
+class Layer:
+    detail: str
+    findings: list[Finding] = field(default_factory=list)
+    gap: str | None = None
+    """What was not shown, and could hide a fault. With a gap, the answer is never `healthy`."""
+    tried: bool = True
+    notes: list[str] = field(default_factory=list)
+
+
+def fault(answer: str, detail: str, *more: str, alike: Iterable[str] = ()) -> Layer:
+    return Layer(detail, [Finding(answer, (detail, *more), tuple(alike))])
+
+
+def untried(why: str, *, gap: str | None = None) -> Layer:
+    return Layer(why, gap=gap, tried=False)
+
+
+def listed(items: Iterable[object]) -> str:
+    words = list(dict.fromkeys(map(str, items)))
+    more = len(words) - _MOST_LISTED
+    return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

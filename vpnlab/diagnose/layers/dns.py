@@ -1,0 +1,95 @@
+"""Whether lookups work, where they go, and whether their answers can be true."""
+
+from vpnlab.diagnose.findings import NOTHING_ANSWERS, Finding, Layer, fault, listed, untried
+from vpnlab.diagnose.observations import ROOT, Lookup, Observations, Resolver
+from vpnlab.peers.addresses import special_kind
+
+_FAILURES = {"silent": "does not answer", "blocked": "is blocked by the firewall", "no-route": "cannot be reached"}
+
+
+def dns(seen: Observations) -> Layer:
+    layer = _lookups(seen)
+    leaked = [x for x in seen.lookups if x.result not in ("blocked", "no-route") and _leaks(seen, x.resolver)]
+    if leaked and seen.heard is not False:
+        evidence = tuple(f"lookups go to {x.resolver.address} by {x.resolver.route.link}" for x in leaked)
+        layer.detail = layer.detail if layer.findings else f"{evidence[0]}, around the tunnel"
+        layer.findings.append(Finding("dns-leak", (*evidence, _expected(seen))))
+    elif spares := [each.address for each in seen.resolvers if each.spare and _leaks(seen, each)]:
+        layer.notes.append(f"When the first resolver fails, lookups go around the tunnel, to {listed(spares)}.")
+    if _belongs_inside(seen) and (local := [x.address for x in seen.resolvers if x.route.own and not x.spare]):
+        layer.gap = f"A DNS leak is not ruled out: where the resolver at {listed(local)} forwards to cannot be seen."
+    return layer
+
+
+def _lookups(seen: Observations) -> Layer:
+    name = seen.target.host if seen.target and not seen.target.address else None
+    needed = name is not None and not seen.addresses
+    if suspects := [address for address in seen.addresses if seen.is_suspect(address)]:
+        kind = special_kind(suspects[0])
+        teller = next((x.resolver.address for x in seen.lookups if suspects[0] in x.addresses), "/etc/hosts")
+        detail = f"{teller} gives {suspects[0]} for {name}, which is " + (kind or "on this machine's own network")
+        cause = "a block list that is meant to do this" if kind else "a host that really is on the local network"
+        return fault("dns-lies", detail, "that address was not dialled", alike=[cause])
+    if not seen.lookups:
+        detail = "no resolver is configured for " + (name or "public names")
+        return fault("resolver-dead", detail) if needed else untried(detail)
+    first = [lookup for lookup in seen.lookups if not lookup.resolver.spare]
+    if not any(lookup.worked for lookup in first):
+        return _failure(seen, first, needed=needed)
+    answered = next((each for each in first if each.addresses), None) or next(each for each in first if each.worked)
+    who = f"{answered.resolver.address} by {answered.resolver.route.link}"
+    if answered.name == ROOT:
+        return Layer(f"{who} answers; no name was looked up")
+    if not needed:
+        return Layer(f"{who} gives {listed(answered.addresses)} for {answered.name}")
+    if inside := [x for x in first if not x.worked and seen.is_tunnel(x.resolver.route)]:
+        return _failure(seen, inside, needed=True)
+    alike = ["a resolver that hides the name", "a name that only another resolver, or mDNS, knows"]
+    return fault("name-not-found", f"{who} has no address for {answered.name}", alike=alike)
+
+
+def _failure(seen: Observations, failed: list[Lookup], *, needed: bool) -> Layer:
+    assert seen.interface
+    lookup = next((each for each in failed if seen.is_tunnel(each.resolver.route)), failed[0])
+    resolver = lookup.resolver
+    detail = f"{resolver.address} {_FAILURES.get(lookup.result) or f'answers {lookup.error}'}"
+    carried = seen.is_carried(resolver.address, resolver.route)
+    if resolver.route.link == seen.interface.name and not carried:
+        return fault("tunnel-dns-dead", f"{resolver.address} is routed into the tunnel, but is not in AllowedIPs")
+    if not seen.heard and (carried or resolver.route.own) and (seen.heard is False or lookup.result != "error"):
+        return untried(f"{detail}, while nothing passes through the tunnel")
+    # A resolver for internal names alone need not know the root.
+    if lookup.name == ROOT and lookup.error == "SERVFAIL" and not seen.interface.is_full(4):
+        return Layer(f"{resolver.address} answers; no name was looked up")
+    if not seen.is_tunnel(resolver.route):
+        if needed or _belongs_inside(seen):
+            return fault("resolver-dead", detail, f"its route is {resolver.route.text}")
+        return untried(f"{detail}, but is no part of the tunnel")
+    if not seen.is_behind_peer(resolver.address, resolver.route):
+        return fault("tunnel-dns-dead", detail, alike=["a dead tunnel to the resolver's peer, which was not examined"])
+    alike = []
+    if lookup.result == "error":
+        alike.append("a fault at the servers of this one name, or of those that the resolver asks")
+    elif not any(reach and reach.answered for reach in (seen.resolver_reach, *seen.reaches)):
+        alike += NOTHING_ANSWERS
+    return fault("tunnel-dns-dead", detail, "packets do come from the peer", alike=alike)
+
+
+def _belongs_inside(seen: Observations) -> bool:
+    """With a split tunnel that names no resolver, lookups are meant to go around it."""
+    assert seen.interface
+    return seen.interface.is_full(4) or any(map(seen.interface.range_of, seen.interface.config_dns))
+
+
+def _leaks(seen: Observations, resolver: Resolver) -> bool:
+    """A split tunnel's resolver that is in force for some domains only is meant to leave the other names alone."""
+    assert seen.interface
+    by_design = not seen.interface.is_full(4) and seen.has_split_dns
+    return seen.goes_around(resolver.route) and _belongs_inside(seen) and not by_design
+
+
+def _expected(seen: Observations) -> str:
+    assert seen.interface
+    if seen.interface.config_dns:
+        return f"{seen.interface.config_path} asks for {listed(seen.interface.config_dns)}"
+    return f"{seen.interface.name} is a full tunnel"

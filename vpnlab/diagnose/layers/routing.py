@@ -1,0 +1,93 @@
+"""Whether the kernel sends into the tunnel what belongs there."""
+
+from vpnlab.diagnose.findings import Layer, fault, listed, untried
+from vpnlab.diagnose.observations import ANY_HOST, Observations
+from vpnlab.peers.addresses import IPAddress
+
+_ON_PURPOSE = "a route that was added on purpose"
+
+
+def routes(seen: Observations) -> Layer:
+    assert seen.interface
+    if addresses := _deciding(seen):
+        strays = [each for each in addresses if not seen.is_carried(each, seen.routes[each])]
+        layer = _stray(seen, strays[0]) if strays else Layer(f"{listed(addresses)} by {seen.interface.name}")
+        if seen.bypasses and not layer.findings:
+            layer.notes.append(f"Other traffic goes around the tunnel: {listed(x.text for x in seen.bypasses)}.")
+        return layer
+    if seen.bypasses:
+        texts = [f"this route beats the tunnel's: {route.text}" for route in seen.bypasses]
+        return fault("pushed-route", *texts, alike=[_ON_PURPOSE])
+    if not seen.interface.is_full(4):
+        ranges = listed(seen.interface.allowed_ips) or "nothing"
+        return untried(f"the tunnel is for {ranges}; there is no address of a target to check")
+    if not seen.interface.range_of(ANY_HOST[4]):
+        return untried("the tunnel leaves some ranges out; there is no address of a target to check")
+    if not seen.is_tunnel(route := seen.routes[ANY_HOST[4]]):
+        return fault("route-missing", f"the tunnel is for all of IPv4, but the kernel chooses: {route.text}")
+    return Layer(f"IPv4 by {route.link}")
+
+
+def ipv6(seen: Observations) -> Layer:
+    assert seen.interface
+    own = [x for x in seen.addresses if x.version == 6 and not seen.is_suspect(x) and not seen.is_on_lan(x)]
+    ipv4_is_carried = any(x.version == 4 and seen.is_carried(x, seen.routes[x]) for x in seen.addresses)
+    watched = [*(own if ipv4_is_carried else ()), *([ANY_HOST[6]] if seen.interface.is_full(4) else ())]
+    if not watched:
+        return untried("not needed for this split tunnel")
+    around = [address for address in watched if seen.goes_around(seen.routes[address])]
+    if not around:
+        return Layer(f"by {link}" if (link := seen.routes[watched[0]].link) else "has no route, so it cannot leak")
+    route = seen.routes[around[0]]
+    detail = f"{'IPv6' if around[0] == ANY_HOST[6] else around[0]} goes around the tunnel: {route.text}"
+    cause = "a route beats the tunnel's" if seen.interface.range_of(around[0]) else "AllowedIPs does not have it"
+    if reach := next((each for each in seen.reaches if each.address in around), None):
+        if reach.is_held_back:
+            return Layer(f"is routed by {route.link}, but the firewall holds it back")
+        return fault("ipv6-leak", detail, cause, *(["the target answered that way"] if reach.answered else []))
+    if seen.firewall is None:
+        return fault("ipv6-leak", detail, cause, alike=["a kill switch that holds it back: the firewall was not seen"])
+    if seen.firewall.filters_ipv6_output:
+        gap = "An IPv6 leak is not ruled out: the firewall may or may not stop it. Name a TARGET that has IPv6."
+        return Layer(detail, gap=gap)
+    return fault("ipv6-leak", detail, cause, "no firewall rule drops outgoing IPv6")
+
+
+def _deciding(seen: Observations) -> list[IPAddress]:
+    """The target's IPv4 addresses, unless only its IPv6 is for the tunnel. The rest of IPv6 has its own layer."""
+    assert seen.interface
+    addresses = [each for each in seen.addresses if not seen.is_suspect(each)]
+    ipv4: list[IPAddress] = [each for each in addresses if each.version == 4]
+    if any(map(seen.interface.range_of, ipv4)):
+        return ipv4
+    if any(map(seen.interface.range_of, addresses)) and not any(seen.routes[each].link for each in ipv4):
+        return [each for each in addresses if each.version == 6]
+    return ipv4 or addresses
+
+
+def _stray(seen: Observations, address: IPAddress) -> Layer:
+    assert seen.interface
+    route, network, name = seen.routes[address], seen.interface.range_of(address), seen.interface.name
+    way = f"the kernel chooses: {route.text}"
+    if seen.is_on_lan(address):
+        if network and network.prefixlen >= route.prefix_length - 8 and network.prefixlen > 7 and not route.own:
+            return fault("lan-overlap", f"{address} is in {network} of the tunnel, and also local", way)
+        alike = ["a network behind the tunnel that has the same range as the local one"]
+        return fault("target-is-local", f"{address} is local", way, alike=alike)
+    if network is None:
+        if address.version == 6 and seen.interface.is_full(4) and seen.goes_around(route):
+            return untried(
+                f"{address} is a matter of the IPv6 layer", gap="The target was not tried through the tunnel."
+            )
+        alike = ["a resolver that gives a wrong address"] if any(address in x.addresses for x in seen.lookups) else []
+        if seen.interface.peers is None:
+            alike.append("a missing route: AllowedIPs was not seen, only the routes")
+        ranges = listed(seen.interface.allowed_ips) or "nothing"
+        return fault("outside-allowed-ips", f"{address} is not for {name}, which takes {ranges}", way, alike=alike)
+    reach = next((each for each in seen.reaches if each.address == address), None)
+    more = ["the target answered that way"] if reach and reach.answered else []
+    more += ["the firewall holds that traffic back"] if reach and reach.is_held_back else []
+    if route.link and route.prefix_length and route.prefix_length >= network.prefixlen:
+        detail = f"{address} goes by {route.link}, although it is in {network} of the tunnel"
+        return fault("pushed-route", detail, way, *more, alike=[_ON_PURPOSE])
+    return fault("route-missing", f"{address} is in {network} of the tunnel, but does not go by {name}", way, *more)

@@ -1,0 +1,89 @@
+"""What the tunnel carries: the target's answers, small packets and large ones."""
+
+from vpnlab.diagnose.findings import NOTHING_ANSWERS, Layer, fault, untried
+from vpnlab.diagnose.observations import LEAST_LOST, Observations, Reach, Series
+
+_MOST_CHANCE = 0.01
+"""That the loss of small packets explains why no large one came back."""
+_NAME_A_SERVER = "Name a TARGET behind the tunnel that answers ping, HTTP or HTTPS."
+_TCP = {"answered": "accepts", "refused": "refuses"}
+
+
+def target(seen: Observations) -> Layer:
+    if seen.target is None:
+        return untried("none was given")
+    reaches = [each for each in seen.reaches if seen.is_carried(each.address, seen.routes[each.address])]
+    if not reaches or not seen.heard:
+        return untried("not reached through the tunnel", gap="The target was not reached through the tunnel.")
+    if served := [each for each in reaches if seen.is_served(each)]:
+        layer = Layer(_told(served[0]))
+        layer.notes += [f"Of the target's addresses, {_told(each)}." for each in reaches if not seen.is_served(each)]
+        return layer
+    reach = max(reaches, key=lambda each: each.answered)
+    alike = ["a firewall at the target, or on the server"]
+    if not reach.answered:
+        alike.append("a server that does not forward, or has no NAT")
+        if seen.target.port is None:
+            alike.append("a host that ignores ping and has no web server: name it as HOST:PORT")
+        if not (seen.resolver_reach and seen.resolver_reach.answered):
+            alike += NOTHING_ANSWERS
+    if not reach.watched:
+        alike.append("this machine's own firewall, whose work on TCP was not seen")
+    return fault("target-down", _told(reach), "packets do come from the peer", alike=alike)
+
+
+def _told(reach: Reach) -> str:
+    pinged = {"answered": "answers ping and ", "not-sent": ""}.get(reach.ping, "ignores ping and ")
+    return f"{reach.address} {pinged}{_TCP.get(reach.tcp, 'does not answer')} a connection to port {reach.port}"
+
+
+def loss(seen: Observations) -> Layer:
+    if not seen.small:
+        return untried("not measured", gap=f"Loss was not measured. {_NAME_A_SERVER}" if seen.heard else None)
+    first, *others = seen.small
+    if first.lost < LEAST_LOST:
+        return Layer(_counted(first))
+    if any(series.lost == 0 for series in others):
+        layer = Layer(_counted(others[0]))
+        layer.notes.append(f"{_counted(first)}, but no others: that host seems to limit its answers.")
+        return layer
+    alike = ["loss between the server and that host, beyond the tunnel"]
+    alike += [] if others else ["a host that limits how often it answers"]
+    return fault("packet-loss", *map(_counted, seen.small), alike=alike)
+
+
+def _counted(series: Series) -> str:
+    return f"{series.lost} of {series.sent} {series.kind} probes to {series.address} were lost"
+
+
+def size(seen: Observations) -> Layer:
+    assert seen.interface
+    if not seen.large:
+        return untried("not tried", gap=f"Large packets were not tried. {_NAME_A_SERVER}" if seen.heard else None)
+    pings = [series for series in seen.large if series.kind == "ping"]
+    full = [series for series in pings if series.size_bytes >= seen.interface.mtu]
+    tcp = next((series for series in seen.large if series.kind == "TCP"), None)
+    if passed := next((series for series in full if series.answered), None):
+        return Layer(f"pings of {passed.size_bytes} bytes pass both ways")
+    passing = max((series.size_bytes for series in pings if series.answered), default=0)
+    # Where no large ping passes but TCP does, ping is filtered. Where TCP fits under the limit, it proves nothing.
+    if tcp and tcp.answered and not passing:
+        layer = Layer(f"a TCP packet of {tcp.size_bytes} bytes arrives at {tcp.address}")
+        layer.notes.append("Large packets were tried only on the way there, as no host answers large pings.")
+        return layer
+    failed = [*full, *([tcp] if tcp and not tcp.answered else [])]
+    sent = sum(series.sent for series in failed)
+    lost_share = min((series.lost / series.sent for series in seen.small), default=0)
+    if not failed or lost_share**sent > _MOST_CHANCE:
+        return untried("too much is lost to tell", gap="Large packets could not be told from the loss of all sizes.")
+    lines = [f"{x.kind} of {x.size_bytes} bytes to {x.address}: all {x.sent} tries were lost" for x in failed]
+    lines += [f"pings of {passing} bytes pass, so MTU = {passing} would fit"] if passing else []
+    alike = []
+    if not tcp or tcp.answered:
+        alike.append("a host that ignores large pings")
+    if tcp and tcp.answered:
+        lines.append(
+            f"a TCP packet of {tcp.size_bytes} bytes did arrive, so only the way back, or only UDP, may suffer"
+        )
+    detail = f"packets of {failed[0].size_bytes} bytes vanish, and small ones pass"
+    return fault("mtu-black-hole", detail, *lines, alike=alike)

@@ -1,0 +1,138 @@
+"""The tunnel itself: its interface, the way to the endpoint, and the peer."""
+
+from vpnlab.diagnose.findings import Layer, fault, listed, untried
+from vpnlab.diagnose.observations import Observations, Peer, Silence
+
+_SILENT_ALIKE = (
+    "a server that is off, or at another address or port",
+    "a server that does not know this device's key, or a wrong PublicKey here",
+    "a network on the way that drops UDP or WireGuard",
+    "a clock here that was set back since the last handshake",
+)
+_HANDSHAKES = {
+    "accepted": "was answered",
+    "wrong-preshared-key": "was answered, but the answer does not decrypt",
+    "cookie": "got only a cookie, as from a server under load",
+    "silent": "got no answer",
+    "blocked": "was stopped by the firewall",
+    "blocked-in": "was answered, but the firewall dropped the answer",
+}
+
+
+def interface(seen: Observations) -> Layer:
+    if seen.interfaces is None:
+        return untried("could not be read", gap="The interfaces could not be read.")
+    names = [each.name for each in seen.interfaces]
+    if not seen.interfaces or seen.wanted not in (None, *names):
+        detail = f"no WireGuard interface is named {seen.wanted}" if seen.wanted else "none is WireGuard's"
+        alike = ["a tunnel in another network namespace, or a client with no interface or control socket of its own"]
+        return fault("no-interface", detail + (f"; there is {listed(names)}" if names else ""), alike=alike)
+    if not (chosen := seen.interface):
+        return untried(f"found {listed(names)}", gap="No interface was examined.")
+    if not chosen.up:
+        return fault("interface-down", f"{chosen.name} is down")
+    if not chosen.addresses and not seen.heard:
+        return fault("no-address", f"{chosen.name} is up, but has no address")
+    extent = "full" if chosen.is_full(4) or chosen.is_full(6) else "split"
+    layer = Layer(f"{chosen.name} is up: {listed(chosen.addresses) or 'no address'}, MTU {chosen.mtu}, {extent} tunnel")
+    if others := [name for name in names if name != chosen.name]:
+        layer.notes.append(f"Not examined: {listed(others)}. Choose with --interface.")
+    if others := [f"{each} ({_last_handshake(each)})" for each in chosen.peers or () if each != seen.peer]:
+        layer.notes.append(f"Other peers were not examined: {listed(others)}. Name a TARGET behind one.")
+    return layer
+
+
+def endpoint(seen: Observations) -> Layer:
+    assert seen.interface
+    peer, route, silence = seen.peer, seen.endpoint_route, seen.silence
+    if seen.interface.peers is None:
+        return untried("not seen")
+    if peer is None:
+        return fault("no-endpoint", f"{seen.interface.name} has no peer")
+    if peer.endpoint is None and not seen.heard:
+        return fault("no-endpoint", f"the peer for {listed(peer.allowed_ips) or 'no range'} has no endpoint")
+    if peer.endpoint is None or route is None:
+        return untried("not seen")
+    shown = f"{peer} ({peer.endpoint_name})" if peer.endpoint_name else str(peer)
+    if seen.heard:
+        return Layer(f"{shown} by {route.link}")
+    if route.link is None:
+        return fault("no-route-to-endpoint", f"there is no route to {shown}")
+    if route.link == seen.interface.name:
+        return fault("endpoint-in-tunnel", f"{shown} is routed into the tunnel: {route.text}")
+    if silence and silence.name_leads_to and peer.endpoint[0] not in silence.name_leads_to and _is_dead(silence):
+        detail = f"{peer.endpoint_name} is now {listed(silence.name_leads_to)}, but the interface sends to {peer}"
+        alike = ["a name with changing addresses, of which the one in use has stopped answering"]
+        return fault("endpoint-moved", detail, *_tried(seen, silence), alike=alike)
+    if silence and silence.knock == "refused":
+        alike = ["a firewall on the server, or on the way, that rejects the port"]
+        return fault("port-closed", f"{shown} answers with ICMP port unreachable", *_tried(seen, silence), alike=alike)
+    return Layer(f"{shown} is routed by {route.link}")
+
+
+def handshake(seen: Observations) -> Layer:
+    peer, silence = seen.peer, seen.silence
+    if seen.heard:
+        age = f"; {_last_handshake(peer)}" if peer and peer.has_session else ""
+        return Layer(f"packets come from the peer{age}")
+    if seen.heard is False and peer is None:
+        gap = "Nothing comes back through the tunnel. Why, only root can see, with wg installed."
+        return Layer("nothing comes back through the tunnel", gap=gap)
+    if silence is None or peer is None or silence.knock in ("refused", "blocked"):
+        gap = "Nothing was seen to pass through the tunnel." + ("" if seen.target else " Name a TARGET behind it.")
+        return untried(_last_handshake(peer) if peer else "not seen", gap=gap)
+    tried = _tried(seen, silence)
+    results = silence.own_port, silence.other_port
+    if "wrong-preshared-key" in results:
+        return fault("wrong-preshared-key", "the server answers a handshake, with another preshared key", *tried)
+    if silence.own_port == "accepted" and seen.heard is False and peer.has_session:
+        alike = ["a server that has just restarted", "a network that lets handshakes pass, and drops the data"]
+        return fault("session-lost", "the server answers a handshake, but sends no data", *tried, alike=alike)
+    if results == ("silent", "accepted"):
+        alike = ["a stale NAT mapping", "a network that blocks this one flow"]
+        return fault("dead-source-port", "the server answers a handshake only from another port", *tried, alike=alike)
+    if silence.own_port == "silent" and _is_dead(silence):
+        return fault("server-silent", f"nothing comes from {peer}", *tried, alike=_silent_alike(seen, silence))
+    gap = "Nothing was seen to pass through the tunnel." + ("" if seen.target else " Name a TARGET behind it.")
+    if silence.own_port == "not-sent":
+        return untried("nothing comes from the peer, and no handshake could be tried", gap=gap)
+    return Layer(f"a test handshake {_HANDSHAKES[silence.own_port]}", gap=gap)
+
+
+def _is_dead(silence: Silence) -> bool:
+    """The old address gave no sign of a WireGuard server, and this machine's firewall is not the reason."""
+    return (
+        silence.knock != "blocked"
+        and silence.own_port in ("silent", "not-sent")
+        and (silence.other_port in ("silent", "not-sent", "blocked"))
+    )
+
+
+def _silent_alike(seen: Observations, silence: Silence) -> list[str]:
+    assert seen.interface and seen.peer
+    alike = list(_SILENT_ALIKE)
+    if seen.peer.endpoint_name and silence.name_leads_to is None:
+        alike.append(f"a moved endpoint: no resolver outside the tunnel gave an address for {seen.peer.endpoint_name}")
+    elif not seen.interface.config_path:
+        alike.append("a moved endpoint: no config was found that would show whether Endpoint is a name")
+    if silence.other_port != "silent":
+        alike.append("a dead source port: no other port could be tried")
+    return alike
+
+
+def _tried(seen: Observations, silence: Silence) -> list[str]:
+    assert seen.interface and seen.peer
+    lines = [_last_handshake(seen.peer)]
+    if seen.heard is False:
+        lines.append(f"no probe through the tunnel was answered in {silence.waited_s:.0f} s")
+    if silence.knock == "unreachable":
+        lines.append("a datagram to the endpoint brought an ICMP error: the host is unreachable")
+    ports = {f"the interface's port {seen.interface.listen_port}": silence.own_port, "another port": silence.other_port}
+    return lines + [f"a test handshake from {port} {_HANDSHAKES[x]}" for port, x in ports.items() if x != "not-sent"]
+
+
+def _last_handshake(peer: Peer) -> str:
+    age_s = peer.handshake_age_s
+    if age_s is None:
+        return "no handshake so far"
+    return f"last handshake {age_s:.0f} s ago" if age_s < 600 else f"last handshake {age_s / 60:,.0f} min ago"

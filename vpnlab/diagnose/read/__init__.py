@@ -1,0 +1,1 @@
+"""What the machine says about itself. Nothing here sends a packet."""

@@ -1,0 +1,79 @@
+"""The two things that only a config file knows: the endpoints' names, and the resolvers that were asked for.
+
+The files of wg-quick, systemd-networkd and NetworkManager are alike enough for one reader. It passes over whatever
+else they hold, and keeps no secret key.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from glob import escape, glob
+
+from vpnlab.base.errors import InputError
+from vpnlab.diagnose.read.files import lines_of
+from vpnlab.diagnose.target import as_address, parse_target
+from vpnlab.peers.addresses import IPAddress
+
+_PLACES = (
+    "/etc/wireguard/{name}.conf",
+    "/usr/local/etc/wireguard/{name}.conf",
+    "/etc/systemd/network/*.netdev",
+    "/etc/systemd/network/*.netdev.d/*.conf",
+    "/run/systemd/network/*.netdev",
+    "/etc/NetworkManager/system-connections/*",
+    "/run/NetworkManager/system-connections/*",
+)
+_NETWORK_MANAGER_PEER = "wireguard-peer."
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: str
+    endpoint_names: dict[str, str | None]
+    """By the peer's public key. None where the endpoint is an address."""
+    dns: tuple[IPAddress, ...]
+
+
+def find_config(interface: str, peer_keys: Collection[str]) -> ConfigFile | None:
+    """The first file that has one of these peers, and does not name another interface."""
+    for place in _PLACES:
+        for path in sorted(glob(place.format(name=escape(interface)))):
+            config = parse_config(path, lines_of(path), interface)
+            if config and any(key in peer_keys for key in config.endpoint_names):
+                return config
+    return None
+
+
+def parse_config(path: str, lines: Iterable[str], interface: str) -> ConfigFile | None:
+    names: dict[str, str | None] = {}
+    dns: list[str] = []
+    for section, settings in _sections(lines):
+        kind, last = section.lower(), dict(settings)
+        if kind in ("netdev", "connection") and last.get("name", last.get("interface-name", interface)) != interface:
+            return None
+        if kind in ("peer", "wireguardpeer") or kind.startswith(_NETWORK_MANAGER_PEER):
+            key = last.get("publickey", section[len(_NETWORK_MANAGER_PEER) :])
+            names[key] = _name_in(last.get("endpoint", ""))
+        elif kind in ("interface", "ipv4", "ipv6"):
+            dns += [word for key, value in settings if key == "dns" for word in re.split("[,;]", value)]
+    return ConfigFile(path, names, tuple(filter(None, map(as_address, dns))))
+
+
+def _sections(lines: Iterable[str]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    section, settings = "", list[tuple[str, str]]()
+    for line in ("".join(line.split()) for line in lines):
+        if line.startswith("["):
+            yield section, settings
+            section, settings = line.strip("[]"), []
+        else:
+            key, _, value = line.partition("=")
+            settings.append((key.lower(), value))
+    yield section, settings
+
+
+def _name_in(endpoint: str) -> str | None:
+    with suppress(InputError):
+        target = parse_target(endpoint)
+        return None if target.address else target.host
+    return None

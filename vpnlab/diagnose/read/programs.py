@@ -1,0 +1,55 @@
+"""Runs the machine's own programs, none of them for long."""
+
+import json
+import os
+import shutil
+import subprocess
+from typing import Any
+
+from vpnlab.base.keys import hide_keys
+from vpnlab.base.programs import search_path
+from vpnlab.base.text import one_line
+
+WAIT_S = 2.5
+
+
+class Unread(Exception):
+    """The message says why."""
+
+
+class Refused(Unread):
+    """The program ran, and ended with an error."""
+
+
+def is_installed(program: str) -> bool:
+    return shutil.which(program, path=search_path()) is not None
+
+
+def output_of(program: str, *arguments: str) -> str:
+    if not (path := shutil.which(program, path=search_path())):
+        raise Unread(f"{program} is not installed")
+    try:
+        done = subprocess.run(
+            [path, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=WAIT_S,
+            env={**os.environ, "LC_ALL": "C", "NO_COLOR": "1", "SYSTEMD_COLORS": "0"},
+        )
+    except subprocess.TimeoutExpired:
+        raise Unread(f"{program} did not answer within {WAIT_S:g} s") from None
+    except OSError as error:
+        raise Unread(f"{program} cannot be run: {error.strerror}") from None
+    if done.returncode:
+        said = hide_keys(one_line(done.stderr.decode(errors="replace")))[:160]
+        if any(words in said for words in ("not permitted", "Permission denied", "must be root")):
+            raise Unread(f"{program} needs root")
+        raise Refused(f"{program} failed: {said or f'exit code {done.returncode}'}")
+    return done.stdout.decode(errors="replace")
+
+
+def ip(*arguments: str) -> list[dict[str, Any]]:
+    try:
+        return [item for item in json.loads(output_of("ip", "-json", *arguments) or "[]") if item]
+    except ValueError:
+        raise Unread("ip printed no JSON, so it is older than iproute2 4.17 or another program") from None

@@ -1,0 +1,116 @@
+"""Whom the machine asks for a name: /etc/hosts, the servers of resolv.conf, or those behind systemd-resolved."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from vpnlab.diagnose.observations import Resolver
+from vpnlab.diagnose.read.files import lines_of
+from vpnlab.diagnose.read.programs import Unread, output_of
+from vpnlab.diagnose.read.routes import route_to
+from vpnlab.diagnose.target import as_address
+from vpnlab.peers.addresses import IPAddress
+
+_STUBS = ("127.0.0.53", "127.0.0.54")
+_MOST_SERVERS = 3
+"""The C library reads no more."""
+_MOST_NAMES = 4
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Servers of which one is asked, and the next if it fails. systemd-resolved has a scope for each link."""
+
+    servers: tuple[Resolver, ...]
+    domains: tuple[str, ...] = ()
+    is_default: bool = True
+
+
+@dataclass(frozen=True)
+class DnsSettings:
+    scopes: tuple[Scope, ...]
+    search: tuple[str, ...] = ()
+
+    @property
+    def servers(self) -> list[Resolver]:
+        return [server for scope in self.scopes for server in scope.servers]
+
+    def asked_for(self, name: str) -> tuple[Resolver, ...]:
+        """Every scope with the longest domain that fits is asked, or else every default one."""
+
+        def fit(scope: Scope) -> int:
+            fitting = (len(x) for x in scope.domains if not x or f".{name.rstrip('.')}".endswith(f".{x}"))
+            return max(fitting, default=-1 if scope.is_default else -2)
+
+        scopes = [scope for scope in self.scopes if scope.servers]
+        best = max([-1, *map(fit, scopes)])
+        return tuple(server for scope in scopes if fit(scope) == best for server in scope.servers)
+
+    def full_names(self, name: str) -> list[str]:
+        """In the order in which they are tried."""
+        if name.endswith("."):
+            return [name]
+        searched = [f"{name}.{domain}" for domain in self.search[: _MOST_NAMES - 1]]
+        return [name, *searched] if "." in name else searched or [name]
+
+
+def read_dns_settings() -> tuple[DnsSettings, list[str]]:
+    """With what could not be seen of them."""
+    settings, unseen = parse_resolv_conf(lines_of("/etc/resolv.conf")), []
+    if any(str(server.address) in _STUBS for server in settings.scopes[0].servers[:1]):
+        try:
+            texts = [output_of("resolvectl", what) for what in ("dns", "domain", "default-route")]
+            settings = replace(settings, scopes=parse_resolvectl(*texts))
+        except Unread as why:
+            unseen.append(f"The servers behind systemd-resolved: {why}.")
+    scopes = (replace(scope, servers=tuple(map(_with_route, scope.servers))) for scope in settings.scopes)
+    return replace(settings, scopes=tuple(scopes)), unseen
+
+
+def in_hosts_file(name: str) -> tuple[IPAddress, ...]:
+    rows = (line.lower().split() for line in lines_of("/etc/hosts"))
+    return tuple(filter(None, (as_address(row[0]) for row in rows if name.rstrip(".") in row[1:])))
+
+
+def parse_resolv_conf(lines: Iterable[str]) -> DnsSettings:
+    servers: list[str] = []
+    search: list[str] = []
+    for key, *values in filter(None, (line.partition(";")[0].split() for line in lines)):
+        if key == "nameserver":
+            servers += values[:1]
+        elif key in ("search", "domain"):
+            search = [domain for value in values if (domain := value.strip(".").lower())]
+    return DnsSettings((Scope(_servers(servers, None)),), tuple(search))
+
+
+def parse_resolvectl(dns: str, domain: str, default_route: str) -> tuple[Scope, ...]:
+    domains, defaults = _by_link(domain), _by_link(default_route)
+    return tuple(
+        Scope(
+            _servers(servers, link),
+            tuple(each.lstrip("~").strip(".").lower() for each in domains.get(link, ())),
+            defaults.get(link) != ["no"],
+        )
+        for link, servers in _by_link(dns).items()
+    )
+
+
+def _by_link(text: str) -> dict[str | None, list[str]]:
+    """From lines such as `Link 2 (eth0): VALUE VALUE`, of which a long one goes on in the next."""
+    found = re.findall(r"(?m)^(?:Global|Link \d+ \((.+?)\)):(.*(?:\n[ \t].*)*)", text)
+    return {link or None: values.split() for link, values in found}
+
+
+def _servers(words: Iterable[str], link: str | None) -> tuple[Resolver, ...]:
+    """Each is written as ADDRESS[:PORT][%LINK][#NAME]."""
+    found: list[Resolver] = []
+    for word in words:
+        text, _, zone = word.partition("#")[0].partition("%")
+        host, _, port = (text, "", "53") if as_address(text) else text.rpartition(":")
+        if (address := as_address(host.strip("[]"))) and re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536:
+            found.append(Resolver(address=address, port=int(port), link=link or zone or None, spare=bool(found)))
+    return tuple(found[:_MOST_SERVERS])
+
+
+def _with_route(server: Resolver) -> Resolver:
+    return replace(server, route=route_to(server.address, link=server.link))

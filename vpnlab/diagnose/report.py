@@ -1,0 +1,61 @@
+"""A diagnosis as JSON and as text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from vpnlab.base.keys import without_keys
+from vpnlab.base.text import one_line
+from vpnlab.diagnose.answers import ANSWERS
+from vpnlab.diagnose.decide import Diagnosis
+from vpnlab.diagnose.findings import Layer
+
+FORMAT = 1
+
+
+def as_table(diagnosis: Diagnosis) -> dict[str, Any]:
+    answer, layers = ANSWERS[diagnosis.answer], diagnosis.layers
+    return {
+        "format": FORMAT,
+        "answer": diagnosis.answer,
+        "summary": answer.meaning,
+        "evidence": _safe(diagnosis.finding.evidence),
+        "alike": _safe(diagnosis.finding.alike),
+        "fix": answer.fix.replace("NAME", diagnosis.interface or "NAME") or None,
+        "also": [{"answer": each.answer, "evidence": _safe(each.evidence)} for each in diagnosis.also],
+        "interface": diagnosis.interface,
+        "target": diagnosis.target,
+        "layers": {name: {"result": _result(x), "detail": _safe([x.detail])[0]} for name, x in layers.items()},
+        "notes": _safe(note for layer in layers.values() for note in layer.notes),
+        "unseen": _safe(diagnosis.unseen),
+        "answers": list(ANSWERS),
+    }
+
+
+def as_text(diagnosis: Diagnosis) -> str:
+    table = as_table(diagnosis)
+    lines = [f"{layer['result']:8} {name:10} {layer['detail']}" for name, layer in table["layers"].items()]
+    lines += ["", f"Diagnosis: {table['answer']}. {table['summary']}"]
+    parts = {
+        "Evidence": table["evidence"],
+        "From this machine, these look the same": table["alike"],
+        "Usual fix": [table["fix"]] if table["fix"] else [],
+        "Also found": [f"{each['answer']}: {each['evidence'][0]}" for each in table["also"]],
+        "Notes": table["notes"],
+        "Not seen": table["unseen"],
+    }
+    for heading, items in parts.items():
+        lines += [f"{heading}:", *(f"  {one_line(item)}" for item in items)] if items else []
+    return "\n".join(lines)
+
+
+def _result(layer: Layer) -> str:
+    if layer.findings:
+        return "fault"
+    if not layer.tried:
+        return "untried"
+    return "unsure" if layer.gap else "ok"
+
+
+def _safe(texts: Iterable[str]) -> list[str]:
+    """No key is among the observations, but a rule's comment or a program's error could hold one."""
+    return [without_keys(one_line(text)) for text in texts]

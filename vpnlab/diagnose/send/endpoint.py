@@ -1,0 +1,162 @@
+"""Probes of the endpoint, for a tunnel through which nothing comes back.
+
+A WireGuard server answers only a handshake with a key that it knows, so only that tells a silent server from a wrong
+preshared key or a dead source port. The handshake is never completed: no data follows it, and the peer does not take
+a session into use before it gets data. The peer does send its answer, and whatever follows, to where the handshake
+came from. So it goes from the interface's own port, through a raw socket, and from another only if that port is dead.
+"""
+
+import os
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from vpnlab.diagnose.observations import HandshakeResult, KnockResult
+from vpnlab.diagnose.read.interfaces import Keys
+from vpnlab.diagnose.send.sockets import checksum, exchange, open_socket, without_ip_header
+from vpnlab.diagnose.send.watch import watching
+from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.wireguard.cookies import MacChecker, MacWriter
+from vpnlab.peers.wireguard.messages import (
+    COOKIE_REPLY_TYPE,
+    RESPONSE_TYPE,
+    SHORTEST_BYTES,
+    SIZES,
+    TRANSPORT_TYPE,
+    Rejected,
+    tai64n,
+)
+from vpnlab.peers.wireguard.noise import KEY_BYTES, PrivateKey, SentInitiation
+
+_TRIES = 3
+_UDP_HEADER_BYTES = 8
+_BACKDATED_NS = 50_000_000
+"""The peer refuses a handshake that is not newer than the last, and the interface rounds its time down by 17 ms."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Path:
+    """How the interface's own datagrams go to the endpoint."""
+
+    address: IPAddress
+    port: int
+    own_port: int
+    mark: int
+    link: str
+
+
+def knock(path: Path, wait_s: float) -> KnockResult:
+    """With a keepalive of no session, which a WireGuard server drops, and which a closed port refuses."""
+    message = TRANSPORT_TYPE.to_bytes(4, "little") + os.urandom(SHORTEST_BYTES - 4)
+    # A kill switch, or a NAT in front of the peer, may treat another port worse than the interface's.
+    for own_port in (True, False):
+        try:
+            with _Channel.open(path, own_port=own_port) as channel:
+                exchange(channel.socket, [channel.wrap(message)] * 2, lambda _: False, gap_s=wait_s / 2, wait_s=0)
+        except _NoSocket:
+            continue
+        except ConnectionRefusedError:
+            return "refused"
+        except PermissionError:
+            return "blocked"
+        except OSError:
+            return "unreachable"
+        return "silent"
+    return "not-sent"
+
+
+def handshake(path: Path, keys: Keys, wait_s: float, *, own_port: bool) -> HandshakeResult:
+    static, macs = PrivateKey(keys.private), MacWriter(keys.peer)
+    sent: dict[bytes, SentInitiation] = {}
+    result: HandshakeResult = "silent"
+
+    def initiation() -> bytes:
+        ephemeral, now = PrivateKey(os.urandom(KEY_BYTES)), tai64n(time.time_ns() - _BACKDATED_NS)
+        half = SentInitiation(static, keys.peer, ephemeral=ephemeral, index=secrets.randbits(32), timestamp=now)
+        sent[half.index.to_bytes(4, "little")] = half
+        return macs.add_macs(half.message, time.monotonic())
+
+    def take(data: bytes) -> bool:
+        nonlocal result
+        message = channel.unwrap(data)
+        if _is(COOKIE_REPLY_TYPE, message) and message[4:8] in sent:
+            with suppress(Rejected):
+                macs.take_cookie(message, time.monotonic())
+                result = "cookie"
+        elif _is(RESPONSE_TYPE, message) and (half := sent.get(message[8:12])) and checker.has_mac1(message):
+            try:
+                half.finish(message, keys.preshared)
+                result = "accepted"
+            except Rejected:
+                result = "wrong-preshared-key"
+            return True
+        return False
+
+    # mac1 covers the whole response, so one that was damaged on its way is not taken for a wrong key.
+    checker = MacChecker(static.public, secrets.SystemRandom())
+    try:
+        with watching(path.link) as watch, _Channel.open(path, own_port=own_port) as channel:
+            messages = (channel.wrap(initiation()) for _ in range(_TRIES))
+            exchange(channel.socket, messages, take, gap_s=wait_s / 8, wait_s=wait_s * (1 - _TRIES / 8))
+            if result == "silent":
+                watch.read()
+                seen = watch.between(socket.IPPROTO_UDP, channel.own_port, path.address, path.port)
+                came = any(x.segment[_UDP_HEADER_BYTES:][8:12] in sent for x in seen if not x.outgoing)
+                exchange(channel.socket, [], take, gap_s=0, wait_s=0.05 * came)
+                if came and result == "silent":
+                    return "blocked-in"
+    except PermissionError:
+        return "blocked"
+    except (_NoSocket, Rejected):
+        return "not-sent"
+    except OSError:  # an ICMP error
+        pass
+    return result
+
+
+def _is(kind: int, message: bytes) -> bool:
+    return len(message) == SIZES[kind] and int.from_bytes(message[:4], "little") == kind
+
+
+class _NoSocket(OSError):
+    """For want of privileges, which must not be taken for a drop by the firewall."""
+
+
+@dataclass(frozen=True)
+class _Channel:
+    """UDP to the endpoint. On a raw socket the UDP header is ours to write and to read."""
+
+    socket: socket.socket
+    path: Path
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path, *, own_port: bool) -> Iterator["_Channel"]:
+        kind = socket.SOCK_RAW if own_port else socket.SOCK_DGRAM
+        try:
+            sock = open_socket(path.address, kind, socket.IPPROTO_UDP, mark=path.mark)
+        except OSError as error:
+            raise _NoSocket from error
+        with sock:
+            sock.connect((str(path.address), 0 if own_port else path.port))
+            yield cls(sock, path)
+
+    @property
+    def own_port(self) -> int:
+        return self.path.own_port if self.socket.type == socket.SOCK_RAW else int(self.socket.getsockname()[1])
+
+    def wrap(self, message: bytes) -> bytes:
+        if self.socket.type != socket.SOCK_RAW:
+            return message
+        length = _UDP_HEADER_BYTES + len(message)
+        header = struct.pack("!HHH", self.path.own_port, self.path.port, length)
+        ends = ip_address(self.socket.getsockname()[0]).packed + self.path.address.packed
+        return header + checksum(ends + struct.pack("!HH", socket.IPPROTO_UDP, length) + header + message) + message
+
+    def unwrap(self, data: bytes) -> bytes:
+        return without_ip_header(self.socket, data)[_UDP_HEADER_BYTES:] if self.socket.type == socket.SOCK_RAW else data

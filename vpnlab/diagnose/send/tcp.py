@@ -1,0 +1,118 @@
+"""TCP connections, for hosts that ignore ping."""
+
+import errno
+import fcntl
+import select
+import socket
+import struct
+import termios
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from vpnlab.diagnose.observations import ProbeResult, Reach, Series
+from vpnlab.diagnose.send.sockets import open_socket
+from vpnlab.diagnose.send.watch import Watch, watching
+from vpnlab.diagnose.target import Target, with_port
+from vpnlab.peers.addresses import IPAddress
+
+_TRIES = 4
+_BEST_FIRST: tuple[ProbeResult, ...] = ("answered", "refused", "blocked-in", "silent", "blocked", "no-route")
+_SYN_ACK = 0x12
+_HEADER_BYTES = {4: 52, 6: 72}
+"""With the option for timestamps."""
+
+
+def connect(address: IPAddress, ports: Sequence[int], link: str, wait_s: float) -> Reach:
+    """The best that any port gave, and that port. The kernel resends only after a second, so new tries go sooner."""
+    with watching(link) as watch, ExitStack() as stack:
+        tries: dict[socket.socket, int] = {}
+        errors: dict[socket.socket, int] = {}
+        for _ in range(_TRIES):
+            for port in (x for x in ports if x not in map(tries.get, errors)):
+                sock = stack.enter_context(open_socket(address, socket.SOCK_STREAM))
+                tries[sock] = port
+                if (code := sock.connect_ex((str(address), port))) != errno.EINPROGRESS:
+                    errors[sock] = code
+            until = time.monotonic() + wait_s / _TRIES
+            while 0 not in errors.values() and (pending := [x for x in tries if x not in errors]):
+                if not (ended := select.select([], pending, [], max(0, until - time.monotonic()))[1]):
+                    break
+                errors.update({sock: sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for sock in ended})
+            if 0 in errors.values():
+                port = next(tries[sock] for sock, code in errors.items() if code == 0)
+                return Reach(address=address, tcp="answered", port=port)
+        watch.read()
+        results = [(_failure(sock, address, port, errors.get(sock), watch), port) for sock, port in tries.items()]
+    result, port = min(results, key=lambda each: _BEST_FIRST.index(each[0]))
+    return Reach(address=address, tcp=result, port=port, watched=watch.complete)
+
+
+def _failure(sock: socket.socket, address: IPAddress, port: int, code: int | None, watch: Watch) -> ProbeResult:
+    if not (own_port := sock.getsockname()[1]):
+        return "no-route"
+    seen = watch.between(socket.IPPROTO_TCP, own_port, address, port)
+    if watch.complete and not seen and code in (None, errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.EACCES):
+        return "blocked"
+    if code == errno.ECONNREFUSED:
+        return "refused"
+    answers = [x for x in seen if not x.outgoing and len(x.segment) > 13 and x.segment[13] & _SYN_ACK == _SYN_ACK]
+    if answers and not select.select([], [sock], [], 0.05)[1]:
+        return "blocked-in"
+    return "silent"
+
+
+def connect_series(address: IPAddress, port: int, count: int, *, gap_s: float, wait_s: float) -> list[Series]:
+    """A connection counts as lost if its first packet had to be sent again, or if it is still not answered."""
+    with suppress(OSError), ExitStack() as stack:
+        socks = [stack.enter_context(open_socket(address, socket.SOCK_STREAM)) for _ in range(count)]
+        for sock in socks:
+            sock.connect_ex((str(address), port))
+            time.sleep(gap_s)
+        until = time.monotonic() + wait_s
+        ended = [sock for sock in socks if select.select([], [sock], [], max(0, until - time.monotonic()))[1]]
+        return [Series(address=address, kind="TCP", sent=count, answered=sum(not _resent(sock) for sock in ended))]
+    return []
+
+
+def _resent(sock: socket.socket) -> int:
+    """The field tcpi_total_retrans."""
+    return int(struct.unpack_from("I", sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104), 100)[0])
+
+
+def send_large(address: IPAddress, port: int, request: bytes, wait_s: float) -> list[Series]:
+    """Whether a full segment is acknowledged. The far kernel does that, whatever the server makes of the request."""
+    with suppress(OSError), open_socket(address, socket.SOCK_STREAM) as sock:
+        sock.settimeout(wait_s)
+        sock.connect((str(address), port))
+        size_bytes = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) + _HEADER_BYTES[address.version]
+        sock.sendall(request)
+        until = time.monotonic() + wait_s
+        while (waiting := _unacknowledged(sock)) and time.monotonic() < until:
+            time.sleep(0.02)
+        # A reset leaves nothing behind that the kernel would go on sending.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        arrived = len(request) - waiting >= min(len(request), size_bytes - _HEADER_BYTES[address.version])
+        sent = 1 if arrived else 1 + _resent(sock)
+        return [Series(address=address, kind="TCP", sent=sent, answered=int(arrived), size_bytes=size_bytes)]
+    return []
+
+
+def _unacknowledged(sock: socket.socket) -> int:
+    return int(struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0])
+
+
+def padded_request(target: Target, port: int, size_bytes: int) -> bytes | None:
+    """A harmless first message of at least this size, if the port's protocol is known."""
+    if target.scheme in ("http", "ws") or (not target.scheme and port == 80):
+        host = with_port(target.host, port)
+        return f"HEAD / HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\nX-Padding: {'x' * size_bytes}\r\n\r\n".encode()
+    if target.scheme in ("https", "wss") or (not target.scheme and port == 443):
+        import ssl
+
+        context, hello = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), ssl.MemoryBIO()
+        context.set_alpn_protocols(["http/1.1", *(f"padding-{n:0191}" for n in range(min(size_bytes // 200 + 1, 60)))])
+        with suppress(ssl.SSLWantReadError):
+            context.wrap_bio(ssl.MemoryBIO(), hello, server_hostname=target.host.rstrip(".")).do_handshake()
+        return hello.read()
+    return None
