@@ -20,7 +20,7 @@ def choose_peer(seen: Observations) -> Peer | None:
         return None
     hosts = sorted(_hosts(seen), key=lambda host: not seen.is_carried(*host))
     peers = filter(None, (seen.interface.peer_of(address) for address, _ in hosts))
-    return next(peers, None) or max(seen.interface.peers, key=lambda peer: peer.endpoint is not None)
+    return next(peers, None) or max(seen.interface.peers, key=lambda peer: (peer.has_session, bool(peer.endpoint)))
 
 
 def to_dial(seen: Observations) -> list[IPAddress]:

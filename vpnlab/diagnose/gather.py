@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from vpnlab.diagnose import clock
 from vpnlab.diagnose.choose import choose_interface, choose_peer, to_dial
-from vpnlab.diagnose.observations import ANY_HOST, ROOT, Lookup, Observations, Reach, Resolver, Silence
+from vpnlab.diagnose.observations import ANY_HOST, KEEPALIVE_S, ROOT, Lookup, Observations, Reach, Resolver, Silence
 from vpnlab.diagnose.quality import measure
 from vpnlab.diagnose.read.firewall import read_firewall
 from vpnlab.diagnose.read.interfaces import read_interfaces, read_keys, read_peer
 from vpnlab.diagnose.read.programs import Unread
-from vpnlab.diagnose.read.resolvers import DnsSettings, in_hosts_file, read_dns_settings
+from vpnlab.diagnose.read.resolvers import DnsSettings, in_hosts_file, read_dns_settings, resolvers_set_aside
 from vpnlab.diagnose.read.routes import bypasses, route_to
 from vpnlab.diagnose.send.dns import look_up
 from vpnlab.diagnose.send.ping import ping
@@ -23,8 +23,7 @@ from vpnlab.peers.addresses import IPAddress
 _ANSWER_S = 2.5
 _SPARE_ANSWER_S = 1.5
 _KNOCK_S = 0.6
-_KEEPALIVE_S = 10.6
-"""A peer that got data and has nothing to say sends a keepalive after 10 s. The rest is for the way there and back."""
+_ROUND_TRIP_S = 0.6
 _RETRY_S = 5.5
 """An interface tries a handshake again after 5 s."""
 _HANDSHAKES_S = 2.2
@@ -96,7 +95,7 @@ class _Gathering:
         names = self._dns.full_names(name) if name and not known else [ROOT]
         seen.resolvers = self._dns.asked_for(names[0])
         inside = next((each for each in seen.resolvers if seen.is_tunnel(each.route) and not each.spare), None)
-        resolver_reach = clock.start(self._reach, inside.address, [inside.port], inside.route.link) if inside else None
+        resolver_reach = clock.start(self._reach_resolver, inside) if inside else None
         seen.has_split_dns = any(seen.is_tunnel(x.route) and x not in seen.resolvers for x in self._dns.servers)
         lookups = clock.start(self._look_up, names)
         if names != [ROOT]:
@@ -146,14 +145,20 @@ class _Gathering:
         pinged = clock.start(ping, address, _ANSWER_S)
         return replace(connect(address, ports, link or "", _ANSWER_S), ping=pinged.result())
 
+    def _reach_resolver(self, resolver: Resolver) -> Reach | None:
+        """Only its queries are bound to its link, so other probes could take another way."""
+        if resolver.link and route_to(resolver.address).link != resolver.route.link:
+            return None
+        return self._reach(resolver.address, [resolver.port], resolver.route.link)
+
     def _got_answer(self) -> bool:
-        """Where the link cannot be watched, a refusal may be the work of this machine's own firewall."""
+        """Through the chosen peer."""
         seen = self._seen
         reached = [x for x in seen.reaches if seen.is_behind_peer(x.address, seen.routes[x.address])]
         lookups = [x for x in seen.lookups if seen.is_behind_peer(x.resolver.address, x.resolver.route)]
         if seen.resolver_reach and any(x.resolver.address == seen.resolver_reach.address for x in lookups):
             reached.append(seen.resolver_reach)
-        return any("answered" in (x.ping, x.tcp) for x in reached) or any(x.worked for x in lookups)
+        return any(x.is_proof for x in reached) or any(x.worked or x.result == "error" for x in lookups)
 
     def _peer_has_sent(self) -> bool:
         seen = self._seen
@@ -189,7 +194,7 @@ class _Gathering:
             if seen.is_blocked_inside():
                 return
             # Silent hosts behind a sound tunnel look the same until the peer's keepalive is due.
-            if self._wait_for_peer(min(self._first_sent + _KEEPALIVE_S, self._deadline - _HANDSHAKES_S)):
+            if self._wait_for_peer(min(self._first_sent + KEEPALIVE_S + _ROUND_TRIP_S, self._deadline - _HANDSHAKES_S)):
                 return
         silence = Silence(waited_s=time.monotonic() - self._first_sent, knock=knocked, name_leads_to=moved.result())
         seen.silence = silence
@@ -226,7 +231,8 @@ class _Gathering:
         if name is None:
             return None
         seen = self._seen
-        resolvers = [x for x in self._dns.servers if not seen.is_carried(x.address, x.route)]
+        configured = {each.address: each for each in (*resolvers_set_aside(), *self._dns.servers)}
+        resolvers = [x for x in configured.values() if not seen.is_carried(x.address, x.route)]
         lookups = () if (known := in_hosts_file(name)) else _ask(resolvers, name, _SPARE_ANSWER_S)
         return known or tuple(dict.fromkeys(x for lookup in lookups for x in lookup.addresses)) or None
 

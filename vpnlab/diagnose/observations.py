@@ -14,6 +14,8 @@ ROOT = "."
 """Asked for when there is no name to look up. It tells the resolver nothing."""
 LEAST_LOST = 3
 """Fewer lost probes of a series are within what a sound network loses."""
+KEEPALIVE_S = 10
+"""A peer that got data, and has nothing to say, sends a keepalive after so long."""
 ANY_HOST: dict[int, IPAddress] = {4: ip_address("198.51.100.77"), 6: ip_address("3fff::77")}
 """Documentation addresses that stand for the internet when the kernel is asked for a route. Nothing is sent to them."""
 
@@ -132,6 +134,11 @@ class Reach:
     @property
     def answered(self) -> bool:
         return self.ping == "answered" or self.tcp in ("answered", "refused")
+
+    @property
+    def is_proof(self) -> bool:
+        """That the host was reached. A refusal that was not seen to arrive may be this machine's own firewall's."""
+        return "answered" in (self.ping, self.tcp) or (self.tcp == "refused" and self.watched)
 
     @property
     def is_held_back(self) -> bool:

@@ -34,7 +34,7 @@ def _stopped(seen: Observations) -> Iterator[str]:
             yield from _of_reach(reach, seen.interface.name)
     reaches = [x for x in seen.reaches if seen.is_carried(x.address, seen.routes[x.address])]
     if not any(map(seen.is_served, reaches)):
-        for reach in reaches[:1]:
+        for reach in reaches[:2]:
             yield from _of_reach(reach, seen.interface.name)
 
 

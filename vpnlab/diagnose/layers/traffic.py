@@ -16,10 +16,14 @@ def target(seen: Observations) -> Layer:
     if not reaches or not seen.heard:
         return untried("not reached through the tunnel", gap="The target was not reached through the tunnel.")
     if served := [each for each in reaches if seen.is_served(each)]:
-        layer = Layer(_told(served[0]))
+        best = max(served, key=lambda each: (each.is_proof, each.tcp == "answered"))
+        gap = "Who refused the connection was not seen. Name an open port of the target, as HOST:PORT."
+        layer = Layer(_told(best), gap=None if best.is_proof else gap)
         layer.notes += [f"Of the target's addresses, {_told(each)}." for each in reaches if not seen.is_served(each)]
         return layer
     reach = max(reaches, key=lambda each: each.answered)
+    if all(each.tcp in ("blocked", "blocked-in") for each in reaches):
+        return untried(_told(reach), gap="The target was not reached through the tunnel.")
     alike = ["a firewall at the target, or on the server"]
     if not reach.answered:
         alike.append("a server that does not forward, or has no NAT")
@@ -33,6 +37,8 @@ def target(seen: Observations) -> Layer:
 
 
 def _told(reach: Reach) -> str:
+    if reach.tcp in ("blocked", "blocked-in"):
+        return f"{reach.address} is cut off by this machine's firewall"
     pinged = {"answered": "answers ping and ", "not-sent": ""}.get(reach.ping, "ignores ping and ")
     return f"{reach.address} {pinged}{_TCP.get(reach.tcp, 'does not answer')} a connection to port {reach.port}"
 

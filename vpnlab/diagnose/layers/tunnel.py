@@ -1,7 +1,7 @@
 """The tunnel itself: its interface, the way to the endpoint, and the peer."""
 
 from vpnlab.diagnose.findings import Layer, fault, listed, untried
-from vpnlab.diagnose.observations import Observations, Peer, Silence
+from vpnlab.diagnose.observations import KEEPALIVE_S, Observations, Peer, Silence
 
 _SILENT_ALIKE = (
     "a server that is off, or at another address or port",
@@ -76,7 +76,10 @@ def handshake(seen: Observations) -> Layer:
         age = f"; {_last_handshake(peer)}" if peer and peer.has_session else ""
         return Layer(f"packets come from the peer{age}")
     if seen.heard is False and peer is None:
-        gap = "Nothing comes back through the tunnel. Why, only root can see, with wg installed."
+        gap = (
+            "Nothing comes back through the tunnel. A silent server, a wrong key, a firewall and silent hosts behind "
+            "a sound tunnel look alike without the peers: run this as root, with wg installed."
+        )
         return Layer("nothing comes back through the tunnel", gap=gap)
     if silence is None or peer is None or silence.knock in ("refused", "blocked"):
         gap = "Nothing was seen to pass through the tunnel." + ("" if seen.target else " Name a TARGET behind it.")
@@ -85,7 +88,7 @@ def handshake(seen: Observations) -> Layer:
     results = silence.own_port, silence.other_port
     if "wrong-preshared-key" in results:
         return fault("wrong-preshared-key", "the server answers a handshake, with another preshared key", *tried)
-    if silence.own_port == "accepted" and seen.heard is False and peer.has_session:
+    if silence.own_port == "accepted" and seen.heard is False and peer.has_session and silence.waited_s >= KEEPALIVE_S:
         alike = ["a server that has just restarted", "a network that lets handshakes pass, and drops the data"]
         return fault("session-lost", "the server answers a handshake, but sends no data", *tried, alike=alike)
     if results == ("silent", "accepted"):

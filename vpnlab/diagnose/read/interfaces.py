@@ -68,8 +68,12 @@ def _is_wireguard(link: dict[str, Any], wanted: str | None) -> bool:
 
 def _dump(name: str) -> list[list[str]]:
     rows = [line.split("\t") for line in output_of("wg", "show", name, "dump").splitlines()]
-    if not rows or len(rows[0]) < 4 or any(len(row) < 8 for row in rows[1:]):
-        raise Unread("wg printed something else than its table")
+    try:
+        _port_and_mark(rows[0])
+        for row in rows[1:]:
+            _peer(0, row)
+    except (ValueError, IndexError):  # their texts could quote a key
+        raise Unread("wg did not print the table that it should") from None
     return rows
 
 
@@ -83,7 +87,7 @@ def _row(rows: list[list[str]], peer: Peer) -> list[str]:
 
 
 def _with_peers(interface: Interface, rows: list[list[str]]) -> Interface:
-    (_, _, port, fwmark, *_), *peer_rows = rows
+    (port, fwmark), peer_rows = _port_and_mark(rows[0]), rows[1:]
     config = find_config(interface.name, {row[0] for row in peer_rows})
     peers = (
         replace(_peer(number, row), endpoint_name=config.endpoint_names.get(row[0]) if config else None)
@@ -92,11 +96,15 @@ def _with_peers(interface: Interface, rows: list[list[str]]) -> Interface:
     return replace(
         interface,
         peers=tuple(peers),
-        listen_port=int(port),
-        fwmark=0 if fwmark == "off" else int(fwmark, 0),
+        listen_port=port,
+        fwmark=fwmark,
         config_path=config.path if config else None,
         config_dns=config.dns if config else (),
     )
+
+
+def _port_and_mark(row: list[str]) -> tuple[int, int]:
+    return int(row[2]), 0 if row[3] == "off" else int(row[3], 0)
 
 
 def _peer(number: int, row: list[str]) -> Peer:

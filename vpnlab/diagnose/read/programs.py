@@ -43,7 +43,7 @@ def output_of(program: str, *arguments: str) -> str:
     if done.returncode:
         said = hide_keys(one_line(done.stderr.decode(errors="replace")))[:160]
         if any(words in said for words in ("not permitted", "Permission denied", "must be root")):
-            raise Unread(f"{program} needs root")
+            raise Refused(f"{program} needs root")
         raise Refused(f"{program} failed: {said or f'exit code {done.returncode}'}")
     return done.stdout.decode(errors="replace")
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from glob import glob
 
 from vpnlab.diagnose.observations import Resolver
 from vpnlab.diagnose.read.files import lines_of
@@ -12,6 +13,11 @@ from vpnlab.diagnose.target import as_address
 from vpnlab.peers.addresses import IPAddress
 
 _STUBS = ("127.0.0.53", "127.0.0.54")
+_KEPT_FOR_LINKS = (
+    "/run/resolvconf/interface/*",  # Debian's resolvconf
+    "/run/resolvconf/interfaces/*",  # openresolv
+    "/run/NetworkManager/no-stub-resolv.conf",
+)
 _MOST_SERVERS = 3
 """The C library reads no more."""
 _MOST_NAMES = 4
@@ -65,6 +71,13 @@ def read_dns_settings() -> tuple[DnsSettings, list[str]]:
             unseen.append(f"The servers behind systemd-resolved: {why}.")
     scopes = (replace(scope, servers=tuple(map(_with_route, scope.servers))) for scope in settings.scopes)
     return replace(settings, scopes=tuple(scopes)), unseen
+
+
+def resolvers_set_aside() -> list[Resolver]:
+    """Those that are configured for the machine's other links, and that a tunnel may have put out of resolv.conf."""
+    paths = sorted(path for pattern in _KEPT_FOR_LINKS for path in glob(pattern))
+    servers = (server.address for path in paths for server in parse_resolv_conf(lines_of(path)).servers)
+    return [_with_route(Resolver(address=address)) for address in list(dict.fromkeys(servers))[: 2 * _MOST_SERVERS]]
 
 
 def in_hosts_file(name: str) -> tuple[IPAddress, ...]:

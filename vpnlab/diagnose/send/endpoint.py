@@ -100,12 +100,14 @@ def handshake(path: Path, keys: Keys, wait_s: float, *, own_port: bool) -> Hands
     # mac1 covers the whole response, so one that was damaged on its way is not taken for a wrong key.
     checker = MacChecker(static.public, secrets.SystemRandom())
     try:
-        with watching(path.link) as watch, _Channel.open(path, own_port=own_port) as channel:
+        with (
+            _Channel.open(path, own_port=own_port) as channel,
+            watching(path.link, path.address, [channel.own_port]) as watch,
+        ):
             messages = (channel.wrap(initiation()) for _ in range(_TRIES))
             exchange(channel.socket, messages, take, gap_s=wait_s / 8, wait_s=wait_s * (1 - _TRIES / 8))
             if result == "silent":
-                watch.read()
-                seen = watch.between(socket.IPPROTO_UDP, channel.own_port, path.address, path.port)
+                seen = watch.read(socket.IPPROTO_UDP) or []
                 came = any(x.segment[_UDP_HEADER_BYTES:][8:12] in sent for x in seen if not x.outgoing)
                 exchange(channel.socket, [], take, gap_s=0, wait_s=0.05 * came)
                 if came and result == "silent":

@@ -12,53 +12,61 @@ from contextlib import ExitStack, suppress
 
 from vpnlab.diagnose.observations import ProbeResult, Reach, Series
 from vpnlab.diagnose.send.sockets import open_socket
-from vpnlab.diagnose.send.watch import Watch, watching
+from vpnlab.diagnose.send.watch import Seen, watching
 from vpnlab.diagnose.target import Target, with_port
 from vpnlab.peers.addresses import IPAddress
 
 _TRIES = 4
 _BEST_FIRST: tuple[ProbeResult, ...] = ("answered", "refused", "blocked-in", "silent", "blocked", "no-route")
-_SYN_ACK = 0x12
+_SYN_ACK, _RESET = 0x12, 0x04
 _HEADER_BYTES = {4: 52, 6: 72}
 """With the option for timestamps."""
 
 
 def connect(address: IPAddress, ports: Sequence[int], link: str, wait_s: float) -> Reach:
-    """The best that any port gave, and that port. The kernel resends only after a second, so new tries go sooner."""
-    with watching(link) as watch, ExitStack() as stack:
+    """The best that any port gave. The kernel resends only after a second, so new tries go sooner."""
+    with ExitStack() as stack:
+        rounds = [{stack.enter_context(_bound(address)): port for port in ports} for _ in range(_TRIES)]
+        watch = stack.enter_context(watching(link, address, [x.getsockname()[1] for each in rounds for x in each]))
         tries: dict[socket.socket, int] = {}
         errors: dict[socket.socket, int] = {}
-        for _ in range(_TRIES):
-            for port in (x for x in ports if x not in map(tries.get, errors)):
-                sock = stack.enter_context(open_socket(address, socket.SOCK_STREAM))
-                tries[sock] = port
-                if (code := sock.connect_ex((str(address), port))) != errno.EINPROGRESS:
-                    errors[sock] = code
+        for sockets in rounds:
+            for sock, port in sockets.items():
+                if port not in map(tries.get, errors):
+                    tries[sock] = port
+                    if (code := sock.connect_ex((str(address), port))) != errno.EINPROGRESS:
+                        errors[sock] = code
             until = time.monotonic() + wait_s / _TRIES
             while 0 not in errors.values() and (pending := [x for x in tries if x not in errors]):
                 if not (ended := select.select([], pending, [], max(0, until - time.monotonic()))[1]):
                     break
                 errors.update({sock: sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for sock in ended})
-            if 0 in errors.values():
-                port = next(tries[sock] for sock, code in errors.items() if code == 0)
-                return Reach(address=address, tcp="answered", port=port)
-        watch.read()
-        results = [(_failure(sock, address, port, errors.get(sock), watch), port) for sock, port in tries.items()]
+            if opened := [tries[sock] for sock, code in errors.items() if code == 0]:
+                return Reach(address=address, tcp="answered", port=opened[0])
+        seen = watch.read(socket.IPPROTO_TCP)
+        results = [(_failure(sock, errors.get(sock), seen), port) for sock, port in tries.items()]
     result, port = min(results, key=lambda each: _BEST_FIRST.index(each[0]))
-    return Reach(address=address, tcp=result, port=port, watched=watch.complete)
+    return Reach(address=address, tcp=result, port=port, watched=seen is not None)
 
 
-def _failure(sock: socket.socket, address: IPAddress, port: int, code: int | None, watch: Watch) -> ProbeResult:
-    if not (own_port := sock.getsockname()[1]):
+def _bound(address: IPAddress) -> socket.socket:
+    sock = open_socket(address, socket.SOCK_STREAM)
+    sock.bind(("", 0))
+    return sock
+
+
+def _failure(sock: socket.socket, code: int | None, seen: list[Seen] | None) -> ProbeResult:
+    if code in (errno.ENETUNREACH, errno.EADDRNOTAVAIL):
         return "no-route"
-    seen = watch.between(socket.IPPROTO_TCP, own_port, address, port)
-    if watch.complete and not seen and code in (None, errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.EACCES):
+    if seen is None:
+        return "refused" if code == errno.ECONNREFUSED else "silent"
+    if not (own := [each for each in seen if each.own_port == sock.getsockname()[1]]):
         return "blocked"
-    if code == errno.ECONNREFUSED:
+    flags = [each.segment[13] for each in own if not each.outgoing and len(each.segment) > 13]
+    if any(each & _RESET for each in flags):  # an ICMP error gives the same code, but may come from any host on the way
         return "refused"
-    answers = [x for x in seen if not x.outgoing and len(x.segment) > 13 and x.segment[13] & _SYN_ACK == _SYN_ACK]
-    if answers and not select.select([], [sock], [], 0.05)[1]:
-        return "blocked-in"
+    if any(each & _SYN_ACK == _SYN_ACK for each in flags):
+        return "answered" if code is None and select.select([], [sock], [], 0.05)[1] else "blocked-in"
     return "silent"
 
 

@@ -1,75 +1,82 @@
-"""Sees a probe and its answer on the link itself, outside the firewall. That needs root."""
+"""Sees a probe and its answer on the link itself, outside the firewall. That needs root.
 
+A filter in the kernel passes only the probes' own ports, so a busy link does not crowd them out.
+"""
+
+import ctypes
 import socket
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from vpnlab.peers.addresses import IPAddress
 
-_ALL_PROTOCOLS, _SOL_PACKET, _PACKET_STATISTICS = 3, 263, 6
-_VERSIONS = {0x0800: 4, 0x86DD: 6}
+_ALL_PROTOCOLS, _SOL_PACKET, _PACKET_STATISTICS, _SO_ATTACH_FILTER = 3, 263, 6, 26
+_ETHER_TYPES = {4: 0x0800, 6: 0x86DD}
+_X_IS_IPV4_HEADER, _X_IS, _LOAD_HALF_AFTER_X, _JUMP_IF_EQUAL, _RETURN = 0xB1, 0x01, 0x48, 0x15, 0x06
+_IPV6_HEADER_BYTES = 40
 _HEAD_BYTES = 128
-_MOST_PACKETS = 5000
+_MOST_PACKETS = 2000
 
 
 @dataclass(frozen=True)
 class Seen:
     outgoing: bool
+    own_port: int
     segment: bytes
     """The first bytes, from the TCP or UDP header on."""
 
 
+@dataclass(frozen=True)
 class Watch:
-    def __init__(self, sock: socket.socket | None) -> None:
-        self._socket = sock
-        self._kept: list[tuple[bool, int, bytes]] = []
-        self.complete = sock is not None
-        """No packet was missed so far."""
+    socket: socket.socket | None
+    address: IPAddress
 
-    def read(self) -> None:
-        self._kept = list(self._packets())
-
-    def between(self, protocol: int, own_port: int, address: IPAddress, port: int) -> list[Seen]:
-        """Among the packets of the last `read`."""
-        found = []
-        for outgoing, version, packet in self._kept:
-            if version == 4:
-                carried, ends, segment = packet[9], (packet[12:16], packet[16:20]), packet[(packet[0] & 0xF) * 4 :]
-            else:
-                carried, ends, segment = packet[6], (packet[8:24], packet[24:40]), packet[40:]
-            ports = struct.pack("!HH", *((own_port, port) if outgoing else (port, own_port)))
-            if carried == protocol and ends[outgoing] == address.packed and segment.startswith(ports):
-                found.append(Seen(outgoing, segment))
-        return found
-
-    def _packets(self) -> Iterator[tuple[bool, int, bytes]]:
-        if self._socket is None:
-            return
+    def read(self, protocol: int) -> list[Seen] | None:
+        """What went to and came from the address. None if the link could not be watched, or a packet was missed."""
+        if self.socket is None:
+            return None
+        found: list[Seen] = []
         for _ in range(_MOST_PACKETS):
             try:
-                packet, (_, ether_type, way, *_) = self._socket.recvfrom(_HEAD_BYTES)
+                packet, (_, ether_type, way, *_) = self.socket.recvfrom(_HEAD_BYTES)
             except OSError:
-                break
-            if ether_type in _VERSIONS and len(packet) >= 28:
-                yield way == socket.PACKET_OUTGOING, _VERSIONS[ether_type], packet
-        else:
-            self.complete = False
-        if struct.unpack("II", self._socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1]:
-            self.complete = False
+                missed = struct.unpack("II", self.socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1]
+                return None if missed else found
+            if ether_type != _ETHER_TYPES[self.address.version] or len(packet) < 20:
+                continue
+            if self.address.version == 4:
+                carried, ends, segment = packet[9], (packet[12:16], packet[16:20]), packet[(packet[0] & 0xF) * 4 :]
+            else:
+                carried, ends, segment = packet[6], (packet[8:24], packet[24:40]), packet[_IPV6_HEADER_BYTES:]
+            outgoing = way == socket.PACKET_OUTGOING
+            if carried == protocol and ends[outgoing] == self.address.packed:
+                found.append(Seen(outgoing, int.from_bytes(segment[:2] if outgoing else segment[2:4]), segment))
+        return None
 
 
 @contextmanager
-def watching(link: str) -> Iterator[Watch]:
-    try:
-        sock = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
-    except OSError:
-        yield Watch(None)
-        return
-    with sock:
-        watch = Watch(None)
-        with suppress(OSError):
+def watching(link: str, address: IPAddress, own_ports: Collection[int]) -> Iterator[Watch]:
+    with ExitStack() as stack:
+        sock: socket.socket | None
+        try:
+            sock = stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
+            code = ctypes.create_string_buffer(_filter(address.version, own_ports))
+            program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
+            sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
             sock.bind((link, _ALL_PROTOCOLS))
-            watch = Watch(sock)
-        yield watch
+        except OSError:
+            sock = None
+        yield Watch(sock, address)
+
+
+def _filter(version: int, ports: Collection[int]) -> bytes:
+    """Classic BPF that keeps a packet if its source or destination port is one of these."""
+    program = [(_X_IS_IPV4_HEADER, 0, 0, 0) if version == 4 else (_X_IS, 0, 0, _IPV6_HEADER_BYTES)]
+    for offset in (0, 2):
+        program.append((_LOAD_HALF_AFTER_X, 0, 0, offset))
+        for port in ports:
+            program += [(_JUMP_IF_EQUAL, 0, 1, port), (_RETURN, 0, 0, _HEAD_BYTES)]
+    program.append((_RETURN, 0, 0, 0))
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
