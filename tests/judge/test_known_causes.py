@@ -46,6 +46,13 @@ def test_entries_add_up():
     assert verdict(old_bug().finish(code=1), entries).known_failure == "one; two"
 
 
+def test_a_forgiven_cause_that_did_not_happen_is_named():
+    entries = {"steady:leak-around-ipv4,exit-wrong-code": "two", "other:exit-late": "another case"}
+    (note,) = verdict(old_bug().finish(), entries).notes
+    assert "forgives exit-wrong-code in steady, which did not happen" in note
+    assert not verdict(old_bug().finish(code=1), entries).notes
+
+
 def test_a_cause_that_names_no_check_is_refused(tmp_path):
     (tmp_path / "c.toml").write_text('name="c"\nentry="routes"\nstart=["x"]\n[known_failures]\n"steady:leek-x" = "y"')
     with pytest.raises(InputError, match="leek-x"):

@@ -1,11 +1,12 @@
 """From a recording to its verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 
 from msgspec import structs
 
 from vpnlab.base.check_names import CHECKS
+from vpnlab.clients.file import split_entry
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
 from vpnlab.judge.facts.users import namespace_notes
@@ -49,7 +50,17 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
         notes=tuple(namespace_notes(facts)),
         log="\n".join(log.text.splitlines()[-_LOG_LINES:])[-2000:] if log and result != "pass" else "",
     )
-    return structs.replace(verdict, known_failure=recording.client.known_failure(case.id, header.via, verdict.causes))
+    known = recording.client.known_failure(case.id, header.via, verdict.causes)
+    return structs.replace(verdict, known_failure=known, notes=(*verdict.notes, *_unused_causes(facts, verdict)))
+
+
+def _unused_causes(facts: Facts, verdict: Verdict) -> Iterator[str]:
+    """One that was mended or misspelt would stay in the file, and forgive that bug when it comes."""
+    for entry in facts.client.known_failures if verdict.result == "fail" else ():
+        name, causes = split_entry(entry)
+        unused = [cause for cause in causes if cause not in verdict.causes]
+        if unused and name in (verdict.case, f"{verdict.case}/{verdict.via}"):
+            yield f"known_failures forgives {', '.join(unused)} in {name}, which did not happen. Mend or remove that."
 
 
 def judge_so_far(recording: Recording, name: str) -> Check:
