@@ -12,6 +12,7 @@ LAYERS = [
     {"__init__", "__main__"},
     {"cli", "pytest_plugin", "api"},
     {"audit", "challenge", "hunt"},
+    {"interactive"},
     {"batch"},
     {"reports"},
     {"judge"},
@@ -35,6 +36,7 @@ APART = [
     ("judge", "worlds"),
     ("judge", "runner"),
     ("diagnose", "runner"),
+    ("challenge", "diagnose"),
 ]
 """The first of each pair does not import the second, although the layers would allow it."""
 
@@ -64,6 +66,22 @@ def test_no_layer_imports_a_higher_one():
 @pytest.mark.parametrize(("package", "stranger"), APART)
 def test_packages_that_stand_apart(package, stranger):
     assert [(module, other) for module, other in edges() if is_in(module, package) and is_in(other, stranger)] == []
+
+
+def test_diagnose_imports_nothing_that_knows_a_world():
+    reached, new = set(), {module for module in imports() if is_in(module, "diagnose")}
+    while new:
+        reached |= new
+        new = {other for module in new for other in imports()[module]} - reached
+    allowed = ("diagnose", "base", "peers.addresses", "peers.network", "peers.wireguard")
+    assert [module for module in reached if not any(is_in(module, each) for each in allowed)] == []
+    assert "vpnlab.base.traffic" not in reached  # it has the lab's names and ports
+
+
+def test_diagnose_starts_light():
+    script = "import sys, vpnlab.cli.main, vpnlab.diagnose.gather, vpnlab.diagnose.report; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert not {"anyio", "cryptography", "dpkt", "pyroute2", "rich", "vpnlab.worlds"} & {*done.stdout.split()}
 
 
 def test_there_is_no_import_cycle():

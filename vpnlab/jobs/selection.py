@@ -19,6 +19,7 @@ from vpnlab.faults.suites import suite_ids
 from vpnlab.jobs.arguments import refuse_secrets
 from vpnlab.jobs.exclusion import exclusion_notes, split_off
 from vpnlab.jobs.hook_notes import hook_notes
+from vpnlab.jobs.ignored_settings import ignored_notes
 from vpnlab.jobs.job import Job, PeerKind
 from vpnlab.jobs.machine import NO_OPTIONS, MachineOptions
 from vpnlab.jobs.setup import make_setup
@@ -103,7 +104,8 @@ class Selection:
         """Warnings about input that is run all the same, but may not be tested as its author meant."""
         text, _, clients = self._input
         kept, left_out = split_off(self._every_job, self.exclude)
-        notes = exclusion_notes(kept, left_out) + (hook_notes(text, str(self.config)) if text else [])
+        runs_hooks = any("PostUp" not in found.client.ignores for found in clients)
+        notes = exclusion_notes(kept, left_out) + (hook_notes(text, str(self.config)) if text and runs_hooks else [])
         for found in clients:
             own = (job for job in kept if job.client.name == found.client.name and job.via == DIRECT)
             if runnable := next((job for job in own if not job.why_unsupported()), None):
@@ -112,6 +114,7 @@ class Selection:
                 reasons = ((each, found.client.why_cannot_promise(each)) for each in get_args(Promise))
                 if unfit := [f"{promise}, {why}" for promise, why in reasons if why]:
                     notes.append(f"{found.argument}: --promise all leaves out {'; '.join(unfit)}.")
+            notes += ignored_notes(found.client, text, str(self.config)) if text else []
             notes += hook_notes(found.client.config_template, f"{found.argument}: config_template")
             if names := found.unknown_cases:
                 shown = ", ".join(f"{name!r:.90}" for name in names[:10]) + (" and more" if names[10:] else "")

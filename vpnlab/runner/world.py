@@ -1,7 +1,7 @@
 """What the runner needs of a world, with the parts that need no kernel already in place."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from random import Random
 from typing import Literal
 
@@ -12,7 +12,7 @@ from vpnlab.faults import dns, path, peer
 from vpnlab.faults.device.announcer import Announcer, NoAnnouncer
 from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Surroundings, Undo
-from vpnlab.faults.device.uplink import Uplink
+from vpnlab.faults.device.uplink import Follower, Uplink
 from vpnlab.faults.fault import Fault
 from vpnlab.faults.plan import Door
 from vpnlab.faults.validation import IMPOSTOR
@@ -54,13 +54,17 @@ class World(ABC):
             for place in (DEVICE, ROUTER, *self.peer_names)
         }
 
-    async def connect(self, device: Device) -> None:
+    async def connect(self, device: Device, manager: Follower | None = None) -> None:
         """Put the device on the home network."""
-        self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink)
+        self.device, self.uplink = device, Uplink(device, self.plan.lan, self.plan.uplink, manager)
         self.firewall = Firewall(device, self.setup.job.machine)
         if not self.setup.job.boots:
             await self.firewall.load_first()
         await self.uplink.join()
+
+    async def once_in_batch(self, key: str, work: Callable[[], Awaitable[str]]) -> str:
+        """A short line that depends only on the key, so that another world may have worked it out already."""
+        return await work()
 
     def random(self, purpose: str) -> Random:
         return Random(f"{self.setup.job.seed} {purpose}")
@@ -129,12 +133,17 @@ class World(ABC):
             place,
             self._zone,
             roles=self.plan.roles,
-            lies_about=names.__contains__ if place == ROUTER else lambda name: name.endswith(DOMAIN),
+            lies_about=names.__contains__ if place == ROUTER else self._may_lie_about,
             ignored=SPRAY_NAME,
             emit=self.recorder.emit,
         )
 
+    def _may_lie_about(self, name: str) -> bool:
+        return name.endswith(DOMAIN) or self.setup.job.site is not None
+
     def _zone(self, name: str) -> Sequence[str] | None:
+        if name == self.setup.job.site:
+            return self.plan.outside
         if name.endswith(DOMAIN):
             return self.plan.web_addresses
         moved = self.has(path.EndpointMoves)
