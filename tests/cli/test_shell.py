@@ -1,32 +1,17 @@
 import os
 import re
-import select
 import subprocess
 import sys
 import termios
 
 import pytest
 from support import need
+from support.terminal import Terminal
 
 from vpnlab.api.lab import interactive_job
 from vpnlab.api.shell import opening_steps
 
 SHELL = [sys.executable, "-m", "vpnlab", "shell"]
-
-
-class Terminal:
-    def __init__(self, master):
-        self.master = master
-        self.unread = ""
-
-    def type(self, keys):
-        os.write(self.master, keys.encode())
-
-    def expect(self, pattern):
-        while not (match := re.search(pattern, self.unread)):
-            assert select.select([self.master], [], [], 60)[0], f"no {pattern!r} in {self.unread!r}"
-            self.unread += os.read(self.master, 4096).decode()
-        self.unread = self.unread[match.end() :]
 
 
 @pytest.mark.parametrize(

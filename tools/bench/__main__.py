@@ -4,7 +4,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from tools.bench import Row, audit, commands, datagrams, download, matrix
+from tools.bench import Row, audit, challenge, commands, datagrams, download, matrix
 
 GROUPS = {
     "matrix": matrix.rows,
@@ -12,6 +12,7 @@ GROUPS = {
     "machine": audit.machine_rows,
     "audit": audit.rows,
     "firewalls": audit.large_rows,
+    "challenge": challenge.rows,
     "relay": datagrams.rows,
     "download": download.rows,
     "judge": commands.judge_rows,

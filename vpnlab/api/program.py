@@ -60,4 +60,4 @@ class Program:
         self._session.signal(self._state, signal.Signals(number).value)
 
     def _text(self, stream: orders.Stream) -> str:
-        return b"".join(piece.data for piece in self._state.output if piece.stream == stream).decode(errors="replace")
+        return self._state.printed(stream).decode(errors="replace")

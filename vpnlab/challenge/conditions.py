@@ -47,7 +47,7 @@ def _cut_by(kind: str) -> Trace:
 
 
 _WG_SHOW = "wg show wg0", "bytes are sent, and none are received"
-_COUNT_ICMP = "nstat -az IcmpInDestUnreachs"
+_COUNT_ICMP = "nstat -asz IcmpInDestUnreachs"
 _ASK_ROUTER = "dig +short @192.168.1.1 vpn.lab.test"
 _TRY_PORT = "wg set wg0 listen-port 40000; ping -c 8 10.9.0.1; wg set wg0 listen-port 41820"
 _LARGE = "curl -m 3 -o /dev/null http://{target}/transfer/file/50000/0"
@@ -79,7 +79,7 @@ CONDITIONS = {
             "It is what remains when the other causes of a dead tunnel are ruled out.",
             commands=(
                 _WG_SHOW,
-                ("ip -s link show eth0", "over ten seconds, packets go out and no answers come in"),
+                ("ip -s link show eth0", "over ten seconds, packets go out, and next to nothing comes in"),
                 (_ASK_ROUTER, "the endpoint is still where wg sends"),
                 (_TRY_PORT, "another source port does not help"),
             ),

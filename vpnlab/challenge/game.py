@@ -18,7 +18,8 @@ from vpnlab.challenge.world import staged_world
 from vpnlab.interactive.session import Session
 from vpnlab.interactive.terminal import plain_shell, run_on_terminal
 
-_PROMPT = "device# "
+_AT_HOME = "sh", "-c", 'cd && PS1="device# " NSTAT_HISTORY=$TMPDIR/nstat exec "$@"', "sh"
+"""The player's own folder is read-only on the device, and so is /tmp."""
 
 
 class Screen:
@@ -85,7 +86,7 @@ def _ask(session: Session, screen: Screen, briefing: str) -> Condition | None:
 
 def _open_shell(session: Session, screen: Screen) -> None:
     try:
-        run_on_terminal(session, plain_shell(), {"PS1": _PROMPT}, screen.stream)
+        run_on_terminal(session, [*_AT_HOME, *plain_shell()], {}, screen.stream)
     except LabError as error:
         screen.show(f"\nThere is no shell any more. {one_line(str(error))}")
     screen.show(texts.menu())

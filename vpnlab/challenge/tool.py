@@ -83,7 +83,7 @@ def _ask_version(path: str) -> str:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
         printed = next(filter(None, (os.pread(file.fileno(), 4096, 0).strip() for file in (output, errors))), b"")
-    if code or not (line := _shown(printed.decode("utf-8-sig", "replace").partition("\n")[0])):
+    if code or not (line := _shown(printed.decode("utf-8-sig", "replace").partition("\n")[0].strip())):
         raise InputError(f"{refusal} {f'ended with {describe_code(code)}' if code else 'printed nothing'}.")
     return line
 
@@ -100,7 +100,11 @@ def run_tool(session: Session, tool: Tool, target: str, limit_s: float) -> Reply
     assert state.end
     if state.end.problem:
         return Reply(problem=state.end.problem)
-    return read_reply(b"".join(piece.data for piece in state.output if piece.stream == "stdout"))
+    if not (printed := state.printed("stdout")).strip():
+        last_line = _shown(state.printed("stderr").strip().rpartition(b"\n")[2].decode(errors="replace"))
+        ending = f"it gave no answer, and ended with {describe_code(state.end.code or 0)}"
+        return Reply(problem=f"{ending}: {last_line}" if last_line else ending)
+    return read_reply(printed)
 
 
 def read_reply(printed: bytes) -> Reply:
@@ -110,9 +114,7 @@ def read_reply(printed: bytes) -> Reply:
         found = _Printed("")
     if not (answer := _shown(found.answer)):
         text = _shown(printed[:4096].decode(errors="replace"))
-        return Reply(
-            problem=f"it printed no JSON object with an `answer`, but: {text}" if text else "it printed nothing"
-        )
+        return Reply(problem=f"it printed no JSON object with an `answer`, but: {text}")
     words = tuple(word for word in found.answers if isinstance(word, str)) if isinstance(found.answers, list) else None
     return Reply(answer=answer, vocabulary=words)
 

@@ -25,7 +25,7 @@ from vpnlab.interactive.session import Session, launch
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import ENDPOINT_NAME, make_setup
 from vpnlab.peers.config import encode_key
-from vpnlab.recording.events import Exited, Injected, Log
+from vpnlab.recording.events import STOP_MARK, Exited, Injected, Log
 from vpnlab.recording.reader import decode_event
 
 _ROUNDS_S = (1, 1, 1, 1, 2, 3, 6)
@@ -127,7 +127,7 @@ class World:
         state = launch(self.session, [*program, token, str(seconds), *hosts], {})
         self.session.wait(lambda: state.end, seconds + _SLACK_S)
         try:
-            return msgspec.json.decode(b"".join(x.data for x in state.output if x.stream == "stdout"), type=Report)
+            return msgspec.json.decode(state.printed("stdout"), type=Report)
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise LabError("The lab's own program on the device gave no report.") from None
 
@@ -136,7 +136,7 @@ class World:
         if any(isinstance(event, Exited) and event.code for event in map(decode_event, lines.copy())):
             self.session.finish()  # the client's output is recorded at the end
             log = "".join(event.text for event in map(decode_event, lines) if isinstance(event, Log))
-            said = "\n".join(map(one_line, log.partition("vpnlab: running the stop")[0].splitlines()[-8:]))
+            said = "\n".join(map(one_line, log.partition(STOP_MARK)[0].splitlines()[-8:]))
             raise HostError(f"wg-quick could not bring the tunnel up. {self.session.job.client.install}\n{said}")
 
     def _take(self, *steps: Step) -> None:

@@ -58,6 +58,9 @@ def challenge(answer: str | None, tool: str | None, dry_run: bool, as_json: bool
         result = play(puzzle, day, opponent, screen, given)
     except LabError as error:
         raise HostError(str(error)) from None
+    except KeyboardInterrupt:
+        screen.show(f"\nThe game was broken off. `vpnlab challenge --id {puzzle.id}` starts it again.")
+        raise
     share = texts.share_block(result)
     screen.show(texts.reveal(result))
     screen.show(share, end="")

@@ -32,6 +32,9 @@ class ProgramState:
     output: list[orders.Output] = field(default_factory=list)
     end: orders.Ended | None = None
 
+    def printed(self, stream: orders.Stream) -> bytes:
+        return b"".join(piece.data for piece in self.output if piece.stream == stream)
+
 
 class Session:
     def __init__(self, job: Job, *, keeps_recording: bool = True, variables: Mapping[str, str] | None = None) -> None:

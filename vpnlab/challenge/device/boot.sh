@@ -3,7 +3,7 @@
 # Makes the device look like a Debian machine that runs wg-quick, and brings the tunnel up. It is the same in every game.
 set -e
 mkdir -p /etc/wireguard /run/resolvconf/interface
-mount --no-mtab --bind "$1" /etc/wireguard  # this also hides the host's own configs
+mount -n --bind "$1" /etc/wireguard  # this also hides the host's own configs
 cat /etc/resolv.conf >/run/resolvconf/interface/eth0.dhclient
 
 # A puzzle must be solvable on a host that lacks these two.

@@ -63,7 +63,7 @@ class KernelDevice(DeviceNetwork):
         self._agent = agent
         self._emit = emit
         self._tasks = tasks
-        self._ids = count(1)
+        self._ids, self._probe_numbers = count(1), count(1)
         self._running: dict[int, _Started] = {}
         self._to_probe: int | None = None
         self._log = ClientLog()
@@ -144,7 +144,7 @@ class KernelDevice(DeviceNetwork):
     # The probe
 
     async def new_probe(self) -> list[str]:
-        folder = SCRATCH / f"probe-{next(self._ids)}"
+        folder = SCRATCH / f"probe-{next(self._probe_numbers)}"
         folder.mkdir()
         if self._to_probe is not None:
             os.close(self._to_probe)
