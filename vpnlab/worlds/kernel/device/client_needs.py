@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 
 from vpnlab.base.errors import HostError
@@ -25,6 +26,15 @@ def kernel_has_wireguard() -> bool:
 def missing_packages(manager: str) -> list[str]:
     programs = MANAGERS[manager].packages.items()
     return list(dict.fromkeys(package for program, package in programs if not device_has(program, *SYSTEMD_FOLDERS)))
+
+
+def manager_findings() -> Iterator[str]:
+    """For `vpnlab doctor`."""
+    for name, manager in MANAGERS.items():
+        lacks = [f"package {package}" for package in missing_packages(name)]
+        lacks += ["the kernel's WireGuard"] * (not kernel_has_wireguard())
+        what = f"{manager.title}, for --client {name}"
+        yield f"missing  {what} (needs {' and '.join(lacks)})" if lacks else f"found    {what}"
 
 
 def require_needs(client: Client) -> None:

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from vpnlab.base.programs import TOOLS_VARIABLE, device_has
 from vpnlab.jobs.job import Job
+from vpnlab.worlds.kernel.device.client_needs import manager_findings
 from vpnlab.worlds.kernel.device.packages import missing
 
 _MARK = "vpnlab doctor:"
@@ -85,6 +86,7 @@ def findings(log: str) -> Iterator[str]:
             said = tried[tool.program][1]
             yield f"broken   {what}\n         In a world it says: {said[:300]}\n         {_advice(tool, said)}"
     yield from _daemon_findings()
+    yield from manager_findings()
 
 
 def _daemon_findings() -> Iterator[str]:
