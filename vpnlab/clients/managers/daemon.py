@@ -49,8 +49,8 @@ class Manager(ABC):
     packages: ClassVar[Mapping[str, str]]
     """Of each program that it needs."""
     needs_resolved = False
-    settings: tuple[str, ...]
-    """The files and folders in which the host may keep settings of its own for it."""
+    hidden: tuple[str, ...]
+    """The host's files and folders that it must not see, such as its settings there."""
     state_folder: str | None = None
     """It does not start without this one."""
     uplink_file: Path

@@ -33,7 +33,7 @@ class Networkd(Manager):
         "dbus-daemon": "dbus-daemon",
     }
     needs_resolved = True  # nothing else puts its DNS= in force
-    settings = (
+    hidden = (
         "/etc/systemd/network",
         "/etc/systemd/networkd.conf",
         "/etc/systemd/networkd.conf.d",

@@ -13,10 +13,11 @@ class NetworkManager(Manager):
     title = "NetworkManager"
     command = ("NetworkManager", "--debug")  # it stays in front, and logs to standard error
     packages: ClassVar = {"NetworkManager": "network-manager", "nmcli": "network-manager", "dbus-daemon": "dbus-daemon"}
-    settings = (
+    hidden = (
         "/etc/NetworkManager",
         "/usr/lib/NetworkManager/conf.d",
         "/usr/lib/NetworkManager/system-connections",
+        "/dev/rfkill",  # through it, it would switch the host's radios
     )
     state_folder = "/var/lib/NetworkManager"
     uplink_file = Path("/run/NetworkManager/system-connections/uplink.nmconnection")

@@ -80,7 +80,7 @@ def _prepare_manager(manager: Manager) -> None:
     """The host's profiles hold its owner's own networks and keys, and would connect by themselves."""
     if manager.state_folder and not os.path.isdir(manager.state_folder):
         show_folder(Path(manager.state_folder))
-    for path in dict.fromkeys(os.path.realpath(each) for each in (*manager.settings, manager.state_folder) if each):
+    for path in dict.fromkeys(os.path.realpath(each) for each in (*manager.hidden, manager.state_folder) if each):
         if os.path.isdir(path):
             bind(mkdtemp(prefix="manager-", dir=SCRATCH), path)
         elif os.path.exists(path):

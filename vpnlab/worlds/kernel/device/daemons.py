@@ -114,9 +114,21 @@ class Daemons:
         self.resolved_runs = True
 
     async def set_resolver(self, link: str, servers: Sequence[str], domain: str) -> Undo:
-        """Put what the LAN announced in force, as a network manager does: in resolved, or else in resolv.conf."""
-        if self.managed:
-            return await self.managed.change(resolvers=tuple(servers), domain=domain)
+        """Put what the LAN announced in force: through the client's manager, in resolved, or else in resolv.conf."""
+        if not (managed := self.managed):
+            return await self._set_resolver(link, servers, domain)
+        withdraw = await managed.change(resolvers=tuple(servers), domain=domain)
+        # The device is then the same before the manager's first start as after it.
+        put_back = None if managed.was_started else await self._set_resolver(link, servers, domain)
+
+        async def undo() -> None:
+            await withdraw()
+            if put_back and not managed.was_started:
+                await put_back()
+
+        return undo
+
+    async def _set_resolver(self, link: str, servers: Sequence[str], domain: str) -> Undo:
         if not self.resolved_runs:
             before = await self._device.read_file(RESOLV_CONF)
             lines = [*(f"nameserver {server}\n" for server in servers), f"search {domain}\n"]
