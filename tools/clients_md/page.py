@@ -82,7 +82,7 @@ class Page:
         return [cell for cell, verdict in failed if not explaining(self.findings, cell, verdict)]
 
     def shown_by(self, finding: Finding) -> list[Cell]:
-        return [(seen.clients[0], seen.case) for seen in finding.seen]
+        return [(seen.clients[0], seen.case) for seen in finding.seen if not seen.sometimes]
 
     def replay(self, cell: Cell) -> str:
         """With an `--out`, as a run would otherwise write over the lab.md beside this page."""

@@ -71,6 +71,8 @@ class Seen(Struct, frozen=True, kw_only=True):
     """The start of a cause, as `known_failures` names them."""
     never_up: str = ""
     """A client that never carries traffic is inconclusive. Then these words are in the verdict's sentence or log."""
+    sometimes: bool = False
+    """It rests on timing, so a pass does not speak against the finding, and the case is not offered for replay."""
 
     def __post_init__(self) -> None:
         if bool(self.cause) == bool(self.never_up):
@@ -95,7 +97,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     """The first client of each is the one to replay."""
 
     def __post_init__(self) -> None:
-        if not self.seen or not (self.source or self.capture):
+        if all(seen.sometimes for seen in self.seen) or not (self.source or self.capture):
             raise ValueError("needs a case that shows it, and a confirmation from the source or a capture.")
         if self.kind == "choice" and not self.documented:
             raise ValueError("is a choice, so it must say where that is documented.")

@@ -26,6 +26,8 @@ def objections(table: Table, findings: Sequence[Finding], verdicts: Mapping[Cell
             yield f"{client}, {case}: it did not run on the kernel's WireGuard."
     for finding in findings:
         for cell, seen in finding.cells.items():
+            if seen.sometimes:
+                continue
             where = ", ".join(cell)
             if (found := verdicts.get(cell)) is None:
                 yield f"{where}: not run, so nothing shows {finding.title!r}."

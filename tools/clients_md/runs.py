@@ -37,8 +37,8 @@ def run(client: Client, cases: Sequence[str], folder: Path, versions: str, at_on
         if os.getuid() == 0:
             os.chown(out, USER, -1)
         machine = ["tools.vm", "--out", str(out), "--timeout", str(VM_SECONDS_A_CASE * len(cases)), "--"]
-        # The guest has one slow core.
-        command = [*machine, *command, "--jobs", str(at_once or 2)]
+        # The guest has one slow core, on which a case that starts would stall another.
+        command = [*machine, *command, "--jobs", str(at_once or 1)]
     else:
         command += ["--pcap", *(["--jobs", str(at_once)] if at_once else [])]
     subprocess.run([sys.executable, "-m", *command], check=False)
