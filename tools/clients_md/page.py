@@ -39,9 +39,8 @@ class Page:
     def heading(self, finding: Finding) -> str:
         return f"{self.label(finding).capitalize()}. {finding.software}: {finding.title}"
 
-    def link(self, finding: Finding) -> str:
-        anchor = re.sub(r"[^\w -]", "", self.heading(finding).lower()).replace(" ", "-")
-        return f"[{self.label(finding).replace(' ', '&nbsp;')}](#{anchor})"
+    def anchor(self, finding: Finding) -> str:
+        return re.sub(r"[^\w -]", "", self.heading(finding).lower()).replace(" ", "-")
 
     def grid(self) -> str:
         columns = self.table.columns
@@ -60,8 +59,8 @@ class Page:
         word = "never up" if verdict.result == "inconclusive" else "leak" if leaks else "fail"
         found = explaining(self.findings, cell, verdict)
         by_choice = found and all(finding.kind == "choice" for finding in found)
-        links = ", ".join(map(self.link, found)) or "[unconfirmed](#not-confirmed)"
-        return f"{word if by_choice else f'**{word}**'} ({links})"
+        links = ", ".join(f"[{self.label(finding)}]" for finding in found) or "[unconfirmed](#not-confirmed)"
+        return f"{word if by_choice else f'**{word}**'}, {links}"
 
     def clients(self) -> str:
         rows = ([each.title, markdown(self.versions[each.id]), each.about] for each in self.table.clients)
@@ -80,9 +79,6 @@ class Page:
     def unconfirmed(self) -> list[Cell]:
         failed = ((cell, verdict) for cell, verdict in self.verdicts.items() if verdict.result == "fail")
         return [cell for cell, verdict in failed if not explaining(self.findings, cell, verdict)]
-
-    def shown_by(self, finding: Finding) -> list[Cell]:
-        return [(seen.clients[0], seen.case) for seen in finding.seen if not seen.sometimes]
 
     def replay(self, cell: Cell) -> str:
         """With an `--out`, as a run would otherwise write over the lab.md beside this page."""

@@ -94,10 +94,10 @@ class Finding(Struct, frozen=True, kw_only=True):
     capture: str = ""
     documented: str = ""
     seen: tuple[Seen, ...]
-    """The first client of each is the one to replay."""
+    """The first client of each is the one to replay, and must have been run."""
 
     def __post_init__(self) -> None:
-        if all(seen.sometimes for seen in self.seen) or not (self.source or self.capture):
+        if not self.replayed or not (self.source or self.capture):
             raise ValueError("needs a case that shows it, and a confirmation from the source or a capture.")
         if self.kind == "choice" and not self.documented:
             raise ValueError("is a choice, so it must say where that is documented.")
@@ -105,6 +105,10 @@ class Finding(Struct, frozen=True, kw_only=True):
     @property
     def cells(self) -> dict[Cell, Seen]:
         return {(client, seen.case): seen for seen in self.seen for client in seen.clients}
+
+    @property
+    def replayed(self) -> list[Cell]:
+        return [(seen.clients[0], seen.case) for seen in self.seen if not seen.sometimes]
 
 
 class _Findings(Struct, frozen=True):

@@ -26,10 +26,8 @@ def objections(table: Table, findings: Sequence[Finding], verdicts: Mapping[Cell
             yield f"{client}, {case}: it did not run on the kernel's WireGuard."
     for finding in findings:
         for cell, seen in finding.cells.items():
-            if seen.sometimes:
-                continue
-            where = ", ".join(cell)
-            if (found := verdicts.get(cell)) is None:
+            where, found = ", ".join(cell), verdicts.get(cell)
+            if found is None and cell in finding.replayed:
                 yield f"{where}: not run, so nothing shows {finding.title!r}."
-            elif not seen.shows_in(found):
+            elif found is not None and not seen.sometimes and not seen.shows_in(found):
                 yield f"{where}: it no longer shows {finding.title!r}. It is {found.result}: {found.happened}"
