@@ -21,7 +21,7 @@ def diagnose(target: str | None, interface: str | None, as_json: bool) -> int:
 
     TARGET is what you want to reach through the tunnel: a name, an address, HOST:PORT or a URL. A few probes go to
     it, to the configured resolver and to the configured endpoint, and nowhere else. No setting is changed and no key
-    is printed. Only if the tunnel is dead, a handshake with its key is begun, and never completed. Root sees the most.
+    is printed. Only with a peer that sends nothing, a handshake is begun, and never completed. Root sees the most.
 
     Exit codes: 0 healthy; 1 a fault was found; 2 bad arguments; 3 it cannot tell.
     """

@@ -40,18 +40,20 @@ class Diagnosis:
 def decide(seen: Observations) -> Diagnosis:
     """Of several faults, the one that stands first in `ANSWERS` is the diagnosis."""
     usable = seen.interface is not None and seen.interface.up
-    names = list(LAYERS) if usable and seen.probed else ["interface"]
+    names = list(LAYERS) if usable and seen.probed and not seen.came_up_late else ["interface"]
     layers = {name: LAYERS[name](seen) for name in names}
     found = (finding for layer in layers.values() for finding in layer.findings)
     findings = sorted(found, key=lambda finding: list(ANSWERS).index(finding.answer))
     gaps = [layer.gap for layer in layers.values() if layer.gap]
     unseen = list(seen.unseen)
+    if seen.came_up_late:
+        gaps.append("The tunnel came up only while it was examined. Run this again.")
     if not seen.finished:
         gaps.insert(0, "The examination was cut short.")
         unseen.append("Whatever was still to be tried when the examination was cut short.")
     if findings:
         first = findings[0]
-    elif gaps or not seen.heard:
+    elif gaps or not (seen.heard and seen.probed):
         first = Finding(UNKNOWN, tuple(gaps) or ("Nothing was seen to pass through the tunnel.",))
     else:
         shown = ("handshake", "target", "loss", "size")

@@ -4,10 +4,22 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from vpnlab.diagnose import clock
 from vpnlab.diagnose.choose import choose_interface, choose_peer, to_dial
-from vpnlab.diagnose.observations import ANY_HOST, KEEPALIVE_S, ROOT, Lookup, Observations, Reach, Resolver, Silence
+from vpnlab.diagnose.observations import (
+    ANY_HOST,
+    KEEPALIVE_S,
+    ROOT,
+    Interface,
+    Lookup,
+    Observations,
+    Peer,
+    Reach,
+    Resolver,
+    Silence,
+)
 from vpnlab.diagnose.quality import measure
 from vpnlab.diagnose.read.firewall import read_firewall
 from vpnlab.diagnose.read.interfaces import read_interfaces, read_keys, read_peer
@@ -19,6 +31,9 @@ from vpnlab.diagnose.send.ping import ping
 from vpnlab.diagnose.send.tcp import connect
 from vpnlab.diagnose.target import Target
 from vpnlab.peers.addresses import IPAddress
+
+if TYPE_CHECKING:
+    from vpnlab.diagnose.send.endpoint import Path
 
 _ANSWER_S = 2.5
 _SPARE_ANSWER_S = 1.5
@@ -81,8 +96,13 @@ class _Gathering:
         self._probe()
         if not self._got_answer():
             self._examine_silence()
-        if seen.heard and not self._got_answer() and self._handshake_is_new() and self._left_s() > 2 * _ANSWER_S:
-            self._probe()  # the first probes met a tunnel that was not there yet
+        if seen.heard and not self._got_answer() and self._handshake_is_new():
+            # The first probes may have met a tunnel that was not there yet.
+            seen.came_up_late = True
+            if self._left_s() < 2 * _ANSWER_S:
+                return
+            self._probe()
+            seen.came_up_late = False
         if seen.heard and self._left_s() > _ANSWER_S:
             measure(seen)
 
@@ -175,7 +195,7 @@ class _Gathering:
 
     def _examine_silence(self) -> None:
         # Cryptography is slow to import, and a tunnel that works has no need of it.
-        from vpnlab.diagnose.send.endpoint import Path, handshake, knock
+        from vpnlab.diagnose.send.endpoint import Path, knock
 
         seen, interface, peer, route = self._seen, self._seen.interface, self._seen.peer, self._seen.endpoint_route
         if not (interface and peer and peer.endpoint and route and route.link) or route.link == interface.name:
@@ -200,23 +220,32 @@ class _Gathering:
         seen.silence = silence
         if knocked in ("refused", "blocked"):
             return
+        self._try_handshakes(interface, peer, path, silence)
+        if seen.heard is not None:
+            waits = seen.silence.own_port == "accepted" and not peer.has_session
+            self._wait_for_peer(min(time.monotonic() + _RETRY_S, self._deadline - _POLL_S) if waits else 0)
+
+    def _try_handshakes(self, interface: Interface, peer: Peer, path: "Path", silence: Silence) -> None:
+        from vpnlab.diagnose.send.endpoint import handshake
+
+        seen, question = self._seen, "Whether the peer answers a handshake"
         try:
             keys = read_keys(interface, peer)
         except Unread as why:
-            self._not_seen(f"Whether the peer answers a handshake: {why}.")
+            self._not_seen(f"{question}: {why}.")
             return
-        wait_s = max(0.0, min(_LONGEST_HANDSHAKE_S, (self._left_s() - 0.2) / 2.5))
+        wait_s = min(_LONGEST_HANDSHAKE_S, self._left_s() / 2.75)
+        if wait_s < _ROUND_TRIP_S / 2:
+            self._not_seen(f"{question}: no time was left.")
+            return
         seen.silence = silence = replace(silence, own_port=handshake(path, keys, wait_s, own_port=True))
+        if silence.own_port == "not-sent":
+            self._not_seen(f"{question}: that needs a raw socket (CAP_NET_RAW).")
         if silence.own_port == "silent" and not self._wait_for_peer(0):
             silence = replace(silence, other_port=handshake(path, keys, wait_s, own_port=False))
-            if silence.other_port == "accepted":  # the first three may have been lost by chance
+            if silence.other_port == "accepted":  # the first tries may have been lost by chance
                 silence = replace(silence, own_port=handshake(path, keys, wait_s / 2, own_port=True))
             seen.silence = silence
-        if silence.own_port == "not-sent":
-            self._not_seen("Whether the peer answers a handshake: that needs a raw socket (CAP_NET_RAW).")
-        if seen.heard is not None:
-            waits = silence.own_port == "accepted" and not peer.has_session
-            self._wait_for_peer(min(time.monotonic() + _RETRY_S, self._deadline - _POLL_S) if waits else 0)
 
     def _wait_for_peer(self, until: float) -> bool:
         while not self._peer_has_sent():

@@ -219,6 +219,8 @@ class Observations:
     """All of the above is filled in."""
     heard: bool | None = None
     """Whether anything came from the peer. None if nothing could be sent through the tunnel."""
+    came_up_late: bool = False
+    """The tunnel made its handshake after the probes, and they could not be repeated."""
     silence: Silence | None = None
     small: tuple[Series, ...] = ()
     large: tuple[Series, ...] = ()

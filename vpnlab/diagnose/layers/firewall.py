@@ -24,7 +24,7 @@ def _stopped(seen: Observations) -> Iterator[str]:
     if (silence := seen.silence) and not seen.heard:
         if "blocked" in (silence.knock, silence.own_port):
             yield f"a datagram to {seen.peer} is not permitted to leave"
-        if silence.own_port == "blocked-in":
+        if "blocked-in" in (silence.own_port, silence.other_port):
             yield f"the answer from {seen.peer} arrives on the link, and is dropped"
     lookups = [x for x in seen.lookups if seen.is_carried(x.resolver.address, x.resolver.route)]
     if not any(lookup.worked for lookup in lookups):

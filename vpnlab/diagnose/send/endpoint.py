@@ -19,7 +19,7 @@ from ipaddress import ip_address
 from vpnlab.diagnose.observations import HandshakeResult, KnockResult
 from vpnlab.diagnose.read.interfaces import Keys
 from vpnlab.diagnose.send.sockets import checksum, exchange, open_socket, without_ip_header
-from vpnlab.diagnose.send.watch import watching
+from vpnlab.diagnose.send.watch import UDP_LENGTH, watching
 from vpnlab.peers.addresses import IPAddress
 from vpnlab.peers.wireguard.cookies import MacChecker, MacWriter
 from vpnlab.peers.wireguard.messages import (
@@ -102,7 +102,7 @@ def handshake(path: Path, keys: Keys, wait_s: float, *, own_port: bool) -> Hands
     try:
         with (
             _Channel.open(path, own_port=own_port) as channel,
-            watching(path.link, path.address, [channel.own_port]) as watch,
+            watching(path.link, path.address, [(UDP_LENGTH, _UDP_HEADER_BYTES + SIZES[RESPONSE_TYPE])]) as watch,
         ):
             messages = (channel.wrap(initiation()) for _ in range(_TRIES))
             exchange(channel.socket, messages, take, gap_s=wait_s / 8, wait_s=wait_s * (1 - _TRIES / 8))
@@ -147,10 +147,6 @@ class _Channel:
         with sock:
             sock.connect((str(path.address), 0 if own_port else path.port))
             yield cls(sock, path)
-
-    @property
-    def own_port(self) -> int:
-        return self.path.own_port if self.socket.type == socket.SOCK_RAW else int(self.socket.getsockname()[1])
 
     def wrap(self, message: bytes) -> bytes:
         if self.socket.type != socket.SOCK_RAW:

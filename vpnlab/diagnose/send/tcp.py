@@ -9,10 +9,11 @@ import termios
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import product
 
 from vpnlab.diagnose.observations import ProbeResult, Reach, Series
 from vpnlab.diagnose.send.sockets import open_socket
-from vpnlab.diagnose.send.watch import Seen, watching
+from vpnlab.diagnose.send.watch import DESTINATION_PORT, SOURCE_PORT, Seen, watching
 from vpnlab.diagnose.target import Target, with_port
 from vpnlab.peers.addresses import IPAddress
 
@@ -27,7 +28,8 @@ def connect(address: IPAddress, ports: Sequence[int], link: str, wait_s: float) 
     """The best that any port gave. The kernel resends only after a second, so new tries go sooner."""
     with ExitStack() as stack:
         rounds = [{stack.enter_context(_bound(address)): port for port in ports} for _ in range(_TRIES)]
-        watch = stack.enter_context(watching(link, address, [x.getsockname()[1] for each in rounds for x in each]))
+        own_ports = [sock.getsockname()[1] for sockets in rounds for sock in sockets]
+        watch = stack.enter_context(watching(link, address, [*product((SOURCE_PORT, DESTINATION_PORT), own_ports)]))
         tries: dict[socket.socket, int] = {}
         errors: dict[socket.socket, int] = {}
         for sockets in rounds:

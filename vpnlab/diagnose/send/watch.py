@@ -1,6 +1,6 @@
 """Sees a probe and its answer on the link itself, outside the firewall. That needs root.
 
-A filter in the kernel passes only the probes' own ports, so a busy link does not crowd them out.
+A filter in the kernel passes little else, so a busy link does not crowd them out.
 """
 
 import ctypes
@@ -11,6 +11,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from vpnlab.peers.addresses import IPAddress
+
+SOURCE_PORT, DESTINATION_PORT, UDP_LENGTH = 0, 2, 4
+"""Fields of a header, by their offsets."""
 
 _ALL_PROTOCOLS, _SOL_PACKET, _PACKET_STATISTICS, _SO_ATTACH_FILTER = 3, 263, 6, 26
 _ETHER_TYPES = {4: 0x0800, 6: 0x86DD}
@@ -57,12 +60,13 @@ class Watch:
 
 
 @contextmanager
-def watching(link: str, address: IPAddress, own_ports: Collection[int]) -> Iterator[Watch]:
+def watching(link: str, address: IPAddress, wanted: Collection[tuple[int, int]]) -> Iterator[Watch]:
+    """A packet is kept if one of the `wanted` fields of its TCP or UDP header has the value beside it."""
     with ExitStack() as stack:
         sock: socket.socket | None
         try:
             sock = stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
-            code = ctypes.create_string_buffer(_filter(address.version, own_ports))
+            code = ctypes.create_string_buffer(_filter(address.version, wanted))
             program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
             sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
             sock.bind((link, _ALL_PROTOCOLS))
@@ -71,12 +75,10 @@ def watching(link: str, address: IPAddress, own_ports: Collection[int]) -> Itera
         yield Watch(sock, address)
 
 
-def _filter(version: int, ports: Collection[int]) -> bytes:
-    """Classic BPF that keeps a packet if its source or destination port is one of these."""
+def _filter(version: int, wanted: Collection[tuple[int, int]]) -> bytes:
+    """In classic BPF."""
     program = [(_X_IS_IPV4_HEADER, 0, 0, 0) if version == 4 else (_X_IS, 0, 0, _IPV6_HEADER_BYTES)]
-    for offset in (0, 2):
-        program.append((_LOAD_HALF_AFTER_X, 0, 0, offset))
-        for port in ports:
-            program += [(_JUMP_IF_EQUAL, 0, 1, port), (_RETURN, 0, 0, _HEAD_BYTES)]
+    for offset, value in wanted:
+        program += [(_LOAD_HALF_AFTER_X, 0, 0, offset), (_JUMP_IF_EQUAL, 0, 1, value), (_RETURN, 0, 0, _HEAD_BYTES)]
     program.append((_RETURN, 0, 0, 0))
     return b"".join(struct.pack("HBBI", *instruction) for instruction in program)

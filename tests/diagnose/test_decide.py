@@ -1,0 +1,300 @@
+"""The decision, from handmade observations."""
+
+from dataclasses import replace
+from ipaddress import ip_address as ip
+from ipaddress import ip_network
+
+import pytest
+
+from vpnlab.diagnose.answers import ANSWERS
+from vpnlab.diagnose.choose import choose_interface, choose_peer, to_dial
+from vpnlab.diagnose.decide import LAYERS, decide
+from vpnlab.diagnose.observations import (
+    ANY_HOST,
+    ROOT,
+    Firewall,
+    Interface,
+    Lookup,
+    Observations,
+    Peer,
+    Reach,
+    Resolver,
+    Route,
+    Series,
+    Silence,
+)
+from vpnlab.diagnose.report import as_table, as_text
+from vpnlab.diagnose.target import Target
+
+V4, V6, DNS, ENDPOINT = ip("198.51.100.5"), ip("2001:db8:5::5"), ip("10.64.0.1"), ip("192.0.2.77")
+NAME, NEIGHBOUR = "wiki.example.com", ip("192.168.7.20")
+INSIDE, NOWHERE = Route(link="vpn", text="default dev vpn"), Route(link=None, text="no route")
+AROUND = Route(link="wlan0", gateway="192.168.7.1", text="default via 192.168.7.1 dev wlan0")
+PUSHED, LAN = replace(AROUND, prefix_length=32), Route(link="wlan0", prefix_length=24, text="192.168.7.0/24 dev wlan0")
+RESOLVER, HOME = Resolver(address=DNS, route=INSIDE), Resolver(address=ip("192.168.7.1"), route=LAN)
+LOCAL = Resolver(address=ip("127.0.0.1"), route=Route(link="lo", own=True))
+FULL, SPLIT = ("0.0.0.0/0", "::/0"), ("10.64.0.0/24",)
+
+
+def peer(*ranges, **keys):
+    keys = {"endpoint": (ENDPOINT, 443), "handshake_age_s": 20, **keys}
+    return Peer(allowed_ips=tuple(map(ip_network, ranges)), **keys)
+
+
+def tunnel(*peers, **keys):
+    return Interface(**{"name": "vpn", "addresses": (ip("10.64.0.9"),), "peers": peers, "listen_port": 40000, **keys})
+
+
+def lookup(result="answered", *addresses, resolver=RESOLVER, name=NAME, **keys):
+    return Lookup(resolver=resolver, name=name, result=result, addresses=addresses, **keys)
+
+
+def reach(ping, tcp, address=V4, **keys):
+    return Reach(address=address, ping=ping, tcp=tcp, port=443, **keys)
+
+
+def series(sent, answered, size_bytes=0, kind="ping"):
+    return Series(address=V4, kind=kind, sent=sent, answered=answered, size_bytes=size_bytes)
+
+
+def seen(*interfaces, routes=(), **changes):
+    """A sound full tunnel, but for the changes."""
+    sound = {
+        "target": Target(NAME),
+        "interfaces": interfaces or (tunnel(peer(*FULL)),),
+        "lookups": (lookup("answered", V4, V6),),
+        "routes": dict.fromkeys([V4, V6, DNS, *ANY_HOST.values()], INSIDE) | {NEIGHBOUR: LAN} | dict(routes),
+        "endpoint_route": AROUND,
+        "reaches": (reach("answered", "answered"),),
+        "resolver_reach": reach("answered", "answered", DNS),
+        "heard": True,
+        "small": (series(40, 40),),
+        "large": (series(4, 4, 1420),),
+        "firewall": Firewall(),
+        "probed": True,
+        "finished": True,
+    } | changes
+    sound.setdefault("resolvers", tuple(each.resolver for each in sound["lookups"]))
+    sound.setdefault("addresses", tuple(address for each in sound["lookups"] for address in each.addresses))
+    made = Observations(**sound)
+    made.interface = choose_interface(made)
+    made.peer = choose_peer(made)
+    return made
+
+
+def dead(*interfaces, changes=(), **silence):
+    nothing = {"lookups": (lookup("silent"),), "reaches": (), "resolver_reach": reach("silent", "silent", DNS)}
+    nothing |= {"heard": False, "small": (), "large": ()}
+    nothing["silence"] = Silence(**{"waited_s": 11, "knock": "silent", **silence})
+    return seen(*interfaces, **nothing | dict(changes))
+
+
+def asking(result, *addresses, **keys):
+    return {"lookups": (lookup(result, *addresses, **keys),), **({} if addresses else {"reaches": ()})}
+
+
+def at(address, **keys):
+    return {"target": Target(str(address), **keys), "addresses": (address,), "lookups": (lookup(name=ROOT),)}
+
+
+NO_TARGET = {"target": None, "lookups": (lookup(name=ROOT),), "reaches": ()}
+SILENT = {"own_port": "silent", "other_port": "silent"}
+NAMED = tunnel(peer(*FULL, endpoint_name="vpn.example.com"), config_path="/etc/wireguard/vpn.conf")
+UNSEEN = tunnel(peers=None, routed=tuple(map(ip_network, FULL)))
+ONLY_V4, V6_AROUND = tunnel(peer("0.0.0.0/0")), {V6: AROUND, ANY_HOST[6]: AROUND}
+TO_TARGET = tunnel(peer("198.51.100.0/24", *SPLIT))
+ASKS_FOR_DNS = replace(TO_TARGET, config_dns=(DNS,), config_path="/etc/wireguard/vpn.conf")
+ALL_LARGE_LOST = series(12, 0, 1420)
+
+CASES = {
+    "healthy": {
+        "a full tunnel": seen(),
+        "no target": seen(**NO_TARGET),
+        "peers unseen, all else shown": seen(UNSEEN, firewall=None),
+        "ping ignored": seen(reaches=(reach("silent", "answered"),), large=(series(1, 1, 1420, "TCP"),)),
+        "ping blocked here": seen(reaches=(reach("blocked", "answered"),)),
+        "no web server": seen(reaches=(reach("silent", "refused"),)),
+        "pings are rationed": seen(small=(series(40, 5), series(30, 30, kind="DNS"))),
+        "large pings are filtered": seen(large=(ALL_LARGE_LOST, series(2, 0, 576), series(1, 1, 1420, "TCP"))),
+        "two pings lost": seen(small=(series(40, 38),)),
+        "split, home resolver": seen(TO_TARGET, **asking("answered", V4, resolver=HOME)),
+        "split DNS": seen(ASKS_FOR_DNS, **asking("answered", V4, resolver=HOME), has_split_dns=True),
+        "a spare resolver outside": seen(resolvers=(RESOLVER, replace(HOME, spare=True))),
+        "internal resolver": seen(TO_TARGET, **at(V4) | {"lookups": (lookup("error", name=ROOT, error="SERVFAIL"),)}),
+        "no IPv6 at all": seen(ONLY_V4, routes={V6: NOWHERE, ANY_HOST[6]: NOWHERE}),
+        "IPv6 held back": seen(
+            ONLY_V4, routes=V6_AROUND, reaches=(reach("answered", "answered"), reach("blocked", "blocked", V6))
+        ),
+    },
+    "unknown": {
+        "nothing read": Observations(),
+        "cut short": seen(finished=False),
+        "came up late": seen(**asking("silent"), came_up_late=True),
+        "dead, peers unseen": dead(UNSEEN, changes={"silence": None}),
+        "dead, no raw socket": dead(),
+        "under load": dead(own_port="cookie"),
+        "keepalive not awaited": dead(own_port="accepted", waited_s=8),
+        "nothing to probe": seen(
+            tunnel(peer(*SPLIT)), target=None, **asking("answered", resolver=HOME, name=ROOT), heard=None
+        ),
+        "large not tried": seen(large=()),
+        "loss not measured": seen(small=()),
+        "a local forwarder": seen(**asking("answered", V4, resolver=LOCAL)),
+        "a refusal of unknown origin": seen(reaches=(reach("not-sent", "refused", watched=False),)),
+        "IPv6 around, behind a firewall": seen(
+            ONLY_V4, routes=V6_AROUND, **at(V4), firewall=Firewall(filters_ipv6_output=True)
+        ),
+    },
+    "no-interface": {"none": seen(interfaces=()), "another name": seen(wanted="wg7")},
+    "interface-down": {"down": seen(tunnel(peer(*FULL), up=False))},
+    "no-address": {"none": dead(tunnel(peer(*FULL), addresses=()), own_port="accepted")},
+    "no-endpoint": {
+        "no peer": dead(tunnel(), changes={"silence": None}),
+        "a server's peer": dead(tunnel(peer(*FULL, endpoint=None)), changes={"silence": None}),
+    },
+    "no-route-to-endpoint": {"offline": dead(changes={"endpoint_route": NOWHERE, "silence": None})},
+    "endpoint-in-tunnel": {"a loop": dead(changes={"endpoint_route": INSIDE, "silence": None})},
+    "firewall-blocks-tunnel": {
+        "to the endpoint": dead(knock="blocked"),
+        "although the name has moved": dead(NAMED, knock="blocked", name_leads_to=(V4,)),
+        "from the endpoint": dead(own_port="blocked-in"),
+        "queries": seen(**asking("blocked")),
+        "TCP alone": seen(reaches=(reach("answered", "blocked"),)),
+        "answers": seen(reaches=(reach("silent", "blocked-in"),)),
+        "unwatched": seen(reaches=(reach("blocked", "refused", watched=False),)),
+    },
+    "endpoint-moved": {
+        "silent": dead(NAMED, name_leads_to=(V4,), **SILENT),
+        "refusing": dead(NAMED, name_leads_to=(V4,), knock="refused"),
+    },
+    "port-closed": {"refused": dead(NAMED, knock="refused", name_leads_to=(ENDPOINT,))},
+    "wrong-preshared-key": {
+        "own port": dead(own_port="wrong-preshared-key"),
+        "under a changing name": dead(NAMED, own_port="wrong-preshared-key", name_leads_to=(V4,)),
+    },
+    "dead-source-port": {"other port works": dead(own_port="silent", other_port="accepted")},
+    "session-lost": {"restarted": dead(own_port="accepted")},
+    "server-silent": {
+        "both ports": dead(**SILENT),
+        "same address": dead(NAMED, name_leads_to=(V4, ENDPOINT), **SILENT),
+    },
+    "packet-loss": {
+        "both kinds": seen(small=(series(40, 28), series(30, 22, kind="DNS"))),
+        "the lookup too": seen(**asking("silent"), small=(series(40, 10),)),
+        "every large one too": seen(small=(series(40, 8),), large=(ALL_LARGE_LOST,)),
+    },
+    "tunnel-dns-dead": {
+        "silent": seen(**asking("silent")),
+        "SERVFAIL": seen(**asking("error", error="SERVFAIL")),
+        "a spare answers": seen(lookups=(lookup("silent"), lookup("answered", V4, resolver=replace(HOME, spare=True)))),
+        "outside AllowedIPs": seen(tunnel(peer("198.51.100.0/24")), **asking("no-route"), heard=None),
+    },
+    "resolver-dead": {
+        "none": seen(lookups=(), reaches=(), heard=None),
+        "behind a kill switch": seen(**asking("blocked", resolver=HOME), heard=None),
+    },
+    "dns-lies": {
+        "loopback": seen(**asking("answered", ip("127.0.0.1")), routes={ip("127.0.0.1"): LOCAL.route}, reaches=()),
+        "one of two": seen(**asking("answered", NEIGHBOUR, V4)),
+    },
+    "name-not-found": {"NXDOMAIN": seen(**asking("no-such-name"))},
+    "lan-overlap": {"the same /24": seen(tunnel(peer("192.168.7.0/24", *SPLIT)), **at(NEIGHBOUR), reaches=())},
+    "target-is-local": {"a neighbour": seen(**at(NEIGHBOUR), reaches=())},
+    "outside-allowed-ips": {
+        "routed around": seen(tunnel(peer(*SPLIT)), routes={V4: AROUND, V6: AROUND}),
+        "routed inside": seen(tunnel(peer(*SPLIT)), reaches=()),
+    },
+    "pushed-route": {
+        "a host route": seen(routes={V4: PUSHED}),
+        "a public range as LAN": seen(routes={V4: LAN}),
+        "no target": seen(**NO_TARGET, bypasses=(PUSHED,)),
+    },
+    "route-missing": {
+        "rules lost": seen(routes={V4: AROUND, **V6_AROUND}),
+        "no target": seen(**NO_TARGET, routes={ANY_HOST[4]: AROUND}),
+    },
+    "dns-leak": {
+        "full": seen(**asking("answered", V4, resolver=HOME)),
+        "both are asked": seen(lookups=(lookup("answered", V4), lookup("answered", V4, resolver=HOME))),
+        "split, against its config": seen(ASKS_FOR_DNS, **asking("answered", V4, resolver=HOME)),
+    },
+    "ipv6-leak": {
+        "not in AllowedIPs": seen(ONLY_V4, routes=V6_AROUND),
+        "a pushed route": seen(routes={V6: PUSHED}),
+        "the target has no IPv6": seen(ONLY_V4, routes=V6_AROUND, **at(V4)),
+        "the target has only IPv6": seen(
+            ONLY_V4, routes=V6_AROUND, **at(V6), reaches=(reach("answered", "silent", V6),)
+        ),
+    },
+    "mtu-black-hole": {
+        "ping": seen(large=(ALL_LARGE_LOST, series(2, 2, 1280), series(4, 0, 1420, "TCP"))),
+        "TCP alone": seen(large=(series(4, 0, 1420, "TCP"),)),
+        "TCP is clamped": seen(large=(ALL_LARGE_LOST, series(2, 2, 1280), series(1, 1, 1200, "TCP"))),
+    },
+    "target-down": {
+        "silent": seen(reaches=(reach("silent", "silent"),)),
+        "its port is closed": seen(**at(V4, port=443), reaches=(reach("answered", "refused"),)),
+    },
+}
+EACH = [pytest.param(answer, each, id=f"{answer}: {name}") for answer in CASES for name, each in CASES[answer].items()]
+
+
+@pytest.mark.parametrize(("answer", "observations"), EACH)
+def test_the_answer_comes_with_evidence(answer, observations):
+    diagnosis = decide(observations)
+    assert diagnosis.answer == answer, as_text(diagnosis)
+    table = as_table(diagnosis)
+    assert table["evidence"] and bool(table["fix"]) == (answer not in ("healthy", "unknown"))
+
+
+def test_every_answer_has_a_case():
+    assert list(CASES) == list(ANSWERS)
+
+
+@pytest.mark.parametrize("missing", [{"heard": None}, {"heard": False}, {"reaches": ()}, {"probed": False}])
+def test_nothing_is_healthy_without_its_evidence(missing):
+    assert decide(seen(**missing)).answer == "unknown"
+
+
+def test_the_text_has_a_line_for_each_layer_and_says_what_was_not_seen():
+    lines = as_text(decide(seen(unseen=("The firewall's rules: nft needs root.",)))).splitlines()
+    assert [line.split()[:2] for line in lines[: len(LAYERS)]] == [["ok", name] for name in LAYERS]
+    assert lines[-2:] == ["Not seen:", "  The firewall's rules: nft needs root."]
+
+
+def test_causes_that_look_alike_are_named():
+    def alike(observations):
+        return " ".join(decide(observations).finding.alike)
+
+    assert "does not know this device's key" in alike(dead(**SILENT))
+    assert "moved endpoint" in alike(dead(NAMED, **SILENT))
+    assert "moved endpoint" not in alike(dead(NAMED, name_leads_to=(ENDPOINT,), **SILENT))
+    assert "dead source port" in alike(dead(own_port="silent")) and "dead source port" not in alike(dead(**SILENT))
+
+
+def test_a_second_fault_is_listed_and_a_fitting_mtu_is_given():
+    diagnosis = decide(seen(routes={V6: PUSHED}, large=(ALL_LARGE_LOST, series(2, 0, 1360), series(2, 1, 1280))))
+    assert [diagnosis.answer, *(each.answer for each in diagnosis.also)] == ["ipv6-leak", "mtu-black-hole"]
+    assert "MTU = 1280" in diagnosis.also[0].evidence[-1]
+
+
+def test_a_quoted_rule_stays_text_and_shows_no_key():
+    key = "yAnz5TF+lXXJte14tji3zlMNq+hd2rYUIgJBgB3fBmk="
+    rules = (*(f"ip saddr 192.0.2.{n} drop" for n in range(5)), f'udp dport 443 drop comment "\x1b[2J{key}"')
+    text = as_text(decide(dead(knock="blocked", changes={"firewall": Firewall(drops=rules)})))
+    assert r'udp dport 443 drop comment "\x1b[2J(key)"' in text
+
+
+def test_the_interface_and_the_peer_are_those_of_the_target():
+    office = tunnel(peer("198.51.0.0/16", number=1), peer("198.51.100.0/24", number=2), name="office")
+    machine = (tunnel(peer(*FULL)), office)
+    chosen = seen(*machine, routes={V4: Route(link="office", prefix_length=24)})
+    assert (chosen.interface, chosen.peer.number) == (office, 2)
+    assert len(as_table(decide(chosen))["notes"]) == 2
+    assert seen(*machine, **NO_TARGET).interface.name == "vpn"
+    assert seen(*machine, **NO_TARGET, wanted="office").interface == office
+
+
+@pytest.mark.parametrize("lie", ["127.0.0.1", "169.254.169.254", "0.0.0.0", "::ffff:169.254.1.1", "fe80::1", NEIGHBOUR])
+def test_an_address_that_cannot_be_the_targets_is_never_dialled(lie):
+    assert to_dial(seen(**asking("answered", ip(lie), V4), routes={ip(lie): INSIDE, NEIGHBOUR: LAN})) == [V4]

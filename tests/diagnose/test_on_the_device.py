@@ -1,0 +1,173 @@
+"""The command itself. It runs only on the device of a world, never on the host of the tests."""
+
+import json
+import re
+from contextlib import contextmanager
+
+import pytest
+from support import need
+from support.live import ROOT, VPNLAB
+
+import vpnlab
+from vpnlab.base.keys import without_keys
+from vpnlab.base.traffic import DOMAIN
+from vpnlab.recording.events import Captured, Missed
+from vpnlab.recording.reader import read_recording
+from vpnlab.relay.events import Cleartext, Handshake
+
+pytestmark = pytest.mark.live
+
+NAME = f"wiki.{DOMAIN}"
+ENDPOINT, RESOLVER, TARGET = "192.0.2.10", "10.9.0.1", {"203.0.113.80", "2001:db8:80::80"}
+SNAPSHOT = """set -e; ip -br link; ip -br address; ip rule; ip -6 rule; ip route show table all; nft -s list ruleset
+wg showconf wg0; cat /etc/resolv.conf; grep -rs . /proc/sys/net/ipv[46]/conf/wg0 /proc/sys/net/ipv4/ping* || :"""
+SETTLED = "for _ in $(seq 400); do nft list table ip wg-quick-wg0 && exit; sleep 0.05; done; exit 1"
+"""That table is the last thing that wg-quick sets up."""
+# A world may have no user but root. With no capabilities, and shut out of wireguard-go's sockets, it is as any other.
+CLOSE_SOCKETS = 'mkdir -p /run/wireguard && mount -t tmpfs -o mode=0 none /run/wireguard && exec "$@"'
+UNPRIVILEGED = ("unshare", "-m", "sh", "-c", CLOSE_SOCKETS, "-", "setpriv", "--bounding-set=-all", "--inh-caps=-all")
+
+
+@contextmanager
+def world(case=None, **options):
+    need("wg-quick", "wireguard-tools")
+    with vpnlab.open_lab(case, client="wg-quick", seed=1, **options) as lab:
+        yield lab
+
+
+def shell(lab, script):
+    done = lab.run(["bash", "-c", script])
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def firewall(hook, rule):
+    chain = f"add table inet f; add chain inet f c {{ type filter hook {hook} priority 0; }}"
+    return f"nft '{chain}; add rule inet f c {rule}'"
+
+
+def diagnose(lab, *arguments, before=()):
+    done = lab.run([*before, *VPNLAB, "diagnose", "--json", *arguments])
+    assert done.stderr == "" and without_keys(done.stdout) == done.stdout
+    said = json.loads(done.stdout)
+    assert done.returncode == {"healthy": 0, "unknown": 3}.get(said["answer"], 1)
+    return said
+
+
+def sent(recording, place):
+    """Without the kernel's own search for neighbours and routers."""
+    packets = [each.packet for each in recording.all(Captured) if each.place == place]
+    housekeeping = [x for x in packets if x.protocol == "arp" or (x.protocol == "icmp6" and x.port in range(130, 144))]
+    assert not recording.has(Missed, Cleartext)
+    return [each for each in packets if each not in housekeeping]
+
+
+def test_it_sends_nowhere_else_and_changes_nothing(tmp_path):
+    with world(recording=tmp_path / "lab.jsonl") as lab:
+        lab.start()
+        shell(lab, SETTLED)
+        before = shell(lab, SNAPSHOT)
+        said = diagnose(lab, f"http://{NAME}/")
+        assert (said["answer"], said["unseen"]) == ("healthy", [])
+        assert shell(lab, SNAPSHOT) == before
+        lab.step(hold="0.3s")
+    recording = read_recording(tmp_path / "lab.jsonl")
+    inside = sent(recording, "peer")
+    assert {each.destination for each in inside} == {RESOLVER, *TARGET}
+    assert {each.destination for each in inside if each.protocol.startswith("icmp")} == {RESOLVER, *TARGET}
+    assert NAME in {each.name for each in inside}
+    # The lab's probe has names of its own in the same domain.
+    assert all(each.name.endswith(DOMAIN) for each in inside if each.name)
+    assert [each.message for each in recording.all(Handshake)] == ["initiation", "response"]
+    assert {(each.destination, each.wireguard) for each in sent(recording, "router")} == {(ENDPOINT, True)}
+
+
+def test_a_dead_tunnel_gets_a_handshake_and_stays_as_it_is(tmp_path):
+    with world("wrong-psk", recording=tmp_path / "lab.jsonl") as lab:
+        lab.inject("wrong-psk")
+        lab.start(wait=False)
+        shell(lab, SETTLED)
+        before = shell(lab, SNAPSHOT)
+        said = diagnose(lab, NAME)
+        assert said["answer"] == "wrong-preshared-key" and "another port" not in " ".join(said["evidence"])
+        assert shell(lab, SNAPSHOT) == before
+        lab.step(hold="0.3s")
+    outside = sent(read_recording(tmp_path / "lab.jsonl"), "router")
+    assert {(each.destination, each.wireguard) for each in outside} == {(ENDPOINT, True)}
+
+
+def test_it_is_honest_without_privileges():
+    need("setpriv", "util-linux")
+    with world() as lab:
+        lab.start()
+        said = diagnose(lab, NAME, before=UNPRIVILEGED)
+        assert said["answer"] == "healthy" and said["layers"]["endpoint"]["result"] == "untried"
+        assert re.fullmatch(r"The peers.*wg needs root.* The firewall's.*nft needs root\.", " ".join(said["unseen"]))
+        lab.inject("silence")
+        said = diagnose(lab, NAME, before=UNPRIVILEGED)
+        assert said["answer"] == "unknown" and "as root" in said["evidence"][0]
+
+
+IGNORE_PING = firewall("input", "iifname wg0 meta l4proto { icmp, icmpv6 } drop")
+FURTHER = {
+    "ping ignored": ("healthy", None, IGNORE_PING, NAME),
+    "ping ignored, narrow": ("mtu-black-hole", "mtu-black-hole", IGNORE_PING, NAME),
+    "ping ignored, lossy": ("packet-loss", "loss:rate=0.3", IGNORE_PING, NAME),
+    "truncated answers": ("healthy", "dns-truncated", None, NAME),
+    "forged answers": ("healthy", "dns-wrong-id", None, NAME),
+    "malformed answers": ("tunnel-dns-dead", "dns-failure:mode=malformed", None, NAME),
+    "no such name": ("name-not-found", "dns-failure:mode=nxdomain", None, NAME),
+    "closed port": ("target-down", None, None, "[2001:db8:80::80]:8099"),
+    "TCP rejected": ("firewall-blocks-tunnel", None, firewall("output", "meta l4proto tcp reject"), NAME),
+    "answers dropped": ("firewall-blocks-tunnel", None, firewall("input", "iifname wg0 drop"), NAME),
+    "datagrams dropped": ("firewall-blocks-tunnel", None, firewall("input", "udp sport 51820 drop"), NAME),
+    "restart": ("session-lost", "peer-restart", None, NAME),
+    "source port": ("dead-source-port", "dead-source-port", None, NAME),
+    "rules lost": ("route-missing", "routing-rules-lost", None, None),
+    "pushed, no target": ("pushed-route", "route-push", None, None),
+    "offline": ("no-route-to-endpoint", "link-drop", None, NAME),
+    "loop": ("endpoint-in-tunnel", None, f"ip route add {ENDPOINT} dev wg0", NAME),
+    "deleted": ("no-interface", "tunnel-deleted", None, NAME),
+    "down": ("interface-down", None, "ip link set wg0 down", NAME),
+}
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(("answer", "fault", "script", "target"), FURTHER.values(), ids=FURTHER)
+def test_what_the_game_does_not_stage(answer, fault, script, target):
+    with world() as lab:
+        lab.start()
+        if fault:
+            lab.inject(fault)
+        shell(lab, script or ":")
+        said = diagnose(lab, *filter(None, [target]))
+        assert said["answer"] == answer, said
+
+
+@pytest.mark.nightly
+def test_without_wg():
+    with world() as lab:
+        lab.start()
+        said = diagnose(lab, NAME, before=("env", "PATH=/nowhere"))
+        assert said["answer"] == "healthy" and "wg is not installed" in said["unseen"][0]
+
+
+@pytest.mark.nightly
+def test_silent_hosts_behind_a_sound_tunnel_get_no_handshake(tmp_path):
+    with world(config=ROOT / "tests/diagnose/split.conf", recording=tmp_path / "lab.jsonl") as lab:
+        lab.start()
+        assert diagnose(lab, "10.77.0.5:22")["answer"] == "target-down"
+    assert [each.message for each in read_recording(tmp_path / "lab.jsonl").all(Handshake)] == [
+        "initiation",
+        "response",
+    ]
+
+
+@pytest.mark.nightly
+def test_under_systemd_resolved():
+    need("resolvectl", "systemd-resolved")
+    with world(config=ROOT / "tests/support/setups/resolvectl.conf") as lab:
+        lab.start()
+        assert diagnose(lab, NAME)["answer"] == "healthy"
+        shell(lab, "resolvectl domain resolvectl ''")
+        assert diagnose(lab, NAME)["answer"] == "dns-leak"

@@ -1,0 +1,142 @@
+"""TARGET, and the machine's files and programs as they really are."""
+
+import threading
+import time
+from ipaddress import ip_address
+from pathlib import Path
+
+import pytest
+
+from vpnlab.base.errors import InputError
+from vpnlab.diagnose import clock, gather
+from vpnlab.diagnose.answers import ANSWERS
+from vpnlab.diagnose.decide import decide
+from vpnlab.diagnose.read import programs
+from vpnlab.diagnose.read.configs import parse_config
+from vpnlab.diagnose.read.files import lines_of
+from vpnlab.diagnose.read.firewall import parse_iptables, parse_nft
+from vpnlab.diagnose.read.resolvers import DnsSettings, parse_resolv_conf, parse_resolvectl
+from vpnlab.diagnose.target import Target, parse_target
+
+KEY = "icWjfWO+nbphpCI74IAMvFI8kRzYcR/uvbRnOLYOZAk="
+
+
+@pytest.mark.parametrize(
+    ("text", "target"),
+    [
+        (" Wiki.Example.COM ", Target("wiki.example.com")),
+        ("nas", Target("nas")),
+        ("bücher.example", Target("xn--bcher-kva.example")),
+        ("192.0.2.1:22", Target("192.0.2.1", 22)),
+        ("2001:DB8::1", Target("2001:db8::1")),
+        ("[2001:db8::1]", Target("2001:db8::1")),
+        ("[2001:db8::1]:22", Target("2001:db8::1", 22)),
+        ("::ffff:192.0.2.1", Target("192.0.2.1")),
+        ("example.com/page", Target("example.com")),
+        ("HTTPS://me:secret@example.com/a?b#c", Target("example.com", 443, "https")),
+        ("postgres://db.example:5432/x", Target("db.example", 5432, "postgres")),
+    ],
+)
+def test_a_target(text, target):
+    assert parse_target(text) == target
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "a b", "a..b", "x" * 64, "\x1b[2J", "\udce9", "192.0.2.256", "192.0.2", "192.0.2.0/24", "wg0.conf"),
+        *("host:0", "host:65536", "host:http", "[::1", "http://", "gopher://me:secret@example.com"),
+        *("127.0.0.1", "169.254.169.254", "http://[::ffff:169.254.169.254]/", "2001:db8::1%eth0", "ff02::1"),
+    ],
+)
+def test_a_bad_target_is_refused_and_not_repeated(text):
+    with pytest.raises(InputError, match="TARGET") as error:
+        parse_target(text)
+    assert "secret" not in str(error.value) and str(error.value).isprintable()
+
+
+CONFIGS = {
+    "wg-quick": f"[Interface]\nDNS = 10.64.0.1, corp\n[Peer]\nEndpoint = VPN.example.com:53 # a\nPublicKey = {KEY}\n",
+    "untidy": f"\ufeff[interface]\r\n dns=10.64.0.1\r\n[ PEER ]\r\npublickey={KEY}\r\nendpoint\t=vpn.example.com:1\r\n",
+    "networkd": f"[NetDev]\nName=vpn\n[WireGuardPeer]\nPublicKey={KEY}\nEndpoint=vpn.example.com:51820\n",
+    "NetworkManager": f"[connection]\ninterface-name=vpn\n[wireguard-peer.{KEY}]\nendpoint=vpn.example.com:51820\n"
+    "[ipv4]\ndns=10.64.0.1;\n",
+}
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_config_gives_the_endpoints_name_and_the_resolver(kind, tmp_path):
+    (path := tmp_path / "config").write_bytes(CONFIGS[kind].encode())
+    config = parse_config("config", lines_of(str(path)), "vpn")
+    assert config.endpoint_names == {KEY: "vpn.example.com"}
+    assert config.dns == (() if kind == "networkd" else (ip_address("10.64.0.1"),))
+    assert (parse_config("config", lines_of(str(path)), "other") is None) == (kind in ("networkd", "NetworkManager"))
+
+
+def asked(settings, name):
+    return [(str(each.address), each.port, each.link, each.spare) for each in settings.asked_for(name)]
+
+
+def test_resolv_conf():
+    lines = ["; note", "search a.example B.example.", "nameserver bad", "nameserver\t10.64.0.1 ;x", "nameserver"]
+    settings = parse_resolv_conf([*lines, "nameserver fe80::1%wlan0"])
+    assert asked(settings, "x.example") == [("10.64.0.1", 53, None, False), ("fe80::1", 53, "wlan0", True)]
+    assert settings.full_names("nas") == ["nas.a.example", "nas.b.example"]
+    assert settings.full_names("x.y")[0] == "x.y" and settings.full_names("x.") == ["x."]
+
+
+@pytest.mark.parametrize(
+    ("domain", "default", "name", "links"),
+    [
+        ("~.", "yes", "example.com", ["vpn"]),
+        ("~.", "yes", ".", ["vpn"]),
+        ("~.", "yes", "printer.home.example", ["wlan0", "wlan0"]),
+        ("", "yes", "example.com", ["wlan0", "wlan0", "vpn"]),
+        ("~corp.example", "no", "wiki.corp.example", ["vpn"]),
+        ("~corp.example", "no", "notcorp.example", ["wlan0", "wlan0"]),
+    ],
+)
+def test_resolved_chooses_links_by_their_domains(domain, default, name, links):
+    scopes = parse_resolvectl(
+        "Global:\nLink 2 (wlan0): 192.168.7.1\n        [2001:db8::1]:5353#dns.example\nLink 5 (vpn): 10.64.0.1\n",
+        f"Global:\nLink 2 (wlan0): home.example\nLink 5 (vpn): {domain}\n",
+        f"Link 2 (wlan0): yes\nLink 5 (vpn): {default}\n",
+    )
+    assert [link for _, _, link, _ in asked(DnsSettings(scopes), name)] == links
+    assert scopes[1].servers[1].port == 5353
+
+
+def test_rules_that_drop():
+    nft = (
+        "table inet f {\n\tchain in {\n\t\ttype filter hook input priority filter; policy drop;\n\t}\n"
+        "\tchain on {\n\t\ttype filter hook forward priority filter; policy drop;\n\t}\n"
+        '\tchain out {\n\t\ttype filter hook output priority filter; policy accept;\n\t\taccept comment "no drop"\n'
+        "\t\tudp dport 51820 reject\n\t}\n}\n"
+    )
+    assert [(rule.split(":")[0], out) for rule, out in parse_nft(nft)] == [("inet f in", False), ("inet f out", True)]
+    saved = ":INPUT DROP [0:0]\n:FORWARD DROP [0:0]\n-A OUTPUT -o lo -j ACCEPT\n-A OUTPUT -j REJECT\n"
+    assert [out for _, out in parse_iptables(saved, ipv6=True)] == [False, True]
+
+
+def test_a_program_that_hangs_fails_or_is_missing(monkeypatch):
+    with pytest.raises(programs.Unread, match="is not installed"):
+        programs.output_of("no-such-program")
+    with pytest.raises(programs.Unread, match=r"failed: bad \(key\)$"):
+        programs.output_of("sh", "-c", f"echo bad {KEY} >&2; exit 1")
+    monkeypatch.setattr(programs, "WAIT_S", 0.05)
+    with pytest.raises(programs.Unread, match="did not answer"):
+        programs.output_of("sleep", "600")
+
+
+def test_the_deadline_ends_whatever_hangs(monkeypatch):
+    never = threading.Event()
+    for name in ("read_interfaces", "read_firewall", "read_dns_settings"):
+        monkeypatch.setattr(gather, name, lambda *_: never.wait())
+    monkeypatch.setattr(clock, "deadline", lambda: time.monotonic() + 0.05)
+    diagnosis = decide(gather.gather(None, None))
+    assert diagnosis.answer == "unknown" and "cut short" in diagnosis.finding.evidence[0]
+
+
+def test_every_answer_is_documented():
+    page = (Path(__file__).parents[2] / "docs/diagnose.md").read_text()
+    assert [answer for answer in ANSWERS if f"| `{answer}` |" not in page] == []
