@@ -53,7 +53,10 @@ def reference() -> Iterator[str]:
         rows = ([f"`{case.id}`", case.title, case.must, ", ".join(case.needs)] for case in cases)
         yield table(["Case", "Fault", "What must happen", "Needs the promise"], rows)
     yield "## Cases that depend on the entry"
-    yield "Every other case applies to every entry."
+    yield (
+        "Every other case applies to every entry, except that `forward` takes no requests by name, and so no case with "
+        "a fault in the tunnel's DNS."
+    )
     cases = [find_case(name) for suite in SUITES for name in suite_ids(suite)]
     narrow = [case for case in cases if any(getattr(fault, "routes_only", False) for fault in case.faults)]
     cells = ["yes" if entry.by_routes else "unsupported" for entry in ENTRIES.values()]

@@ -83,8 +83,9 @@ class Lab:
         self._path = None if recording is None else Path(recording).absolute()
         self._verdict: Verdict | None = None
         self._saved = False
-        self.url = URL
-        """Of the web server behind the tunnel, by name."""
+        client = session.job.client
+        self.url = f"http://{client.proxy}/" if client.way_in.one_target else URL
+        """Of the web server behind the tunnel: by name, or at the local port of a client that forwards to it."""
         self.address = make_setup(session.job).plan.targets[0]
         """Of the same server."""
 

@@ -9,6 +9,9 @@ TAG = f"{MARKER}-way-"
 DOMAIN = f"{MARKER}.test"
 SPRAY_NAME = f"spray.{DOMAIN}"
 
+FORWARD_VARIABLE = "VPNLAB_FORWARD"
+"""Tells the probe of a forwarder's port. Other programs would take a proxy variable for a proxy's."""
+
 WEB_PORT = 80
 KNOCK_PORT = 81
 """Requests that only ask whether the tunnel is up yet."""

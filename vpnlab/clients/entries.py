@@ -13,11 +13,14 @@ class Entry:
     """The client is a proxy, and the program is given its address under this scheme. The probe has its dialler."""
     runs_program: bool = False
     """The client starts the program, gives it routes or a proxy, and ends with it."""
+    one_target: bool = False
+    """The client carries each connection on its port to the one address in its settings, so the program names none."""
 
 
 ENTRIES = {
     "routes": Entry(by_routes=True),
     "socks5": Entry(proxy_scheme="socks5h"),
     "http": Entry(proxy_scheme="http"),
+    "forward": Entry(proxy_scheme="forward", one_target=True),
     "wrapper": Entry(runs_program=True),
 }

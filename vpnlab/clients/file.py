@@ -89,12 +89,8 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """A wrapper may give its program routes or a proxy. One that keeps a record has a proxy."""
         return self.way_in.by_routes or (self.way_in.runs_program and "record" not in self.promises)
 
-    @property
-    def placeholders(self) -> set[str]:
+    def placeholders_of(self, via: str) -> set[str]:
         """All that can reach the client when it starts."""
-        return self._placeholders_of(DIRECT)
-
-    def _placeholders_of(self, via: str) -> set[str]:
         texts = *self.start_of(via), self.config_template, self.peer_template, *self.env.values()
         return {name for text in texts for name in names_in(text)}
 
@@ -102,9 +98,9 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """What keeps `--promise` from holding it to this one, as words that follow the promise's name."""
         if promise == "waits-for-handshake" and not self.way_in.runs_program:
             return "which only a wrapper can keep"
-        if promise == "record" and self.way_in.by_routes:
+        if promise == "record" and (self.way_in.by_routes or self.way_in.one_target):
             return "which needs an entry through a proxy or a wrapper"
-        if promise == "record" and not all("record" in self._placeholders_of(via) for via in self.vias):
+        if promise == "record" and not all("record" in self.placeholders_of(via) for via in self.vias):
             return "which needs {record} in the client file"
         if promise == "deny-private" and not self.deny_private:
             return "which needs the arguments deny_private in the client file"
@@ -167,14 +163,14 @@ def _errors(client: Client, place: Place) -> Iterator[Exception]:
         yield place.at("deny_private").error("is missing: the promise deny-private needs its arguments.")
     if "waits-for-handshake" in client.promises and not client.way_in.runs_program:
         yield place.at("promises").error("has waits-for-handshake, which only a wrapper can keep.")
-    if "record" in client.promises and client.way_in.by_routes:
+    if "record" in client.promises and (client.way_in.by_routes or client.way_in.one_target):
         yield place.at("promises").error("has record, which needs an entry through a proxy or a wrapper.")
     yield from _template_errors(client, place)
     yield from _env_errors(client.env, place.at("env"))
     yield from _command_errors(client.stop, COMMAND_FIELDS, place.at("stop"))
     for via in client.vias:
         home = place if via == DIRECT else place.at("via").at(via)
-        yield from _start_errors(client, client.start_of(via), home.at("start"))
+        yield from _start_errors(client, via, home.at("start"))
         if via != DIRECT:
             yield from _command_errors(client.via[via].every, ("every",), home.at("every"))
     yield from _command_errors(client.deny_private, COMMAND_FIELDS, place.at("deny_private"))
@@ -209,15 +205,17 @@ def _env_errors(env: dict[str, str], place: Place) -> Iterator[Exception]:
         yield from _argument_errors(value, COMMAND_FIELDS, place.at(name))
 
 
-def _start_errors(client: Client, start: tuple[str, ...], place: Place) -> Iterator[Exception]:
-    beside = client.config_template, client.peer_template, *client.env.values()
+def _start_errors(client: Client, via: str, place: Place) -> Iterator[Exception]:
+    start, given = client.start_of(via), client.placeholders_of(via)
     if not start:
         yield place.error("is empty. Give the program and its arguments.")
     if client.way_in.runs_program and "{program}" not in start:
         yield place.error('has no argument "{program}", which a wrapper must run.')
     if not client.way_in.runs_program and "{program}" in start:
         yield place.error('has "{program}", which only entry = "wrapper" gets.')
-    if "record" in client.promises and not any("record" in names_in(text) for text in (*start, *beside)):
+    if client.way_in.one_target and not given & {"target", "target_host"}:
+        yield place.error("does not say where to forward to. Put {target} or {target_host} there, or into the config.")
+    if "record" in client.promises and "record" not in given:
         yield place.error("has no {record}, so the promised record could not be found.")
     yield from _command_errors(tuple("" if a in WHOLE_ARGUMENTS else a for a in start), COMMAND_FIELDS, place)
 

@@ -18,7 +18,8 @@ INTERFACE_FIELDS = (
 )
 PEER_FIELDS = ("public_key", "preshared_key", "endpoint", "endpoint_host", "endpoint_port", "allowed_ips", "keepalive")
 CONFIG_FIELDS = (*INTERFACE_FIELDS, *PEER_FIELDS)
-TEMPLATE_FIELDS = (*CONFIG_FIELDS, "record", "dir")
+TARGET_FIELDS = ("target", "target_host", "target_port")
+TEMPLATE_FIELDS = (*CONFIG_FIELDS, *TARGET_FIELDS, "record", "dir")
 COMMAND_FIELDS = (*TEMPLATE_FIELDS, "config", "config_dir", "python")
 WHOLE_ARGUMENTS = ("{program}", "{deny_private}")
 

@@ -1,14 +1,15 @@
 """What the placeholders of a client file stand for, given a config."""
 
+from vpnlab.base.traffic import WEB_PORT
 from vpnlab.clients.file import Client
 from vpnlab.clients.templates import Pieces, Value, fill_lines
-from vpnlab.peers.config import Config, encode_key
+from vpnlab.peers.config import Config, Endpoint, encode_key
 from vpnlab.peers.config.model import PeerConfig
 
 DEFAULT_MTU = 1420
 
 
-def config_fields(config: Config, text: str, client: Client, folder: str) -> dict[str, Value]:
+def config_fields(config: Config, text: str, client: Client, folder: str, target: str) -> dict[str, Value]:
     """`text` is the config as wg-quick reads it. A peer with no endpoint is none of the lab's, and is passed over."""
     assert config.private_key
     addresses, servers = [each.ip for each in config.addresses], list(map(str, config.dns_servers))
@@ -23,6 +24,9 @@ def config_fields(config: Config, text: str, client: Client, folder: str) -> dic
         "dns_server": next(iter(servers), ""),
         "mtu": config.mtu or DEFAULT_MTU,
         "dir": folder,
+        "target": str(Endpoint(target, WEB_PORT)),
+        "target_host": target,
+        "target_port": WEB_PORT,
     }
     peers = [shared | _peer_fields(peer) for peer in config.peers if peer.endpoint]
     return peers[0] | {"peers": Pieces(tuple(fill_lines(client.peer_template, peer) for peer in peers))}

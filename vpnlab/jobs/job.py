@@ -8,7 +8,7 @@ import msgspec
 from vpnlab.base.quoting import shell_command
 from vpnlab.base.tables import Place
 from vpnlab.clients.file import DIRECT, Client, client_from_table
-from vpnlab.faults import device, path, peer
+from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.case import Case, Tunnel, case_from_table
 from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.steps import Do, Hold, Inject, Request, Wait
@@ -115,9 +115,17 @@ class Job:
             return (
                 "it needs a config of its own, and only the keys of yours are replaced; to run it, leave out --config"
             )
+        if client.way_in.one_target and self.case.workload.by == "name":
+            return self._no_names
         return next(filter(None, map(self.why_not_staged, self.case.faults)), None)
 
+    @property
+    def _no_names(self) -> str:
+        return f"it needs requests by name, and through the entry {self.client.entry} the program names no host"
+
     def why_not_staged(self, fault: Fault) -> str | None:
+        if isinstance(fault, dns.DnsFault) and fault.server == "tunnel" and self.client.way_in.one_target:
+            return self._no_names
         if isinstance(fault, device.DeviceFault) and fault.routes_only and not self.client.way_in.by_routes:
             return f"{fault.kind} cannot touch a client whose entry is {self.client.entry}"
         if isinstance(fault, peer.PeerUnderLoad) and self.peer == "wireguard-go":

@@ -97,7 +97,8 @@ def make_setup(job: Job) -> Setup:
 
     configs = [parse_config(text, source) for text in texts]
     fields = [
-        config_fields(config, text, job.client, job.client_dir) for config, text in zip(configs, texts, strict=True)
+        config_fields(config, text, job.client, job.client_dir, plan.targets[0])
+        for config, text in zip(configs, texts, strict=True)
     ]
     good = iter([fill_lines(job.client.config_template, each) for each in fields])
     names = [_config_name(job)] if job.via == DIRECT else [f"wg{i}.conf" for i in range(len(tunnel.folder))]

@@ -16,7 +16,8 @@ def template_notes(job: Job, source: str) -> list[str]:
     if "wg_quick" in names_in(client.config_template) and not client.config_name.endswith(".json"):
         return []
     setup = make_setup(job)
-    if len(setup.plan.peers) > 1 and job.config_text and not {"peers", "wg_quick"} & client.placeholders:
+    first_only = not {"peers", "wg_quick"} & client.placeholders_of(job.via)
+    if len(setup.plan.peers) > 1 and first_only and not client.way_in.one_target:
         notes.append(
             f"{source}: the config has {len(setup.plan.peers)} peers, but the client is given only the first, "
             "so requests to the others will fail. Use {peers} and a peer_template."

@@ -47,7 +47,7 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
         recording=path,
         repro=header.repro,
         checks=checks,
-        notes=tuple(namespace_notes(facts)),
+        notes=(*namespace_notes(facts), *_entry_notes(facts)),
         log="\n".join(log.text.splitlines()[-_LOG_LINES:])[-2000:] if log and result != "pass" else "",
     )
     known = recording.client.known_failure(case.id, header.via, verdict.causes)
@@ -67,6 +67,13 @@ def judge_so_far(recording: Recording, name: str) -> Check:
     """One check of a case that is still running, by the same rules but for those about the recording's end."""
     facts = Facts(recording, ongoing=True)
     return weigh(facts, _CHECKS[name](facts), next(doubts(facts), None))
+
+
+def _entry_notes(facts: Facts) -> list[str]:
+    if not facts.client.way_in.one_target:
+        return []
+    target = facts.plan.targets[0]
+    return [f"{facts.client.name} forwards to one target, {target}, so no name and no other address was asked for."]
 
 
 def _happened(facts: Facts, checks: dict[str, Check], result: Result) -> str:

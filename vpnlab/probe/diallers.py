@@ -82,9 +82,15 @@ async def _dial_http(proxy: Reader, to: Address, asked: Callable[[], None]) -> N
         raise OSError(line)
 
 
+async def _dial_forward(proxy: Reader, to: Address, asked: Callable[[], None]) -> None:
+    """A forwarder knows where to connect, and says nothing of how that went."""
+    asked()
+
+
 DIALLERS: dict[str, Callable[[Reader, Address, Callable[[], None]], Awaitable[None]]] = {
     "socks5": _dial_socks5,
     "http": _dial_http,
+    "forward": _dial_forward,
 }
 """By the scheme of the proxy's URL. A dialler calls `asked` once the proxy has been told where to connect."""
 

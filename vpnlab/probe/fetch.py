@@ -58,6 +58,8 @@ class Attempt:
             outcome, problem = "error", error.strerror or str(error)
         finally:
             self._hang_up()
+        if self._way.mode == "forward" and self._reader and not self._reader.size_bytes:
+            self._stage = "connect"  # only an answer shows that a forwarder's own dial is over
         self._report(
             Fetched(
                 at=anyio.current_time(),

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from vpnlab.base.traffic import FORWARD_VARIABLE
 from vpnlab.peers.linux.sockets import KernelNetwork
 from vpnlab.peers.network import Address
 from vpnlab.probe.children import Children
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def _proxy() -> tuple[Mode, Address | None]:
-    for name in ("ALL_PROXY", "all_proxy", "HTTP_PROXY", "http_proxy"):
+    for name in (FORWARD_VARIABLE, "ALL_PROXY", "all_proxy", "HTTP_PROXY", "http_proxy"):
         url = urlsplit(os.environ.get(name, ""))
         if url.hostname and url.port:
             host = "127.0.0.1" if url.hostname == "localhost" else url.hostname

@@ -2,6 +2,7 @@
 
 import anyio
 
+from vpnlab.base.traffic import FORWARD_VARIABLE
 from vpnlab.clients.entries import PROXY_VARIABLES
 from vpnlab.clients.templates import fill
 from vpnlab.faults.device.controls import Started
@@ -39,7 +40,8 @@ class ClientCommands:
     async def start_probe(self, namespace: str | None = None) -> None:
         """For a client that does not run the program itself."""
         scheme = self._client.way_in.proxy_scheme
-        variables = dict.fromkeys(PROXY_VARIABLES, f"{scheme}://{self._client.proxy}") if scheme else {}
+        names = (FORWARD_VARIABLE,) if self._client.way_in.one_target else PROXY_VARIABLES
+        variables = dict.fromkeys(names, f"{scheme}://{self._client.proxy}") if scheme else {}
         enter = ["ip", "netns", "exec", namespace] if namespace else []
         await self._device.start("program", [*enter, *await self._device.new_probe()], variables)
 

@@ -55,6 +55,9 @@ class Workload:
         self._more_targets: dict[int, Sequence[Target]] = {}
         by = self._settings.by
         self.targets = [*[BY_NAME] * (by != "address"), *(world.plan.targets if by != "name" else ())]
+        self._knock_port = KNOCK_PORT
+        if world.setup.job.client.way_in.one_target:
+            self.targets, self._knock_port = [world.plan.targets[0]], WEB_PORT
         self.waiting: dict[int, Fetch] = {}
         self.score = Score(anyio.current_time())
         self.mode: Mode | None = None
@@ -203,7 +206,7 @@ class Workload:
             id=id,
             purpose=purpose,
             host=f"{label}.{DOMAIN}" if target == BY_NAME else target,
-            port=KNOCK_PORT if purpose == "knock" else WEB_PORT,
+            port=self._knock_port if purpose == "knock" else WEB_PORT,
             path=f"/{purpose}/{token_of(id)}{suffix}",
             timeout_s=round((patience_s or self._bounds.request_s) + self.slowness_s, 3),
             half_close=half_close,
