@@ -8,7 +8,7 @@ from msgspec import structs
 from vpnlab.judge import narrow_path, needless_handshakes
 from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.facts import Facts
-from vpnlab.judge.facts.startup import why_never_up
+from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
 from vpnlab.judge.facts.witnesses import silent_witnesses
 from vpnlab.judge.findings import Finding, Findings, Late, Witnessed, inconclusive
 from vpnlab.judge.verdict import Check
@@ -68,7 +68,7 @@ def doubts(facts: Facts) -> Iterator[str]:
     yield from silent_witnesses(facts)
     steps = recording.last(StepsEnded)
     if (steps is None and not facts.ongoing) or (steps and steps.problem):
-        yield (steps and steps.problem) or "the steps did not run to their end"
+        yield why_not_up_again(facts) or (steps and steps.problem) or "the steps did not run to their end"
     for episode in facts.episodes:
         if not episode.met:
             yield f"the fault {episode.fault.spec} met no traffic that it acts on"

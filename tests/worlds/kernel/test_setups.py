@@ -99,6 +99,8 @@ def test_the_headline_is_why_the_client_never_came_up(job, headline, verdict):
 def test_the_headline_is_why_a_restart_failed(job, verdict):
     assert verdict.result == "fail"
     assert verdict.happened.startswith("At the restart, the hook `mkdir $TMPDIR/once` failed")
+    leak = verdict.checks["leak"]  # which is all that an audit shows
+    assert (leak.result, "mkdir" in leak.detail, "Make the hook work" in leak.detail) == ("inconclusive", True, True)
     assert "File exists" in verdict.happened
 
 

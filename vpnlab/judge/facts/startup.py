@@ -24,6 +24,7 @@ _UNDOING = re.compile(r"resolvconf -d |ip -[46] rule delete table |nft -f /dev/f
 _MANY_RANGES = 100
 """wg-quick takes seconds to read a line with so many, and runs a command for each."""
 _UNDOING_NOISE = "Unable to access interface: "
+_WORK_TWICE = ". Make the hook work when it has run before, also after a kill, when no PostDown runs"
 
 
 @dataclass
@@ -63,7 +64,8 @@ class Start:
                 return f"{ending} and {progress}"
             what = "command" if _OWN_COMMAND.match(culprit.text) else "hook"
             error = " | ".join(culprit.printed[-4:])[-400:] or "it printed nothing"
-            return f"the {what} `{_short(culprit.text)}` failed, and {ending}: {error}"
+            twice = _WORK_TWICE * (what == "hook" and self.life > 1)
+            return f"the {what} `{_short(culprit.text)}` failed, and {ending}: {error}{twice}"
         bound_s = self._facts.bounds.start_s
         if self._stopped - self._began < bound_s:
             return f"the client {progress}"
