@@ -79,7 +79,7 @@ def test_it_sends_nowhere_else_and_changes_nothing(tmp_path):
     # The lab's probe has names of its own in the same domain.
     assert all(each.name.endswith(DOMAIN) for each in inside if each.name)
     assert [each.message for each in recording.all(Handshake)] == ["initiation", "response"]
-    assert {(each.destination, each.wireguard) for each in sent(recording, "router")} == {(ENDPOINT, True)}
+    assert {(each.destination, each.wireguard) for each in sent(recording, "device")} == {(ENDPOINT, True)}
 
 
 def test_a_dead_tunnel_gets_a_handshake_and_stays_as_it_is(tmp_path):
@@ -92,7 +92,7 @@ def test_a_dead_tunnel_gets_a_handshake_and_stays_as_it_is(tmp_path):
         assert said["answer"] == "wrong-preshared-key" and "another port" not in " ".join(said["evidence"])
         assert shell(lab, SNAPSHOT) == before
         lab.step(hold="0.3s")
-    outside = sent(read_recording(tmp_path / "lab.jsonl"), "router")
+    outside = sent(read_recording(tmp_path / "lab.jsonl"), "device")
     assert {(each.destination, each.wireguard) for each in outside} == {(ENDPOINT, True)}
 
 
@@ -170,4 +170,6 @@ def test_under_systemd_resolved():
         lab.start()
         assert diagnose(lab, NAME)["answer"] == "healthy"
         shell(lab, "resolvectl domain resolvectl ''")
+        assert diagnose(lab, NAME)["answer"] == "healthy"  # the kill switch stops the second query
+        shell(lab, "nft delete table inet ks")
         assert diagnose(lab, NAME)["answer"] == "dns-leak"

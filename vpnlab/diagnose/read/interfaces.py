@@ -9,7 +9,7 @@ from typing import Any
 
 from vpnlab.diagnose.observations import Interface, Peer
 from vpnlab.diagnose.read.configs import find_config
-from vpnlab.diagnose.read.programs import Unread, ip, output_of
+from vpnlab.diagnose.read.programs import Refused, Unread, ip, output_of
 from vpnlab.diagnose.read.routes import routed_into
 
 _SOCKETS = "/var/run/wireguard"
@@ -39,7 +39,8 @@ def read_interfaces(wanted: str | None) -> tuple[tuple[Interface, ...], list[str
             interface = _with_peers(interface, _dump(interface.name))
         except Unread as why:
             interface = replace(interface, routed=routed_into(interface.name))
-            unseen.append(f"The peers, AllowedIPs and handshakes of {interface.name}: {why}. Its routes stand in.")
+            cause = "wg needs root" if isinstance(why, Refused) and _sockets_are_closed() else why
+            unseen.append(f"The peers, AllowedIPs and handshakes of {interface.name}: {cause}. Its routes stand in.")
         interfaces.append(interface)
     return tuple(interfaces), unseen
 
@@ -62,8 +63,11 @@ def _is_wireguard(link: dict[str, Any], wanted: str | None) -> bool:
     if kind != "tun":
         return bool(kind == "wireguard")
     # A TUN may be another VPN's. If the folder of the control sockets is closed, that cannot be told.
-    closed = os.path.isdir(_SOCKETS) and not os.access(_SOCKETS, os.X_OK)
-    return name == wanted or closed or os.path.exists(f"{_SOCKETS}/{name}.sock")
+    return name == wanted or _sockets_are_closed() or os.path.exists(f"{_SOCKETS}/{name}.sock")
+
+
+def _sockets_are_closed() -> bool:
+    return os.path.isdir(_SOCKETS) and not os.access(_SOCKETS, os.X_OK)
 
 
 def _dump(name: str) -> list[list[str]]:
