@@ -11,7 +11,7 @@ from support.live import ROOT, VPNLAB
 import vpnlab
 from vpnlab.base.keys import without_keys
 from vpnlab.base.traffic import DOMAIN
-from vpnlab.recording.events import Captured, Missed
+from vpnlab.recording.events import Captured, Missed, StepBegan
 from vpnlab.recording.reader import read_recording
 from vpnlab.relay.events import Cleartext, Handshake
 
@@ -55,8 +55,9 @@ def diagnose(lab, *arguments, before=()):
 
 
 def sent(recording, place):
-    """Without the kernel's own search for neighbours and routers."""
-    packets = [each.packet for each in recording.all(Captured) if each.place == place]
+    """Since the first `hold`, before which the lab tries the way around the tunnel. Without neighbour discovery."""
+    since = next(step.at for step in recording.all(StepBegan) if step.text.startswith("hold"))
+    packets = [each.packet for each in recording.all(Captured) if each.place == place and each.until >= since]
     housekeeping = [x for x in packets if x.protocol == "arp" or (x.protocol == "icmp6" and x.port in range(130, 144))]
     assert not recording.has(Missed, Cleartext)
     return [each for each in packets if each not in housekeeping]
@@ -67,6 +68,7 @@ def test_it_sends_nowhere_else_and_changes_nothing(tmp_path):
         lab.start()
         shell(lab, SETTLED)
         before = shell(lab, SNAPSHOT)
+        lab.step(hold="0.01s")
         said = diagnose(lab, f"http://{NAME}/")
         assert (said["answer"], said["unseen"]) == ("healthy", [])
         assert shell(lab, SNAPSHOT) == before
@@ -79,7 +81,7 @@ def test_it_sends_nowhere_else_and_changes_nothing(tmp_path):
     # The lab's probe has names of its own in the same domain.
     assert all(each.name.endswith(DOMAIN) for each in inside if each.name)
     assert [each.message for each in recording.all(Handshake)] == ["initiation", "response"]
-    assert {(each.destination, each.wireguard) for each in sent(recording, "device")} == {(ENDPOINT, True)}
+    assert sent(recording, "device") == []  # the capture leaves out WireGuard's data to the endpoint, and only that
 
 
 def test_a_dead_tunnel_gets_a_handshake_and_stays_as_it_is(tmp_path):
@@ -88,6 +90,7 @@ def test_a_dead_tunnel_gets_a_handshake_and_stays_as_it_is(tmp_path):
         lab.start(wait=False)
         shell(lab, SETTLED)
         before = shell(lab, SNAPSHOT)
+        lab.step(hold="0.01s")
         said = diagnose(lab, NAME)
         assert said["answer"] == "wrong-preshared-key" and "another port" not in " ".join(said["evidence"])
         assert shell(lab, SNAPSHOT) == before
