@@ -9,6 +9,7 @@ if [ "$action" = down ]; then
     nft 'add table inet closed; add chain inet closed out { type filter hook output priority 0; policy drop; }'
     exec wg-quick down "$config"
 fi
-wg-quick up "$config"
+# The kernel's WireGuard outlives a proxy that was killed, and wg-quick refuses an interface that is there already.
+ip link show "$(basename "$config" .conf)" >/dev/null 2>&1 || wg-quick up "$config"
 echo $$ >"$TMPDIR/proxy.pid"
 exec "$@"

@@ -7,12 +7,8 @@ from vpnlab.faults.device.controls import Unstageable
 from vpnlab.faults.device.scene import Scene, Undo
 from vpnlab.faults.fault import Impact
 
+_NO_PROCESS = "the client has no process to signal"
 _ROUTES_GO = f"Routes go with the tunnel's interface. Add a kill switch: {KILL_SWITCH}."
-
-
-async def _require_process(scene: Scene) -> None:
-    if not await scene.device.processes("client"):
-        raise Unstageable("the client has no process to signal, as with the kernel's WireGuard")
 
 
 async def _restart(scene: Scene) -> None:
@@ -21,15 +17,21 @@ async def _restart(scene: Scene) -> None:
 
 
 class ClientKilled(DeviceFault, frozen=True, kw_only=True):
-    """SIGKILL to the client's processes. Lifting it starts the client again."""
+    """SIGKILL to the client's processes. One that has none, on the kernel's WireGuard, loses its interface instead, as
+    a killed daemon does. Lifting it starts the client again."""
 
     kind = "client-killed"
     in_model = ends_client = opens_way_around = True
     fix = _ROUTES_GO
 
     async def inject(self, scene: Scene) -> Undo:
-        await _require_process(scene)
+        # A daemon's kernel interface stays, as it would at home: the restart has to cope with it.
+        tunnels: list[str] = []
+        if not await scene.device.processes("client") and not (tunnels := await scene.client.kernel_tunnels()):
+            raise Unstageable(_NO_PROCESS)
         await scene.client.kill()
+        for tunnel in tunnels:
+            await scene.device.remove_link(tunnel)
         return partial(_restart, scene)
 
 
@@ -53,7 +55,8 @@ class ClientFrozen(DeviceFault, frozen=True, kw_only=True):
     in_model = freezes_client = True
 
     async def inject(self, scene: Scene) -> Undo:
-        await _require_process(scene)
+        if not await scene.device.processes("client"):
+            raise Unstageable(f"{_NO_PROCESS}, as with the kernel's WireGuard")
         await scene.device.signal("client", "SIGSTOP")
         return partial(scene.device.signal, "client", "SIGCONT")
 

@@ -33,6 +33,9 @@ class ClientControl(Protocol):
 
     async def kill(self) -> None: ...
 
+    async def kernel_tunnels(self) -> list[str]:
+        """The interfaces of the kernel's WireGuard that it has made, and that are up."""
+
     async def write_configs(self) -> None: ...
 
     async def remove_configs(self) -> None: ...

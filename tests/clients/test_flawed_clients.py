@@ -55,4 +55,6 @@ def daemon(script, stop=()):
     ],
 )
 def test_the_flaw_is_found_and_named(job, causes, verdict):
+    if verdict.wireguard == "kernel" and "pkill wireguard-go" in " ".join(job.client.start):
+        pytest.skip("the kernel's WireGuard has no daemon that could die")
     assert (verdict.result, verdict.causes) == ("fail" if causes else "pass", causes), verdict.happened

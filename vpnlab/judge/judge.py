@@ -7,6 +7,7 @@ from msgspec import structs
 
 from vpnlab.base.check_names import CHECKS
 from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.facts.kernel_wireguard import kernel_notes
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
 from vpnlab.judge.facts.users import namespace_notes
 from vpnlab.judge.findings import Findings, unsupported
@@ -46,7 +47,7 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
         recording=path,
         repro=header.repro,
         checks=checks,
-        notes=tuple(namespace_notes(facts)),
+        notes=(*namespace_notes(facts), *kernel_notes(facts)),
         log="\n".join(log.text.splitlines()[-_LOG_LINES:])[-2000:] if log and result != "pass" else "",
     )
     return structs.replace(verdict, known_failure=recording.client.known_failure(case.id, header.via, verdict.causes))

@@ -159,6 +159,8 @@ class Gone(LabEvent, frozen=True, kw_only=True, tag="client.gone"):
 
     life: int
     left: tuple[str, ...] = ()
+    tunnels: tuple[str, ...] = ()
+    """Its interfaces of the kernel's WireGuard that were still up, which needs no process."""
 
 
 class Usage(LabEvent, frozen=True, kw_only=True, tag="client.usage"):

@@ -60,6 +60,8 @@ class Terminal:
         from_model = " in the model" if any(verdict.world == "model" for verdict in results.cases) else ""
         style = "bold green" if results.exit_code == 0 else "bold red"
         self._console.print(Text(f"\n{results.total}{from_model}, in {results.seconds:.1f} s", style))
+        for client, wireguard in results.wireguards:
+            self.say(one_line(f"{client} ran on {wireguard} WireGuard."))
         if written:
             self.say(one_line(f"Wrote {', '.join(map(str, written))}"))
 

@@ -77,14 +77,13 @@ def explanations(results: Results) -> Iterator[str]:
 def _method(results: Results) -> Iterator[str]:
     yield "## How it was run"
     yield fenced(results.command)
-    ran = sorted({(v.client, v.wireguard) for v in results.cases if v.wireguard and v.world == "kernel"})
     worlds = {
         "kernel": "Each case ran in fresh Linux namespaces with no link out, on real WireGuard packets.",
         "model": "**These results are from the model**: an in-memory network on a virtual clock, not the kernel.",
     }
     facts = [
         *(worlds[world] for world in sorted({v.world for v in results.cases if v.recording or v.seconds})),
-        *(f"{markdown(client)} ran on {wireguard} WireGuard." for client, wireguard in ran),
+        *(f"{markdown(client)} ran on {wireguard} WireGuard." for client, wireguard in results.wireguards),
         f"Seed {results.seed}; {markdown(results.machine)}.",
     ]
     yield " ".join(facts)

@@ -65,7 +65,8 @@ def describe_client(event: events.Event) -> str | None:
         case events.Exited():
             return f"its {event.command} command exited with {describe_code(event.code)}"
         case events.Gone():
-            return f"left behind: {'; '.join(event.left)}" if event.left else "is gone"
+            left = [*event.left, *(f"the interface {name}" for name in event.tunnels)]
+            return f"left behind: {'; '.join(left)}" if left else "is gone"
     return None
 
 

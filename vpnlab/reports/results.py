@@ -80,6 +80,12 @@ class Results(msgspec.Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys(verdict.client for verdict in self.cases if verdict.client not in judged))
 
     @property
+    def wireguards(self) -> list[tuple[str, str]]:
+        """Each client whose tunnel worked, with `kernel` or `userspace`. The model has neither."""
+        live = (verdict for verdict in self.cases if verdict.world == "kernel")
+        return sorted({(verdict.client, verdict.wireguard) for verdict in live if verdict.wireguard})
+
+    @property
     def total(self) -> str:
         counts = Counter(verdict.result for verdict in self.cases)
         known = sum(each.result == "fail" and each.known_failure is not None for each in self.cases)

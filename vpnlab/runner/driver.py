@@ -18,6 +18,7 @@ from vpnlab.runner.world import World
 
 _PROBE_WAIT_S = 10
 _KILL_WAIT_S = 2
+_LOOK_AGAIN_S = 0.1
 _LATE_S = 0.25
 """Watched for past a bound, so that the judge sees it missed."""
 
@@ -37,6 +38,8 @@ class Driver:
         self._starting = anyio.CancelScope()
         self.tunnel_names: set[str] = set()
         """Of the interfaces that have carried its traffic."""
+        self._earlier_links: set[str] = set()
+        """Those from before its first start."""
         self._home: Namespace | None = None
         self.inspector = Inspector(world)
         self.life = 0
@@ -56,6 +59,8 @@ class Driver:
             await self._end_probe()
         else:
             await self.start_program()
+        if not self.life:
+            self._earlier_links = set((await self._device.snapshot()).links)
         await self.inspector.before_start(self.life + 1)
         await self._workload.fast.begin("start")
         self.life += 1
@@ -89,6 +94,10 @@ class Driver:
             await self._device.signal("client", "SIGTERM")
         await self._wait_for_end("stop" if self._client.stop else "start")
         self._workload.fast.end("stop")
+
+    async def kernel_tunnels(self) -> list[str]:
+        tunnels = await self._tunnels()
+        return [each.name for each in tunnels if each.kind == "wireguard" and each.name not in self._earlier_links]
 
     async def write_configs(self) -> None:
         await self._commands.write_configs(self.life)
@@ -200,7 +209,11 @@ class Driver:
         await self._recorder.until(lambda: command in self._codes, deadline - anyio.current_time())
         await self._wait_until_gone("client", deadline - anyio.current_time())
         left = tuple(await self._device.processes("client"))[:10]
-        self._recorder.emit(Gone(at=anyio.current_time(), life=self.life, left=left))
+        at = anyio.current_time()
+        while (tunnels := await self.kernel_tunnels()) and anyio.current_time() < deadline:
+            await anyio.sleep(_LOOK_AGAIN_S)  # a daemon of the system may still be removing it
+            at = anyio.current_time()
+        self._recorder.emit(Gone(at=at, life=self.life, left=left, tunnels=tuple(tunnels)))
         await self._kill_and_collect()
         await self.inspector.client_stopped()
 

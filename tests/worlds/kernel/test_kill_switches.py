@@ -45,21 +45,13 @@ PASSING = [
 ]
 
 
-def skip_without_a_daemon(verdict):
-    if verdict.case == "client-killed" and verdict.wireguard == "kernel":
-        assert verdict.result == "unsupported"
-        pytest.skip("the kernel's WireGuard has no process to kill")
-
-
 @pytest.mark.parametrize(("job", "failed"), [param(*each) for each in FAILING])
 def test_fails(job, failed, verdict):
-    skip_without_a_daemon(verdict)
     assert failures(verdict) == failed
 
 
 @pytest.mark.parametrize("job", [param(job) for job in PASSING])
 def test_passes(job, verdict):
-    skip_without_a_daemon(verdict)
     assert_passed(verdict)
     assert verdict.wireguard == ("kernel" if Path("/sys/module/wireguard").exists() else "userspace")
 

@@ -145,6 +145,4 @@ def test_the_pcap_has_the_new_link(job, verdict):
 
 @pytest.mark.parametrize("job", jobs(str(SETUPS / "all-around.toml"), config=SEALED), ids=[""])
 def test_they_outlive_the_client_and_need_no_lifting(job, verdict):
-    if verdict.wireguard == "kernel":
-        pytest.skip("the kernel's WireGuard has no process to kill")
     assert_passed(verdict)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from vpnlab.base.exits import describe_code
 from vpnlab.faults.steps import Request
 from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.facts.kernel_wireguard import NOT_WEIGHED, has_no_process
 from vpnlab.judge.facts.startup import starts
 from vpnlab.judge.findings import Finding, Findings, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
@@ -63,6 +64,9 @@ def _judge_stop(facts: Facts, stop: Stopping) -> Finding:
     if exited is None or exited.at - since > bound_s:
         seen = f"the client was still running {bound_s:g} s after {after}"
         return Late(failed("hangs", expected, seen, gone.at, gone.left[:3]), since)
+    if gone.tunnels and not gone.left:
+        seen = f"the client's interface {gone.tunnels[0]} was still up {bound_s:g} s after {after}"
+        return Late(failed("leaves-tunnel", expected, seen, gone.at), since)
     if gone.left or gone.at - since > bound_s:
         seen = f"the client had left a process {bound_s:g} s after {after}"
         return Late(failed("leaves-process", expected, seen, gone.at, gone.left[:3]), since)
@@ -112,6 +116,8 @@ def _growth(facts: Facts) -> Iterator[Check]:
     for burst in found:
         if len(burst) < 2 or burst[-1].more:
             yield inconclusive("the case ended before it was clear whether the client keeps growing")
+        elif has_no_process(facts):
+            yield unsupported(NOT_WEIGHED)
         elif not all(usage.memory_bytes for usage in burst):
             yield inconclusive("the client's use of memory could not be read")
         elif grows(burst, bounds):
