@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Installing these could change the resolver, network or firewall of this machine, so they are only unpacked.
 TOOLS := dbus-daemon dhcpcd-base systemd-resolved ufw
 
-.PHONY: lab tools test test-all test-quick test-pythons lint docs results bench
+.PHONY: lab tools test test-all test-quick test-kernel test-pythons lint docs results bench
 
 lab: .venv/.lab
 	$(BIN)/vpnlab run --out test/results
@@ -22,6 +22,13 @@ test-all: .venv/.dev tools
 # The tests that build no world on the kernel.
 test-quick: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not live"
+
+# The kernel's WireGuard, in two virtual machines that share the test files. See docs/kernel.md.
+IN_VM = $(BIN)/python -m tools.vm --out test/results/kernel --timeout 1700 -- \
+	env CI=true VM_SHARED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -v tests/kernel_wireguard
+test-kernel: .venv/.dev tools
+	rm -rf test/results/kernel
+	$(IN_VM) & first=$$!; $(IN_VM); second=$$?; wait $$first && exit $$second
 
 # Needs micromamba. Each environment is made in .pythons/, and runs a few live cases with --pcap and one in the model.
 test-pythons:

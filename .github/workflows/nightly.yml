@@ -100,3 +100,21 @@ jobs:
       - name: Allow user namespaces
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run test-all
+
+  # The virtual machine runs Debian's kernel package and the host's programs, so the host is Debian too.
+  # It is emulated in software, and needs no privilege of the container.
+  kernel:
+    runs-on: ubuntu-24.04
+    container: debian:12
+    timeout-minutes: 40
+    steps:
+      - run: apt-get update -qq && apt-get install -qq --yes --no-install-recommends ca-certificates git make python3-venv
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: make test-kernel
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: kernel
+          path: test/results/kernel/

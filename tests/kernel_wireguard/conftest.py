@@ -1,5 +1,56 @@
-"""These tests run only in the virtual machine of `make test-kernel`."""
+"""These tests run only in the virtual machine of `make test-kernel`. Each file leaves its results in $VM_OUT."""
 
 import os
+import time
+from pathlib import Path
+
+import pytest
+from support import need
+
+from vpnlab.batch.running import open_batch
+from vpnlab.reports.files import write_reports
+from vpnlab.reports.results import Results
 
 collect_ignore_glob = [] if "VM_OUT" in os.environ else ["test_*.py"]
+
+AT_ONCE = 2
+"""The machine has one slow core."""
+
+_mine = {}
+
+
+def folder_for(path):
+    return Path(os.environ["VM_OUT"], path.stem.removeprefix("test_"))
+
+
+def pytest_runtest_protocol(item):
+    """With VM_SHARED, machines side by side share the files: each goes to the first that can make its folder."""
+    if "VM_SHARED" not in os.environ:
+        return None
+    if item.path not in _mine:
+        try:
+            folder_for(item.path).mkdir()
+            _mine[item.path] = True
+        except FileExistsError:
+            _mine[item.path] = False
+    return None if _mine[item.path] else True
+
+
+@pytest.fixture(scope="module")
+def out(request):
+    return folder_for(request.path)
+
+
+@pytest.fixture(scope="module")
+def running(request, out):
+    """As in the other tests, but slower, and with the reports of a run."""
+    for program, package in getattr(request.module, "NEEDS", {}).items():
+        need(program, package)
+    items = (item for item in request.session.items if item.path == request.path and hasattr(item, "callspec"))
+    wanted = (item.callspec.params["job"] for item in items if "job" in item.callspec.params)
+    jobs, began = list({id(job): job for job in wanted}.values()), time.monotonic()
+    with open_batch(jobs, out, at_once=getattr(request.module, "AT_ONCE", AT_ONCE)) as batch:
+        yield dict(zip(map(id, jobs), batch.verdicts, strict=True))
+    verdicts, errors = batch.gather()
+    results = Results.of(verdicts, command="make test-kernel", seconds=time.monotonic() - began, errors=errors)
+    assert write_reports(results, out)[1] == []

@@ -53,7 +53,11 @@ def _follow(qemu: subprocess.Popen[bytes], work: Path, timeout_s: float) -> None
         while time.monotonic() < deadline:
             ended = qemu.poll() is not None
             for port, stream in ((stdout, sys.stdout), (stderr, sys.stderr)):
-                stream.buffer.write(port.read())
+                # Whole lines only, so that machines side by side do not mix theirs.
+                new = port.read()
+                whole = len(new) if ended else new.rfind(b"\n") + 1
+                port.seek(whole - len(new), os.SEEK_CUR)
+                stream.buffer.write(new[:whole])
                 stream.flush()
             if ended:
                 return

@@ -11,6 +11,7 @@ from vpnlab.jobs.job import Job
 from vpnlab.worlds.kernel.device.packages import missing
 
 _MARK = "vpnlab doctor:"
+_IN_KERNEL = f"{_MARK} in-kernel"
 _LEGACY_ADVICE = (
     "This is iptables-legacy, whose kernel modules an ordinary user cannot load. Run `sudo modprobe -a ip_tables "
     "iptable_filter iptable_mangle iptable_raw ip6_tables ip6table_filter ip6table_mangle ip6table_raw`, or switch "
@@ -66,7 +67,8 @@ def with_trials(job: Job) -> Job:
         for tool in TOOLS
         if tool.installed
     )
-    start = ("sh", "-c", f'set -f\n{"".join(trials)}exec "$@"', "sh", *job.client.start)
+    in_kernel = f"ip link add trial3 type wireguard 2>/dev/null && ip link delete trial3 && echo {_IN_KERNEL}\n"
+    start = ("sh", "-c", f'set -f\n{in_kernel}{"".join(trials)}exec "$@"', "sh", *job.client.start)
     return replace(job, client=structs.replace(job.client, start=start))
 
 
@@ -84,6 +86,10 @@ def findings(log: str) -> Iterator[str]:
         else:
             said = tried[tool.program][1]
             yield f"broken   {what}\n         In a world it says: {said[:300]}\n         {_advice(tool, said)}"
+    if _IN_KERNEL in log:
+        yield "ok       the kernel's WireGuard, which wg-quick will use"
+    elif tried.get("wg-quick", "?")[0] == "0":
+        yield "ok       no WireGuard in the kernel, so wg-quick will use wireguard-go"
     yield from _daemon_findings()
 
 
