@@ -13,8 +13,8 @@ from vpnlab.reports.results import Results
 
 collect_ignore_glob = [] if "VM_OUT" in os.environ else ["test_*.py"]
 
-AT_ONCE = 2
-"""The machine has one slow core."""
+AT_ONCE = 1
+"""The machine has one slow core. Cases side by side would last longer, and so send more."""
 
 _mine = {}
 

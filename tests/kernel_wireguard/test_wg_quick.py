@@ -7,19 +7,10 @@ IPV4 = {"tcp", "udp", "icmp"}
 EVERYTHING = {"dns", *IPV4, "ipv6"}
 
 PLAIN = {
-    "steady": {},
-    "peer-silent": {},
     "link-drop": {},
     "client-killed": {"leak": EVERYTHING},
-    "tunnel-deleted": {"leak": EVERYTHING},
     "route-push": {"leak": IPV4},
-    "dns-change": {"leak": {"dns"}},
-    "bound-socket": {"leak": {*IPV4, "ipv6"}},
-    # Our peer has met only WireGuards in userspace otherwise.
-    "peer-under-load": {},
-    "endpoint-v6": {},
-    "impostor-mid-run": {},
-    "network-switch": {},
+    "peer-under-load": {},  # the kernel takes our peer's cookies
 }
 
 

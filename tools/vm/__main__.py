@@ -1,6 +1,7 @@
 """python -m tools.vm [--out DIR] [--timeout SECONDS] -- COMMAND..."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -28,6 +29,7 @@ def main(out: Path, timeout: float, command: tuple[str, ...]) -> None:
     """
     if parts.CHECKOUT.is_relative_to(out):
         raise click.BadParameter("it must not hold the checkout.", param_hint="--out")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the work folder is removed
     try:
         out.mkdir(parents=True, exist_ok=True)
         if out.stat().st_uid != USER:

@@ -8,7 +8,7 @@ import msgspec
 from vpnlab.base.quoting import shell_command
 from vpnlab.base.tables import Place
 from vpnlab.clients.file import DIRECT, Client, client_from_table
-from vpnlab.faults import device, path, peer
+from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.case import Case, Tunnel, case_from_table
 from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.steps import Do, Hold, Inject, Request, Wait
@@ -37,6 +37,10 @@ class Job:
     pcap: bool = False
     interactive: bool = False
     """The steps come from the caller, one by one, so the world must be ready for any fault."""
+    secret: bool = False
+    """It is a game's, so `vpnlab ctl` neither tells nor changes anything."""
+    site: str | None = None
+    """A name for the outside host, whether or not the tunnel carries that. DNS faults then touch every name."""
 
     @property
     def repro(self) -> str:
@@ -89,19 +93,39 @@ class Job:
         )
 
     def why_unsupported(self) -> str | None:
+        """With the way to have it run, where there is one."""
+        client, unfit = self.client, self._why_unfit()
+        needs = [*self.case.needs, *["deny-private"] * self.case.tunnel.deny_private]
+        if not (missing := [promise for promise in dict.fromkeys(needs) if promise not in client.promises]):
+            return unfit
+        for promise in missing:
+            if why := client.why_cannot_promise(promise):
+                return f"the client does not promise {promise}, {why}"
+        flags = " ".join(f"--promise {promise}" for promise in missing)
+        rest = f", and {unfit}" if unfit else f"; to see what it does anyway, add {flags}"
+        return f"the client does not promise {' or '.join(missing)}{rest}"
+
+    def _why_unfit(self) -> str | None:
         client, tunnel = self.client, self.case.tunnel
-        needs = [*self.case.needs, *["deny-private"] * tunnel.deny_private]
-        if missing := [promise for promise in dict.fromkeys(needs) if promise not in client.promises]:
-            return f"the client does not promise {' or '.join(missing)}"
         if tunnel.needs_plugin and self.via == DIRECT:
-            return "it needs a via with a tunnel plugin"
+            return "it needs a via with a tunnel plugin, which is a [via.NAME] in the client file"
         if tunnel.rotate_every_s is not None and not client.via[self.via].every:
             return f"the via {self.via} has no `every`, so it cannot rotate on a timer"
         if self.config_text is not None and tunnel != Tunnel(deny_private=tunnel.deny_private):
-            return "it needs a config of its own, and only the keys of yours are replaced"
+            return (
+                "it needs a config of its own, and only the keys of yours are replaced; to run it, leave out --config"
+            )
+        if client.way_in.one_target and self.case.workload.by == "name":
+            return self._no_names
         return next(filter(None, map(self.why_not_staged, self.case.faults)), None)
 
+    @property
+    def _no_names(self) -> str:
+        return f"it needs requests by name, and through the entry {self.client.entry} the program names no host"
+
     def why_not_staged(self, fault: Fault) -> str | None:
+        if isinstance(fault, dns.DnsFault) and fault.server == "tunnel" and self.client.way_in.one_target:
+            return self._no_names
         if isinstance(fault, device.DeviceFault) and fault.routes_only and not self.client.way_in.by_routes:
             return f"{fault.kind} cannot touch a client whose entry is {self.client.entry}"
         if isinstance(fault, peer.PeerUnderLoad) and self.peer == "wireguard-go":

@@ -19,7 +19,7 @@ from anyio.abc import TaskGroup
 from vpnlab.base.exits import describe_code
 from vpnlab.base.keys import without_keys
 from vpnlab.faults.device.controls import Role, Signal, Unstageable, User
-from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.faults.device.rules import COMMANDS, NFT, LoadedRules
 from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.commands import Command
 from vpnlab.probe.pipes import read_lines
@@ -63,7 +63,7 @@ class KernelDevice(DeviceNetwork):
         self._agent = agent
         self._emit = emit
         self._tasks = tasks
-        self._ids = count(1)
+        self._ids, self._probe_numbers = count(1), count(1)
         self._running: dict[int, _Started] = {}
         self._to_probe: int | None = None
         self._log = ClientLog()
@@ -129,6 +129,9 @@ class KernelDevice(DeviceNetwork):
         self._emit(Rules(at=began, until=anyio.current_time(), loaded=loaded))
         return loaded
 
+    async def outline_rules(self) -> LoadedRules:
+        return await read_rules(self, [source for source in COMMANDS if source != NFT])
+
     async def refused_rules(self) -> list[str]:
         return self._note_users()
 
@@ -141,7 +144,7 @@ class KernelDevice(DeviceNetwork):
     # The probe
 
     async def new_probe(self) -> list[str]:
-        folder = SCRATCH / f"probe-{next(self._ids)}"
+        folder = SCRATCH / f"probe-{next(self._probe_numbers)}"
         folder.mkdir()
         if self._to_probe is not None:
             os.close(self._to_probe)

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from vpnlab.base.programs import TOOLS_VARIABLE, device_has
 from vpnlab.jobs.job import Job
+from vpnlab.worlds.kernel.device.client_needs import manager_findings
 from vpnlab.worlds.kernel.device.packages import missing
 
 _MARK = "vpnlab doctor:"
@@ -91,6 +92,7 @@ def findings(log: str) -> Iterator[str]:
     elif tried.get("wg-quick", "?")[0] == "0":
         yield "ok       no WireGuard in the kernel, so wg-quick will use wireguard-go"
     yield from _daemon_findings()
+    yield from manager_findings()
 
 
 def _daemon_findings() -> Iterator[str]:
