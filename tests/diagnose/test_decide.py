@@ -199,7 +199,10 @@ CASES = {
     },
     "name-not-found": {"NXDOMAIN": seen(**asking("no-such-name"))},
     "lan-overlap": {"the same /24": seen(tunnel(peer("192.168.7.0/24", *SPLIT)), **at(NEIGHBOUR), reaches=())},
-    "target-is-local": {"a neighbour": seen(**at(NEIGHBOUR), reaches=())},
+    "target-is-local": {
+        "IPv4": seen(**at(NEIGHBOUR), reaches=()),
+        "IPv6": seen(**at(V6), routes={V6: LAN}, reaches=()),
+    },
     "outside-allowed-ips": {
         "routed around": seen(tunnel(peer(*SPLIT)), routes={V4: AROUND, V6: AROUND}),
         "routed inside": seen(tunnel(peer(*SPLIT)), reaches=()),
@@ -221,6 +224,7 @@ CASES = {
     "ipv6-leak": {
         "not in AllowedIPs": seen(ONLY_V4, routes=V6_AROUND),
         "a pushed route": seen(routes={V6: PUSHED}),
+        "a pushed prefix": seen(routes={V6: LAN}),
         "the target has no IPv6": seen(ONLY_V4, routes=V6_AROUND, **at(V4)),
         "the target has only IPv6": seen(
             ONLY_V4, routes=V6_AROUND, **at(V6), reaches=(reach("answered", "silent", V6),)

@@ -116,6 +116,7 @@ FURTHER = {
     "ping ignored": ("healthy", None, IGNORE_PING, NAME),
     "ping ignored, narrow": ("mtu-black-hole", "mtu-black-hole", IGNORE_PING, NAME),
     "ping ignored, lossy": ("packet-loss", "loss:rate=0.3", IGNORE_PING, NAME),
+    "slow": ("healthy", "delay:time=700ms", None, f"{NAME}:80"),
     "truncated answers": ("healthy", "dns-truncated", None, NAME),
     "forged answers": ("healthy", "dns-wrong-id", None, NAME),
     "malformed answers": ("tunnel-dns-dead", "dns-failure:mode=malformed", None, NAME),

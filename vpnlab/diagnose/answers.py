@@ -17,7 +17,7 @@ ANSWERS = {
     HEALTHY: Answer("The tunnel works.", ""),
     UNKNOWN: Answer("No cause was found, and the tunnel was not shown to be sound.", ""),
     "no-interface": Answer(
-        "There is no WireGuard interface.",
+        "The WireGuard interface is not there.",
         "Bring it up, with `wg-quick up NAME`, `nmcli connection up NAME` or `networkctl reload`, and read its errors.",
     ),
     "interface-down": Answer("The interface is down.", "Restart the tunnel, or run `ip link set NAME up`."),

@@ -63,6 +63,6 @@ def decide(seen: Observations) -> Diagnosis:
         also=tuple(findings[1:]),
         layers=layers,
         unseen=tuple(unseen),
-        interface=seen.interface.name if seen.interface else None,
+        interface=seen.interface.name if seen.interface else seen.wanted,
         target=str(seen.target) if seen.target else None,
     )

@@ -242,10 +242,12 @@ class Observations:
         )
 
     def is_on_lan(self, address: IPAddress) -> bool:
-        """A public IPv4 range that is said to be local is a way around the tunnel, and no LAN."""
+        """A public range that is said to be local is a way around the tunnel. But an IPv6 LAN has one, so an IPv6
+        address that the user has typed is taken for a neighbour's."""
         route = self.routes[address]
         on_link = self.goes_around(route) and not route.gateway and route.prefix_length > 1
-        return route.own or (on_link and (address.version == 6 or is_private(address)))
+        typed_ipv6 = address.version == 6 and self.target is not None and self.target.address == address
+        return route.own or (on_link and (typed_ipv6 or is_private(address)))
 
     def is_suspect(self, address: IPAddress) -> bool:
         """A resolver has named an address at which no host behind a tunnel can be. It is never dialled."""

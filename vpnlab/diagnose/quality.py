@@ -13,7 +13,9 @@ from vpnlab.peers.addresses import IPAddress
 _SMALL_PINGS, _QUERIES, _CONNECTIONS = 40, 30, 20
 _LARGE_PINGS, _MORE_LARGE_PINGS = 4, 8
 _SMALLER_BYTES = (1392, 1360, 1328, 1280, 1200, 1120, 1008, 800, 576)
-_GAP_S, _WAIT_S = 0.025, 1.0
+_GAP_S = 0.025
+_WAIT_S = 2.5
+"""As long as the first probes waited, so that a slow path is not taken for one that loses."""
 
 Probe = Callable[[], list[Series]]
 
@@ -66,6 +68,6 @@ def _ping(address: IPAddress, sizes: list[int]) -> list[Series]:
 def _tcp_probes(seen: Observations, hosts: list[Reach], mtu: int) -> Iterator[Probe]:
     for host in (each for each in hosts if each.tcp == "answered"):
         if host is seen.resolver_reach:
-            yield partial(send_large, host.address, host.port, padded_query(mtu), 2 * _WAIT_S)
+            yield partial(send_large, host.address, host.port, padded_query(mtu), _WAIT_S)
         elif seen.target and (request := padded_request(seen.target, host.port, mtu)):
-            yield partial(send_large, host.address, host.port, request, 2 * _WAIT_S)
+            yield partial(send_large, host.address, host.port, request, _WAIT_S)

@@ -72,6 +72,8 @@ def _failure(seen: Observations, failed: list[Lookup], *, needed: bool) -> Layer
         alike.append("a fault at the servers of this one name, or of those that the resolver asks")
     elif not any(reach and reach.answered for reach in (seen.resolver_reach, *seen.reaches)):
         alike += NOTHING_ANSWERS
+    if lookup.result == "silent":
+        alike.append("a resolver that takes several seconds to answer")
     return fault("tunnel-dns-dead", detail, "packets do come from the peer", alike=alike)
 
 

@@ -89,5 +89,6 @@ def _stray(seen: Observations, address: IPAddress) -> Layer:
     more += ["the firewall holds that traffic back"] if reach and reach.is_held_back else []
     if route.link and route.prefix_length and route.prefix_length >= network.prefixlen:
         detail = f"{address} goes by {route.link}, although it is in {network} of the tunnel"
-        return fault("pushed-route", detail, way, *more, alike=[_ON_PURPOSE])
+        cause = _ON_PURPOSE if route.gateway else "a local network that really has this range"
+        return fault("pushed-route", detail, way, *more, alike=[cause])
     return fault("route-missing", f"{address} is in {network} of the tunnel, but does not go by {name}", way, *more)

@@ -75,7 +75,7 @@ def size(seen: Observations) -> Layer:
     # Where no large ping passes but TCP does, ping is filtered. Where TCP fits under the limit, it proves nothing.
     if tcp and tcp.answered and not passing:
         layer = Layer(f"a TCP packet of {tcp.size_bytes} bytes arrives at {tcp.address}")
-        layer.notes.append("Large packets were tried only on the way there, as no host answers large pings.")
+        layer.notes.append("Large packets were tried only on the way there, with TCP: ping was of no use.")
         return layer
     failed = [*full, *([tcp] if tcp and not tcp.answered else [])]
     sent = sum(series.sent for series in failed)

@@ -45,7 +45,9 @@ def look_up(resolver: Resolver, name: str, wait_s: float) -> Lookup:
     except OSError as error:
         return replace(lookup, result=why_not_sent(error))
     whole = (_over_tcp(resolver, queries[i], wait_s / 2) if x.header.tc else x for i, x in sorted(replies.items()))
-    return _with_replies(lookup, list(whole)) if replies else lookup
+    answered = _with_replies(lookup, list(whole)) if replies else lookup
+    # That a name has no IPv6 address says nothing while the answer for IPv4 is missing.
+    return lookup if answered.result == "no-such-name" and 0 not in replies else answered
 
 
 def query_series(resolver: Resolver, name: str, count: int, *, gap_s: float, wait_s: float) -> list[Series]:

@@ -81,7 +81,9 @@ def connect_series(address: IPAddress, port: int, count: int, *, gap_s: float, w
             time.sleep(gap_s)
         until = time.monotonic() + wait_s
         ended = [sock for sock in socks if select.select([], [sock], [], max(0, until - time.monotonic()))[1]]
-        return [Series(address=address, kind="TCP", sent=count, answered=sum(not _resent(sock) for sock in ended))]
+        # If every one was sent again, the path may only be slower than the kernel's patience of a second.
+        if (answered := sum(not _resent(sock) for sock in ended)) or len(ended) < count:
+            return [Series(address=address, kind="TCP", sent=count, answered=answered)]
     return []
 
 
