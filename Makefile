@@ -65,8 +65,9 @@ $(BIN)/python:
 docs: .venv/.lab
 	$(BIN)/python tools/cases_md.py
 
-# The generated pages beside lab.md. This needs the Debian packages in .ci/run, and takes about 10 minutes.
-results: .venv/.dev
+# The generated pages beside lab.md. This needs the Debian packages in .ci/run, and takes about an hour,
+# most of it in the virtual machine. `python -m tools.clients_md` alone goes on where a run was broken off.
+results: .venv/.dev tools
 	$(BIN)/python tools/planted_md.py
 	$(BIN)/python -m tools.clients_md --again
 
