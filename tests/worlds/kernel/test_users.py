@@ -44,6 +44,7 @@ def with_rule(hook, case):
 def test_the_program_sends_as_the_users_that_rules_name(job, result, verdict):
     assert_tcpdump_agrees(job, verdict, result)
     leak = verdict.checks["leak"]
+    assert any("handshakes as no user" in note for note in verdict.notes) == (verdict.wireguard == "userspace")
     assert "also as user:group 1000:1000, 77:1000" in leak.detail if result == "pass" else "rule" in leak.evidence[1]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.facts.users import rules_about_users
 from vpnlab.recording.events import Ready, Stopping, Usage
 
 NOT_WEIGHED = "the kernel's WireGuard has no process whose memory could be weighed"
@@ -26,6 +27,11 @@ def kernel_notes(facts: Facts) -> Iterator[str]:
         )
     if facts.recording.all(Usage) and has_no_process(facts):
         notes.append(f"Growth was not judged: {NOT_WEIGHED}.")
+    if not lives and facts.carried and rules_about_users(facts):
+        notes.append(
+            "The firewall names users, and the tunnel's own packets were root's here. The kernel's WireGuard sends "
+            "data as the user whose data it is, and handshakes as no user, so there these rules may block the tunnel."
+        )
     yield from dict.fromkeys(filter(None, notes))
 
 
