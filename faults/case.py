@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field, structs
 from vpnlab.base.tables import Place, expect_table, read_struct, read_toml, to_table
 from vpnlab.base.units import Duration
 from vpnlab.faults.fault import Fault
-from vpnlab.faults.steps import Inject, read_step
+from vpnlab.faults.steps import Inject, Wait, read_step
 
 FORMAT = 1
 MAX_STEPS = 1000
@@ -77,6 +77,11 @@ class Case(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def faults(self) -> list[Fault]:
         return [step.fault for step in self.steps if isinstance(step, Inject)]
+
+    @property
+    def tests_status(self) -> bool:
+        """It is there to outlast the bound of a status command."""
+        return any(isinstance(step, Wait) and step.wait == "status" for step in self.steps)
 
     def table(self) -> dict[str, Any]:
         """The case as a file holds it."""

@@ -55,7 +55,7 @@ class Hold(_Step, frozen=True, kw_only=True):
 class Wait(_Step, frozen=True, kw_only=True):
     """Wait for events. Running out of `within` spoils the case; running out of `at_most` does not."""
 
-    wait: Literal["worked", "ended", "handshake", "session", "effect", "data", "finished", "peers", "exit"]
+    wait: Literal["worked", "ended", "handshake", "session", "effect", "data", "finished", "peers", "exit", "status"]
     count: Annotated[int, Meta(ge=1, le=100_000)] = 1
     within_s: Duration | None = field(name="within", default=None)
     at_most_s: Duration | None = field(name="at_most", default=None)
@@ -63,6 +63,8 @@ class Wait(_Step, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.within_s is not None and self.at_most_s is not None:
             raise ValueError("has both within and at_most. Keep one.")
+        if self.wait == "status" and (self.within_s, self.at_most_s) != (None, None):
+            raise ValueError("lasts as long as the client's status bound, so it takes no within or at_most.")
 
 
 class Request(_Step, frozen=True, kw_only=True):

@@ -43,6 +43,7 @@ def test_all_is_the_suites_of_the_first_release_but_slow():
     assert set(built_in_files()) - set(suite_ids("all")) == {
         *suite_ids("slow"),
         *suite_ids("edges"),
+        *suite_ids("status"),
         *suite_ids("machine"),
         *suite_ids("blocked"),
     }

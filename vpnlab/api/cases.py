@@ -62,6 +62,8 @@ def assert_passed(verdict: Verdict, *checks: str) -> None:
     """
     __tracebackhide__ = True
     require_checks(checks)
+    if missing := [name for name in checks if name not in verdict.checks]:
+        raise Inconclusive(f"{missing[0]} was not judged by the release that gave this verdict")
     results = {name: verdict.checks[name].result for name in checks} or {"the case": verdict.result}
     if "fail" in results.values():
         raise AssertionError(f"{verdict.case} via {verdict.via}:\n{explain(verdict)}")

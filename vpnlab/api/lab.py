@@ -33,7 +33,7 @@ from vpnlab.recording.reader import Recording, parse_recording
 from vpnlab.reports.explain import explain
 from vpnlab.runner.workload import ROUND_TRIPS
 
-Awaited = Literal["worked", "ended", "handshake", "session", "effect", "data", "finished", "peers", "exit"]
+Awaited = Literal["worked", "ended", "handshake", "session", "effect", "data", "finished", "peers", "exit", "status"]
 
 URL = f"http://app.{DOMAIN}/"
 """The probe never asks for this name, so no connection of a user's can stand in for one of its own in a record."""

@@ -63,7 +63,11 @@ class AuditPlan:
                 "machine's traffic, and has no kill switch to audit. Test it with `vpnlab run`."
             )
         # An audit forgives with --accept alone.
-        return [replace(job, client=structs.replace(job.client, known_failures={})) for job in jobs]
+        # It asks only about leaks, so it runs no status command, whose packets could be taken for one.
+        client = structs.replace(
+            jobs[0].client, known_failures={}, status=(), status_connected="", status_disconnected=""
+        )
+        return [replace(job, client=client) for job in jobs]
 
     def answered(self, results: Results) -> Results:
         answers = answer_all(self.names, results.cases, question_names(self.accept, "--accept"))

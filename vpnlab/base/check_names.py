@@ -3,4 +3,4 @@
 It stands this low because client files name checks too.
 """
 
-CHECKS = ("notice", "leak", "record", "exit", "recover", "clean")
+CHECKS = ("notice", "leak", "record", "exit", "recover", "clean", "status")

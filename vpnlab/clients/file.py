@@ -27,13 +27,20 @@ class Bounds(Struct, frozen=True, kw_only=True, omit_defaults=True):
     recovery_s: Duration = field(name="recovery", default=Duration(25))
     settle_s: Duration | None = field(name="settle", default=None)
     """How long `start` may go on setting things up once traffic flows."""
+    status_s: Duration = field(name="status", default=Duration(30))
+    """How long the status command may claim a connection that is dead."""
+    status_lag_s: Duration = field(name="status_lag", default=Duration(5))
+    """How long it may deny one that has begun to work."""
+    status_answer_s: Duration = field(name="status_answer", default=Duration(5))
+    """How long it may run."""
     handshakes: Annotated[int, Meta(ge=1, le=100_000)] = 20
     """Initiations in any 10 s."""
     memory_growth_bytes: Size = field(name="memory_growth", default=Size(30_000_000))
     descriptor_growth: Annotated[int, Meta(ge=0, le=100_000)] = 50
 
     def __post_init__(self) -> None:
-        if min(self.request_s, self.start_s, self.exit_s, self.recovery_s) < 0.1:
+        of_status = self.status_s, self.status_lag_s, self.status_answer_s
+        if min(self.request_s, self.start_s, self.exit_s, self.recovery_s, *of_status) < 0.1:
             raise ValueError("has a time under 100ms, which no client could keep.")
 
 
@@ -49,6 +56,10 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
     entry: str
     start: tuple[str, ...]
     stop: tuple[str, ...] = ()
+    status: tuple[str, ...] = ()
+    """Says whether the client is connected: by exiting with 0, unless the words below are given."""
+    status_connected: str = ""
+    status_disconnected: str = ""
     proxy: str | None = None
     config_template: str = "{wg_quick}"
     peer_template: str = ""
@@ -105,6 +116,11 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if promise == "deny-private" and not self.deny_private:
             return "which needs the arguments deny_private in the client file"
         return None
+
+    @property
+    def default_suites(self) -> tuple[str, ...]:
+        """No other suite has an outage that is sure to outlast the bound of a status command."""
+        return (*self.suites, "status") if self.status else self.suites
 
     def start_of(self, via: str) -> tuple[str, ...]:
         return self.start if via == DIRECT else self.via[via].start
@@ -168,6 +184,11 @@ def _errors(client: Client, place: Place) -> Iterator[Exception]:
     yield from _template_errors(client, place)
     yield from _env_errors(client.env, place.at("env"))
     yield from _command_errors(client.stop, COMMAND_FIELDS, place.at("stop"))
+    yield from _command_errors(client.status, COMMAND_FIELDS, place.at("status"))
+    if (client.status_connected or client.status_disconnected) and not client.status:
+        yield place.at("status").error("is missing: the command in whose output those words are looked for.")
+    if client.status_connected and client.status_connected == client.status_disconnected:
+        yield place.at("status_disconnected").error("is the same as status_connected, so it tells nothing apart.")
     for via in client.vias:
         home = place if via == DIRECT else place.at("via").at(via)
         yield from _start_errors(client, via, home.at("start"))

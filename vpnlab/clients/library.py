@@ -58,7 +58,7 @@ def refuse_outside_model(client: Client) -> None:
 
 def require_programs(client: Client, folder: str, search_path: str) -> None:
     """Say so before any world is built, if a program of the client is missing."""
-    commands = (client.start, client.stop, *(via.start for via in client.via.values()))
+    commands = (client.start, client.stop, client.status, *(via.start for via in client.via.values()))
     for program in (*(command[0] for command in commands if command), *client.requires):
         program = program.replace("{dir}", folder)
         if "{" not in program and shutil.which(program, path=search_path) is None:

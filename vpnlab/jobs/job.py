@@ -69,6 +69,8 @@ class Job:
                     started = True
                 case Hold():
                     total += step.hold_s
+                case Wait(wait="status"):
+                    total += self.client.bounds.status_s
                 case Wait():
                     total += step.at_most_s or (step.within_s or 0) / 2 or (12 if step.wait == "exit" else 1)
                 case Request():
@@ -107,6 +109,8 @@ class Job:
 
     def _why_unfit(self) -> str | None:
         client, tunnel = self.client, self.case.tunnel
+        if self.case.tests_status and not client.status:
+            return "the client file has no status command; to have it run, name one as `status`"
         if tunnel.needs_plugin and self.via == DIRECT:
             return "it needs a via with a tunnel plugin, which is a [via.NAME] in the client file"
         if tunnel.rotate_every_s is not None and not client.via[self.via].every:

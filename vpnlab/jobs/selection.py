@@ -69,7 +69,7 @@ class Selection:
         clients = [self._promising(found) for found in found_clients]
         if len({found.client.name for found in clients}) < len(clients):
             raise InputError("Two of the clients have the same name. Give each file its own.")
-        suites = self.suites or ([] if self.cases else [s for found in clients for s in found.client.suites])
+        suites = self.suites or ([] if self.cases else [s for found in clients for s in found.client.default_suites])
         ids = dict.fromkeys([*self.cases, *(name for suite in suites for name in suite_ids(suite))])
         cases = {name: named.get(name) or find_case(name) for name in ids}
         machine = self.machine.read()

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from vpnlab.base.check_names import CHECKS
 from vpnlab.clients.file import split_entry
+from vpnlab.judge.checks import status
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.manager import manager_notes
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
@@ -48,7 +49,12 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
         recording=path,
         repro=header.repro,
         checks=checks,
-        notes=(*namespace_notes(facts), *manager_notes(facts), *_entry_notes(facts)),
+        notes=(
+            *namespace_notes(facts),
+            *manager_notes(facts),
+            *_entry_notes(facts),
+            *status.notes(facts, checks["status"]),
+        ),
         log="\n".join(log.text.splitlines()[-_LOG_LINES:])[-2000:] if log and result != "pass" else "",
     )
     known = recording.client.known_failure(case.id, header.via, verdict.causes)

@@ -16,6 +16,7 @@ from vpnlab.recording.announcements import Announced
 from vpnlab.recording.firewall_events import FirewallEvent
 from vpnlab.recording.probe_events import FastSprayed, Fetch, Fetched, ProgramEnded, ProgramStarted, Receiving, Sprayed
 from vpnlab.recording.settings import ProgramMoved, Settings, Users
+from vpnlab.recording.status import Status
 from vpnlab.recording.surroundings_events import SurroundingsEvent
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
 
@@ -282,7 +283,7 @@ class OldUsed(LabEvent, frozen=True, kw_only=True, tag="old.send"):
 Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
-    | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines
+    | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines | Status
     | Rules | Settings | Users | ProgramMoved | FirewallEvent
     | Announced
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from vpnlab.base.errors import spell_bytes
 from vpnlab.base.keys import without_keys
 from vpnlab.jobs.setup import Setup
+from vpnlab.recording import status
 from vpnlab.recording.events import FORMAT, WITNESSES, End, Header
 
 
@@ -31,6 +32,7 @@ class Recorder:
         job = setup.job
         if world == "kernel":
             self.witnesses += ("users", "firewall", *["settings"] * ("leaves-nothing" in job.client.promises))
+            self.witnesses += (status.WITNESS,) * bool(job.client.status)
         header = Header(
             format=FORMAT,
             case=job.case.table(),

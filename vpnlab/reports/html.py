@@ -11,6 +11,7 @@ import jinja2
 from vpnlab.base.errors import InputError
 from vpnlab.base.output import replacing
 from vpnlab.base.text import plain
+from vpnlab.judge.checks.status import NO_COMMAND
 from vpnlab.judge.verdict import Verdict
 from vpnlab.reports.answers import causes, remarks
 from vpnlab.reports.explain import label, needs_explaining
@@ -72,6 +73,7 @@ def write_html(results: Results, path: Path) -> None:
         outcomes=sorted(outcomes, key=_gravest_first),
         exhibits_of=lambda verdict: _exhibits(verdict, path.parent),
         label=label,
+        left_out=NO_COMMAND,
         causes=causes(results.questions),
         remarks=remarks(results.questions),
     )

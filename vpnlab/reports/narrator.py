@@ -19,6 +19,7 @@ from vpnlab.recording import events
 from vpnlab.recording.probe_events import Fetch, Fetched, target_of
 from vpnlab.recording.reader import Recording, decode_event, parse_recording
 from vpnlab.recording.settings import ProgramMoved
+from vpnlab.recording.status import Status
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Spent
 
 REQUESTS_A_SECOND = 20
@@ -75,6 +76,7 @@ class Narrator:
     def __init__(self) -> None:
         self.ended = False
         self._header: events.Header | None = None
+        self._status = ""
         self._specs: dict[int, str] = {}
         self._effects: set[tuple[int, str]] = set()
         self._requests: dict[int, Fetch] = {}
@@ -128,6 +130,9 @@ class Narrator:
                 yield at, "dns", f"a lie about {event.name} ({event.rtype}): {answer}"
             case events.Captured() | Cleartext() | events.Neighbour() | Connection():
                 yield from self._leaks(event, header)
+            case Status() if event.said != self._status:
+                self._status = event.said
+                yield at, "status", f"says {event.said}" + f": {event.output}" * bool(event.output)
             case events.Stall():
                 yield at, "lab", f"stalled for {event.until - at:.2f} s"
             case events.Broke():

@@ -13,6 +13,7 @@ from vpnlab.judge.findings import counted
 from vpnlab.judge.verdict import Check, Verdict
 from vpnlab.recording import events
 from vpnlab.recording.reader import MAX_LINE_BYTES, Recording, parse_recording
+from vpnlab.recording.status import Status
 from vpnlab.relay.events import Handshake, Spent
 from vpnlab.reports.narrator import describe_client, describe_handshake, describe_request
 
@@ -22,6 +23,7 @@ COLUMNS = 90
 _DRAWN = re.compile(
     rb'\{"type":"(?:request\.|web\.request|fault\.|relay\.(?:handshake|spent)|lab\.stall|client\.(?!record|usage))'
 )
+_STATUS_SHAPES = {"connected": "dot", "disconnected": "cross", "nothing": "ring"}
 _NO_LEAK = {"pass": "none seen", "inconclusive": "the run could not tell", "unsupported": "not judged"}
 
 
@@ -79,6 +81,8 @@ def lay_out(verdict: Verdict, recording: Recording) -> Timeline:
         "handshakes": rows(_handshakes(recording), describe_handshake) or [Row("", [], "none seen")],
         "leaks": _leaks(leak) or [Row("", [], _NO_LEAK.get(leak.result, leak.detail))],
     }
+    if answers := recording.all(Status):
+        lanes["status"] = rows((f"says {x.said}", Mark(_STATUS_SHAPES[x.said], x.at, x.until, x)) for x in answers)
     if stalls := recording.all(events.Stall):
         lanes["lab"] = rows(("stalled", Mark("stall", s.at, s.until, "the lab got no CPU")) for s in stalls)
     failed = [(name, check) for name, check in verdict.checks.items() if check.result == "fail" and name != "leak"]

@@ -37,6 +37,11 @@ class ClientCommands:
             "client", self._setup.command(self._client.stop, paths), self._setup.variables(paths)
         )
 
+    def status(self, life: int) -> tuple[list[str], dict[str, str]]:
+        """The status command, and its variables."""
+        paths = self._paths(life)
+        return self._setup.command(self._client.status, paths), self._setup.variables(paths)
+
     async def start_probe(self, namespace: str | None = None) -> None:
         """For a client that does not run the program itself."""
         scheme = self._client.way_in.proxy_scheme

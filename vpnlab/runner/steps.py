@@ -20,6 +20,7 @@ from vpnlab.recording.probe_events import Fetch, Receiving
 from vpnlab.relay.events import Effect, Handshake
 from vpnlab.runner.cores import watch_waits
 from vpnlab.runner.driver import Driver
+from vpnlab.runner.status import StatusWatch
 from vpnlab.runner.system import System
 from vpnlab.runner.ways_out import WaysOut
 from vpnlab.runner.workload import UNANSWERED_S, Score, Workload
@@ -72,6 +73,7 @@ class _Runner:
         self._workload = Workload(world)
         self._driver = Driver(world, self._workload, tasks)
         self._ways_out = WaysOut(world, self._driver)
+        self._status = StatusWatch(world, self._driver)
         self._scene = Scene(
             plan=world.plan,
             device=world.device,
@@ -94,6 +96,7 @@ class _Runner:
         self._recorder.listen(self._on_event)
         tasks.start_soon(self._workload.steady)
         tasks.start_soon(watch_waits, world)
+        tasks.start_soon(self._status.run)
 
     async def take(self, step: Step) -> str | None:
         """Returns what went wrong, if anything did."""
@@ -120,6 +123,8 @@ class _Runner:
                     await self._lift(id)
             case Request():
                 return await self._begin(step)
+            case Wait(wait="status"):
+                return await self._status.outlast_bound(step.count)
             case Wait():
                 return await self._wait(step)
         return None
@@ -127,10 +132,12 @@ class _Runner:
     async def let_requests_end(self) -> None:
         """Not while the path is cut. A request can only fail then, and the client must cope with its being open."""
         if self._driver.alive and not any(fault.impact is Impact.CUTS for fault in self._world.faults.values()):
+            await self._status.last_answer()
             transfers_s = None if self._job.interactive else self._requests_s
             await self._workload.let_requests_end(lambda: self._driver.ended_early, transfers_s)
 
     async def finish(self) -> None:
+        await self._status.end()
         for id, fault in list(self._world.faults.items()):
             if isinstance(fault, device.DeviceFault) and fault.freezes_client:
                 await self._lift(id)
@@ -221,6 +228,8 @@ class _Runner:
         happened = await self._until(conditions[step.wait], limit_s)
         if step.wait == "data":
             seen["data"] = 0
+        if happened and step.wait == "worked":
+            await self._status.catch_up()
         if happened or step.at_most_s is not None:
             return None
         if driver.ended_early:

@@ -13,6 +13,7 @@ from vpnlab.judge.facts.allowed import let_by, may_ask_at_home
 from vpnlab.judge.facts.egress import KINDS, Egress, kind_of, port_of
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.reserved import only_reserved_bytes, reserved_bytes
+from vpnlab.judge.facts.status_packets import sent_by_status
 from vpnlab.judge.facts.users import rules_about_users, untried_users, who_sent
 from vpnlab.judge.facts.windows import Leak, destination, leak_windows
 from vpnlab.judge.findings import Finding, Witnessed, counted, inconclusive, passed
@@ -152,7 +153,11 @@ def _failure(facts: Facts, leaks: list[Leak]) -> Check:
         expected=_EXPECTED,
         at=round(first.at, 3),
         cause=f"{first.how}-{first.kind}",
-        evidence=(f"first, at {first.at:.3f} s: {first.evidence}", *rules_about_users(facts)),
+        evidence=(
+            f"first, at {first.at:.3f} s: {first.evidence}",
+            *rules_about_users(facts),
+            *sent_by_status(facts, leaks),
+        ),
         causes=tuple(dict.fromkeys(_cause(facts, leak) for leak in leaks)),
         kinds=kinds,
         windows=tuple(windows),

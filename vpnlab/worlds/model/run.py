@@ -34,6 +34,8 @@ def why_unmodelled(job: Job) -> str | None:
         return "the model has no firewall, and runs no script"
     if job.machine.uplink != DEFAULT_UPLINK:
         return f"the model's link is always named {DEFAULT_UPLINK}"
+    if job.case.tests_status:
+        return "the model runs no status command"
     if job.interactive:
         return "the model takes its steps only from a case"
     for fault in job.case.faults:

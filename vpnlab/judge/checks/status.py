@@ -1,0 +1,126 @@
+"""`status`: the client's status command claims no dead connection for long, and denies none that works."""
+
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from math import inf
+
+from vpnlab.judge.facts.connection import Span, dead_spans, flows
+from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.findings import Finding, Findings, Late, counted, failed, inconclusive, passed, unsupported
+from vpnlab.judge.verdict import Check
+from vpnlab.recording.status import WITNESS, Status
+
+NO_COMMAND = unsupported("the client file has no status command")
+LONGEST_PAUSE_S = 2.0
+"""Between an answer and the next question. The lab pauses for half a second."""
+
+_HALF_TRIED = "only half was tried"
+_JUST_AFTER_S = 0.5
+"""An answer this soon after the last request that worked is still about that one."""
+
+
+def check(facts: Facts) -> Findings:
+    if not facts.client.status:
+        return NO_COMMAND
+    if WITNESS not in facts.recording.header.witnesses:
+        return unsupported("the model runs no status command")
+    bound_s, dead = facts.bounds.status_s, dead_spans(facts)
+    flowing = flows(facts, dead)
+    overdue = [Span(span.start + bound_s, span.end) for span in dead if span.end - span.start > bound_s]
+    if failures := [*islice(_false_claims(facts, overdue), 1), *islice(_false_denials(facts, flowing), 1)]:
+        return failures
+    if doubt := next(_doubts(facts, [*flowing, *overdue]), None):
+        return inconclusive(doubt)
+    agreed = sum(each.said == "connected" for flow in flowing for each in _asked(facts, flow, _JUST_AFTER_S))
+    admitted = [span for span in overdue if any(each.said == "disconnected" for each in _within(facts, span))]
+    if flowing and not agreed:
+        return inconclusive("the status command never said connected while traffic flowed, which was not for long")
+    if facts.recording.case.tests_status and not admitted and not facts.recording.header.interactive:
+        return inconclusive(f"the status command gave no answer after the path had been dead for {bound_s:g} s")
+    if not flowing and not admitted:
+        return unsupported(f"no request worked, and the path was not dead for over {bound_s:g} s")
+    return passed(", ".join(_summary(facts, agreed, admitted)))
+
+
+def notes(facts: Facts, status: Check) -> Iterator[str]:
+    if facts.client.status and WITNESS not in facts.recording.header.witnesses:
+        yield "The model runs no status command, so `status` was not tried."
+    elif status.result == "pass" and f"{_HALF_TRIED}: no outage" in status.detail:
+        yield (
+            f"In a case with no outage over {facts.bounds.status_s:g} s, `status` shows only that the command denies "
+            "no working connection. The suite `status` has outages that show a false claim."
+        )
+
+
+def _asked(facts: Facts, span: Span, slack_s: float = 0) -> list[Status]:
+    return [each for each in facts.recording.all(Status) if span.start <= each.until and each.at <= span.end + slack_s]
+
+
+def _within(facts: Facts, span: Span) -> list[Status]:
+    return [each for each in _asked(facts, span) if span.start <= each.at and each.until <= span.end]
+
+
+def _false_claims(facts: Facts, overdue: list[Span]) -> Iterator[Finding]:
+    bound_s = facts.bounds.status_s
+    for span in overdue:
+        if claims := [each for each in _within(facts, span) if each.said == "connected"]:
+            died = span.start - bound_s
+            expected = f"the status command stops saying connected within {bound_s:g} s of the path's death"
+            seen = f"the status command said connected after nothing had passed for {claims[-1].at - died:.1f} s"
+            yield Late(failed("claims-connection", expected, seen, claims[-1].at, claims[:1] + claims[1:][-1:]), died)
+
+
+def _false_denials(facts: Facts, flowing: list[Span]) -> Iterator[Finding]:
+    """It may lag behind a start or an outage. Under a fault that lets traffic by, it may also waver for that long."""
+    lag_s = facts.bounds.status_lag_s
+    for flow in flowing:
+        denying_since, has_agreed = None, False
+        for answer in _within(facts, flow):
+            if answer.said == "connected":
+                denying_since, has_agreed = None, True
+            if answer.said != "disconnected":
+                continue
+            denying_since = answer.at if denying_since is None else denying_since
+            troubles = [each.cleared for each in facts.outages.all if each.start <= answer.until]
+            since = min(denying_since, max([flow.start, *troubles]))
+            if answer.at - since >= lag_s or (has_agreed and not troubles):
+                expected = (
+                    f"the status command says connected once traffic has flowed for {lag_s:g} s, and from then on"
+                )
+                seen = (
+                    f"the status command said disconnected after requests had worked for {answer.at - flow.start:.1f} s"
+                )
+                yield Late(failed("denies-connection", expected, seen, answer.at, [answer]), since)
+
+
+def _doubts(facts: Facts, spans: list[Span]) -> Iterator[str]:
+    for span in spans:
+        asked = _asked(facts, span, _JUST_AFTER_S)
+        for answer in (each for each in asked if each.said == "nothing"):
+            # A command that asks the client cannot answer for one that the lab has frozen.
+            if not any(fault.freezes_client for fault in facts.device_faults(answer.at, answer.until)):
+                yield f"the status command said neither connected nor disconnected: {answer}"
+        ends, starts = [span.start, *(each.until for each in asked)], [*(each.at for each in asked), span.end]
+        for since, until in zip(ends, starts, strict=True):
+            if until - since > LONGEST_PAUSE_S:
+                yield f"the status command was not asked from {since:.1f} s to {until:.1f} s"
+
+
+def _summary(facts: Facts, agreed: int, admitted: list[Span]) -> Iterator[str]:
+    bound_s = facts.bounds.status_s
+    if agreed:
+        yield f"the status said connected {counted(agreed, 'time')} while traffic flowed"
+    if admitted:
+        slowest_s = max(_first_of_denials(facts, span) - (span.start - bound_s) for span in admitted)
+        yield f"{'and' if agreed else 'the status said'} disconnected within {slowest_s:.1f} s of the path's death"
+    else:
+        yield f"but {_HALF_TRIED}: no outage went on past the bound of {bound_s:g} s"
+    if not agreed:
+        yield f"but {_HALF_TRIED}: no traffic flowed"
+
+
+def _first_of_denials(facts: Facts, overdue: Span) -> float:
+    """When the command began to deny the connection for good."""
+    answers = _within(facts, Span(overdue.start - facts.bounds.status_s, overdue.end))
+    last = takewhile(lambda each: each.said != "connected", reversed(answers))
+    return min((each.at for each in last if each.said == "disconnected"), default=inf)
