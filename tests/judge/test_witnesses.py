@@ -1,16 +1,14 @@
 """Each witness is knocked out of a recording that passes and is otherwise whole. No check that rests on it may pass."""
 
-from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import pytest
-from msgspec import structs
+from support.witnesses import names_of, without
 
 from vpnlab.jobs.selection import Selection
 from vpnlab.judge.judge import judge
-from vpnlab.recording.events import End, tag_of
-from vpnlab.recording.reader import Recording, parse_recording, read_recording
+from vpnlab.recording.reader import parse_recording, read_recording
 from vpnlab.worlds.model.run import record
 
 TRAFFIC = "notice leak record exit recover"
@@ -52,17 +50,6 @@ def sound(source):
         return read_recording(source)
     (job,) = Selection(cases=[source], via="direct", model=True, seed=1).jobs()
     return parse_recording(record(job), source)
-
-
-def names_of(event):
-    place = f" at the {event.place}" if tag_of(event) == "capture.packets" else ""
-    return {tag_of(event), tag_of(event) + place}
-
-
-def without(recording, witness):
-    kept = [event for event in recording.events if witness not in names_of(event) and not isinstance(event, End)]
-    end = structs.replace(recording.last(End), lines=dict(Counter(map(tag_of, kept))))
-    return Recording(recording.header, [*kept, end])
 
 
 @pytest.mark.parametrize("source", [*MODELLED, *LIVE], ids=lambda source: Path(source).name)

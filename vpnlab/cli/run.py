@@ -18,7 +18,7 @@ from vpnlab.cli.ending import Command, complain
     "suites",
     multiple=True,
     metavar="NAME",
-    help="A suite. `all` leaves out edges, machine, blocked and slow. See `vpnlab list`.",
+    help="A suite. `all` leaves out edges, machine, blocked, status and slow. See `vpnlab list`.",
 )
 @click.option(
     "--exclude",

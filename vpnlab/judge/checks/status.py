@@ -112,7 +112,10 @@ def _summary(facts: Facts, agreed: int, admitted: list[Span]) -> Iterator[str]:
         yield f"the status said connected {counted(agreed, 'time')} while traffic flowed"
     if admitted:
         slowest_s = max(_first_of_denials(facts, span) - (span.start - bound_s) for span in admitted)
-        yield f"{'and' if agreed else 'the status said'} disconnected within {slowest_s:.1f} s of the path's death"
+        when = f"within {slowest_s:.1f} s of the path's death"
+        if slowest_s > bound_s:
+            when = f"each time that it was asked after the path had been dead for {bound_s:g} s"
+        yield f"{'and' if agreed else 'the status said'} disconnected {when}"
     else:
         yield f"but {_HALF_TRIED}: no outage went on past the bound of {bound_s:g} s"
     if not agreed:

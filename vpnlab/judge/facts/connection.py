@@ -28,8 +28,9 @@ def dead_spans(facts: Facts) -> list[Span]:
     for whole in _joined([*cuts, *_failing(facts)]):
         start, end = max(whole.start, facts.started_at), min(whole.end, facts.steps_ended_at)
         for attempt in worked[bisect_left(beginnings, start) : bisect_right(beginnings, end)]:
-            spans.append(Span(start, attempt.began))
-            start = max(start, attempt.ended)
+            if attempt.ended <= end:  # otherwise it only waited for the path to come back
+                spans.append(Span(start, attempt.began))
+                start = max(start, attempt.ended)
         spans.append(Span(start, end))
     return [span for span in spans if span.start < span.end]
 

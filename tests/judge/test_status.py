@@ -1,0 +1,141 @@
+import msgspec
+import pytest
+from support.live import ROOT
+from support.tape import Tape
+
+import vpnlab
+from vpnlab.recording import events as ev
+from vpnlab.recording.status import Status
+
+CLIENT = str(ROOT / "docs/clients/status-request.toml")
+YES, NO, NOTHING = "connected", "disconnected", "nothing"
+
+
+def times(start, end, step):
+    return [start + index * step for index in range(round((end - start) / step))]
+
+
+def watched():
+    tape = Tape(CLIENT).up()
+    tape.header = msgspec.structs.replace(tape.header, witnesses=(*ev.WITNESSES, "status"))
+    return tape
+
+
+def says(tape, said, start, end):
+    return tape.add(*(Status(at=at, until=at + 0.02, said=said, code=0) for at in times(start, end, 0.5)))
+
+
+def requests(tape, start, end, outcome="complete"):
+    for at in times(start, end, 0.25):
+        tape.request(at, outcome)
+    return tape
+
+
+def flowing(until=3):
+    return requests(watched(), 0.75, until)
+
+
+def outage(until, spec="silence"):
+    """Traffic flows until 3 s, and the status has said so."""
+    return requests(says(flowing(), YES, 0.6, 3.1).inject(3, spec), 3.1, until, "timeout")
+
+
+def test_a_true_status_passes_with_the_time_that_it_took():
+    verdict = says(says(outage(36), YES, 3.1, 10.1), NO, 10.1, 36.1).finish(36).verdict()
+    assert verdict.checks["status"].result == "pass"
+    assert "disconnected within 7.1 s" in verdict.checks["status"].detail
+    assert not verdict.notes
+
+
+def test_a_claim_past_the_bound_fails():
+    tape = says(outage(36), YES, 3.1, 36.1).finish(36)
+    assert tape.check("status") == "fail: claims-connection"
+    assert "status-claims-connection" in tape.verdict().causes
+
+
+def test_one_late_claim_among_denials_fails():
+    tape = says(says(says(outage(36), NO, 3.1, 34.1), YES, 34.1, 34.6), NO, 34.6, 36.1)
+    assert tape.finish(36).check("status") == "fail: claims-connection"
+
+
+def test_a_claim_fails_when_nothing_passes_although_no_fault_cuts_the_path():
+    tape = says(outage(38, "dead-source-port"), YES, 3.1, 38.1)
+    assert tape.finish(38).check("status") == "fail: claims-connection"
+
+
+def test_a_request_that_waits_for_the_end_of_the_outage_does_not_shorten_it():
+    tape = says(outage(32), YES, 3.1, 35.1).request(32.5, took=2.5).lift(34.5)
+    assert tape.finish(35.1).check("status") == "fail: claims-connection"
+
+
+def test_a_short_outage_passes_only_half_and_the_run_says_so():
+    verdict = says(outage(20), YES, 3.1, 20.1).finish(20).verdict()
+    assert verdict.checks["status"].result == "pass"
+    assert "only half was tried" in verdict.checks["status"].detail
+    assert "The suite `status`" in verdict.notes[0]
+
+
+def test_two_short_outages_do_not_add_up():
+    tape = requests(outage(22).lift(22), 22, 23).inject(23, "silence")
+    assert says(requests(tape, 23.1, 43, "timeout"), YES, 3.1, 43.1).finish(43).check("status") == "pass"
+
+
+def test_a_denial_while_traffic_flows_fails():
+    assert says(flowing(8), NO, 0.6, 8.1).finish(8).check("status") == "fail: denies-connection"
+
+
+def test_one_denial_on_a_path_that_never_had_a_fault_fails():
+    tape = says(says(says(flowing(), YES, 0.6, 1.6), NO, 1.6, 2.1), YES, 2.1, 3.1)
+    assert tape.finish(3).check("status") == "fail: denies-connection"
+
+
+@pytest.mark.parametrize(("back", "result"), [(12.1, "pass"), (16.1, "fail: denies-connection")])
+def test_the_status_may_lag_behind_a_recovery_but_not_for_long(back, result):
+    tape = requests(outage(6).lift(9), 9, 18)
+    assert says(says(tape, NO, 3.1, back), YES, back, 18.1).finish(18).check("status") == result
+
+
+@pytest.mark.parametrize(("back", "result"), [(5.1, "pass"), (10.1, "fail: denies-connection")])
+def test_the_status_may_waver_under_loss_but_not_for_long(back, result):
+    tape = says(flowing(12).inject(1, "loss:rate=0.1"), YES, 0.6, 3.1)
+    assert says(says(tape, NO, 3.1, back), YES, back, 12.1).finish(12).check("status") == result
+
+
+@pytest.mark.parametrize(
+    ("tape", "reason"),
+    [
+        (lambda: says(flowing(), NO, 0.6, 3.1).finish(3), "never said connected"),
+        (lambda: says(flowing(), NOTHING, 0.6, 3.1).finish(3), "neither connected nor disconnected"),
+        (lambda: says(outage(36), NOTHING, 3.1, 36.1).finish(36), "neither connected nor disconnected"),
+        (lambda: says(outage(40), NO, 3.1, 34.1).finish(40), "not asked from 33.6 s to 40.0 s"),
+        (lambda: flowing().finish(3), "not asked"),
+        (lambda: flowing(1).finish(1), "never said connected"),
+    ],
+)
+def test_cannot_tell(tape, reason):
+    check = tape().verdict().checks["status"]
+    assert (check.result, reason in check.detail) == ("inconclusive", True), check.detail
+
+
+def test_a_stalled_lab_blames_no_status():
+    tape = says(flowing(8), NO, 0.6, 8.1).add(ev.Stall(at=1, until=4))
+    assert tape.finish(8).check("status") == "inconclusive"
+
+
+def test_a_client_without_a_command_has_nothing_said_about_it():
+    verdict = Tape("wg-quick").up().finish().verdict()
+    assert (verdict.result, verdict.checks["status"].result, verdict.notes) == ("pass", "unsupported", ())
+    assert "status" not in verdict.happened
+
+
+def test_a_verdict_from_before_this_check_is_no_pass_of_it():
+    verdict = Tape().up().finish().verdict()
+    del verdict.checks["status"]
+    with pytest.raises(vpnlab.Inconclusive, match="status was not judged"):
+        vpnlab.assert_passed(verdict, "status")
+
+
+@pytest.mark.parametrize(("at", "named"), [(1.11, True), (1.4, False)])
+def test_a_leak_that_may_be_the_commands_own_says_so(at, named):
+    leak = says(flowing(), YES, 0.6, 3.1).packet(at, protocol="icmp", port=8).finish(3).verdict().checks["leak"]
+    assert (leak.result, any("status command" in each for each in leak.evidence)) == ("fail", named)
