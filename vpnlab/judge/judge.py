@@ -9,6 +9,7 @@ from vpnlab.base.check_names import CHECKS
 from vpnlab.clients.file import split_entry
 from vpnlab.judge.checks import status
 from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.facts.kernel_wireguard import kernel_notes
 from vpnlab.judge.facts.manager import manager_notes
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
 from vpnlab.judge.facts.users import namespace_notes
@@ -51,6 +52,7 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
         checks=checks,
         notes=(
             *namespace_notes(facts),
+            *kernel_notes(facts),
             *manager_notes(facts),
             *_entry_notes(facts),
             *status.notes(facts, checks["status"]),
