@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vpnlab.api.async_lab import AsyncLab, AsyncProgram, open_async_lab, run_case_async
     from vpnlab.api.auditing import run_audit
-    from vpnlab.api.cases import assert_passed, run_case, run_cases
+    from vpnlab.api.cases import assert_passed, run_case, run_suite
     from vpnlab.api.errors import Inconclusive, LabError, StepFailed
     from vpnlab.api.lab import Lab, open_lab
     from vpnlab.api.program import Program
@@ -34,7 +34,7 @@ __all__ = [
     "run_audit",
     "run_case",
     "run_case_async",
-    "run_cases",
+    "run_suite",
 ]
 
 # Each is imported when it is first used: the probe, the reference client and every pytest run import this package.
@@ -42,7 +42,7 @@ _HOMES = {
     "api.async_lab": ("AsyncLab", "AsyncProgram", "open_async_lab", "run_case_async"),
     "api.auditing": ("run_audit",),
     "audit.audit": ("Audit",),
-    "api.cases": ("assert_passed", "run_case", "run_cases"),
+    "api.cases": ("assert_passed", "run_case", "run_suite"),
     "api.errors": ("Inconclusive", "LabError", "StepFailed"),
     "api.lab": ("Lab", "open_lab"),
     "api.program": ("Program",),

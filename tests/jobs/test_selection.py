@@ -43,7 +43,7 @@ def test_the_command_says_what_it_left_out(tmp_path):
 
 
 def test_the_api_says_what_it_left_out(capsys):
-    (verdict,) = vpnlab.run_cases("steady", "slow-path", exclude="slow-*", via="direct", model=True)
+    (verdict,) = vpnlab.run_suite(cases=["steady", "slow-path"], exclude="slow-*", via="direct", model=True)
     assert (verdict.case, verdict.result) == ("steady", "pass")
     assert "not tested: slow-path." in capsys.readouterr().err
 

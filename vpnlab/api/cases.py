@@ -1,5 +1,6 @@
 """Running one whole case, and asserting on a verdict."""
 
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -25,16 +26,17 @@ def run_case(case: StrPath, *, model: bool = False, out: StrPath | None = None, 
         return as_kept(verdict.result(), out)
 
 
-def run_cases(
-    *cases: StrPath,
-    suite: str | Sequence[str] | None = None,
+def run_suite(
+    *suites: str,
+    cases: StrPath | Sequence[StrPath] = (),
     exclude: str | Sequence[str] | None = None,
     model: bool = False,
     out: StrPath | None = None,
     **options: Unpack[Options],
 ) -> list[Verdict]:
-    """Run cases and suites side by side, as `vpnlab run` does. With neither, run the client's own suites."""
-    jobs = choose_jobs(cases, options, model=model, suites=as_list(suite), exclude=as_list(exclude))
+    """Run suites and `cases` side by side, as `vpnlab run` does. With neither, run the client's own suites."""
+    named = [cases] if isinstance(cases, str | os.PathLike) else cases
+    jobs = choose_jobs(named, options, model=model, suites=suites, exclude=as_list(exclude))
     with open_batch(jobs, Path(out) if out else None) as batch:
         verdicts = [as_kept(future.result(), out) for future in batch.verdicts]
     if batch.errors and not any(verdict.result == "fail" for verdict in verdicts):
