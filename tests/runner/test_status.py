@@ -82,7 +82,7 @@ def test_a_command_that_hangs_tells_nothing_and_is_not_taken_for_the_client(job,
     assert "was still running after" in verdict.happened
 
 
-NOISY = "echo {private_key} $WORD; head -c 3000000 /dev/urandom"
+NOISY = r"printf '{private_key} \033[32m%s\033[0m\n' $WORD; head -c 3000000 /dev/urandom"
 
 
 @pytest.mark.nightly

@@ -29,6 +29,7 @@ _OUTPUT_BYTES = 65536
 _KEPT_CHARACTERS = 200
 _NO_ANSWER_CODES = range(126, 160)
 """A shell's, for a command that could not be run or that a signal ended."""
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _RUN = f"""echo $$ >{_FOLDER}/group
 {{ (exec "$@"); echo $? >{_FOLDER}/code; }} 2>&1 | {{ head -c {_OUTPUT_BYTES} >{_FOLDER}/output; cat >/dev/null; }}
 kill -KILL 0"""
@@ -131,7 +132,8 @@ class StatusWatch:
         code, until = (await self._read("code")).strip(), anyio.current_time()
         if patience.cancelled_caught:
             await (await device.start("system", ["sh", "-c", _KILL])).wait()
-        number, output = int(code) if code.isdecimal() else None, await self._read("output")
+            code = ""  # it may have exited, but something of it still held its output back
+        number, output = int(code) if code.isdecimal() else None, _COLOUR.sub("", await self._read("output"))
         kept = one_line(hide_keys(output[: 10 * _KEPT_CHARACTERS]))[:_KEPT_CHARACTERS].strip()
         said = read_answer(self._client, number, output)
         return Status(at=began, until=until, said=said, code=number, output=kept)
