@@ -141,13 +141,19 @@ class KernelWorld(World):
         for door in self.plan.doors:
             listen = relay.listen_also if door.second else relay.listen
             listen(bind_udp(self._router, (door.address, door.port)), listener_of(door))
-        servers.serve_web(self.device.open_socket, self.web[DEVICE], [("127.0.0.1", WEB_PORT), ("::1", WEB_PORT)])
+        servers.serve_web(self.device.open_socket, self.web[DEVICE], [("127.0.0.1", WEB_PORT)])
+        if (await self.device.snapshot()).links["lo"].has_ipv6:  # `--before` may have switched it off
+            servers.serve_web(self.device.open_socket, self.web[DEVICE], [("::1", WEB_PORT)])
         servers.serve_web(self._router.socket, self.web[ROUTER], _WEB)
-        routers = [*self.plan.lan.router, *(self.plan.other_lan.router if self._daemons.managed else ())]
-        await servers.serve_dns(self._router, self.dns[ROUTER], [*routers, *self.outside_resolvers])
+        await servers.serve_dns(self._router, self.dns[ROUTER], [*self._lan_resolvers, *self.outside_resolvers])
+
+    @property
+    def _lan_resolvers(self) -> list[str]:
+        """Only a network manager moves on to the other network's."""
+        return [*self.plan.lan.router, *(self.plan.other_lan.router if self._daemons.managed else ())]
 
     async def serve_chosen_resolvers(self) -> None:
-        for address in await self._daemons.new_resolvers([*self.plan.dns_servers, *self.plan.lan.router]):
+        for address in await self._daemons.new_resolvers([*self.plan.dns_servers, *self._lan_resolvers]):
             for name, network in (
                 self._peers.items() if self.plan.ranges().covers(address) else [(ROUTER, self._router)]
             ):
