@@ -72,7 +72,7 @@ class Seen(Struct, frozen=True, kw_only=True):
     never_up: str = ""
     """A client that never carries traffic is inconclusive. Then these words are in the verdict's sentence or log."""
     sometimes: bool = False
-    """It rests on timing, so a pass does not speak against the finding, and the case is not offered for replay."""
+    """It rests on timing, so a pass does not speak against the finding."""
 
     def __post_init__(self) -> None:
         if bool(self.cause) == bool(self.never_up):
@@ -94,11 +94,11 @@ class Finding(Struct, frozen=True, kw_only=True):
     capture: str = ""
     documented: str = ""
     seen: tuple[Seen, ...]
-    """The first client of each is the one to replay, and must have been run."""
+    """The first client of the first is the one to replay, and must have been run."""
 
     def __post_init__(self) -> None:
-        if not self.replayed or not (self.source or self.capture):
-            raise ValueError("needs a case that shows it, and a confirmation from the source or a capture.")
+        if not self.seen or self.seen[0].sometimes or not (self.source or self.capture):
+            raise ValueError("needs a first case that always shows it, and a confirmation from the source or a capture.")
         if self.kind == "choice" and not self.documented:
             raise ValueError("is a choice, so it must say where that is documented.")
 
@@ -107,8 +107,8 @@ class Finding(Struct, frozen=True, kw_only=True):
         return {(client, seen.case): seen for seen in self.seen for client in seen.clients}
 
     @property
-    def replayed(self) -> list[Cell]:
-        return [(seen.clients[0], seen.case) for seen in self.seen if not seen.sometimes]
+    def replayed(self) -> Cell:
+        return self.seen[0].clients[0], self.seen[0].case
 
 
 class _Findings(Struct, frozen=True):

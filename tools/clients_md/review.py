@@ -27,7 +27,7 @@ def objections(table: Table, findings: Sequence[Finding], verdicts: Mapping[Cell
     for finding in findings:
         for cell, seen in finding.cells.items():
             where, found = ", ".join(cell), verdicts.get(cell)
-            if found is None and cell in finding.replayed:
+            if found is None and cell == finding.replayed:
                 yield f"{where}: not run, so nothing shows {finding.title!r}."
             elif found is not None and not seen.sometimes and not seen.shows_in(found):
                 yield f"{where}: it no longer shows {finding.title!r}. It is {found.result}: {found.happened}"
