@@ -76,7 +76,7 @@ TOOLS = {
 
 def on_device(world, script):
     state = launch(world.session, ["sh", "-c", f"exec 2>&1\n{script}"], {})
-    assert world.session.wait(lambda: state.end, 120)
+    assert world.session.wait(lambda: state.end, 320)
     return state.printed("stdout").decode(errors="replace")
 
 

@@ -118,7 +118,12 @@ def test_a_tool_is_found_on_path_and_asked_for_its_version(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("version", "message"),
-    [("true", "printed nothing"), ("echo usage; exit 2", "ended with code 2"), ("sleep 600", "did not end")],
+    [
+        ("true", "printed nothing"),
+        ("echo usage; exit 2", "ended with code 2"),
+        ("sleep 600", "did not end"),
+        ("exec yes", "ended with"),
+    ],
 )
 def test_a_tool_without_a_version_is_refused(tmp_path, monkeypatch, version, message):
     if "sleep" in version:

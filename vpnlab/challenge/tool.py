@@ -1,6 +1,7 @@
 """The program that plays against the player: finding it, running it on the device, and reading its answer."""
 
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -23,6 +24,8 @@ LIMIT_S = 30
 VERSION_LIMIT_S = 10
 
 _SHOWN_CHARACTERS = 100
+_VERSION_BYTES = 16 * 1024 * 1024
+"""Of any file that it writes meanwhile, so that an endless version cannot fill the disk."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,8 @@ def _ask_version(path: str) -> str:
         except OSError as error:
             raise InputError(f"{refusal} could not be run: {error.strerror}.") from None
         try:
+            with suppress(OSError):  # it has ended, or has a lower limit
+                resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (_VERSION_BYTES, _VERSION_BYTES))
             code = process.wait(VERSION_LIMIT_S)
         except subprocess.TimeoutExpired:
             raise InputError(f"{refusal} did not end within {VERSION_LIMIT_S} s.") from None
