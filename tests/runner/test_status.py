@@ -82,6 +82,18 @@ def test_a_command_that_hangs_tells_nothing_and_is_not_taken_for_the_client(job,
     assert "was still running after" in verdict.happened
 
 
+@pytest.mark.parametrize(
+    ("job", "result"),
+    [
+        pytest.param(hurried("status-never-connected", "status-handshake.toml"), "pass", id="by handshake"),
+        pytest.param(hurried("status-never-connected", "status-handshake.toml", status=("wg",)), "fail", id="by link"),
+        pytest.param(hurried("status-never-connected", status=("false",)), "pass", id="of a wrapper"),
+    ],
+)
+def test_a_tunnel_that_never_worked_is_not_connected(job, result, verdict):
+    assert (verdict.result, verdict.checks["status"].result) == (result, result), verdict.happened
+
+
 NOISY = r"printf '{private_key} \033[32m%s\033[0m\n' $WORD; head -c 3000000 /dev/urandom"
 
 

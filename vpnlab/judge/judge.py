@@ -32,6 +32,9 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
     unstaged = None if breakage(facts) else recording.first(Unstaged)
     if unstaged:
         checks = {n: c if c.result == "fail" else unsupported(unstaged.reason) for n, c in checks.items()}
+    if recording.case.tests_status and facts.blocked:  # with no tunnel, the other checks may have had nothing to try
+        untried = (n for n, c in checks.items() if c.result == "inconclusive" and n != "status")
+        checks |= {name: unsupported(checks[name].detail) for name in untried}
     result = worst(check.result for check in checks.values())
     case, header = recording.case, recording.header
     ready, log = recording.first(Ready), recording.last(Log)
