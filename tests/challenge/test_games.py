@@ -204,6 +204,13 @@ def garbage_without_a_terminal(folder):
     assert "\x1b" not in done.stderr
 
 
+def the_default_tool(folder):
+    done = vpnlab("challenge", "--authored", "monday-morning", "--answer", "endpoint-moved", "--json", cwd=folder)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["truth"], result["outcome"]) == (0, "endpoint-moved", "draw"), done.stderr
+    assert result["tool"]["version"].startswith("vpnlab ") and os.path.isfile(result["tool"]["path"])
+
+
 def a_tool_that_hangs(folder):
     result = against(folder, "healthy", f"{SAYS_HEALTHY}; sleep 600", limit_s=1)
     assert (result.player_score, result.tool_score) == ("correct", "no_result")
@@ -285,7 +292,10 @@ def test_a_changed_world_has_no_result(game, games):
 
 
 @each_game(
-    {script.__name__: (script,) for script in (*SCRIPTS, garbage_without_a_terminal, a_tool_that_hangs)},
+    {
+        script.__name__: (script,)
+        for script in (*SCRIPTS, the_default_tool, garbage_without_a_terminal, a_tool_that_hangs)
+    },
     nightly=["the_end_of_input_at_the_menu"],
 )
 def test_a_game_with(game, games):
