@@ -27,7 +27,7 @@ def bodies(text, name):
 
 
 def test_a_full_tunnel_has_rules_that_keep_its_own_packets_out_of_it():
-    netdev, network = translated()
+    netdev, network, _ = translated()
     assert bodies(netdev, "NetDev") == ["Name=wg0 Kind=wireguard"]
     assert bodies(netdev, "WireGuard") == [f"PrivateKey={PRIVATE} FirewallMark=51820"]
     assert bodies(network, "Match") == ["Name=wg0"]
@@ -44,7 +44,7 @@ def test_a_full_tunnel_has_rules_that_keep_its_own_packets_out_of_it():
 
 
 def test_a_split_tunnel_has_plain_routes_and_no_mark():
-    netdev, network = translated(ranges="10.9.0.7/24, 0.0.0.0/1")
+    netdev, network, _ = translated(ranges="10.9.0.7/24, 0.0.0.0/1")
     assert bodies(network, "Route") == ["Destination=10.9.0.0/24 Table=254", "Destination=0.0.0.0/1 Table=254"]
     assert "Mark" not in netdev and "Rule" not in network
 
@@ -56,7 +56,9 @@ def test_only_the_full_family_gets_rules():
 
 
 def test_the_interfaces_settings_are_carried_over():
-    netdev, network = translated("MTU = 1380\nListenPort = 4500\nFwMark = 0xfe\nDNS = 10.9.0.1, corp.example, fd09::1")
+    netdev, network, _ = translated(
+        "MTU = 1380\nListenPort = 4500\nFwMark = 0xfe\nDNS = 10.9.0.1, corp.example, fd09::1"
+    )
     assert bodies(netdev, "NetDev") == ["Name=wg0 Kind=wireguard MTUBytes=1380"]
     assert bodies(netdev, "WireGuard") == [f"PrivateKey={PRIVATE} ListenPort=4500 FirewallMark=254"]
     assert bodies(network, "Network")[0].endswith("DNS=10.9.0.1 DNS=fd09::1 Domains=corp.example ~.")
@@ -66,7 +68,7 @@ def test_the_interfaces_settings_are_carried_over():
 @pytest.mark.parametrize("endpoint", ["vpn.example.com:443", "[2001:db8::1]:51820"])
 def test_each_peer_keeps_its_own_settings(endpoint):
     more = f"PersistentKeepalive = 25\n[Peer]\nPublicKey = {SECOND}\nPresharedKey = {SHARED}\nAllowedIPs = 10.8.0.0/16"
-    netdev, network = translated(ranges="0.0.0.0/0, ::/0", peers=more, endpoint=endpoint)
+    netdev, network, _ = translated(ranges="0.0.0.0/0, ::/0", peers=more, endpoint=endpoint)
     assert bodies(netdev, "WireGuardPeer") == [
         f"PublicKey={FIRST} AllowedIPs=0.0.0.0/0 AllowedIPs=::/0 Endpoint={endpoint} PersistentKeepalive=25",
         f"PublicKey={SECOND} PresharedKey={SHARED} AllowedIPs=10.8.0.0/16",
@@ -78,7 +80,7 @@ def test_each_peer_keeps_its_own_settings(endpoint):
     ("table", "number"), [("1234", 1234), ("0x10", 16), ("office", 200), ("main", 254), ("off", 0)]
 )
 def test_a_chosen_table_gets_the_routes_and_no_rules(table, number):
-    netdev, network = translated(f"Table = {table}", ranges="0.0.0.0/0")
+    netdev, network, _ = translated(f"Table = {table}", ranges="0.0.0.0/0")
     assert bodies(network, "Route") == [f"Destination=0.0.0.0/0 Table={number}"] * bool(number)
     assert "Mark" not in netdev and "Rule" not in network
 
@@ -91,6 +93,13 @@ def test_a_table_that_does_not_exist_is_refused(table):
 
 def test_names_of_tables_are_read_as_iproute2_writes_them():
     assert table_numbers("# reserved\n255\tlocal\n#1 old\n 0x20 office # ours\n") == {"local": 255, "office": 32}
+
+
+def test_only_an_endpoints_name_is_still_looked_up_on_the_uplink():
+    named = translated("DNS = 10.9.0.1", endpoint="vpn.example.com:443")
+    assert bodies(named.uplink, "Network") == ["Domains=~vpn.example.com DNSDefaultRoute=yes"]
+    assert translated(endpoint="vpn.example.com:443").uplink == ""
+    assert translated("DNS = 10.9.0.1").uplink == translated("DNS = 10.9.0.1", endpoint="[2001:db8::1]:1").uplink == ""
 
 
 def test_hooks_leave_no_trace():

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 from msgspec import structs
-from support.live import ROOT, SETUPS, VPNLAB, assert_passed, failures, jobs
+from support.live import ROOT, SETUPS, VPNLAB, failures, jobs
 
 from vpnlab.recording.announcements import Announced
-from vpnlab.recording.events import Stopping
+from vpnlab.recording.events import Injected, Stopping
 from vpnlab.recording.reader import read_recording
 
 NEEDS = {"networkctl": "systemd", "resolvectl": "systemd-resolved", "nmcli": "network-manager", "wg": "wireguard-tools"}
+TWICE = str(SETUPS / "killed-then-deleted.toml")
 TITLES = {"networkd": "systemd-networkd", "networkmanager": "NetworkManager"}
 
 
@@ -33,15 +34,13 @@ def showing(job):
 
 @pytest.mark.parametrize(
     "job",
-    [
-        each(showing(job_of(name, "clean-after-kill", "every-setting.conf", promises=["leaves-nothing"])))
-        for name in TITLES
-    ],
+    [each(showing(job_of(name, TWICE, "every-setting.conf", promises=["leaves-nothing"]))) for name in TITLES],
 )
 def test_every_setting_reaches_the_kernel_and_outlives_the_daemon(job, verdict):
-    assert_passed(verdict)
+    assert set(failures(verdict)) == {"leak"}
     assert (verdict.wireguard, verdict.checks["clean"].result) == ("kernel", "pass")
     recording = read_recording(Path(verdict.recording))
+    assert verdict.checks["leak"].at > recording.last(Injected).at - 0.01, "only the removal leaks"
     killed = recording.first(Stopping)
     assert (killed.how, killed.processes, killed.tunnel_gone) == ("killed", 1, False)
     for setting in (
@@ -65,7 +64,7 @@ def test_its_own_lease_leaks_past_a_kill_switch_that_is_in_a_hook(job, verdict):
         each(job_of("networkmanager", "steady", "no-ipv6-address.conf"), {"leak": {"ipv6"}}),
     ],
 )
-def test_ipv6_in_a_tunnel_that_has_no_address_for_it(job, failed, verdict):
+def test_an_endpoint_by_name_and_a_tunnel_with_no_ipv6_address(job, failed, verdict):
     assert failures(verdict) == failed
 
 

@@ -82,8 +82,10 @@ class Networkd(Manager):
         if not _files_of(link)[0].exists():
             texts = translate(read_config(config), link, _table_numbers())
             for path, text in zip(_files_of(link), texts, strict=True):
-                path.touch(mode=0o640)
-                path.write_text(text)
+                if text:
+                    path.parent.mkdir(exist_ok=True)
+                    path.touch(mode=0o640)
+                    path.write_text(text)
             run("networkctl", "reload")
         self.wait_until(lambda: _is_set_up(link), f"{link} was set up")
 
@@ -97,8 +99,8 @@ class Networkd(Manager):
         self.wait_until(lambda: not state.exists(), f"{link} was removed")
 
 
-def _files_of(link: str) -> tuple[Path, Path]:
-    return _FOLDER / f"50-{link}.netdev", _FOLDER / f"50-{link}.network"
+def _files_of(link: str) -> tuple[Path, Path, Path]:
+    return _FOLDER / f"50-{link}.netdev", _FOLDER / f"50-{link}.network", Path(f"{Networkd.uplink_file}.d/{link}.conf")
 
 
 def _state(link: str) -> list[str]:

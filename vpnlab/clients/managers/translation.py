@@ -23,6 +23,8 @@ _RULE_PRIORITY = 32764
 class Files(NamedTuple):
     netdev: str
     network: str
+    uplink: str
+    """A drop-in for the uplink's .network file. It is empty unless an endpoint is a name."""
 
 
 def translate(config: Config, link: str, tables: Mapping[str, int]) -> Files:
@@ -48,7 +50,7 @@ def translate(config: Config, link: str, tables: Mapping[str, int]) -> Files:
             chosen = FULL_TUNNEL_TABLE if automatic and not network.prefixlen else table
             routes.append(("Route", [("Destination", network), ("Table", chosen)]))
     rules = [rule for version in full for rule in _rules(version, mark)]
-    return Files(netdev, sections(("Match", [("Name", link)]), _network(config), *routes, *rules))
+    return Files(netdev, sections(("Match", [("Name", link)]), _network(config), *routes, *rules), _uplink(config))
 
 
 def table_numbers(listing: str) -> dict[str, int]:
@@ -87,6 +89,16 @@ def _network(config: Config) -> Section:
         *(("DNS", server) for server in config.dns_servers),
         ("Domains", " ".join(domains) or None),
     ]
+
+
+def _uplink(config: Config) -> str:
+    """With `~.` alone, an endpoint's name would be asked of the tunnel, which cannot work until it is answered."""
+    hosts = dict.fromkeys(peer.endpoint.host for peer in config.peers if peer.endpoint)
+    names = [f"~{host}" for host in hosts if not re.fullmatch(r"[0-9.]+|.*:.*", host)]
+    if not names or not config.dns_servers:
+        return ""
+    # A link with such a domain would otherwise be asked for no other name, even with the tunnel gone.
+    return sections(("Network", [("Domains", " ".join(names)), ("DNSDefaultRoute", "yes")]))
 
 
 def _rules(version: int, mark: int | None) -> list[Section]:
