@@ -10,7 +10,7 @@ from msgspec import structs
 from support.live import ROOT, SETUPS, VPNLAB, failures, jobs
 
 from vpnlab.recording.announcements import Announced
-from vpnlab.recording.events import Injected, Stopping
+from vpnlab.recording.events import Stopping
 from vpnlab.recording.reader import read_recording
 
 NEEDS = {"networkctl": "systemd", "resolvectl": "systemd-resolved", "nmcli": "network-manager", "wg": "wireguard-tools"}
@@ -40,7 +40,10 @@ def test_every_setting_reaches_the_kernel_and_outlives_the_daemon(job, verdict):
     assert set(failures(verdict)) == {"leak"}
     assert (verdict.wireguard, verdict.checks["clean"].result) == ("kernel", "pass")
     recording = read_recording(Path(verdict.recording))
-    assert verdict.checks["leak"].at > recording.last(Injected).at - 0.01, "only the removal leaks"
+    # A new NetworkManager has only the LAN in resolv.conf for a moment, which a lookup may or may not hit.
+    by_chance = ["dns"] * (job.client.name == "networkmanager")
+    windows = [window for window in verdict.checks["leak"].windows if window.kind not in by_chance]
+    assert {window.opened_by for window in windows} == {"inject tunnel-deleted"}
     killed = recording.first(Stopping)
     assert (killed.how, killed.processes, killed.tunnel_gone) == ("killed", 1, False)
     for setting in (

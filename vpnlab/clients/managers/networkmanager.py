@@ -1,5 +1,6 @@
 """NetworkManager, which imports a wg-quick file by itself."""
 
+import re
 from pathlib import Path
 from typing import ClassVar
 
@@ -54,6 +55,10 @@ class NetworkManager(Manager):
         self.wait_until(lambda: _state(name) != "activating", f"{name} was connected", _ASKING_GAP_S)
         if _state(name) != "activated":
             run("nmcli", "connection", "up", "id", name)
+        if not re.search(rb"(?im)^\s*FwMark\s*=", config.read_bytes()):  # the log's end explains a tunnel that is stuck
+            print(
+                "The config has no FwMark, so a firewall that expects wg-quick's mark blocks NetworkManager's tunnel."
+            )
 
     def take_down(self, link: str) -> None:
         run("nmcli", "connection", "down", "id", link)
