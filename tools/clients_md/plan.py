@@ -98,7 +98,9 @@ class Finding(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.seen or self.seen[0].sometimes or not (self.source or self.capture):
-            raise ValueError("needs a first case that always shows it, and a confirmation from the source or a capture.")
+            raise ValueError(
+                "needs a first case that always shows it, and a confirmation from the source or a capture."
+            )
         if self.kind == "choice" and not self.documented:
             raise ValueError("is a choice, so it must say where that is documented.")
 
