@@ -27,8 +27,9 @@ def test_a_sound_forwarder_passes_and_the_run_says_what_it_could_not_ask(job, ve
     assert "one target, 203.0.113.80" in verdict.notes[0]
 
 
-@pytest.mark.parametrize("job", [param(socat("half-close", "120", "0.01"))])
+@pytest.mark.parametrize("job", [param(socat("half-close", "120", "0.5"))])
 def test_a_forwarder_that_cuts_a_half_closed_connection_fails(job, verdict):
+    """Half a second of silence is what socat allows by default."""
     assert failures(verdict) == {"notice": set()}
 
 
