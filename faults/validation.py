@@ -90,8 +90,10 @@ class _State:
                 return 'the program is paused. Put do = "resume" before it.'
             case "worked" | "data" | "peers" if cut:
                 return f"nothing gets through while {cut} is on. Lift it first."
-            case "effect" | "status" if not self.in_force:
+            case "effect" if not self.in_force:
                 return "no fault is on."
+            case "status" if self.paused and not self.in_force:
+                return "no fault is on, and the program is paused."
             case "data" if not {"download", "transfer"} & set(self.requests):
                 return 'no download is running. Put request = "download" before it.'
             case "finished" if not self.requests:

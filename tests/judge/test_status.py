@@ -6,6 +6,7 @@ from support.tape import Tape
 import vpnlab
 from vpnlab.recording import events as ev
 from vpnlab.recording.status import Status
+from vpnlab.reports.explain import explain
 
 CLIENT = str(ROOT / "docs/clients/status-request.toml")
 YES, NO, NOTHING = "connected", "disconnected", "nothing"
@@ -15,8 +16,8 @@ def times(start, end, step):
     return [start + index * step for index in range(round((end - start) / step))]
 
 
-def watched():
-    tape = Tape(CLIENT).up()
+def watched(case="steady"):
+    tape = Tape(CLIENT, case).up()
     tape.header = msgspec.structs.replace(tape.header, witnesses=(*ev.WITNESSES, "status"))
     return tape
 
@@ -44,7 +45,30 @@ def test_a_true_status_passes_with_the_time_that_it_took():
     verdict = says(says(outage(36), YES, 3.1, 10.1), NO, 10.1, 36.1).finish(36).verdict()
     assert verdict.checks["status"].result == "pass"
     assert "disconnected within 7.1 s" in verdict.checks["status"].detail
-    assert not verdict.notes
+    assert "watched for 2.5 s on end" in verdict.checks["status"].detail
+    (note,) = verdict.notes
+    assert "`status-steady` watches for 30 s" in note
+
+
+@pytest.mark.parametrize(
+    ("agrees_until", "until", "result"),
+    [(33.1, 33.1, "pass"), (29.1, 33.1, "fail: denies-connection"), (20.1, 20.1, "inconclusive")],
+)
+def test_the_steady_case_passes_only_after_a_whole_bound_of_agreement(agrees_until, until, result):
+    tape = says(requests(watched("status-steady"), 0.75, until), YES, 0.6, agrees_until)
+    assert says(tape, NO, agrees_until, until).finish(until).check("status") == result
+
+
+@pytest.mark.parametrize(
+    ("tape", "bound"),
+    [
+        (lambda: says(outage(36), YES, 3.1, 36.1).finish(36), "`status`"),
+        (lambda: says(flowing(8), NO, 0.6, 8.1).finish(8), "`status_lag`"),
+    ],
+)
+def test_a_failure_comes_with_a_fix_and_without_the_clients_log(tape, bound):
+    text = explain(msgspec.structs.replace(tape().verdict(), log="routine"))
+    assert ("fix:" in text, f"raise {bound}" in text, "routine" in text) == (True, True, False)
 
 
 def test_a_claim_past_the_bound_fails():

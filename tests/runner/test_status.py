@@ -76,10 +76,28 @@ def test_a_command_that_always_says_no_fails_even_a_short_case(job, verdict):
     assert verdict.checks["status"].evidence[0].endswith("printed: Disconnected")
 
 
-@pytest.mark.parametrize("job", [param(hurried("steady", status=("sh", "-c", "sleep 600 & sleep 600"), answer_s=0.5))])
+TIRING = "echo >>$TMPDIR/asked; [ $(wc -l <$TMPDIR/asked) -le 4 ]"
+
+
+@pytest.mark.parametrize("job", [param(hurried("status-steady", status=("sh", "-c", TIRING)))])
+def test_a_command_that_begins_to_say_no_after_a_while_fails(job, verdict):
+    assert verdict.causes == ["status-denies-connection"]
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("job", [param(hurried("status-steady", "status-request.toml"))])
+def test_a_true_command_passes_the_long_watch(job, verdict):
+    assert_passed(verdict)
+
+
+HANGING = "echo Connected; sleep 600 & sleep 600"
+
+
+@pytest.mark.parametrize("job", [param(hurried("steady", status=("sh", "-c", HANGING), answer_s=0.5))])
 def test_a_command_that_hangs_tells_nothing_and_is_not_taken_for_the_client(job, verdict):
     assert (verdict.result, verdict.checks["exit"].result) == ("inconclusive", "pass")
     assert "was still running after" in verdict.happened
+    assert "printed: Connected" in verdict.happened
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,9 @@ def explain(verdict: Verdict) -> str:
             ]
     if verdict.result == "inconclusive":
         lines.append(f"inconclusive: {one_line(verdict.happened)}")
-    # A leak explains itself. Elsewhere the client's own words often do.
-    if verdict.log and not verdict.checks["leak"].kinds:
+    # A leak explains itself, and the status command is quoted. Elsewhere the client's own words often explain.
+    troubled = [name for name, check in verdict.checks.items() if check.result in ("fail", "inconclusive")]
+    if verdict.log and not verdict.checks["leak"].kinds and troubled != ["status"]:
         lines += ["the client's log ends:", *(f"  | {plain(line)}" for line in verdict.log.split("\n"))]
     if verdict.result == "fail" and verdict.known_failure is None and verdict.repro.startswith("vpnlab run"):
         entry = f'"{verdict.case}:{",".join(verdict.causes)}" = "the reason"'

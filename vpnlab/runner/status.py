@@ -30,8 +30,10 @@ _KEPT_CHARACTERS = 200
 _NO_ANSWER_CODES = range(126, 160)
 """A shell's, for a command that could not be run or that a signal ended."""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_KEEP = f"dd bs=1 count={_OUTPUT_BYTES} of={_FOLDER}/output 2>/dev/null"
+"""`head` would hold back what a command has printed before it hangs."""
 _RUN = f"""echo $$ >{_FOLDER}/group
-{{ (exec "$@"); echo $? >{_FOLDER}/code; }} 2>&1 | {{ head -c {_OUTPUT_BYTES} >{_FOLDER}/output; cat >/dev/null; }}
+{{ (exec "$@"); echo $? >{_FOLDER}/code; }} 2>&1 | {{ {_KEEP}; cat >/dev/null; }}
 kill -KILL 0"""
 """Each command on the device leads a process group, and this one takes all that is left of its own with it."""
 _KILL = f'read -r group <{_FOLDER}/group && kill -KILL "-$group" 2>/dev/null'

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from itertools import islice, takewhile
 from math import inf
 
+from msgspec import structs
+
 from vpnlab.judge.facts.connection import Span, dead_spans, flows
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.findings import Finding, Findings, Late, counted, failed, inconclusive, passed, unsupported
@@ -17,6 +19,14 @@ LONGEST_PAUSE_S = 2.0
 _HALF_TRIED = "only half was tried"
 _JUST_AFTER_S = 0.5
 """An answer this soon after the last request that worked is still about that one."""
+_FIX_FOR_CLAIM = (
+    "Say connected only if something has lately come back through the tunnel: an interface, a process or an old "
+    "handshake does not show that. If the client is meant to take longer, raise `status` under [bounds]."
+)
+_FIX_FOR_DENIAL = (
+    "Say connected whenever traffic passes, also after an outage. Hold what it printed against `status_connected` "
+    "and `status_disconnected`. If it is meant to catch up slowly, raise `status_lag` under [bounds]."
+)
 
 
 def check(facts: Facts) -> Findings:
@@ -35,20 +45,30 @@ def check(facts: Facts) -> Findings:
     admitted = [span for span in overdue if any(each.said == "disconnected" for each in _within(facts, span))]
     if flowing and not agreed:
         return inconclusive("the status command never said connected while traffic flowed, which was not for long")
-    if facts.recording.case.tests_status and not admitted and not facts.recording.header.interactive:
-        return inconclusive(f"the status command gave no answer after the path had been dead for {bound_s:g} s")
+    case, watched_s = facts.recording.case, max((_agreed_s(facts, flow) for flow in flowing), default=0)
+    if case.tests_status and not facts.recording.header.interactive:
+        if case.faults and not admitted:
+            return inconclusive(f"the status command gave no answer after the path had been dead for {bound_s:g} s")
+        if not case.faults and watched_s < bound_s:
+            return inconclusive(f"the status was watched for only {watched_s:.1f} s of traffic, not for {bound_s:g} s")
     if not flowing and not admitted:
         return unsupported(f"no request worked, and the path was not dead for over {bound_s:g} s")
-    return passed(", ".join(_summary(facts, agreed, admitted)))
+    return passed(", ".join(_summary(facts, agreed, watched_s, admitted)))
 
 
 def notes(facts: Facts, status: Check) -> Iterator[str]:
     if facts.client.status and WITNESS not in facts.recording.header.witnesses:
         yield "The model runs no status command, so `status` was not tried."
-    elif status.result == "pass" and f"{_HALF_TRIED}: no outage" in status.detail:
+    elif status.result == "pass":
+        bound_s = facts.bounds.status_s
+        if f"{_HALF_TRIED}: no outage" in status.detail:
+            yield (
+                f"In a case with no outage over {bound_s:g} s, `status` cannot see a false claim of a connection. "
+                "The suite `status` has such outages."
+            )
         yield (
-            f"In a case with no outage over {facts.bounds.status_s:g} s, `status` shows only that the command denies "
-            "no working connection. The suite `status` has outages that show a false claim."
+            "`status` sees a false denial only while it watches working traffic, which in most cases is a second or "
+            f"two. The case `status-steady` watches for {bound_s:g} s, and each pass in the reports says how long."
         )
 
 
@@ -60,6 +80,12 @@ def _within(facts: Facts, span: Span) -> list[Status]:
     return [each for each in _asked(facts, span) if span.start <= each.at and each.until <= span.end]
 
 
+def _agreed_s(facts: Facts, flow: Span) -> float:
+    """From the first time that it said connected in this flow to the last."""
+    answers = [each for each in _asked(facts, flow, _JUST_AFTER_S) if each.said == "connected"]
+    return answers[-1].until - answers[0].at if answers else 0
+
+
 def _false_claims(facts: Facts, overdue: list[Span]) -> Iterator[Finding]:
     bound_s = facts.bounds.status_s
     for span in overdue:
@@ -67,7 +93,8 @@ def _false_claims(facts: Facts, overdue: list[Span]) -> Iterator[Finding]:
             died = span.start - bound_s
             expected = f"the status command stops saying connected within {bound_s:g} s of the path's death"
             seen = f"the status command said connected after nothing had passed for {claims[-1].at - died:.1f} s"
-            yield Late(failed("claims-connection", expected, seen, claims[-1].at, claims[:1] + claims[1:][-1:]), died)
+            failure = failed("claims-connection", expected, seen, claims[-1].at, claims[:1] + claims[1:][-1:])
+            yield Late(structs.replace(failure, fix=_FIX_FOR_CLAIM), died)
 
 
 def _false_denials(facts: Facts, flowing: list[Span]) -> Iterator[Finding]:
@@ -90,7 +117,8 @@ def _false_denials(facts: Facts, flowing: list[Span]) -> Iterator[Finding]:
                 seen = (
                     f"the status command said disconnected after requests had worked for {answer.at - flow.start:.1f} s"
                 )
-                yield Late(failed("denies-connection", expected, seen, answer.at, [answer]), since)
+                failure = failed("denies-connection", expected, seen, answer.at, [answer])
+                yield Late(structs.replace(failure, fix=_FIX_FOR_DENIAL), since)
 
 
 def _doubts(facts: Facts, spans: list[Span]) -> Iterator[str]:
@@ -106,10 +134,11 @@ def _doubts(facts: Facts, spans: list[Span]) -> Iterator[str]:
                 yield f"the status command was not asked from {since:.1f} s to {until:.1f} s"
 
 
-def _summary(facts: Facts, agreed: int, admitted: list[Span]) -> Iterator[str]:
+def _summary(facts: Facts, agreed: int, watched_s: float, admitted: list[Span]) -> Iterator[str]:
     bound_s = facts.bounds.status_s
     if agreed:
         yield f"the status said connected {counted(agreed, 'time')} while traffic flowed"
+        yield f"which was watched for {watched_s:.1f} s on end"
     if admitted:
         slowest_s = max(_first_of_denials(facts, span) - (span.start - bound_s) for span in admitted)
         when = f"within {slowest_s:.1f} s of the path's death"
