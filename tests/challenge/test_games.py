@@ -64,11 +64,19 @@ SIGNS = {
 }
 """In the output of the reveal's commands, under each condition's last staging."""
 
+
+def nft_drops(hook, match):
+    return f"nft 'table inet t {{ chain c {{ type filter hook {hook} priority 0; {match} drop; }}; }}'"
+
+
 TOOLS = {
     "flushes the firewall": ("firewall-blocks-tunnel", "nft delete table inet outbound"),
     "lowers the MTU": ("mtu-black-hole", "ip link set wg0 mtu 1280"),
     "breaks a sound network": ("healthy", "echo nameserver 192.168.1.1 >/etc/resolv.conf"),
     "adds a second fault": ("dns-leak", "ip route add 203.0.113.80 via 192.168.1.1"),
+    "blocks a dead tunnel": ("port-closed", nft_drops("output", "udp dport 51820")),
+    "cuts the uplink": ("server-silent", "ip link set eth0 down"),
+    "adds loss": ("mtu-black-hole", nft_drops("input", "udp sport 51820 numgen random mod 100 lt 15")),
     "kills the lab's probe": ("healthy", "kill -9 $PPID"),
 }
 """Each then gives the planned answer."""
@@ -174,7 +182,7 @@ def giving_up_a_daily(folder, keys="q\n"):
         terminal.expect("Your answer: ")
         terminal.type(keys)
         shown = terminal.expect("\x1b]52;c;.*\a").replace("\r", "")
-    share = re.search(r"(?s)\n\n(vpnlab challenge V1.*\n)\x1b", shown)[1]
+    share = re.search(r"(?s)\n\n(vpnlab puzzle V1.*\n)\x1b", shown)[1]
     assert "gave up (incorrect)" in shown and str(day) in share and b64encode(share.encode()).decode() in shown
     assert game.returncode == 0
 
@@ -285,7 +293,10 @@ def test_the_device_gives_nothing_away(game, games):
     assert "vpnlab.probe" in texts and not [word for word in words if fold(word) in texts]
 
 
-@each_game({name: (changes_the_world, name) for name in TOOLS}, nightly=["lowers the MTU", "adds a second fault"])
+@each_game(
+    {name: (changes_the_world, name) for name in TOOLS},
+    nightly=TOOLS.keys() - {"flushes the firewall", "breaks a sound network", "kills the lab's probe"},
+)
 def test_a_changed_world_has_no_result(game, games):
     result = games[game].result()
     assert (result.truth, result.player_score, result.tool_score) == (None, "no_result", "no_result")

@@ -82,7 +82,7 @@ def test_the_reveal_explains_and_the_share_block_does_not(condition):
     assert f"The answer is {condition.answer}." in reveal(result) and "after 1:15" in reveal(result)
     assert all(command.format(target=puzzle.target) in reveal(result) for command, _ in condition.commands)
     assert share_block(result).splitlines() == [
-        f"vpnlab challenge {puzzle.id} ({condition.difficulty}), 2026-03-14",
+        f"vpnlab puzzle {puzzle.id} ({condition.difficulty}), 2026-03-14",
         "Me ✅  Tool ❌",
         f"vpnlab challenge --id {puzzle.id}",
     ]

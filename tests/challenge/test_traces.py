@@ -11,7 +11,7 @@ from vpnlab.challenge.device.traffic import ECHOES
 from vpnlab.challenge.traces import Report, Round, read_trace
 from vpnlab.jobs.setup import make_setup
 from vpnlab.peers.server.events import Query, Served
-from vpnlab.relay.events import Effect, Handshake
+from vpnlab.relay.events import Effect, Handshake, Traffic
 
 PLAN = make_setup(jobs("steady")[0]).plan
 NAME = "wiki.elm.test"
@@ -19,6 +19,7 @@ FULL = {"allowed_ips": ("0.0.0.0/0", "::/0"), "blocked_before": 3, "blocked_afte
 WORKED = Report(addresses=PLAN.outside, ipv4=True, ipv6=True, large=True, echoes=ECHOES, **FULL)
 NOTHING = Report(echoes=0, **FULL)
 ANSWER = Handshake(at=1, direction="down", message="response", peer="peer", delivered_to="peer")
+SENT = Traffic(at=1, until=1, direction="up", target="peer", packets=1, size_bytes=32, initiations=0, delivered=1)
 DROP = Effect(at=1, until=1, fault=1, action="dropped", packets=1, harmful=True)
 
 
@@ -33,8 +34,8 @@ def served(what, place="peer", token="t"):
 LOOKUP, IPV4, IPV6, LARGE = SOUND = [query(), served("ipv4"), served("ipv6"), served("large")]
 
 
-def truth(*rounds, fault="silence"):
-    made = [Round(token="t", report=report, events=events) for report, events in rounds]
+def truth(*rounds, fault="silence", sent=True):
+    made = [Round(token="t", report=report, events=[*events, *[SENT] * sent]) for report, events in rounds]
     condition = condition_with(read_trace(made, PLAN, NAME, {1: fault}))
     return condition and condition.answer
 
@@ -64,6 +65,7 @@ def test_what_no_witness_saw_is_not_healthy(missing):
         {"echoes": ECHOES - 1},
         {"allowed_ips": ("(none)",)},
         {"blocked_after": 4},
+        {"blocks": 1},
     ],
     ids=str,
 )
@@ -77,13 +79,18 @@ def test_a_dead_tunnel_is_named_only_by_what_met_its_traffic():
     assert truth((NOTHING, [DROP]), fault="dead-source-port") == "dead-source-port"
     assert truth((NOTHING, [replace(ANSWER, delivered_to=None)])) is None
     assert truth((NOTHING, [ANSWER]), (NOTHING, [])) == "wrong-preshared-key"
-    between_rounds = replace(NOTHING, blocked_before=4, blocked_after=4)
-    assert truth((NOTHING, []), (between_rounds, [])) == "firewall-blocks-tunnel"
+    between_rounds = replace(NOTHING, blocked_before=4, blocked_after=4, blocks=1)
+    assert truth((NOTHING, []), (between_rounds, []), sent=False) == "firewall-blocks-tunnel"
 
 
 def test_a_fault_that_is_on_and_harms_nothing_any_more_is_no_truth():
     assert truth((WORKED, SOUND), fault="mtu-black-hole") == "healthy"
     assert truth((WORKED, [*SOUND, DROP]), fault="dead-source-port") is None
+
+
+def test_a_fault_on_the_path_is_no_truth_once_the_device_keeps_the_tunnel_in():
+    assert truth((NOTHING, [DROP]), sent=False) is None
+    assert truth((replace(NOTHING, blocks=1), [DROP])) is None
 
 
 def test_two_faults_at_once_are_no_truth():

@@ -1,5 +1,6 @@
 """Puzzles and tools for the tests of the game."""
 
+import subprocess
 from functools import cache
 from itertools import count
 
@@ -21,6 +22,8 @@ def puzzle_for(answer, staging=0):
 
 
 def write_tool(path, script, version="echo 'test tool 1.0'"):
-    path.write_text(f'#!/bin/sh\nif [ "$1" = --version ]; then\n{version}\nexit\nfi\n{script}\n')
+    """Another process writes it. A child that a thread forked meanwhile would hold it open, so that it cannot run."""
+    text = f'#!/bin/sh\nif [ "$1" = --version ]; then\n{version}\nexit\nfi\n{script}\n'
+    subprocess.run(["tee", path], input=text, text=True, stdout=subprocess.DEVNULL, check=True)
     path.chmod(0o755)
     return str(path)

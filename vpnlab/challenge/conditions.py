@@ -137,7 +137,7 @@ CONDITIONS = {
             label="The device's firewall blocks the tunnel",
             difficulty="easy",
             stagings=_before_or_after("firewall-blocks-tunnel"),
-            trace=replace(_DEAD, firewall_dropped=True),
+            trace=replace(_DEAD, sent=False, blocks=1, firewall_dropped=True),
             explanation="A rule on the device drops the tunnel's own datagrams, so they never reach the network.",
             commands=(("nft list ruleset", "a rule drops UDP to the endpoint, and its counter grows"),),
         ),

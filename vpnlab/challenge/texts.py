@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
-from vpnlab.challenge.conditions import CONDITIONS
+from vpnlab.challenge.conditions import CONDITIONS, HEALTHY
 from vpnlab.challenge.scores import Result
 
 _WIDTH = 80
@@ -41,7 +41,7 @@ _OUTCOMES = {
 
 def briefing(id: str, target: str, story: str) -> str:
     """It leaves out the difficulty, which would narrow the answers."""
-    return "\n\n".join(filter(None, [f"vpnlab challenge {id}", _wrap(story), _BRIEFING.format(target=target)]))
+    return "\n\n".join(filter(None, [f"vpnlab puzzle {id}", _wrap(story), _BRIEFING.format(target=target)]))
 
 
 def menu() -> str:
@@ -65,9 +65,9 @@ def _paragraphs(result: Result) -> Iterator[str]:
     else:
         yield _wrap(f"The puzzle was {planned.answer}, but the lab could not examine the world at the end.")
     yield _wrap(f"{'The lab saw' if result.trace else 'The cause'}: {result.evidence}.")
-    yield _wrap(planned.explanation)
+    yield _wrap(planned.explanation if result.truth else f"As it was planned: {planned.explanation}")
     shown = (f"  {command.format(target=result.puzzle.target)}\n      {what}" for command, what in planned.commands)
-    yield "\n".join(["What would have shown it:", *shown])
+    yield "\n".join(["What shows that:" if planned.answer == HEALTHY else "What would have shown it:", *shown])
     minutes, seconds = divmod(round(result.seconds), 60)
     player = result.player.answer if result.player else "gave up"
     yield (
@@ -82,7 +82,7 @@ def share_block(result: Result) -> str:
     """It names neither the fault nor how the puzzle was chosen."""
     puzzle = result.puzzle
     return (
-        f"vpnlab challenge {puzzle.id} ({puzzle.condition.difficulty}), {result.day.isoformat()}\n"
+        f"vpnlab puzzle {puzzle.id} ({puzzle.condition.difficulty}), {result.day.isoformat()}\n"
         f"Me {_MARKS[result.player_score]}  Tool {_MARKS[result.tool_score]}\n"
         f"vpnlab challenge --id {puzzle.id}\n"
     )

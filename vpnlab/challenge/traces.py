@@ -12,7 +12,7 @@ from vpnlab.challenge.device.traffic import ECHOES
 from vpnlab.faults.plan import Plan
 from vpnlab.peers.server.events import Query, Served
 from vpnlab.recording.events import Event
-from vpnlab.relay.events import Effect, Handshake
+from vpnlab.relay.events import Effect, Handshake, Traffic
 
 Way = Literal["tunnel", "around", "nowhere"]
 Lookup = Literal["honest", "false", "failed", "around"]
@@ -29,6 +29,7 @@ class Report(Struct, frozen=True, kw_only=True):
     allowed_ips: tuple[str, ...]
     blocked_before: int
     blocked_after: int
+    blocks: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,10 @@ class Trace:
     """The families in which AllowedIPs holds the target."""
     dropped_by: frozenset[str] = frozenset()
     """The kinds of fault under which the relay lost datagrams."""
+    sent: bool = True
+    """The tunnel's own datagrams left the device."""
+    blocks: int = 0
+    """The chains of the device's firewall that can drop a packet."""
     firewall_dropped: bool = False
     answer_refused: bool = False
     """The peer's answer to a handshake reached the device, and still the tunnel carried nothing."""
@@ -66,6 +71,8 @@ class Trace:
             "large": "no large file arrived",
             "allowed": f"AllowedIPs lacks the target's {lacking} address",
             "dropped_by": f"the path lost datagrams ({', '.join(sorted(self.dropped_by))})",
+            "sent": "none of the tunnel's datagrams left the device",
+            "blocks": f"the device's firewall has {self.blocks} chain{'s' * (self.blocks != 1)} that can drop packets",
             "firewall_dropped": "a rule of the device's firewall counted what it dropped",
             "answer_refused": "the server's answer to a handshake reached the device, and no session followed",
         }
@@ -117,6 +124,8 @@ def read_trace(rounds: Sequence[Round], plan: Plan, target: str, faults: Mapping
         large=way("large", report.large) != "nowhere",
         allowed=frozenset(_families(plan.outside, report.allowed_ips)),
         dropped_by=frozenset(faults.get(e.fault, "unknown") for e in events if isinstance(e, Effect) and e.harmful),
+        sent=any(isinstance(e, Traffic) and e.direction == "up" for e in events),
+        blocks=report.blocks,
         firewall_dropped=report.blocked_after > rounds[0].report.blocked_before,
         answer_refused=answered and not report.echoes and not lookups,
     )

@@ -6,6 +6,7 @@ came back. Where the traffic went is for the lab's witnesses to say.
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -23,10 +24,13 @@ LARGE_BYTES = 3000
 """Two packets of full size."""
 
 _GAP_S = 0.1
+_ECHO_GAP_S = 0.002
+"""Replies that arrive together may pass a firewall as one packet."""
+_DROPS = re.compile(r'"(?:drop|reject)"', re.IGNORECASE)
 
 
 def main(token: str, seconds: str, name: str, gateway: str, ipv4: str, ipv6: str) -> None:
-    report: dict[str, Any] = {"blocked_before": _blocked(), "allowed_ips": _allowed_ips()}
+    report: dict[str, Any] = {"blocked_before": _blocked(_dropping()), "allowed_ips": _allowed_ips()}
     deadline, replies, results = time.monotonic() + float(seconds), set[int](), dict[str, Any]()
     tasks: dict[str, Callable[[], object]] = {
         "addresses": lambda: sorted({str(found[4][0]) for found in socket.getaddrinfo(name, 80)}),
@@ -44,7 +48,9 @@ def main(token: str, seconds: str, name: str, gateway: str, ipv4: str, ipv6: str
         for key in tasks.keys() - results.copy():
             threading.Thread(target=attempt, args=(key,), daemon=True).start()
         time.sleep(_GAP_S)
-    print(json.dumps({**report, **results.copy(), "echoes": len(replies), "blocked_after": _blocked()}), flush=True)
+    report |= {**results.copy(), "echoes": len(replies), "blocked_after": _blocked(dropping := _dropping())}
+    report["blocks"] = len({(each["family"], each["table"], each.get("chain", each.get("name"))) for each in dropping})
+    print(json.dumps(report), flush=True)
     os._exit(0)  # a lookup cannot be cancelled
 
 
@@ -63,6 +69,7 @@ def _ping(address: str, replies: set[int]) -> None:
     with suppress(OSError), echo.open_socket(socket.AF_INET) as sock:
         for number in range(ECHOES):
             sock.sendto(echo.request(socket.AF_INET, id, number, 56), (address, 0))
+            time.sleep(_ECHO_GAP_S)
         while True:
             if (answered := echo.reply_number(socket.AF_INET, id, sock.recv(2048))) is not None:
                 replies.add(answered)
@@ -76,11 +83,16 @@ def _allowed_ips() -> list[str]:
     return [word for line in _output("wg", "show", "all", "allowed-ips").splitlines() for word in line.split()[2:]]
 
 
-def _blocked() -> int:
-    """The packets that the firewall's rules have counted and dropped."""
+def _dropping() -> list[dict[str, Any]]:
+    """The rules that can drop a packet, and the chains whose policy does. wg-quick's own are left out."""
     listed = json.loads(_output("nft", "-j", "list", "ruleset"))["nftables"]
-    rules = [each["rule"]["expr"] for each in listed if "rule" in each]
-    counters = (step.get("counter") for rule in rules if {"drop": None} in rule for step in rule)
+    items = (each for item in listed for each in item.values() if each.get("table") != "wg-quick-wg0")
+    return [each for each in items if _DROPS.search(json.dumps(each.get("expr", each.get("policy"))))]
+
+
+def _blocked(dropping: list[dict[str, Any]]) -> int:
+    """The packets that these have counted."""
+    counters = (step.get("counter") for each in dropping for step in each.get("expr", ()) if isinstance(step, dict))
     return sum(counter["packets"] for counter in counters if isinstance(counter, dict))
 
 
