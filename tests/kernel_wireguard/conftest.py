@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import need
+from support import jobs_of_module
 
 from vpnlab.batch.running import open_batch
 from vpnlab.reports.files import write_reports
@@ -44,11 +44,7 @@ def out(request):
 @pytest.fixture(scope="module")
 def running(request, out):
     """As in the other tests, but slower, and with the reports of a run."""
-    for program, package in getattr(request.module, "NEEDS", {}).items():
-        need(program, package)
-    items = (item for item in request.session.items if item.path == request.path and hasattr(item, "callspec"))
-    wanted = (item.callspec.params["job"] for item in items if "job" in item.callspec.params)
-    jobs, began = list({id(job): job for job in wanted}.values()), time.monotonic()
+    jobs, began = jobs_of_module(request), time.monotonic()
     with open_batch(jobs, out, at_once=getattr(request.module, "AT_ONCE", AT_ONCE)) as batch:
         yield dict(zip(map(id, jobs), batch.verdicts, strict=True))
     verdicts, errors = batch.gather()
