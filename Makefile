@@ -27,7 +27,7 @@ test-quick: .venv/.dev
 
 # The kernel's WireGuard, in two virtual machines that share the test files. See docs/kernel.md.
 IN_VM = $(BIN)/python -m tools.vm --out test/results/kernel --timeout 1700 -- \
-	env CI=true VM_SHARED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -v tests/kernel_wireguard
+	env CI=true VM_SHARED=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest -v -p asyncio -p no:cacheprovider tests/kernel_wireguard
 test-kernel: .venv/.dev tools
 	rm -rf test/results/kernel
 	$(IN_VM) & first=$$!; $(IN_VM); second=$$?; wait $$first && exit $$second
