@@ -146,6 +146,11 @@ def test_a_stalled_lab_blames_no_status():
     assert tape.finish(8).check("status") == "inconclusive"
 
 
+def test_a_stall_excuses_no_denial_long_after_it():
+    tape = says(flowing(20), NO, 0.6, 20.1).add(ev.Stall(at=1, until=1.5))
+    assert tape.finish(20).check("status") == "fail: denies-connection"
+
+
 def test_a_client_without_a_command_has_nothing_said_about_it():
     verdict = Tape("wg-quick").up().finish().verdict()
     assert (verdict.result, verdict.checks["status"].result, verdict.notes) == ("pass", "unsupported", ())

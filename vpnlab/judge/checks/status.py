@@ -19,6 +19,8 @@ LONGEST_PAUSE_S = 2.0
 _HALF_TRIED = "only half was tried"
 _JUST_AFTER_S = 0.5
 """An answer this soon after the last request that worked is still about that one."""
+_DENIALS_WEIGHED = 50
+"""A busy moment may excuse the first, but not all."""
 _FIX_FOR_CLAIM = (
     "Say connected only if something has lately come back through the tunnel: an interface, a process or an old "
     "handshake does not show that. If the client is meant to take longer, raise `status` under [bounds]."
@@ -37,7 +39,8 @@ def check(facts: Facts) -> Findings:
     bound_s, dead = facts.bounds.status_s, dead_spans(facts)
     flowing = flows(facts, dead)
     overdue = [Span(span.start + bound_s, span.end) for span in dead if span.end - span.start > bound_s]
-    if failures := [*islice(_false_claims(facts, overdue), 1), *islice(_false_denials(facts, flowing), 1)]:
+    denials = islice(_false_denials(facts, flowing), _DENIALS_WEIGHED)
+    if failures := [*islice(_false_claims(facts, overdue), 1), *denials]:
         return failures
     if doubt := next(_doubts(facts, [*flowing, *overdue]), None):
         return inconclusive(doubt)
