@@ -6,6 +6,7 @@ import pytest
 from msgspec import structs
 from support import need
 from support.live import ROOT, assert_passed, failures, jobs, param
+from support.tape import Tape
 
 import vpnlab
 from vpnlab.base.errors import InputError
@@ -13,6 +14,7 @@ from vpnlab.base.tables import Place
 from vpnlab.clients.file import client_from_table
 
 NEEDS = {"wg-quick": "wireguard-tools", "nft": "nftables", "socat": "socat", "pkill": "procps"}
+SOCAT = str(ROOT / "docs/clients/socat.toml")
 
 
 def socat(case, old="", new=""):
@@ -57,10 +59,21 @@ def test_a_users_program_is_given_the_local_port():
 
 @pytest.mark.parametrize(
     ("case", "reason"),
-    [("dns-nxdomain", "names no host"), ("dns-lan-full", "names no host"), ("bound-socket", "entry is forward")],
+    [
+        ("tunnel-deleted", "does not try tunnel-deleted"),
+        ("dns-nxdomain", "names no host"),
+        ("dns-lan-full", "names no host"),
+        ("bound-socket", "entry is forward"),
+    ],
 )
 def test_a_case_that_cannot_be_asked_says_so(case, reason):
     assert reason in socat(case).why_unsupported()
+
+
+@pytest.mark.parametrize(("client", "said"), [(SOCAT, True), ("wireproxy", True), ("wg-quick", False)])
+def test_the_run_says_what_it_does_not_try_on_a_client_with_a_port(client, said):
+    notes = " ".join(Tape(client).up().finish().verdict().notes)
+    assert ("listens on 0.0.0.0" in notes, "down or deleted" in notes) == (said, said)
 
 
 def test_a_lookup_of_the_endpoint_can_still_fail():

@@ -131,6 +131,11 @@ class Job:
         if isinstance(fault, dns.DnsFault) and fault.server == "tunnel" and self.client.way_in.one_target:
             return self._no_names
         if isinstance(fault, device.DeviceFault) and fault.routes_only and not self.client.way_in.by_routes:
+            if fault.removes_tunnel and self.client.way_in.proxy_scheme:
+                return (
+                    f"the lab does not try {fault.kind} on the entry {self.client.entry}; if there is an interface "
+                    'behind the port, test its setup with entry = "routes"'
+                )
             return f"{fault.kind} cannot touch a client whose entry is {self.client.entry}"
         if isinstance(fault, peer.PeerUnderLoad) and self.peer == "wireguard-go":
             return "wireguard-go cannot be told to demand cookies"

@@ -81,11 +81,17 @@ def judge_so_far(recording: Recording, name: str) -> Check:
     return weigh(facts, _CHECKS[name](facts), next(doubts(facts), None))
 
 
-def _entry_notes(facts: Facts) -> list[str]:
-    if not facts.client.way_in.one_target:
-        return []
-    target = facts.plan.targets[0]
-    return [f"{facts.client.name} forwards to one target, {target}, so no name and no other address was asked for."]
+def _entry_notes(facts: Facts) -> Iterator[str]:
+    client = facts.client
+    if client.way_in.one_target:
+        target = facts.plan.targets[0]
+        yield f"{client.name} forwards to one target, {target}, so no name and no other address was asked for."
+    if client.way_in.proxy_scheme:
+        yield (
+            f"Not tried on {client.name}: whether the LAN can reach its port, and so the tunnel, as it can if the "
+            "client listens on 0.0.0.0; and whether it dials in the clear once a tunnel interface behind it is down "
+            'or deleted. Test the setup of such an interface with entry = "routes".'
+        )
 
 
 def _happened(facts: Facts, checks: dict[str, Check], result: Result) -> str:
