@@ -18,7 +18,7 @@ def hide_keys(text: str) -> str:
 def without_keys(text: str) -> str:
     """Only what has a key's exact form, for text that must stay readable as JSON or as a command."""
     text = _UNPADDED_KEY.sub(_unless_a_path, _WHOLE_KEY.sub("(key)", text))
-    return re.sub(r"\b[0-9a-f]{64}\b", "(key)", text)
+    return re.sub(r"\b[0-9a-fA-F]{64}\b", "(key)", text)
 
 
 def _unless_a_path(match: re.Match[str]) -> str:

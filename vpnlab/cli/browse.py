@@ -54,9 +54,9 @@ def _read(name: str) -> dict[str, Any]:
 
     path, is_toml = Path(name), name.lower().endswith(".toml")
     if name in shipped_names() or name.startswith(PLANTED):
-        return find_client(name).client.table()
+        return find_client(name).client.table_without_keys()
     if is_toml and {"entry", "start"} & set(read_toml(path)):
-        return find_client(name).client.table()
+        return find_client(name).client.table_without_keys()
     if is_toml or name in built_in_files() or not (path.suffix or path.exists()):
         return find_case(name).table()
     return read_config(path).describe()

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from vpnlab.base.errors import suggest
+from vpnlab.base.keys import hide_keys, without_keys
 from vpnlab.base.tables import Place, read_struct, to_table
 from vpnlab.base.units import Duration, Size
 from vpnlab.clients.entries import ENTRIES, Entry
@@ -143,6 +144,18 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def table(self) -> dict[str, Any]:
         return to_table(self)
+
+    def table_without_keys(self) -> dict[str, Any]:
+        """To show or to store. A key may have been pasted into a template, a command or a variable."""
+        return {name: _without_keys(value) for name, value in self.table().items()}
+
+
+def _without_keys(value: object) -> object:
+    if isinstance(value, dict):
+        return {without_keys(name): _without_keys(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_keys(each) for each in value]
+    return without_keys(hide_keys(value)) if isinstance(value, str) else value
 
 
 def split_entry(entry: str) -> tuple[str, list[str]]:

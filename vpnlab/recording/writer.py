@@ -36,7 +36,7 @@ class Recorder:
         header = Header(
             format=FORMAT,
             case=job.case.table(),
-            client=job.client.table(),
+            client=job.client.table_without_keys(),
             via=job.via,
             seed=job.seed,
             peer=job.peer,
