@@ -42,12 +42,22 @@ def config_of(selection):
         ('"psk": "{preshared_key}",\nPSK={preshared_key}', '"psk": "",\nPSK='),
         ('{\n"a": 1,\n"b": {keepalive?},\n"c": {keepalive?}\n\n}', '{\n"a": 1\n}'),
         ('{\n"a": 1,\n"b": {keepalive?},\n"c": 2\n}', '{\n"a": 1,\n"c": 2\n}'),
+        ("{mtu | json} { dns|JSON } {mtu?|json}", '1420 ["10.0.0.1", "10.0.0.2"] 1420'),
+        ("a\n{preshared_key?|json}\n{ keepalive | json ? }\n{keepalive ?}", "a"),
+        ('{"dns": {"mtu": {mtu | json}}} {}', '{"dns": {"mtu": 1420}} {}'),
         ("${dns} ${dns?} {dns:x} {a|b} { mtu }", "${dns} ${dns?} {dns:x} {a|b} { mtu }"),
     ],
 )
 def test_a_template_is_filled_in(template, text):
     values = {"dns": ["10.0.0.1", "10.0.0.2"], "mtu": 1420, "dir": 'C:\\a "b"\n'}
     assert fill_lines(template, values | {"preshared_key": "", "keepalive": 0, "addresses": []}) == text
+
+
+@pytest.mark.parametrize("text", ["{ private_key }", "{Private-Key}", "{adresses | json}", "{mtu?|jsn}"])
+def test_what_is_nearly_a_placeholder_stays_text_and_gets_a_warning(choose, text):
+    selection = choose(f'config_template = "{{wg_quick}} {text} {{ tcp, udp }} {{ eth0 }} {{mtu | json}}"')
+    (note,) = selection.notes()
+    assert (f"given {text} as plain text" in note, text in config_of(selection)) == (True, True)
 
 
 def test_a_preshared_key_that_exists_keeps_its_line(choose):

@@ -25,6 +25,10 @@ WHOLE_ARGUMENTS = ("{program}", "{deny_private}")
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(?P<name>[a-z_]+|address_v[46])(?:\|(?P<form>\w+))?(?P<optional>\?)?\}")
 """Other braces, and a shell's `${name}`, are plain text."""
+_NAMES = "|".join((*COMMAND_FIELDS, "peers"))
+_LOOSE = re.compile(rf"(?<!\$)\{{ *(?P<name>{_NAMES}) *(?:\? *)?(?P<json>\| *(?i:json) *)?(?:\? *)?\}}")
+"""With spaces, or with the question mark before the bar."""
+_WORDS_IN_BRACES = re.compile(r"(?<!\$)\{(?P<name> *[\w-]{1,40} *)(?P<rest>[?|][\w ?|]{0,40})?\}")
 _PRESHARED_LINE = re.compile(r"(?i)\s*PresharedKey\s*=\s*\{preshared_key\}\s*(#.*)?")
 
 
@@ -39,11 +43,31 @@ Value = str | int | list[str] | Pieces
 Values = Mapping[str, Value]
 
 
+def _tidied(text: str) -> str:
+    """A name with only spaces around it stays plain text, as it is in nftables, jq and JavaScript."""
+
+    def usual(match: re.Match[str]) -> str:
+        marks = "|json" * bool(match["json"]) + "?" * ("?" in match[0])
+        return f"{{{match['name']}{marks}}}" if marks else match[0]
+
+    return _LOOSE.sub(usual, text)
+
+
 def names_in(text: str) -> set[str]:
-    return {match["name"] for match in _PLACEHOLDER.finditer(text)}
+    return {match["name"] for match in _PLACEHOLDER.finditer(_tidied(text))}
+
+
+def near_misses(text: str) -> Iterator[str]:
+    """What is plain text, but looks as if it was meant for a placeholder."""
+    for match in _WORDS_IN_BRACES.finditer(_tidied(text)):
+        name = match["name"].strip().lower().replace("-", "_")
+        is_meant = name in (*COMMAND_FIELDS, "peers") or "json" in (match["rest"] or "").lower()
+        if is_meant and not _PLACEHOLDER.fullmatch(match[0]):
+            yield match[0]
 
 
 def problems(text: str, fields: Collection[str]) -> Iterator[str]:
+    text = _tidied(text)
     for match in _PLACEHOLDER.finditer(text):
         name, form = match["name"], match["form"]
         if f"{{{name}}}" in WHOLE_ARGUMENTS:
@@ -65,11 +89,12 @@ def fill(text: str, values: Values) -> str:
             return match[0]
         return _as_json(values[match["name"]]) if match["form"] else _as_text(values[match["name"]])
 
-    return _PLACEHOLDER.sub(written, text)
+    return _PLACEHOLDER.sub(written, _tidied(text))
 
 
 def is_left_out(text: str, values: Values) -> bool:
-    return any(match["optional"] and not values.get(match["name"], True) for match in _PLACEHOLDER.finditer(text))
+    matches = _PLACEHOLDER.finditer(_tidied(text))
+    return any(match["optional"] and not values.get(match["name"], True) for match in matches)
 
 
 def fill_lines(template: str, values: Values) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 
-from vpnlab.clients.templates import fill, names_in
+from vpnlab.clients.templates import fill, names_in, near_misses
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.setup import make_setup
 
@@ -13,8 +13,15 @@ _COMMENT = re.compile(r"(?m)(?:^|\s)(?://|/\*|#)")
 
 def template_notes(job: Job, source: str) -> list[str]:
     client, notes = job.client, []
+    commands = *(word for via in client.vias for word in client.start_of(via)), *client.stop, *client.status
+    texts = client.config_template, client.peer_template, *commands, *client.env.values()
+    if misses := list(dict.fromkeys(miss for text in texts for miss in near_misses(text))):
+        notes.append(
+            f"{source}: the client is given {', '.join(misses[:5])} as plain text. "
+            "A placeholder is written as {addresses}, {addresses|json} or {addresses|json?}."
+        )
     if "wg_quick" in names_in(client.config_template) and not client.config_name.endswith(".json"):
-        return []
+        return notes
     setup = make_setup(job)
     first_only = not {"peers", "wg_quick"} & client.placeholders_of(job.via)
     if len(setup.plan.peers) > 1 and first_only and not client.way_in.one_target:
