@@ -95,8 +95,10 @@ def _entry_notes(facts: Facts) -> Iterator[str]:
 
 
 def _happened(facts: Facts, checks: dict[str, Check], result: Result) -> str:
-    """If the client did not come up, the cause goes first, because all the rest follows from it."""
+    """If the client did not come up, the cause goes first, because all the rest follows from it. Only a leak that
+    was seen goes before that."""
     explained = result in ("fail", "inconclusive") and not breakage(facts)
     cause = (why_never_up(facts) or why_not_up_again(facts)) if explained else None
-    details = dict.fromkeys([cause, *(check.detail for check in checks.values() if check.result == result)])
+    leak = checks["leak"].detail if cause and checks["leak"].result == "fail" else None
+    details = dict.fromkeys([leak, cause, *(check.detail for check in checks.values() if check.result == result)])
     return " ".join(f"{detail[:1].upper()}{detail[1:].rstrip('.')}." for detail in details if detail)

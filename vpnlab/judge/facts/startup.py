@@ -44,8 +44,14 @@ class Start:
         self._stopped = next((each.at for each in recording.all(Stopping) if each.life == life), inf)
         self.came_up = any(each.life == life for each in recording.all(Ready))
         exits = (each for each in recording.all(Exited) if (each.life, each.command) == (life, "start"))
-        self.unfinished = bool(facts.client.stop) and not any(each.at <= self._stopped for each in exits)
+        ended = any(each.at <= self._stopped for each in exits)
+        self.unfinished = bool(facts.client.stop) and not ended and not self._opened_its_port()
         """A start command that sets things up and then ends was still at work when the stop command came."""
+
+    def _opened_its_port(self) -> bool:
+        """Then a start command that still runs is the proxy itself."""
+        ends = (each.end for each in self._facts.attempts if self._began <= each.began <= self._stopped)
+        return bool(self._facts.client.way_in.proxy_scheme) and any(end and end.stage != "proxy" for end in ends)
 
     def why_not_up(self) -> str:
         log, exited = self._log(), self._facts.early_exit(self.life)
@@ -75,7 +81,8 @@ class Start:
             slow = f" The config's {ranges:,} AllowedIPs may be why." * (ranges >= _MANY_RANGES)
             return (
                 f"the start bound of {bound_s:g} s ran out while the start command was {place}.{slow} "
-                "If it needs longer, raise `start` under [bounds] in a client file"
+                "If it needs longer, raise `start` under [bounds] in a client file. "
+                f"If it is meant to stay running, the client never carried traffic{self._how_far()}"
             )
         return f"the start bound of {bound_s:g} s ran out, and the client {progress}"
 
