@@ -2,6 +2,7 @@ import pytest
 
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.tables import Place
+from vpnlab.cli.run import run
 from vpnlab.clients.file import client_from_table
 from vpnlab.clients.library import find_client, require_programs, shipped_names
 from vpnlab.faults.suites import suite_ids
@@ -103,3 +104,14 @@ def test_the_default_run_is_core_through_both_vias():
     jobs = Selection(repeat=2, seed=5).jobs()
     assert len({(job.case.id, job.via, job.seed) for job in jobs}) == len(jobs) == 2 * 2 * len(suite_ids("core"))
     assert jobs[-1].repro == f"vpnlab run {suite_ids('core')[-1]} --via rotate --seed 6"
+
+
+def test_a_stray_character_is_shown_as_it_is(tmp_path):
+    (path := tmp_path / "mine.toml").write_text("start = /usr/bin/up")
+    with pytest.raises(InputError, match="The character there is `/`"):
+        find_client(str(path))
+
+
+def test_the_help_of_run_names_every_shipped_client():
+    (option,) = (each for each in run.params if each.name == "clients")
+    assert set(shipped_names()) <= set(option.help.split(", "))

@@ -77,3 +77,10 @@ def test_all_promises_are_those_that_the_client_could_keep():
 def test_a_case_that_is_not_run_says_how_to_ask_for_it_or_why_not(case, ending):
     (job,) = Selection(cases=[case], clients=["wireproxy"]).jobs()
     assert job.why_unsupported().endswith(ending)
+
+
+def test_all_promises_leave_out_refusals_for_a_client_that_sees_no_names():
+    selection = Selection(cases=["dns-loopback-full"], clients=["wg-quick"], promises=["all"])
+    (job,) = selection.jobs()
+    assert "refuses-special, which only a client that looks up" in job.why_unsupported()
+    assert "refuses-special" in selection.notes()[0]

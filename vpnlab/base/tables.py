@@ -76,6 +76,8 @@ def _hint(text: str, error: str) -> str:
     if place := re.search(r"line (\d+), column (\d+)", error):
         found = text.replace("\r\n", "\n").split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if found and not (found.isascii() and found.isalnum()):
+            if found.isascii() and found.isprintable() and found != " ":
+                return f" The character there is `{found}`."
             names = {"\r": "a carriage return with no line feed", "\t": "a tab"}
             return f" The character there is {names.get(found) or unicodedata.name(found, ascii(found)).lower()}."
     return ""

@@ -31,7 +31,8 @@ from vpnlab.cli.ending import Command, complain
     "clients",
     multiple=True,
     metavar="NAME|FILE",
-    help="reference, wg-quick, wireguard4netns, wireproxy, vpnw, planted:BUG or a client file. Repeat to compare.",
+    help="reference, wg-quick, networkd, networkmanager, wireguard4netns, wireproxy, vpnw, planted:BUG or a client "
+    "file. Repeat to compare.",
 )
 @options.config
 @options.machine

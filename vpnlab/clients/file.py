@@ -114,6 +114,8 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return "which needs an entry through a proxy or a wrapper"
         if promise == "record" and not all("record" in self.placeholders_of(via) for via in self.vias):
             return "which needs {record} in the client file"
+        if promise == "refuses-special" and (self.way_in.by_routes or self.way_in.one_target):
+            return "which only a client that looks up the program's names can keep, such as a proxy"
         if promise == "deny-private" and not self.deny_private:
             return "which needs the arguments deny_private in the client file"
         return None
