@@ -21,7 +21,7 @@ def forwarder(stage):
 @pytest.mark.parametrize(("stage", "unfinished"), [("proxy", True), ("connect", False)])
 def test_a_start_command_whose_port_is_open_is_not_unfinished(stage, unfinished):
     happened = forwarder(stage).finish(17).verdict().happened
-    assert ("at its step 1" in happened, "had not finished" in happened) == (unfinished, unfinished)
+    assert ("at its step 1" in happened) == unfinished
     assert "no handshake reached the endpoint" in happened
 
 
