@@ -48,7 +48,7 @@ def page(findings, found):
 def test_a_failed_cell_links_to_its_finding_and_a_missing_one_says_so():
     text = page([DEAF], verdict("fail"))
     assert "| Junk. `garbage` | **fail**, [bug 1] |" in text and "[bug 1]: #bug-1-mine-it-goes-deaf" in text
-    assert "### Bug 1. Mine: it goes deaf" in text and "$ vpnlab run garbage --client mine.toml --seed 1" in text
+    assert "### Bug 1. Mine: it goes deaf" in text and "\nvpnlab run garbage --client mine.toml --seed 1" in text
     assert "| Nothing. `steady` | not run |" in text and "Not confirmed" not in text
 
 
