@@ -12,6 +12,8 @@ from vpnlab.diagnose.decide import LAYERS, decide
 from vpnlab.diagnose.observations import (
     ANY_HOST,
     ROOT,
+    Detour,
+    Download,
     Firewall,
     Interface,
     Lookup,
@@ -105,17 +107,43 @@ ONLY_V4, V6_AROUND = tunnel(peer("0.0.0.0/0")), {V6: AROUND, ANY_HOST[6]: AROUND
 TO_TARGET = tunnel(peer("198.51.100.0/24", *SPLIT))
 ASKS_FOR_DNS = replace(TO_TARGET, config_dns=(DNS,), config_path="/etc/wireguard/vpn.conf")
 ALL_LARGE_LOST = series(12, 0, 1420)
+BACK = {"downloads": (Download(address=DNS, size_bytes=1420, full=True),)}
+OWN_V4, OWN_V6 = ip("10.64.0.9"), ip("fd64::9")
+BOTH = tunnel(peer(*FULL), addresses=(OWN_V4, OWN_V6))
+V6_UNUSED = tunnel(peer(*FULL), config_addresses=(OWN_V4,))
+HOSTS_FILE = {"from_hosts_file": True, "addresses": (V4,), "lookups": (lookup(name=ROOT),)}
+NO_DNS_FOR_PROGRAMS = {"hosts_line": "hosts: files"}
+
+
+def v6(ping, tcp, **keys):
+    """IPv4 works."""
+    return {"reaches": (reach("answered", "answered"), reach(ping, tcp, V6, **keys))}
+
+
+def detour(rule, *links):
+    return {"detours": (Detour(rule=rule, links=links),)}
+
 
 CASES = {
     "healthy": {
         "a full tunnel": seen(),
         "no target": seen(**NO_TARGET),
         "peers unseen, all else shown": seen(UNSEEN, firewall=None),
-        "ping ignored": seen(reaches=(reach("silent", "answered"),), large=(series(1, 1, 1420, "TCP"),)),
+        "ping ignored": seen(reaches=(reach("silent", "answered"),), large=(series(1, 1, 1420, "TCP"),), **BACK),
+        "seen to enter the tunnel": seen(reaches=(reach("answered", "answered", left_by=("vpn",)),)),
+        "a mark that stays inside": seen(**detour("tcp dport 25 meta mark set 0x5", "vpn")),
+        "a rule for the tunnel's datagrams": seen(**detour(f"ip daddr {ENDPOINT} meta mark set 0x1", "wlan0")),
+        "a rule for a server's answers": seen(**detour("ip -4 rule 9: sport 22 lookup main", "wlan0")),
+        "IPv6 is taken only to stop it": seen(V6_UNUSED, **v6("silent", "silent")),
+        "no IPv6 address, and it fails at once": seen(**v6("no-route", "no-route")),
+        "no IPv6 address, and it is blocked": seen(**v6("blocked", "blocked")),
+        "IPv6 is routed to no peer, with no address": seen(ONLY_V4),
+        "the port is closed in IPv6": seen(BOTH, target=Target(NAME, 443), **v6("answered", "refused")),
+        "a line of /etc/hosts that works": seen(**HOSTS_FILE, **NO_DNS_FOR_PROGRAMS),
         "ping blocked here": seen(reaches=(reach("blocked", "answered"),)),
         "no web server": seen(reaches=(reach("silent", "refused"),)),
         "pings are rationed": seen(small=(series(40, 5), series(30, 30, kind="DNS"))),
-        "large pings are filtered": seen(large=(ALL_LARGE_LOST, series(2, 0, 576), series(1, 1, 1420, "TCP"))),
+        "large pings are filtered": seen(large=(ALL_LARGE_LOST, series(2, 0, 576), series(1, 1, 1420, "TCP")), **BACK),
         "two pings lost": seen(small=(series(40, 38),)),
         "split, home resolver": seen(TO_TARGET, **asking("answered", V4, resolver=HOME)),
         "split DNS": seen(ASKS_FOR_DNS, **asking("answered", V4, resolver=HOME), has_split_dns=True),
@@ -138,6 +166,19 @@ CASES = {
             tunnel(peer(*SPLIT)), target=None, **asking("answered", resolver=HOME, name=ROOT), heard=None
         ),
         "large not tried": seen(large=()),
+        "large tried one way": seen(large=(series(1, 1, 1420, "TCP"),)),
+        "only small ones came back": seen(
+            large=(series(1, 1, 1420, "TCP"),), downloads=(Download(address=DNS, size_bytes=320, full=False),)
+        ),
+        "answered on this machine": seen(reaches=(reach("answered", "answered", left_by=("lo",)),)),
+        "a query answered on no link": seen(**asking("answered", V4, left_by=())),
+        "another port goes around": seen(**detour("ip -4 rule 9: dport 25 lookup main", "wlan0")),
+        "another user goes around": seen(**detour("meta skuid 1000 meta mark set 0xca6c", "wlan0")),
+        "too many rules": seen(detours=(Detour(rule="more", unexamined=True),)),
+        "IPv6 around, firewall unseen": seen(ONLY_V4, routes=V6_AROUND, **at(V4), firewall=None),
+        "IPv6 refused, by whom unseen": seen(
+            ONLY_V4, routes=V6_AROUND, **v6("not-sent", "refused", watched=False), firewall=None
+        ),
         "loss not measured": seen(small=()),
         "a local forwarder": seen(**asking("answered", V4, resolver=LOCAL)),
         "a refusal of unknown origin": seen(reaches=(reach("not-sent", "refused", watched=False),)),
@@ -147,7 +188,10 @@ CASES = {
     },
     "no-interface": {"none": seen(interfaces=()), "another name": seen(wanted="wg7")},
     "interface-down": {"down": seen(tunnel(peer(*FULL), up=False))},
-    "no-address": {"none": dead(tunnel(peer(*FULL), addresses=()), own_port="accepted")},
+    "no-address": {
+        "none": dead(tunnel(peer(*FULL), addresses=()), own_port="accepted"),
+        "none for IPv6, which hangs": seen(**v6("silent", "silent")),
+    },
     "no-endpoint": {
         "no peer": dead(tunnel(), changes={"silence": None}),
         "a server's peer": dead(tunnel(peer(*FULL, endpoint=None)), changes={"silence": None}),
@@ -161,6 +205,8 @@ CASES = {
         "queries": seen(**asking("blocked")),
         "TCP alone": seen(reaches=(reach("answered", "blocked"),)),
         "answers": seen(reaches=(reach("silent", "blocked-in"),)),
+        "IPv6 alone": seen(BOTH, **v6("silent", "blocked-in")),
+        "IPv4 alone": seen(BOTH, reaches=(reach("answered", "blocked-in"), reach("answered", "answered", V6))),
         "unwatched": seen(reaches=(reach("blocked", "refused", watched=False),)),
     },
     "endpoint-moved": {
@@ -183,6 +229,7 @@ CASES = {
         "the lookup too": seen(**asking("silent"), small=(series(40, 10),)),
         "every large one too": seen(small=(series(40, 8),), large=(ALL_LARGE_LOST,)),
     },
+    "nothing-answers": {"a wrong Address": seen(**asking("silent"), resolver_reach=reach("silent", "silent", DNS))},
     "tunnel-dns-dead": {
         "silent": seen(**asking("silent")),
         "SERVFAIL": seen(**asking("error", error="SERVFAIL")),
@@ -191,11 +238,15 @@ CASES = {
     },
     "resolver-dead": {
         "none": seen(lookups=(), reaches=(), heard=None),
+        "nsswitch.conf": seen(**NO_DNS_FOR_PROGRAMS),
         "behind a kill switch": seen(**asking("blocked", resolver=HOME), heard=None),
     },
     "dns-lies": {
         "loopback": seen(**asking("answered", ip("127.0.0.1")), routes={ip("127.0.0.1"): LOCAL.route}, reaches=()),
         "one of two": seen(**asking("answered", NEIGHBOUR, V4)),
+    },
+    "stale-hosts-file": {
+        "the resolver differs": seen(**HOSTS_FILE, reaches=(reach("silent", "silent"),), resolver_has=(V6,))
     },
     "name-not-found": {"NXDOMAIN": seen(**asking("no-such-name"))},
     "lan-overlap": {"the same /24": seen(tunnel(peer("192.168.7.0/24", *SPLIT)), **at(NEIGHBOUR), reaches=())},
@@ -205,6 +256,7 @@ CASES = {
     },
     "outside-allowed-ips": {
         "routed around": seen(tunnel(peer(*SPLIT)), routes={V4: AROUND, V6: AROUND}),
+        "IPv6 is routed to no peer": seen(replace(BOTH, peers=ONLY_V4.peers)),
         "routed inside": seen(tunnel(peer(*SPLIT)), reaches=()),
     },
     "pushed-route": {
@@ -215,8 +267,16 @@ CASES = {
     "route-missing": {
         "rules lost": seen(routes={V4: AROUND, **V6_AROUND}),
         "no target": seen(**NO_TARGET, routes={ANY_HOST[4]: AROUND}),
+        "the resolver's": seen(TO_TARGET, **asking("silent", resolver=replace(RESOLVER, route=AROUND)), heard=None),
+    },
+    "rule-leak": {
+        "TCP": seen(reaches=(reach("answered", "answered", left_by=("wlan0",)),)),
+        "unanswered": seen(reaches=(reach("answered", "silent", left_by=("wlan0",)),)),
+        "no target": seen(**NO_TARGET, resolver_reach=reach("answered", "silent", DNS, left_by=("wlan0",))),
     },
     "dns-leak": {
+        "NAT": seen(**asking("answered", V4, left_by=("wlan0",))),
+        "diverted, and lost": seen(**asking("silent", left_by=("wlan0",))),
         "full": seen(**asking("answered", V4, resolver=HOME)),
         "both are asked": seen(lookups=(lookup("answered", V4), lookup("answered", V4, resolver=HOME))),
         "split, against its config": seen(ASKS_FOR_DNS, **asking("answered", V4, resolver=HOME)),
@@ -235,6 +295,7 @@ CASES = {
         "TCP alone": seen(large=(series(4, 0, 1420, "TCP"),)),
         "TCP is clamped": seen(large=(ALL_LARGE_LOST, series(2, 2, 1280), series(1, 1, 1200, "TCP"))),
     },
+    "one-family-dead": {"IPv6": seen(BOTH, **v6("silent", "silent"))},
     "target-down": {
         "silent": seen(reaches=(reach("silent", "silent"),)),
         "its port is closed": seen(**at(V4, port=443), reaches=(reach("answered", "refused"),)),
@@ -274,6 +335,20 @@ def test_causes_that_look_alike_are_named():
     assert "moved endpoint" in alike(dead(NAMED, **SILENT))
     assert "moved endpoint" not in alike(dead(NAMED, name_leads_to=(ENDPOINT,), **SILENT))
     assert "dead source port" in alike(dead(own_port="silent")) and "dead source port" not in alike(dead(**SILENT))
+
+
+@pytest.mark.parametrize(
+    ("observations", "words"),
+    [
+        (seen(**HOSTS_FILE, reaches=(reach("silent", "silent"),)), "a stale line in /etc/hosts"),
+        (seen(**detour("udp dport 53 redirect")), "not all were tried: `udp dport 53 redirect`"),
+        (seen(ONLY_V4), "is not in its AllowedIPs"),
+        (seen(wanted="eth0", wanted_exists=True), "Give --interface one of: vpn."),
+        (dead(own_port="silent", other_port="accepted"), "It now sends to that port"),
+    ],
+)
+def test_the_text_says(observations, words):
+    assert words in as_text(decide(observations)) and words not in as_text(decide(seen(BOTH)))
 
 
 def test_a_second_fault_is_listed_and_a_fitting_mtu_is_given():

@@ -41,9 +41,9 @@ def shell(lab, script):
     return done.stdout
 
 
-def firewall(hook, rule):
-    chain = f"add table inet f; add chain inet f c {{ type filter hook {hook} priority 0; }}"
-    return f"nft '{chain}; add rule inet f c {rule}'"
+def firewall(hook, rule, kind="filter"):
+    chain = f"add table inet f; add chain inet f {hook} {{ type {kind} hook {hook} priority 0; }}"
+    return f"nft '{chain}; add rule inet f {hook} {rule}';"
 
 
 def diagnose(lab, *arguments, before=()):
@@ -112,7 +112,34 @@ def test_it_is_honest_without_privileges():
 
 
 IGNORE_PING = firewall("input", "iifname wg0 meta l4proto { icmp, icmpv6 } drop")
+MASQUERADE = firewall("postrouting", "oifname eth0 masquerade", "nat")
+NO_PING_OUT = firewall("output", "oifname wg0 meta l4proto { icmp, icmpv6 } drop")
+DNS_TO_ROUTER = firewall("output", "udp dport 53 dnat ip to 192.168.1.1", "nat")
+# wireguard-go keeps to the link on which it last heard the peer, so it must hear nothing while the route changes.
+LOOP = firewall("input", "udp sport 51820 drop") + (
+    f"ip route add {ENDPOINT} dev wg0; wg set wg0 peer $(wg show wg0 peers) endpoint {ENDPOINT}:51820;"
+    "nft delete table inet f"
+)
 FURTHER = {
+    "TCP by rule": ("rule-leak", None, "ip rule add ipproto tcp lookup main pref 10", NAME),
+    "TCP by mark": ("rule-leak", None, firewall("output", "tcp dport 80 mark set 51820", "route") + MASQUERADE, NAME),
+    "other port by mark": ("unknown", None, firewall("output", "tcp dport 25 mark set 51820", "route"), NAME),
+    "other user by rule": ("unknown", None, "ip rule add uidrange 1000-1000 lookup main pref 10", NAME),
+    "DNS by NAT": ("dns-leak", None, DNS_TO_ROUTER + MASQUERADE, NAME),
+    "rotate": ("dns-leak", None, "printf 'options rotate\\nnameserver 192.168.1.1\\n' >> /etc/resolv.conf", NAME),
+    "nsswitch": ("resolver-dead", None, "echo 'hosts: files' > /etc/nsswitch.conf", NAME),
+    "stale hosts": ("stale-hosts-file", None, f"echo 203.0.113.99 {NAME} >> /etc/hosts", NAME),
+    "no peer for IPv6": (
+        "outside-allowed-ips",
+        None,
+        "wg set wg0 peer $(wg show wg0 peers) allowed-ips 0.0.0.0/0",
+        NAME,
+    ),
+    "IPv6 dropped": ("firewall-blocks-tunnel", None, firewall("input", "iifname wg0 meta nfproto ipv6 drop"), NAME),
+    "no IPv6 address": ("no-address", None, "ip -6 address del fd09::2/64 dev wg0", NAME),
+    "narrow way back": ("unknown", None, NO_PING_OUT + firewall("input", "iifname eth0 meta length > 1400 drop"), NAME),
+    "wrong Address": ("nothing-answers", None, "ip a add 10.9.0.77/32 dev wg0; ip a del 10.9.0.2/24 dev wg0", NAME),
+    "down and up": ("route-missing", None, "ip link set wg0 down; ip link set wg0 up", NAME),
     "ping ignored": ("healthy", None, IGNORE_PING, NAME),
     "ping ignored, narrow": ("mtu-black-hole", "mtu-black-hole", IGNORE_PING, NAME),
     "ping ignored, lossy": ("packet-loss", "loss:rate=0.3", IGNORE_PING, NAME),
@@ -130,7 +157,7 @@ FURTHER = {
     "rules lost": ("route-missing", "routing-rules-lost", None, None),
     "pushed, no target": ("pushed-route", "route-push", None, None),
     "offline": ("no-route-to-endpoint", "link-drop", None, NAME),
-    "loop": ("endpoint-in-tunnel", None, f"ip route add {ENDPOINT} dev wg0", NAME),
+    "loop": ("endpoint-in-tunnel", None, LOOP, NAME),
     "deleted": ("no-interface", "tunnel-deleted", None, NAME),
     "down": ("interface-down", None, "ip link set wg0 down", NAME),
 }
@@ -141,6 +168,7 @@ FURTHER = {
 def test_what_the_game_does_not_stage(answer, fault, script, target):
     with world() as lab:
         lab.start()
+        shell(lab, SETTLED)
         if fault:
             lab.inject(fault)
         shell(lab, script or ":")

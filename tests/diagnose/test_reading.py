@@ -14,8 +14,9 @@ from vpnlab.diagnose.decide import decide
 from vpnlab.diagnose.read import programs
 from vpnlab.diagnose.read.configs import parse_config
 from vpnlab.diagnose.read.files import lines_of
-from vpnlab.diagnose.read.firewall import parse_iptables, parse_nft
-from vpnlab.diagnose.read.resolvers import DnsSettings, parse_resolv_conf, parse_resolvectl
+from vpnlab.diagnose.read.firewall import parse_iptables, parse_nft, steering_in_iptables, steering_in_nft
+from vpnlab.diagnose.read.resolvers import DnsSettings, hosts_line_without_dns, parse_resolv_conf, parse_resolvectl
+from vpnlab.diagnose.read.rules import selectors_of
 from vpnlab.diagnose.target import Target, parse_target
 
 KEY = "icWjfWO+nbphpCI74IAMvFI8kRzYcR/uvbRnOLYOZAk="
@@ -116,6 +117,54 @@ def test_rules_that_drop():
     assert [(rule.split(":")[0], out) for rule, out in parse_nft(nft)] == [("inet f in", False), ("inet f out", True)]
     saved = ":INPUT DROP [0:0]\n:FORWARD DROP [0:0]\n-A OUTPUT -o lo -j ACCEPT\n-A OUTPUT -j REJECT\n"
     assert [out for _, out in parse_iptables(saved, ipv6=True)] == [False, True]
+
+
+def test_rules_that_steer_leave_out_dockers_and_wg_quicks():
+    def chain(name, *rules):
+        return f"\tchain {name} {{\n" + "".join(f"\t\t{rule}\n" for rule in rules) + "\t}\n"
+
+    chains = (
+        chain("OUTPUT", "type nat hook output priority -100;", "fib daddr type local jump DOCKER", "jump own"),
+        chain("DOCKER", "tcp dport 8080 dnat to 172.17.0.2:80"),
+        chain("premangle", "type filter hook prerouting priority mangle;", "meta l4proto udp meta mark set ct mark"),
+        chain("own", "udp dport 53 dnat to 192.0.2.1", 'accept comment "no dnat"', "jump own"),
+    )
+    assert [*steering_in_nft(f"table ip t {{\n{''.join(chains)}}}\n")] == ["ip t own: udp dport 53 dnat to 192.0.2.1"]
+    mark = "-A own -p tcp -j MARK --set-xmark 0x1/0xffffffff"
+    docker = "-A OUTPUT ! -d 127.0.0.0/8 -m addrtype --dst-type LOCAL -j DOCKER\n-A DOCKER -j DNAT"
+    assert [*steering_in_iptables(f"*nat\n{docker}\n*mangle\n-A OUTPUT -j own\n{mark}\n")] == [mark]
+
+
+def test_what_a_policy_rule_selects():
+    assert selectors_of({"priority": 32765, "not": None, "src": "all", "fwmark": "0xca6c", "table": "51820"}) == {}
+    rule = {"ipproto": "tcp", "dport": 80, "uid_start": 7, "uid_end": 9}
+    assert selectors_of(rule) == {"ipproto": "tcp", "dport": "80", "uidrange": "7-9"}
+
+
+def test_with_rotate_no_resolver_is_a_spare():
+    settings = parse_resolv_conf(["nameserver 10.64.0.1", "nameserver 192.0.2.1", "options ndots:2 rotate"])
+    assert [each.spare for each in settings.servers] == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("line", "asks"),
+    [
+        ("passwd: files", True),
+        ("hosts:dns", True),
+        ("hosts:\tfiles mdns4_minimal [NOTFOUND=return] dns", True),
+        ("hosts: mymachines resolve [!UNAVAIL=return] files myhostname", True),
+        ("hosts: files", False),
+        ("hosts: files mdns", False),
+        ("hosts: files [NOTFOUND=return] dns", False),
+    ],
+)
+def test_nsswitch_conf(line, asks):
+    assert hosts_line_without_dns([line]) == (None if asks else line)
+
+
+def test_a_config_gives_its_addresses():
+    config = parse_config("config", ["[Interface]", "Address = 10.64.0.9/24, fd64::9"], "vpn")
+    assert config.addresses == (ip_address("10.64.0.9"), ip_address("fd64::9"))
 
 
 def test_a_program_that_hangs_fails_or_is_missing(monkeypatch):

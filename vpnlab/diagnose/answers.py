@@ -20,9 +20,14 @@ ANSWERS = {
         "The WireGuard interface is not there.",
         "Bring it up, with `wg-quick up NAME`, `nmcli connection up NAME` or `networkctl reload`, and read its errors.",
     ),
-    "interface-down": Answer("The interface is down.", "Restart the tunnel, or run `ip link set NAME up`."),
+    "interface-down": Answer(
+        "The interface is down.",
+        "Restart the tunnel, as with `wg-quick down NAME; wg-quick up NAME`. "
+        "Its routes went when the link did, and setting the link up does not bring them back.",
+    ),
     "no-address": Answer(
-        "The interface has no address.", "Set Address to the one that the server has in its AllowedIPs for this device."
+        "The interface lacks an address.",
+        "Set Address to the one that the server has in its AllowedIPs for this device.",
     ),
     "no-endpoint": Answer(
         "The interface has no peer to send to.",
@@ -68,6 +73,11 @@ ANSWERS = {
     "packet-loss": Answer(
         "The tunnel loses packets.", "Try a cable, another network or another server. No WireGuard setting cures loss."
     ),
+    "nothing-answers": Answer(
+        "The peer is there, but nothing that is sent through the tunnel is answered.",
+        "Compare Address with the AllowedIPs that the server has for this device. "
+        "Then check the server's firewall, and that DNS names a host that exists.",
+    ),
     "tunnel-dns-dead": Answer(
         "The resolver behind the tunnel does not work.",
         "Repair the resolver on the server's side, or set DNS to one that answers through the tunnel.",
@@ -79,6 +89,10 @@ ANSWERS = {
     "dns-lies": Answer(
         "The target's name leads to an address at which it cannot be.",
         "Look for a block list or a wrong record at the resolver, or use another.",
+    ),
+    "stale-hosts-file": Answer(
+        "/etc/hosts gives the target an address that does not work, and the resolver has another.",
+        "Correct or delete the target's line in /etc/hosts.",
     ),
     "name-not-found": Answer(
         "The target's name does not exist.",
@@ -102,6 +116,10 @@ ANSWERS = {
         "AllowedIPs has the range, but no route sends it into the tunnel.",
         "Restart the tunnel, which brings back its routes and rules. With Table = off, or networkd, add them yourself.",
     ),
+    "rule-leak": Answer(
+        "A policy rule, a mark or NAT takes connections around the tunnel.",
+        f"Delete the rule. `ip rule`, `ip -6 rule` and `nft list ruleset` show the rules. {_KILL_SWITCH}",
+    ),
     "dns-leak": Answer(
         "Lookups go around the tunnel.",
         "Set DNS to a resolver inside the tunnel, and keep the network from overwriting it. "
@@ -114,6 +132,11 @@ ANSWERS = {
     "mtu-black-hole": Answer(
         "Small packets pass, and large ones vanish.",
         "Lower MTU on both ends to a size that passes. IPv6 needs at least 1280.",
+    ),
+    "one-family-dead": Answer(
+        "IPv4 and IPv6 both go into the tunnel, but the target answers in only one of them.",
+        "For the other, compare Address with the server's AllowedIPs for this device, "
+        "and check forwarding and NAT on the server. Try a second TARGET, to rule out this one.",
     ),
     "target-down": Answer(
         "The tunnel works, but the target does not answer through it.",

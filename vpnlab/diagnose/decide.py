@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vpnlab.diagnose.answers import ANSWERS, HEALTHY, UNKNOWN
 from vpnlab.diagnose.findings import Finding, Layer
-from vpnlab.diagnose.layers import dns, firewall, routing, traffic, tunnel
+from vpnlab.diagnose.layers import dns, firewall, routing, rules, traffic, tunnel
 from vpnlab.diagnose.observations import Observations
 
 LAYERS: dict[str, Callable[[Observations], Layer]] = {
@@ -15,6 +15,7 @@ LAYERS: dict[str, Callable[[Observations], Layer]] = {
     "handshake": tunnel.handshake,
     "dns": dns.dns,
     "routes": routing.routes,
+    "rules": rules.rules,
     "ipv6": routing.ipv6,
     "target": traffic.target,
     "loss": traffic.loss,
@@ -43,7 +44,8 @@ def decide(seen: Observations) -> Diagnosis:
     names = list(LAYERS) if usable and seen.probed and not seen.came_up_late else ["interface"]
     layers = {name: LAYERS[name](seen) for name in names}
     found = (finding for layer in layers.values() for finding in layer.findings)
-    findings = sorted(found, key=lambda finding: list(ANSWERS).index(finding.answer))
+    one_of_each = {finding.answer: finding for finding in reversed([*found])}
+    findings = [one_of_each[answer] for answer in ANSWERS if answer in one_of_each]
     gaps = [layer.gap for layer in layers.values() if layer.gap]
     unseen = list(seen.unseen)
     if seen.came_up_late:

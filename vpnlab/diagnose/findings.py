@@ -18,6 +18,8 @@ class Finding:
     evidence: tuple[str, ...]
     alike: tuple[str, ...] = ()
     """Other causes that look the same from this machine."""
+    fix: str | None = None
+    """Where the answer's usual one does not fit."""
 
 
 @dataclass
@@ -30,8 +32,8 @@ class Layer:
     notes: list[str] = field(default_factory=list)
 
 
-def fault(answer: str, detail: str, *more: str, alike: Iterable[str] = ()) -> Layer:
-    return Layer(detail, [Finding(answer, (detail, *more), tuple(alike))])
+def fault(answer: str, detail: str, *more: str, alike: Iterable[str] = (), fix: str | None = None) -> Layer:
+    return Layer(detail, [Finding(answer, (detail, *more), tuple(alike), fix)])
 
 
 def untried(why: str, *, gap: str | None = None) -> Layer:

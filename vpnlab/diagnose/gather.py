@@ -1,5 +1,6 @@
 """The order in which things are read and tried. What they mean is decided elsewhere."""
 
+import socket
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
@@ -21,11 +22,19 @@ from vpnlab.diagnose.observations import (
     Silence,
 )
 from vpnlab.diagnose.quality import measure
+from vpnlab.diagnose.read.files import lines_of
 from vpnlab.diagnose.read.firewall import read_firewall
 from vpnlab.diagnose.read.interfaces import read_interfaces, read_keys, read_peer
 from vpnlab.diagnose.read.programs import Unread
-from vpnlab.diagnose.read.resolvers import DnsSettings, in_hosts_file, read_dns_settings, resolvers_set_aside
+from vpnlab.diagnose.read.resolvers import (
+    DnsSettings,
+    hosts_line_without_dns,
+    in_hosts_file,
+    read_dns_settings,
+    resolvers_set_aside,
+)
 from vpnlab.diagnose.read.routes import bypasses, route_to
+from vpnlab.diagnose.read.rules import detours
 from vpnlab.diagnose.send.dns import look_up
 from vpnlab.diagnose.send.ping import ping
 from vpnlab.diagnose.send.tcp import connect
@@ -67,6 +76,8 @@ class _Gathering:
     def run(self) -> None:
         seen = self._seen
         firewall, dns = clock.start(read_firewall), clock.start(read_dns_settings)
+        seen.wanted_exists = any(name == seen.wanted for _, name in socket.if_nameindex())
+        seen.hosts_line = hosts_line_without_dns(lines_of("/etc/nsswitch.conf"))
         try:
             seen.interfaces, unseen = read_interfaces(seen.wanted)
             self._not_seen(*unseen)
@@ -82,7 +93,12 @@ class _Gathering:
         try:
             seen.firewall = firewall.result()
         except Unread as why:
-            self._not_seen(f"The firewall's rules: {why}.")
+            self._not_seen(f"The firewall's rules, and so any marks or NAT that divert traffic: {why}.")
+        try:
+            seen.detours = detours(seen) if seen.probed and seen.heard and seen.interface else ()
+        except Unread as why:
+            self._not_seen(f"The policy rules: {why}.")
+            return
         seen.finished = True
 
     def _not_seen(self, *lines: str) -> None:
@@ -103,8 +119,18 @@ class _Gathering:
                 return
             self._probe()
             seen.came_up_late = False
+        second_opinion = clock.start(self._ask_in_place_of_hosts_file)
         if seen.heard and self._left_s() > _ANSWER_S:
             measure(seen)
+        seen.resolver_has = second_opinion.result()
+
+    def _ask_in_place_of_hosts_file(self) -> tuple[IPAddress, ...]:
+        seen = self._seen
+        if not (seen.target and seen.from_hosts_file and seen.heard) or any(map(seen.is_served, seen.reaches)):
+            return ()
+        name = self._dns.full_names(seen.target.host)[0]
+        lookups = _ask([x for x in self._dns.asked_for(name) if not x.spare], name, _SPARE_ANSWER_S)
+        return tuple(address for lookup in lookups for address in lookup.addresses)
 
     # Through the tunnel
 
@@ -112,6 +138,7 @@ class _Gathering:
         seen, began = self._seen, time.monotonic()
         name = seen.target.host if seen.target and not seen.target.address else None
         known = (in_hosts_file(name) if name else (seen.target.address,)) if seen.target else ()
+        seen.from_hosts_file = bool(name and known)
         names = self._dns.full_names(name) if name and not known else [ROOT]
         seen.resolvers = self._dns.asked_for(names[0])
         inside = next((each for each in seen.resolvers if seen.is_tunnel(each.route) and not each.spare), None)
@@ -124,7 +151,7 @@ class _Gathering:
         shares_peer = inside and seen.interface and seen.interface.peer_of(inside.address) == seen.peer
         self._first_sent = began if shares_peer else time.monotonic()
         ports = seen.target.ports if seen.target else ()
-        reaches = [clock.start(self._reach, each, ports, seen.routes[each].link) for each in to_dial(seen)]
+        reaches = [clock.start(self._reach, each, ports) for each in to_dial(seen)]
         if seen.interface:
             seen.bypasses = tuple(filter(seen.goes_around, bypasses(seen.interface)))
         seen.lookups = lookups.result()
@@ -161,15 +188,18 @@ class _Gathering:
             seen.endpoint_route = route_to(seen.peer.endpoint[0], mark=seen.interface.fwmark)
 
     @staticmethod
-    def _reach(address: IPAddress, ports: Sequence[int], link: str | None) -> Reach:
+    def _reach(address: IPAddress, ports: Sequence[int]) -> Reach:
         pinged = clock.start(ping, address, _ANSWER_S)
-        return replace(connect(address, ports, link or "", _ANSWER_S), ping=pinged.result())
+        reach = connect(address, ports, _ANSWER_S)
+        if reach.left_by is None:
+            reach = replace(reach, left_by=_routed_by(address, "tcp", ports))
+        return replace(reach, ping=pinged.result())
 
     def _reach_resolver(self, resolver: Resolver) -> Reach | None:
         """Only its queries are bound to its link, so other probes could take another way."""
         if resolver.link and route_to(resolver.address).link != resolver.route.link:
             return None
-        return self._reach(resolver.address, [resolver.port], resolver.route.link)
+        return self._reach(resolver.address, [resolver.port])
 
     def _got_answer(self) -> bool:
         """Through the chosen peer."""
@@ -266,6 +296,21 @@ class _Gathering:
         return known or tuple(dict.fromkeys(x for lookup in lookups for x in lookup.addresses)) or None
 
 
+def _routed_by(
+    address: IPAddress, protocol: str, ports: Sequence[int], link: str | None = None
+) -> tuple[str, ...] | None:
+    """For a probe that could not be watched. This knows of policy rules, but not of the firewall's marks and NAT."""
+    routes = (route_to(address, link=link, flow=["ipproto", protocol, "dport", str(port)]) for port in ports)
+    return tuple(route.link for route in routes if route.link) or None
+
+
+def _ask_one(resolver: Resolver, name: str, wait_s: float) -> Lookup:
+    lookup = look_up(resolver, name, wait_s)
+    if lookup.left_by is None:
+        return replace(lookup, left_by=_routed_by(resolver.address, "udp", [resolver.port], resolver.link))
+    return lookup
+
+
 def _ask(resolvers: list[Resolver], name: str, wait_s: float) -> list[Lookup]:
-    asked: list[Future[Lookup]] = [clock.start(look_up, resolver, name, wait_s) for resolver in resolvers]
+    asked: list[Future[Lookup]] = [clock.start(_ask_one, resolver, name, wait_s) for resolver in resolvers]
     return [lookup.result() for lookup in asked]

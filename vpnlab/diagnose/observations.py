@@ -12,6 +12,7 @@ SESSION_S = 180
 """The whitepaper's REJECT_AFTER_TIME. After so long with no handshake, there is no session."""
 ROOT = "."
 """Asked for when there is no name to look up. It tells the resolver nothing."""
+LOOPBACK = "lo"
 LEAST_LOST = 3
 """Fewer lost probes of a series are within what a sound network loses."""
 KEEPALIVE_S = 10
@@ -66,6 +67,15 @@ class Interface:
     fwmark: int = 0
     config_path: str | None = None
     config_dns: tuple[IPAddress, ...] = ()
+    config_addresses: tuple[IPAddress, ...] = ()
+
+    def has_address(self, version: int) -> bool:
+        return any(address.version == version for address in self.addresses)
+
+    def is_meant_to_lack(self, version: int) -> bool:
+        """Its config gives it no address of this family. Routing the family into it then only stops a leak."""
+        versions = {address.version for address in self.config_addresses}
+        return bool(versions) and version not in versions and not self.has_address(version)
 
     @property
     def allowed_ips(self) -> tuple[IPNetwork, ...]:
@@ -110,6 +120,8 @@ class Lookup:
     result: LookupResult
     addresses: tuple[IPAddress, ...] = ()
     error: str = ""
+    left_by: tuple[str, ...] | None = None
+    """The links on which the queries were seen to leave, or else the kernel's choice for their protocol and port."""
 
     @property
     def worked(self) -> bool:
@@ -130,6 +142,8 @@ class Reach:
     port: int = 0
     watched: bool = True
     """The link was watched, so it is known whether the connection left the machine."""
+    left_by: tuple[str, ...] | None = None
+    """As for a `Lookup`, of the connections."""
 
     @property
     def answered(self) -> bool:
@@ -186,6 +200,29 @@ class Firewall:
     drops: tuple[str, ...] = ()
     """The rules and policies that drop or reject the machine's own packets."""
     filters_ipv6_output: bool = False
+    steers: tuple[str, ...] = ()
+    """The rules that give the machine's own packets a mark or another destination."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detour:
+    """A rule that treats some of the machine's traffic apart."""
+
+    rule: str
+    links: tuple[str, ...] = ()
+    """By which the kernel would send that traffic, as far as it could be asked."""
+    unexamined: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Download:
+    """An answer over TCP that should fill a packet."""
+
+    address: IPAddress
+    size_bytes: int
+    """Of the largest packet that came."""
+    full: bool
+    """That is as large as the connection allows."""
 
 
 @dataclass(kw_only=True)
@@ -197,6 +234,14 @@ class Observations:
     """None if the links could not be read."""
     wanted: str | None = None
     """The name given with --interface."""
+    wanted_exists: bool = False
+    """A link of any kind has that name."""
+    hosts_line: str | None = None
+    """That of nsswitch.conf, if it keeps programs from asking a resolver."""
+    from_hosts_file: bool = False
+    """The target's addresses are those of /etc/hosts."""
+    resolver_has: tuple[IPAddress, ...] = ()
+    """For the target's name, if those of /etc/hosts did not work."""
     resolvers: tuple[Resolver, ...] = ()
     """Those that are asked for the target's name."""
     has_split_dns: bool = False
@@ -224,13 +269,23 @@ class Observations:
     silence: Silence | None = None
     small: tuple[Series, ...] = ()
     large: tuple[Series, ...] = ()
+    downloads: tuple[Download, ...] = ()
+    """Tried where no large ping came back."""
     firewall: Firewall | None = None
+    detours: tuple[Detour, ...] = ()
     unseen: tuple[str, ...] = ()
     """What could not be read or tried, and why."""
     finished: bool = False
 
     def is_tunnel(self, route: Route) -> bool:
-        return any(route.link == interface.name for interface in self.interfaces or ())
+        return self.is_tunnel_link(route.link)
+
+    def is_tunnel_link(self, link: str | None) -> bool:
+        return any(link == interface.name for interface in self.interfaces or ())
+
+    def outside(self, links: Iterable[str] | None) -> list[str]:
+        """Those that lead out of the machine, and are no tunnel."""
+        return [link for link in links or () if link != LOOPBACK and not self.is_tunnel_link(link)]
 
     def goes_around(self, route: Route) -> bool:
         return route.link is not None and not route.own and not self.is_tunnel(route)
@@ -266,6 +321,17 @@ class Observations:
         if self.target and self.target.port:
             return reach.tcp == "answered"
         return reach.answered and reach.tcp not in ("blocked", "blocked-in") and not reach.is_held_back
+
+    def dead_family(self) -> list[Reach]:
+        """The target's addresses of a family that goes into the tunnel and fails there, while the other one works.
+        A refusal is the target's own matter. A tunnel may be meant to lack a family, or fail it at once."""
+        assert self.interface
+        reaches = [x for x in self.reaches if self.is_carried(x.address, self.routes[x.address])]
+        alive = {x.address.version for x in reaches if self.is_served(x) or (x.tcp == "refused" and x.is_proof)}
+        dead = [x for x in reaches if x.address.version not in alive and any(map(self.is_served, reaches))]
+        if not dead or self.interface.is_meant_to_lack(version := dead[0].address.version):
+            return []
+        return dead if self.interface.has_address(version) else [x for x in dead if x.tcp == "silent"]
 
     def is_blocked_inside(self) -> bool:
         """The firewall kept every probe out of the tunnel, so that the peer had nothing to answer."""

@@ -5,9 +5,9 @@ from functools import partial
 
 from vpnlab.diagnose import clock
 from vpnlab.diagnose.observations import LEAST_LOST, Observations, Reach, Series
-from vpnlab.diagnose.send.dns import padded_query, query_series
+from vpnlab.diagnose.send.dns import long_queries, padded_query, query_series
 from vpnlab.diagnose.send.ping import SMALL_BYTES, ping_series
-from vpnlab.diagnose.send.tcp import connect_series, padded_request, send_large
+from vpnlab.diagnose.send.tcp import connect_series, download, padded_request, send_large
 from vpnlab.peers.addresses import IPAddress
 
 _SMALL_PINGS, _QUERIES, _CONNECTIONS = 40, 30, 20
@@ -47,27 +47,35 @@ def _small_probes(seen: Observations, hosts: list[Reach]) -> Iterator[Probe]:
 
 
 def _large(seen: Observations, hosts: list[Reach]) -> tuple[Series, ...]:
-    """Ping tries both ways. TCP tries only the way there, but also with a host that ignores ping."""
+    """Ping tries both ways at once. For a host that ignores it, TCP tries each way by itself."""
     assert seen.interface
     mtu = seen.interface.mtu
     pinged = list(dict.fromkeys(each.address for each in hosts if each.ping == "answered"))
     found = _ping(pinged[0], [mtu] * _LARGE_PINGS) if pinged else []
     if any(series.answered for series in found):
         return tuple(found)
-    probes = list(_tcp_probes(seen, hosts, mtu))[:1]
+    requests = list(_requests(seen, hosts, mtu))
+    probes: list[Probe] = [partial(send_large, x.address, x.port, request, _WAIT_S) for x, request in requests[:1]]
+    asked = {x is seen.resolver_reach: (x, request) for x, request in reversed(requests)}
+    downloads = [
+        clock.start(download, x.address, x.port, long_queries() if is_resolver else request, _WAIT_S)
+        for is_resolver, (x, request) in asked.items()
+    ]
     if pinged:
         sizes = [mtu] * _MORE_LARGE_PINGS + [size for size in _SMALLER_BYTES if size < mtu] * 2
         probes.append(partial(_ping, pinged[-1], sizes))
-    return (*found, *(series for work in [clock.start(probe) for probe in probes] for series in work.result()))
+    found += [series for work in [clock.start(probe) for probe in probes] for series in work.result()]
+    seen.downloads = tuple(filter(None, (work.result() for work in downloads)))
+    return tuple(found)
 
 
 def _ping(address: IPAddress, sizes: list[int]) -> list[Series]:
     return ping_series(address, sizes, gap_s=_GAP_S, wait_s=_WAIT_S)
 
 
-def _tcp_probes(seen: Observations, hosts: list[Reach], mtu: int) -> Iterator[Probe]:
+def _requests(seen: Observations, hosts: list[Reach], mtu: int) -> Iterator[tuple[Reach, bytes]]:
     for host in (each for each in hosts if each.tcp == "answered"):
         if host is seen.resolver_reach:
-            yield partial(send_large, host.address, host.port, padded_query(mtu), _WAIT_S)
+            yield host, padded_query(mtu)
         elif seen.target and (request := padded_request(seen.target, host.port, mtu)):
-            yield partial(send_large, host.address, host.port, request, _WAIT_S)
+            yield host, request

@@ -20,7 +20,7 @@ def as_table(diagnosis: Diagnosis) -> dict[str, Any]:
         "summary": answer.meaning,
         "evidence": _safe(diagnosis.finding.evidence),
         "alike": _safe(diagnosis.finding.alike),
-        "fix": answer.fix.replace("NAME", diagnosis.interface or "NAME") or None,
+        "fix": diagnosis.finding.fix or answer.fix.replace("NAME", diagnosis.interface or "NAME") or None,
         "also": [{"answer": each.answer, "evidence": _safe(each.evidence)} for each in diagnosis.also],
         "interface": diagnosis.interface,
         "target": diagnosis.target,

@@ -9,6 +9,7 @@ _FAILURES = {"silent": "does not answer", "blocked": "is blocked by the firewall
 
 def dns(seen: Observations) -> Layer:
     layer = _lookups(seen)
+    _add_local_files(seen, layer)
     leaked = [x for x in seen.lookups if x.result not in ("blocked", "no-route") and _leaks(seen, x.resolver)]
     if leaked and seen.heard is not False:
         evidence = tuple(f"lookups go to {x.resolver.address} by {x.resolver.route.link}" for x in leaked)
@@ -21,6 +22,25 @@ def dns(seen: Observations) -> Layer:
     return layer
 
 
+def _add_local_files(seen: Observations, layer: Layer) -> None:
+    if seen.from_hosts_file and seen.target:
+        told = f"/etc/hosts gives {listed(seen.addresses)} for {seen.target.host}"
+        if seen.resolver_has and not {*seen.resolver_has} & {*seen.addresses}:
+            layer.detail = f"{told}, but the resolver gives {listed(seen.resolver_has)}"
+            alike = ("a line that is there on purpose, for a host that is down",)
+            layer.findings.append(Finding("stale-hosts-file", (layer.detail,), alike))
+        else:
+            layer.notes.append(f"{told}, so programs ask no resolver for it.")
+    if seen.hosts_line:
+        told = f"/etc/nsswitch.conf has `{seen.hosts_line}`, so programs ask no resolver"
+        if seen.addresses and not any(lookup.addresses for lookup in seen.lookups):
+            layer.notes.append(f"{told}.")
+        else:
+            layer.detail = told
+            fix = "Put `dns` on the `hosts` line of /etc/nsswitch.conf, as in `hosts: files dns`."
+            layer.findings.insert(0, Finding("resolver-dead", (told,), fix=fix))
+
+
 def _lookups(seen: Observations) -> Layer:
     name = seen.target.host if seen.target and not seen.target.address else None
     needed = name is not None and not seen.addresses
@@ -29,7 +49,8 @@ def _lookups(seen: Observations) -> Layer:
         teller = next((x.resolver.address for x in seen.lookups if suspects[0] in x.addresses), "/etc/hosts")
         detail = f"{teller} gives {suspects[0]} for {name}, which is " + (kind or "on this machine's own network")
         cause = "a block list that is meant to do this" if kind else "a host that really is on the local network"
-        return fault("dns-lies", detail, "that address was not dialled", alike=[cause])
+        fix = "Correct or delete the target's line in /etc/hosts." if seen.from_hosts_file else None
+        return fault("dns-lies", detail, "that address was not dialled", alike=[cause], fix=fix)
     if not seen.lookups:
         detail = "no resolver is configured for " + (name or "public names")
         return fault("resolver-dead", detail) if needed else untried(detail)
@@ -61,7 +82,13 @@ def _failure(seen: Observations, failed: list[Lookup], *, needed: bool) -> Layer
     # A resolver for internal names alone need not know the root.
     if lookup.name == ROOT and lookup.error == "SERVFAIL" and not seen.interface.is_full(4):
         return Layer(f"{resolver.address} answers; no name was looked up")
+    if carried and seen.outside(lookup.left_by):
+        return untried(f"{detail}, as its queries are diverted")
     if not seen.is_tunnel(resolver.route):
+        network, route = seen.interface.range_of(resolver.address), resolver.route
+        if network and not resolver.link and not route.own and route.prefix_length < max(network.prefixlen, 1):
+            detail = f"the resolver {resolver.address} is in {network} of the tunnel, but is not routed into it"
+            return fault("route-missing", detail, f"the kernel chooses: {route.text}")
         if needed or _belongs_inside(seen):
             return fault("resolver-dead", detail, f"its route is {resolver.route.text}")
         return untried(f"{detail}, but is no part of the tunnel")
@@ -72,6 +99,11 @@ def _failure(seen: Observations, failed: list[Lookup], *, needed: bool) -> Layer
         alike.append("a fault at the servers of this one name, or of those that the resolver asks")
     elif not any(reach and reach.answered for reach in (seen.resolver_reach, *seen.reaches)):
         alike += NOTHING_ANSWERS
+        if seen.resolver_reach and not any(x.worked and seen.is_tunnel(x.resolver.route) for x in seen.lookups):
+            evidence = f"{detail}, and no other probe through the tunnel was answered"
+            own = f"this device sends as {listed(seen.interface.addresses)}"
+            alike.append("a resolver's host that is off, or a DNS setting that names none")
+            return fault("nothing-answers", evidence, "packets do come from the peer", own, alike=alike)
     if lookup.result == "silent":
         alike.append("a resolver that takes several seconds to answer")
     return fault("tunnel-dns-dead", detail, "packets do come from the peer", alike=alike)

@@ -33,9 +33,8 @@ def _stopped(seen: Observations) -> Iterator[str]:
         if (reach := seen.resolver_reach) and reach.tcp == "blocked-in" and lookups:
             yield from _of_reach(reach, seen.interface.name)
     reaches = [x for x in seen.reaches if seen.is_carried(x.address, seen.routes[x.address])]
-    if not any(map(seen.is_served, reaches)):
-        for reach in reaches[:2]:
-            yield from _of_reach(reach, seen.interface.name)
+    for reach in (seen.dead_family() if any(map(seen.is_served, reaches)) else reaches)[:2]:
+        yield from _of_reach(reach, seen.interface.name)
 
 
 def _of_reach(reach: Reach, link: str) -> Iterator[str]:

@@ -33,24 +33,42 @@ def ipv6(seen: Observations) -> Layer:
     own = [x for x in seen.addresses if x.version == 6 and not seen.is_suspect(x) and not seen.is_on_lan(x)]
     ipv4_is_carried = any(x.version == 4 and seen.is_carried(x, seen.routes[x]) for x in seen.addresses)
     watched = [*(own if ipv4_is_carried else ()), *([ANY_HOST[6]] if seen.interface.is_full(4) else ())]
+    for address in watched:
+        route = seen.routes[address]
+        if route.link == seen.interface.name and not seen.interface.range_of(address):
+            detail = f"{_named(address)} is routed into {route.link}, but is not in its AllowedIPs, so it gets nowhere"
+            if seen.interface.has_address(6):
+                fix = "Add the IPv6 range (::/0 for a full tunnel) to the peer's AllowedIPs, and restart the tunnel."
+                return fault("outside-allowed-ips", detail, f"the kernel chooses: {route.text}", fix=fix)
+            if not any(seen.goes_around(seen.routes[each]) for each in watched):
+                return Layer(detail, notes=[f"{detail}. The tunnel has no IPv6 address."])
     if not watched:
         return untried("not needed for this split tunnel")
     around = [address for address in watched if seen.goes_around(seen.routes[address])]
     if not around:
-        return Layer(f"by {link}" if (link := seen.routes[watched[0]].link) else "has no route, so it cannot leak")
+        if not (link := seen.routes[watched[0]].link):
+            return Layer("has no route, so it cannot leak")
+        tried = any(x and x.address.version == 6 for x in (*seen.reaches, seen.resolver_reach))
+        return Layer(f"by {link}" if tried else f"is routed by {link}; no IPv6 host was tried")
     route = seen.routes[around[0]]
-    detail = f"{'IPv6' if around[0] == ANY_HOST[6] else around[0]} goes around the tunnel: {route.text}"
+    detail = f"{_named(around[0])} goes around the tunnel: {route.text}"
     cause = "a route beats the tunnel's" if seen.interface.range_of(around[0]) else "AllowedIPs does not have it"
     if reach := next((each for each in seen.reaches if each.address in around), None):
         if reach.is_held_back:
             return Layer(f"is routed by {route.link}, but the firewall holds it back")
-        return fault("ipv6-leak", detail, cause, *(["the target answered that way"] if reach.answered else []))
+        if reach.watched or reach.is_proof:
+            return fault("ipv6-leak", detail, cause, *(["the target answered that way"] if reach.answered else []))
     if seen.firewall is None:
-        return fault("ipv6-leak", detail, cause, alike=["a kill switch that holds it back: the firewall was not seen"])
+        gap = "IPv6 leaks unless the firewall stops it, and the firewall was not seen. Run this as root."
+        return Layer(detail, gap=gap)
     if seen.firewall.filters_ipv6_output:
         gap = "An IPv6 leak is not ruled out: the firewall may or may not stop it. Name a TARGET that has IPv6."
         return Layer(detail, gap=gap)
     return fault("ipv6-leak", detail, cause, "no firewall rule drops outgoing IPv6")
+
+
+def _named(address: IPAddress) -> str:
+    return "IPv6" if address == ANY_HOST[6] else str(address)
 
 
 def _deciding(seen: Observations) -> list[IPAddress]:
@@ -83,7 +101,8 @@ def _stray(seen: Observations, address: IPAddress) -> Layer:
         if seen.interface.peers is None:
             alike.append("a missing route: AllowedIPs was not seen, only the routes")
         ranges = listed(seen.interface.allowed_ips) or "nothing"
-        return fault("outside-allowed-ips", f"{address} is not for {name}, which takes {ranges}", way, alike=alike)
+        detail = f"{address} is outside the AllowedIPs of the interface {name} ({ranges})"
+        return fault("outside-allowed-ips", detail, way, alike=alike)
     reach = next((each for each in seen.reaches if each.address == address), None)
     more = ["the target answered that way"] if reach and reach.answered else []
     more += ["the firewall holds that traffic back"] if reach and reach.is_held_back else []

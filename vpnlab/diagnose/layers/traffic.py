@@ -15,6 +15,8 @@ def target(seen: Observations) -> Layer:
     reaches = [each for each in seen.reaches if seen.is_carried(each.address, seen.routes[each.address])]
     if not reaches or not seen.heard:
         return untried("not reached through the tunnel", gap="The target was not reached through the tunnel.")
+    if dead := seen.dead_family():
+        return _one_family(seen, dead[0], next(filter(seen.is_served, reaches)))
     if served := [each for each in reaches if seen.is_served(each)]:
         best = max(served, key=lambda each: (each.is_proof, each.tcp == "answered"))
         gap = "Who refused the connection was not seen. Name an open port of the target, as HOST:PORT."
@@ -31,9 +33,25 @@ def target(seen: Observations) -> Layer:
             alike.append("a host that ignores ping and has no web server: name it as HOST:PORT")
         if not (seen.resolver_reach and seen.resolver_reach.answered):
             alike += NOTHING_ANSWERS
+    if seen.from_hosts_file:
+        alike.append("a stale line in /etc/hosts, which is where this address comes from")
     if not reach.watched:
         alike.append("this machine's own firewall, whose work on TCP was not seen")
     return fault("target-down", _told(reach), "packets do come from the peer", alike=alike)
+
+
+def _one_family(seen: Observations, dead: Reach, served: Reach) -> Layer:
+    assert seen.interface
+    version, name = dead.address.version, seen.interface.name
+    if dead.tcp in ("blocked", "blocked-in"):
+        return untried(_told(dead), gap=f"The target was not reached over IPv{version}.")
+    if not seen.interface.has_address(version):
+        detail = f"IPv{version} is routed into {name}, which has no IPv{version} address, so connections hang"
+        alike = [] if seen.interface.config_addresses else [f"a tunnel that takes IPv{version} only to stop its leak"]
+        return fault("no-address", detail, _told(dead), _told(served), alike=alike)
+    alike = [f"a target whose own IPv{version} is broken"]
+    alike += [] if dead.watched else ["this machine's own firewall, whose work on TCP was not seen"]
+    return fault("one-family-dead", _told(dead), _told(served), alike=alike)
 
 
 def _told(reach: Reach) -> str:
@@ -74,9 +92,14 @@ def size(seen: Observations) -> Layer:
     passing = max((series.size_bytes for series in pings if series.answered), default=0)
     # Where no large ping passes but TCP does, ping is filtered. Where TCP fits under the limit, it proves nothing.
     if tcp and tcp.answered and not passing:
-        layer = Layer(f"a TCP packet of {tcp.size_bytes} bytes arrives at {tcp.address}")
-        layer.notes.append("Large packets were tried only on the way there, with TCP: ping was of no use.")
-        return layer
+        there = f"a TCP packet of {tcp.size_bytes} bytes arrives at {tcp.address}"
+        if back := next((each for each in seen.downloads if each.full), None):
+            return Layer(f"{there}, and one of {back.size_bytes} bytes comes from {back.address}")
+        gap = (
+            "Large packets pass on the way there, but none was seen to come back, so downloads may hang. "
+            "Let ping through, or name a TARGET that serves HTTPS."
+        )
+        return Layer(f"{there}; the way back was not shown", gap=gap)
     failed = [*full, *([tcp] if tcp and not tcp.answered else [])]
     sent = sum(series.sent for series in failed)
     lost_share = min((series.lost / series.sent for series in seen.small), default=0)

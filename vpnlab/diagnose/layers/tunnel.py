@@ -24,7 +24,10 @@ def interface(seen: Observations) -> Layer:
         return untried("could not be read", gap="The interfaces could not be read.")
     names = [each.name for each in seen.interfaces]
     if not seen.interfaces or seen.wanted not in (None, *names):
-        detail = f"no WireGuard interface is named {seen.wanted}" if seen.wanted else "none is WireGuard's"
+        if seen.wanted_exists:
+            fix = f"Give --interface one of: {listed(names)}." if names else "Bring the tunnel up, and name that."
+            return fault("no-interface", f"{seen.wanted} is not a WireGuard interface", fix=fix)
+        detail = "this machine has no WireGuard interface" + (f" named {seen.wanted}" if seen.wanted else "")
         alike = ["a tunnel in another network namespace, or a client with no interface or control socket of its own"]
         return fault("no-interface", detail + (f"; there is {listed(names)}" if names else ""), alike=alike)
     if not (chosen := seen.interface):
@@ -71,6 +74,16 @@ def endpoint(seen: Observations) -> Layer:
 
 
 def handshake(seen: Observations) -> Layer:
+    layer = _handshake(seen)
+    if seen.silence and seen.silence.other_port in ("accepted", "wrong-preshared-key", "blocked-in"):
+        layer.notes.append(
+            "The peer answered a test handshake from a new port. It now sends to that port, "
+            "until the interface's next packet reaches it."
+        )
+    return layer
+
+
+def _handshake(seen: Observations) -> Layer:
     peer, silence = seen.peer, seen.silence
     if seen.heard:
         age = f"; {_last_handshake(peer)}" if peer and peer.has_session else ""

@@ -1,4 +1,4 @@
-"""The two things that only a config file knows: the endpoints' names, and the resolvers that were asked for.
+"""What only a config file knows: the endpoints' names, and the resolvers and addresses that were asked for.
 
 The files of wg-quick, systemd-networkd and NetworkManager are alike enough for one reader. It passes over whatever
 else they hold, and keeps no secret key.
@@ -33,6 +33,7 @@ class ConfigFile:
     endpoint_names: dict[str, str | None]
     """By the peer's public key. None where the endpoint is an address."""
     dns: tuple[IPAddress, ...]
+    addresses: tuple[IPAddress, ...]
 
 
 def find_config(interface: str, peer_keys: Collection[str]) -> ConfigFile | None:
@@ -48,6 +49,7 @@ def find_config(interface: str, peer_keys: Collection[str]) -> ConfigFile | None
 def parse_config(path: str, lines: Iterable[str], interface: str) -> ConfigFile | None:
     names: dict[str, str | None] = {}
     dns: list[str] = []
+    addresses: list[str] = []
     for section, settings in _sections(lines):
         kind, last = section.lower(), dict(settings)
         if kind in ("netdev", "connection") and last.get("name", last.get("interface-name", interface)) != interface:
@@ -57,7 +59,9 @@ def parse_config(path: str, lines: Iterable[str], interface: str) -> ConfigFile 
             names[key] = _name_in(last.get("endpoint", ""))
         elif kind in ("interface", "ipv4", "ipv6"):
             dns += [word for key, value in settings if key == "dns" for word in re.split("[,;]", value)]
-    return ConfigFile(path, names, tuple(filter(None, map(as_address, dns))))
+            values = (value for key, value in settings if re.fullmatch(r"address\d*", key))
+            addresses += [word.partition("/")[0] for value in values for word in re.split("[,;]", value)]
+    return ConfigFile(path, names, *(tuple(filter(None, map(as_address, words))) for words in (dns, addresses)))
 
 
 def _sections(lines: Iterable[str]) -> Iterator[tuple[str, list[tuple[str, str]]]]:

@@ -1,4 +1,4 @@
-"""The rules that drop packets. They are only quoted: whether one has met a packet, the probes show."""
+"""The rules that drop or steer packets. They are only quoted: whether one has met a packet, the probes show."""
 
 import re
 from collections.abc import Iterator
@@ -8,24 +8,58 @@ from vpnlab.diagnose.read.files import lines_of
 from vpnlab.diagnose.read.programs import Unread, is_installed, output_of
 
 _DROPS = re.compile(r"\b(?:drop|reject)\b|^:(?:INPUT|OUTPUT) DROP|-j (?:DROP|REJECT)\b")
+_STEERS = re.compile(r"\b(?:meta mark set|dnat|redirect)\b|\b(?:MARK|DNAT|REDIRECT)\b|--restore-mark")
+_ONLY_TO_ITSELF = re.compile(r"fib daddr type local|(?<!! )--dst-type LOCAL|daddr 127\.|(?<!! )-d 127\.")
+"""As in Docker's rules for published ports."""
 _QUOTED = re.compile(r'"[^"]*"')
 
 
 def read_firewall() -> Firewall:
     """Raises Unread if a rule may have been missed."""
     found: list[tuple[str, bool]] = []
+    steers: list[str] = []
     has_nft = is_installed("nft")
     if has_nft:
-        found += parse_nft(output_of("nft", "--stateless", "--terse", "list", "ruleset"))
+        text = output_of("nft", "--stateless", "--terse", "list", "ruleset")
+        found += parse_nft(text)
+        steers += steering_in_nft(text)
     elif not is_installed("iptables-save"):
         raise Unread("neither nft nor iptables-save is installed")
     for prefix in ("ip", "ip6"):
         # nft shows the rules of iptables-nft too. To ask for legacy tables that are not there would load their module.
-        if not has_nft:
-            found += parse_iptables(output_of(f"{prefix}tables-save"), ipv6=prefix == "ip6")
-        elif lines_of(f"/proc/net/{prefix}_tables_names"):
-            found += parse_iptables(output_of(f"{prefix}tables-legacy-save"), ipv6=prefix == "ip6")
-    return Firewall(drops=tuple(rule for rule, _ in found), filters_ipv6_output=any(may for _, may in found))
+        if not has_nft or lines_of(f"/proc/net/{prefix}_tables_names"):
+            text = output_of(f"{prefix}tables-legacy-save" if has_nft else f"{prefix}tables-save")
+            found += parse_iptables(text, ipv6=prefix == "ip6")
+            steers += (f"{prefix}tables {rule}" for rule in steering_in_iptables(text))
+    drops = tuple(rule for rule, _ in found)
+    return Firewall(drops=drops, filters_ipv6_output=any(may for _, may in found), steers=tuple(steers))
+
+
+def steering_in_nft(text: str) -> Iterator[str]:
+    for family, table, body in re.findall(r"(?ms)^table (\S+) (\S+) \{(.*?)^\}", text):
+        chains = {name: rules.splitlines() for name, rules in re.findall(r"(?ms)^\tchain (\S+) \{(.*?)^\t\}", body)}
+        first = [name for name, rules in chains.items() if any("hook output" in rule for rule in rules)]
+        yield from (f"{family} {table} {chain}: {rule.strip()}" for chain, rule in _steering(chains, first))
+
+
+def steering_in_iptables(text: str) -> Iterator[str]:
+    for table in re.split(r"(?m)^\*", text):
+        chains: dict[str, list[str]] = {}
+        for rule, chain in re.findall(r"(?m)^(-A (\S+) .*)", table):
+            chains.setdefault(chain, []).append(rule)
+        yield from (rule for _, rule in _steering(chains, ["OUTPUT"]))
+
+
+def _steering(chains: dict[str, list[str]], first: list[str]) -> Iterator[tuple[str, str]]:
+    """The rules that set a mark or a destination, in the first chains and in those that they lead to."""
+    reached = list(first)
+    for chain in reached:
+        for rule in chains.get(chain, ()):
+            if _ONLY_TO_ITSELF.search(rule):
+                continue
+            if _STEERS.search(_QUOTED.sub("", rule)) or re.search(r'target "?(MARK|DNAT|REDIRECT)', rule):
+                yield chain, rule
+            reached += [x for x in re.findall(r"(?:jump|goto|-j|-g) ([^\s,]+)", rule) if x not in reached]
 
 
 def parse_nft(text: str) -> Iterator[tuple[str, bool]]:

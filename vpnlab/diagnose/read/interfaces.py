@@ -104,6 +104,7 @@ def _with_peers(interface: Interface, rows: list[list[str]]) -> Interface:
         fwmark=fwmark,
         config_path=config.path if config else None,
         config_dns=config.dns if config else (),
+        config_addresses=config.addresses if config else (),
     )
 
 

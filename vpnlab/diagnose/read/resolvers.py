@@ -85,15 +85,28 @@ def in_hosts_file(name: str) -> tuple[IPAddress, ...]:
     return tuple(filter(None, (as_address(row[0]) for row in rows if name.rstrip(".") in row[1:])))
 
 
+def hosts_line_without_dns(lines: Iterable[str]) -> str | None:
+    """The `hosts` line of nsswitch.conf, if a name that is not in /etc/hosts never gets to a resolver."""
+    found = [line for line in lines if re.match(r"hosts\s*:", line)]
+    if not found:
+        return None
+    asked = re.split(r"(?i)\bfiles\s*\[[^]]*(?<!!)\bNOTFOUND\s*=\s*return", found[-1])[0]
+    return None if re.search(r"[\s:\]](dns|resolve)\b", asked) else " ".join(found[-1].split())
+
+
 def parse_resolv_conf(lines: Iterable[str]) -> DnsSettings:
     servers: list[str] = []
     search: list[str] = []
+    rotate = False
     for key, *values in filter(None, (line.partition(";")[0].split() for line in lines)):
         if key == "nameserver":
             servers += values[:1]
         elif key in ("search", "domain"):
             search = [domain for value in values if (domain := value.strip(".").lower())]
-    return DnsSettings((Scope(_servers(servers, None)),), tuple(search))
+        elif key == "options":
+            rotate |= "rotate" in values
+    in_turn = tuple(replace(each, spare=each.spare and not rotate) for each in _servers(servers, None))
+    return DnsSettings((Scope(in_turn),), tuple(search))
 
 
 def parse_resolvectl(dns: str, domain: str, default_route: str) -> tuple[Scope, ...]:

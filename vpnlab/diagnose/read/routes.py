@@ -1,5 +1,6 @@
 """Routes. The kernel is asked for its choice, so that policy rules and all tables count."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import ip_network
 from typing import Any
@@ -11,8 +12,10 @@ from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private, special_kin
 _MOST_BYPASSES = 8
 
 
-def route_to(address: IPAddress, *, mark: int = 0, link: str | None = None) -> Route:
+def route_to(address: IPAddress, *, mark: int = 0, link: str | None = None, flow: Sequence[str] = ()) -> Route:
+    """`flow` holds further words for `ip route get`, such as a protocol and a port."""
     asked = [str(address).partition("%")[0], *(["mark", str(mark)] if mark else []), *(["oif", link] if link else [])]
+    asked += flow
     try:
         chosen = ip("route", "get", *asked)[0]
     except Refused:

@@ -11,13 +11,27 @@ from dnslib import EDNS0, QTYPE, RCODE, DNSHeader, DNSQuestion, DNSRecord, EDNSO
 
 from vpnlab.diagnose.observations import ROOT, Lookup, Resolver, Series
 from vpnlab.diagnose.send.sockets import MOST_BYTES, exchange, open_socket, why_not_sent
+from vpnlab.diagnose.send.watch import EVERY_LINK, SOURCE_PORT, links_left_by, watching
 
 _ROUNDS = 7
 _ROUNDS_FOR_THE_OTHER_FAMILY = 4
 _PADDING_OPTION = 12
+_LONG_NAME = ".".join(["x" * 60] * 4) + ".invalid"
+_LONG_QUERIES = 40
 
 
 def look_up(resolver: Resolver, name: str, wait_s: float) -> Lookup:
+    try:
+        sock = _connect(resolver)
+    except OSError as error:
+        return Lookup(resolver=resolver, name=name, result=why_not_sent(error))
+    own_port = sock.getsockname()[1]
+    with sock, watching(EVERY_LINK, resolver.address, [(SOURCE_PORT, own_port)]) as watch:
+        lookup = _look_up(sock, resolver, name, wait_s)
+        return replace(lookup, left_by=links_left_by(watch.read(socket.IPPROTO_UDP, [resolver.port]), [own_port]))
+
+
+def _look_up(sock: socket.socket, resolver: Resolver, name: str, wait_s: float) -> Lookup:
     queries = [_query(name, kind) for kind in ((QTYPE.NS,) if name == ROOT else (QTYPE.A, QTYPE.AAAA))]
     replies: dict[int, DNSRecord] = {}
     lookup = Lookup(resolver=resolver, name=name, result="silent")
@@ -32,14 +46,13 @@ def look_up(resolver: Resolver, name: str, wait_s: float) -> Lookup:
         return len(replies) == len(queries)
 
     try:
-        with _connect(resolver) as sock:
-            rounds_since_reply = 0
-            for _ in range(_ROUNDS):
-                open_queries = [query.pack() for index, query in enumerate(queries) if index not in replies]
-                if not open_queries or rounds_since_reply >= _ROUNDS_FOR_THE_OTHER_FAMILY:
-                    break
-                exchange(sock, open_queries, take, gap_s=0, wait_s=wait_s / _ROUNDS)
-                rounds_since_reply += bool(replies)
+        rounds_since_reply = 0
+        for _ in range(_ROUNDS):
+            open_queries = [query.pack() for index, query in enumerate(queries) if index not in replies]
+            if not open_queries or rounds_since_reply >= _ROUNDS_FOR_THE_OTHER_FAMILY:
+                break
+            exchange(sock, open_queries, take, gap_s=0, wait_s=wait_s / _ROUNDS)
+            rounds_since_reply += bool(replies)
     except ConnectionRefusedError:
         return replace(lookup, result="error", error=f"that its port {resolver.port} is closed")
     except OSError as error:
@@ -69,6 +82,12 @@ def padded_query(size_bytes: int) -> bytes:
     query = _query(ROOT, QTYPE.NS)
     query.add_ar(EDNS0(opts=[EDNSOption(_PADDING_OPTION, bytes(size_bytes))]))
     return _framed(query)
+
+
+def long_queries() -> bytes:
+    """For TCP. Each answer repeats the long name, so together they fill packets. They ask for no recursion."""
+    queries = (DNSRecord(DNSHeader(id=n, rd=0), q=DNSQuestion(_LONG_NAME)) for n in range(1, _LONG_QUERIES + 1))
+    return b"".join(map(_framed, queries))
 
 
 def _query(name: str, kind: int) -> DNSRecord:

@@ -11,25 +11,36 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from itertools import product
 
-from vpnlab.diagnose.observations import ProbeResult, Reach, Series
-from vpnlab.diagnose.send.sockets import open_socket
-from vpnlab.diagnose.send.watch import DESTINATION_PORT, SOURCE_PORT, Seen, watching
+from vpnlab.diagnose.observations import LOOPBACK, Download, ProbeResult, Reach, Series
+from vpnlab.diagnose.send.sockets import MOST_BYTES, open_socket
+from vpnlab.diagnose.send.watch import (
+    DESTINATION_PORT,
+    EVERY_LINK,
+    SOURCE_PORT,
+    Seen,
+    links_left_by,
+    watching,
+)
 from vpnlab.diagnose.target import Target, with_port
 from vpnlab.peers.addresses import IPAddress
 
 _TRIES = 4
+_PILE_UP_S = 0.3
+_LEAST_TTL = {4: (socket.IPPROTO_IP, 21), 6: (socket.IPPROTO_IPV6, 73)}
+"""IP_MINTTL and IPV6_MINHOPCOUNT. At 255 a socket drops what comes to it, and that needs no privileges."""
 _BEST_FIRST: tuple[ProbeResult, ...] = ("answered", "refused", "blocked-in", "silent", "blocked", "no-route")
 _SYN_ACK, _RESET = 0x12, 0x04
 _HEADER_BYTES = {4: 52, 6: 72}
 """With the option for timestamps."""
 
 
-def connect(address: IPAddress, ports: Sequence[int], link: str, wait_s: float) -> Reach:
+def connect(address: IPAddress, ports: Sequence[int], wait_s: float) -> Reach:
     """The best that any port gave. The kernel resends only after a second, so new tries go sooner."""
     with ExitStack() as stack:
         rounds = [{stack.enter_context(_bound(address)): port for port in ports} for _ in range(_TRIES)]
         own_ports = [sock.getsockname()[1] for sockets in rounds for sock in sockets]
-        watch = stack.enter_context(watching(link, address, [*product((SOURCE_PORT, DESTINATION_PORT), own_ports)]))
+        wanted = [*product((SOURCE_PORT, DESTINATION_PORT), own_ports)]
+        watch = stack.enter_context(watching(EVERY_LINK, address, wanted))
         tries: dict[socket.socket, int] = {}
         errors: dict[socket.socket, int] = {}
         for sockets in rounds:
@@ -44,11 +55,14 @@ def connect(address: IPAddress, ports: Sequence[int], link: str, wait_s: float) 
                     break
                 errors.update({sock: sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for sock in ended})
             if opened := [tries[sock] for sock, code in errors.items() if code == 0]:
-                return Reach(address=address, tcp="answered", port=opened[0])
-        seen = watch.read(socket.IPPROTO_TCP)
+                left_by = links_left_by(watch.read(socket.IPPROTO_TCP, ports), own_ports)
+                return Reach(address=address, tcp="answered", port=opened[0], left_by=left_by)
+        seen = watch.read(socket.IPPROTO_TCP, ports)
         results = [(_failure(sock, errors.get(sock), seen), port) for sock, port in tries.items()]
     result, port = min(results, key=lambda each: _BEST_FIRST.index(each[0]))
-    return Reach(address=address, tcp=result, port=port, watched=seen is not None)
+    return Reach(
+        address=address, tcp=result, port=port, watched=seen is not None, left_by=links_left_by(seen, own_ports)
+    )
 
 
 def _bound(address: IPAddress) -> socket.socket:
@@ -62,7 +76,7 @@ def _failure(sock: socket.socket, code: int | None, seen: list[Seen] | None) -> 
         return "no-route"
     if seen is None:
         return "refused" if code == errno.ECONNREFUSED else "silent"
-    if not (own := [each for each in seen if each.own_port == sock.getsockname()[1]]):
+    if not (own := [each for each in seen if each.own_port == sock.getsockname()[1] and each.link != LOOPBACK]):
         return "blocked"
     flags = [each.segment[13] for each in own if not each.outgoing and len(each.segment) > 13]
     if any(each & _RESET for each in flags):  # an ICMP error gives the same code, but may come from any host on the way
@@ -97,7 +111,7 @@ def send_large(address: IPAddress, port: int, request: bytes, wait_s: float) -> 
     with suppress(OSError), open_socket(address, socket.SOCK_STREAM) as sock:
         sock.settimeout(wait_s)
         sock.connect((str(address), port))
-        size_bytes = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) + _HEADER_BYTES[address.version]
+        size_bytes = _segment_bytes(sock) + _HEADER_BYTES[address.version]
         sock.sendall(request)
         until = time.monotonic() + wait_s
         while (waiting := _unacknowledged(sock)) and time.monotonic() < until:
@@ -110,6 +124,40 @@ def send_large(address: IPAddress, port: int, request: bytes, wait_s: float) -> 
     return []
 
 
+def download(address: IPAddress, port: int, request: bytes, wait_s: float) -> Download | None:
+    """Reads the answer until a full packet has come. Nothing is acknowledged at first, so that the small answers of
+    a quick server pile up there, and come together."""
+    with suppress(OSError), open_socket(address, socket.SOCK_STREAM) as sock:
+        until = time.monotonic() + wait_s
+        sock.settimeout(wait_s)
+        sock.connect((str(address), port))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        sock.setsockopt(*_LEAST_TTL[address.version], 255)
+        sock.sendall(request)
+        time.sleep(_PILE_UP_S)
+        sock.setsockopt(*_LEAST_TTL[address.version], 0)
+        received = largest = 0
+        with suppress(OSError):
+            while largest < _segment_bytes(sock) and (left_s := until - time.monotonic()) > 0:
+                sock.settimeout(left_s)
+                if not (data := sock.recv(MOST_BYTES)):
+                    break
+                received += len(data)
+                largest = max(largest, min(received, _received_segment_bytes(sock)))
+        size_bytes = largest + _HEADER_BYTES[address.version] if largest else 0
+        return Download(address=address, size_bytes=size_bytes, full=largest >= _segment_bytes(sock))
+    return None
+
+
+def _segment_bytes(sock: socket.socket) -> int:
+    return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
+
+
+def _received_segment_bytes(sock: socket.socket) -> int:
+    """The field tcpi_rcv_mss."""
+    return int(struct.unpack_from("I", sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104), 20)[0])
+
+
 def _unacknowledged(sock: socket.socket) -> int:
     return int(struct.unpack("i", fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)))[0])
 
@@ -118,7 +166,7 @@ def padded_request(target: Target, port: int, size_bytes: int) -> bytes | None:
     """A harmless first message of at least this size, if the port's protocol is known."""
     if target.scheme in ("http", "ws") or (not target.scheme and port == 80):
         host = with_port(target.host, port)
-        return f"HEAD / HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\nX-Padding: {'x' * size_bytes}\r\n\r\n".encode()
+        return f"GET / HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\nX-Padding: {'x' * size_bytes}\r\n\r\n".encode()
     if target.scheme in ("https", "wss") or (not target.scheme and port == 443):
         import ssl
 

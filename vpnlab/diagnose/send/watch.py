@@ -15,6 +15,8 @@ from vpnlab.peers.addresses import IPAddress
 SOURCE_PORT, DESTINATION_PORT, UDP_LENGTH = 0, 2, 4
 """Fields of a header, by their offsets."""
 
+EVERY_LINK = ""
+
 _ALL_PROTOCOLS, _SOL_PACKET, _PACKET_STATISTICS, _SO_ATTACH_FILTER = 3, 263, 6, 26
 _ETHER_TYPES = {4: 0x0800, 6: 0x86DD}
 _X_IS_IPV4_HEADER, _X_IS, _LOAD_HALF_AFTER_X, _JUMP_IF_EQUAL, _RETURN = 0xB1, 0x01, 0x48, 0x15, 0x06
@@ -22,9 +24,13 @@ _IPV6_HEADER_BYTES = 40
 _HEAD_BYTES = 128
 _MOST_PACKETS = 2000
 
+_Program = list[tuple[int, int, int, int]]
+"""In classic BPF."""
+
 
 @dataclass(frozen=True)
 class Seen:
+    link: str
     outgoing: bool
     own_port: int
     segment: bytes
@@ -36,14 +42,15 @@ class Watch:
     socket: socket.socket | None
     address: IPAddress
 
-    def read(self, protocol: int) -> list[Seen] | None:
-        """What went to and came from the address. None if the link could not be watched, or a packet was missed."""
+    def read(self, protocol: int, ports: Collection[int] = ()) -> list[Seen] | None:
+        """What went to and came from the address, or one of the ports at any address, as NAT may have changed that.
+        None if the link could not be watched, or a packet was missed."""
         if self.socket is None:
             return None
         found: list[Seen] = []
         for _ in range(_MOST_PACKETS):
             try:
-                packet, (_, ether_type, way, *_) = self.socket.recvfrom(_HEAD_BYTES)
+                packet, (link, ether_type, way, *_) = self.socket.recvfrom(_HEAD_BYTES)
             except OSError:
                 missed = struct.unpack("II", self.socket.getsockopt(_SOL_PACKET, _PACKET_STATISTICS, 8))[1]
                 return None if missed else found
@@ -54,9 +61,16 @@ class Watch:
             else:
                 carried, ends, segment = packet[6], (packet[8:24], packet[24:40]), packet[_IPV6_HEADER_BYTES:]
             outgoing = way == socket.PACKET_OUTGOING
-            if carried == protocol and ends[outgoing] == self.address.packed:
-                found.append(Seen(outgoing, int.from_bytes(segment[:2] if outgoing else segment[2:4]), segment))
+            both_ports = int.from_bytes(segment[:2]), int.from_bytes(segment[2:4])
+            if carried == protocol and (ends[outgoing] == self.address.packed or both_ports[outgoing] in ports):
+                found.append(Seen(link, outgoing, both_ports[not outgoing], segment))
         return None
+
+
+def links_left_by(seen: list[Seen] | None, own_ports: Collection[int]) -> tuple[str, ...] | None:
+    if seen is None:
+        return None
+    return tuple(dict.fromkeys(each.link for each in seen if each.outgoing and each.own_port in own_ports))
 
 
 @contextmanager
@@ -65,20 +79,27 @@ def watching(link: str, address: IPAddress, wanted: Collection[tuple[int, int]])
     with ExitStack() as stack:
         sock: socket.socket | None
         try:
-            sock = stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK))
-            code = ctypes.create_string_buffer(_filter(address.version, wanted))
-            program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
-            sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
-            sock.bind((link, _ALL_PROTOCOLS))
+            # A socket with a protocol listens on every link at once, and one without only when it is bound.
+            protocol = socket.htons(_ALL_PROTOCOLS) if link == EVERY_LINK else 0
+            kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+            sock = stack.enter_context(socket.socket(socket.AF_PACKET, kind, protocol))
+            _attach(sock, _filter(address.version, wanted))
+            if link == EVERY_LINK:
+                Watch(sock, address).read(0)  # what came before the filter
+            else:
+                sock.bind((link, _ALL_PROTOCOLS))
         except OSError:
             sock = None
         yield Watch(sock, address)
 
 
-def _filter(version: int, wanted: Collection[tuple[int, int]]) -> bytes:
-    """In classic BPF."""
+def _attach(sock: socket.socket, program: _Program) -> None:
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))
+
+
+def _filter(version: int, wanted: Collection[tuple[int, int]]) -> _Program:
     program = [(_X_IS_IPV4_HEADER, 0, 0, 0) if version == 4 else (_X_IS, 0, 0, _IPV6_HEADER_BYTES)]
     for offset, value in wanted:
         program += [(_LOAD_HALF_AFTER_X, 0, 0, offset), (_JUMP_IF_EQUAL, 0, 1, value), (_RETURN, 0, 0, _HEAD_BYTES)]
-    program.append((_RETURN, 0, 0, 0))
-    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
+    return [*program, (_RETURN, 0, 0, 0)]

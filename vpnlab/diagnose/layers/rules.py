@@ -1,0 +1,55 @@
+"""Whether a policy rule, a mark or NAT takes around the tunnel what the routes send into it."""
+
+import re
+from collections.abc import Iterator
+
+from vpnlab.diagnose.findings import Finding, Layer, listed
+from vpnlab.diagnose.observations import Detour, Observations
+
+_MOST_QUOTED = 3
+_FIX_FOR_LOOKUPS = "Delete the rule that diverts DNS. `ip rule` and `nft list ruleset` show the rules."
+
+
+def rules(seen: Observations) -> Layer:
+    around = [each for each in seen.detours if each.unexamined or _leaks(seen, each)]
+    layer = Layer("no probe was seen to be diverted")
+    for answer, probe, left_by, answered in _probes(seen):
+        if links := seen.outside(left_by):
+            detail = f"{probe} leaves by {listed(links)}, although that address is routed into the tunnel"
+            suspects = [f"a rule that may do it: {x.rule[:200]}" for x in (around or seen.detours)[:_MOST_QUOTED]]
+            fix = _FIX_FOR_LOOKUPS if answer == "dns-leak" else None
+            layer.detail = layer.detail if layer.findings else detail
+            layer.findings.append(Finding(answer, (detail, *suspects), ("an exception made on purpose",), fix))
+        elif answered and left_by is not None and not any(map(seen.is_tunnel_link, left_by)):
+            layer.detail = layer.detail if layer.findings else f"{probe} was answered, but not seen to enter the tunnel"
+            layer.gap = f"A leak is not ruled out: {probe} was answered, but was not seen to enter the tunnel."
+    if layer.findings:
+        return layer
+    if around and not layer.gap:
+        layer.detail = "rules send traffic that was not tried around the tunnel"
+        layer.gap = f"Other protocols, ports or users than were tried may leak, by: {_quoted(around)}."
+    if others := [each for each in seen.detours if each not in around]:
+        layer.notes.append(f"Rules choose a way by protocol, port or user, and not all were tried: {_quoted(others)}.")
+    return layer
+
+
+def _probes(seen: Observations) -> Iterator[tuple[str, str, tuple[str, ...] | None, bool]]:
+    """Those that belong in the tunnel: the answer if it went around, its name, its links, and if it was answered."""
+    reaches = [x for x in seen.reaches if seen.is_carried(x.address, seen.routes[x.address])]
+    for reach in filter(None, (*reaches, seen.resolver_reach)):
+        yield "rule-leak", f"a connection to {reach.address}", reach.left_by, reach.tcp == "answered"
+    for lookup in (x for x in seen.lookups if seen.is_tunnel(x.resolver.route)):
+        yield "dns-leak", f"a query to {lookup.resolver.address}", lookup.left_by, lookup.worked
+
+
+def _leaks(seen: Observations, detour: Detour) -> bool:
+    """The tunnel's own datagrams must go around it, and so must the answers of a server on this machine."""
+    words = {*re.split(r'[\s,"/]+', detour.rule)}
+    endpoint = seen.peer.endpoint if seen.peer else None
+    if endpoint and (str(endpoint[0]) in words or ({"udp", str(endpoint[1])} <= words and endpoint[1] > 1023)):
+        return False
+    return bool(seen.outside(detour.links)) and not words & {"sport", "--sport"}
+
+
+def _quoted(detours: list[Detour]) -> str:
+    return listed(f"`{each.rule[:200]}`" for each in detours)
