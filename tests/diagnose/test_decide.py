@@ -120,6 +120,10 @@ def v6(ping, tcp, **keys):
     return {"reaches": (reach("answered", "answered"), reach(ping, tcp, V6, **keys))}
 
 
+def guarding(*addresses):
+    return {"firewall": Firewall(drops=tuple(f"ip wg-quick-vpn preraw: ip daddr {each} drop" for each in addresses))}
+
+
 def detour(rule, *links):
     return {"detours": (Detour(rule=rule, links=links),)}
 
@@ -135,6 +139,7 @@ CASES = {
         "a rule for the tunnel's datagrams": seen(**detour(f"ip daddr {ENDPOINT} meta mark set 0x1", "wlan0")),
         "a rule for a server's answers": seen(**detour("ip -4 rule 9: sport 22 lookup main", "wlan0")),
         "IPv6 is taken only to stop it": seen(V6_UNUSED, **v6("silent", "silent")),
+        "wg-quick gave it no IPv6": seen(**v6("silent", "silent"), **guarding(OWN_V4, "fe80::1")),
         "no IPv6 address, and it fails at once": seen(**v6("no-route", "no-route")),
         "no IPv6 address, and it is blocked": seen(**v6("blocked", "blocked")),
         "IPv6 is routed to no peer, with no address": seen(ONLY_V4),
@@ -174,6 +179,7 @@ CASES = {
         "a query answered on no link": seen(**asking("answered", V4, left_by=())),
         "another port goes around": seen(**detour("ip -4 rule 9: dport 25 lookup main", "wlan0")),
         "another user goes around": seen(**detour("meta skuid 1000 meta mark set 0xca6c", "wlan0")),
+        "no IPv6 address, and it hangs": seen(**v6("silent", "silent")),
         "too many rules": seen(detours=(Detour(rule="more", unexamined=True),)),
         "IPv6 around, firewall unseen": seen(ONLY_V4, routes=V6_AROUND, **at(V4), firewall=None),
         "IPv6 refused, by whom unseen": seen(
@@ -190,7 +196,10 @@ CASES = {
     "interface-down": {"down": seen(tunnel(peer(*FULL), up=False))},
     "no-address": {
         "none": dead(tunnel(peer(*FULL), addresses=()), own_port="accepted"),
-        "none for IPv6, which hangs": seen(**v6("silent", "silent")),
+        "IPv6, against its config": seen(
+            replace(V6_UNUSED, config_addresses=(OWN_V4, OWN_V6)), **v6("no-route", "no-route")
+        ),
+        "IPv6, against wg-quick's rules": seen(**v6("silent", "silent"), **guarding(OWN_V4, OWN_V6)),
     },
     "no-endpoint": {
         "no peer": dead(tunnel(), changes={"silence": None}),

@@ -1,11 +1,12 @@
 """All that was seen of a machine and its tunnel. No key is among it, not even a public one."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from ipaddress import collapse_addresses, ip_address
 from typing import Any, Literal
 
-from vpnlab.diagnose.target import Target, with_port
+from vpnlab.diagnose.target import Target, as_address, with_port
 from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private, special_kind
 
 SESSION_S = 180
@@ -71,11 +72,6 @@ class Interface:
 
     def has_address(self, version: int) -> bool:
         return any(address.version == version for address in self.addresses)
-
-    def is_meant_to_lack(self, version: int) -> bool:
-        """Its config gives it no address of this family. Routing the family into it then only stops a leak."""
-        versions = {address.version for address in self.config_addresses}
-        return bool(versions) and version not in versions and not self.has_address(version)
 
     @property
     def allowed_ips(self) -> tuple[IPNetwork, ...]:
@@ -322,16 +318,26 @@ class Observations:
             return reach.tcp == "answered"
         return reach.answered and reach.tcp not in ("blocked", "blocked-in") and not reach.is_held_back
 
+    def families_given(self) -> set[int]:
+        """Those in which the interface was given an address, if that is known. wg-quick writes a rule for each one."""
+        assert self.interface
+        own = re.compile(rf'wg-quick(?:-|\(8\) rule for ){re.escape(self.interface.name)}[ "]')
+        rules = " ".join(rule for rule in (self.firewall.drops if self.firewall else ()) if own.search(rule))
+        guarded = filter(None, map(as_address, re.findall(r"(?:daddr|-d) ([^\s/]+)", rules)))
+        return {x.version for x in self.interface.config_addresses or guarded if not x.is_link_local}
+
     def dead_family(self) -> list[Reach]:
         """The target's addresses of a family that goes into the tunnel and fails there, while the other one works.
-        A refusal is the target's own matter. A tunnel may be meant to lack a family, or fail it at once."""
+        A refusal is the target's own matter. A tunnel may take a family that it lacks, to stop its leak."""
         assert self.interface
         reaches = [x for x in self.reaches if self.is_carried(x.address, self.routes[x.address])]
         alive = {x.address.version for x in reaches if self.is_served(x) or (x.tcp == "refused" and x.is_proof)}
         dead = [x for x in reaches if x.address.version not in alive and any(map(self.is_served, reaches))]
-        if not dead or self.interface.is_meant_to_lack(version := dead[0].address.version):
-            return []
-        return dead if self.interface.has_address(version) else [x for x in dead if x.tcp == "silent"]
+        if not dead or self.interface.has_address(version := dead[0].address.version):
+            return dead
+        if given := self.families_given():
+            return dead if version in given else []
+        return [x for x in dead if x.tcp == "silent"]
 
     def is_blocked_inside(self) -> bool:
         """The firewall kept every probe out of the tunnel, so that the peer had nothing to answer."""

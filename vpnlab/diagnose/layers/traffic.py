@@ -46,9 +46,10 @@ def _one_family(seen: Observations, dead: Reach, served: Reach) -> Layer:
     if dead.tcp in ("blocked", "blocked-in"):
         return untried(_told(dead), gap=f"The target was not reached over IPv{version}.")
     if not seen.interface.has_address(version):
-        detail = f"IPv{version} is routed into {name}, which has no IPv{version} address, so connections hang"
-        alike = [] if seen.interface.config_addresses else [f"a tunnel that takes IPv{version} only to stop its leak"]
-        return fault("no-address", detail, _told(dead), _told(served), alike=alike)
+        detail = f"IPv{version} is routed into {name}, which has no IPv{version} address"
+        if version in seen.families_given():
+            return fault("no-address", detail, "it was set up with one", _told(dead), _told(served))
+        return Layer(detail, gap=f"{detail}, so connections hang. No config was seen that shows if this is meant.")
     alike = [f"a target whose own IPv{version} is broken"]
     alike += [] if dead.watched else ["this machine's own firewall, whose work on TCP was not seen"]
     return fault("one-family-dead", _told(dead), _told(served), alike=alike)
