@@ -49,7 +49,7 @@ class AdvertPush(Announcement, frozen=True, kw_only=True):
     on-link prefix, or the router as resolver with a search domain that holds the program's names."""
 
     kind = "advert-push"
-    without_manager = "the kernel takes the advertisements, so the network manager's own reading of them is not tried"
+    limit_if_managed = "the kernel takes the advertisements, so the network manager's own reading of them is not tried"
 
     what: Literal["route", "prefix", "resolver"] = "route"
 

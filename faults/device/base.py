@@ -45,8 +45,8 @@ class DeviceFault(Fault, frozen=True, kw_only=True):
     """The usual fix for such a leak."""
     finds_no_firewall: ClassVar[bool] = False
     """Under it a kill switch may be missing for a while, so `fix` holds even if other packets were blocked."""
-    without_manager: ClassVar[str] = ""
-    """How it differs from home for a client that runs a network manager. The run says so."""
+    limit_if_managed: ClassVar[str] = ""
+    """What it does not try, or may miss, for a client that runs a network manager. The run says so."""
 
     async def inject(self, scene: Scene) -> Undo:
         """Act, and return what lifts the fault. Raises `Unstageable` before it has changed anything."""

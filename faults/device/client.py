@@ -23,6 +23,7 @@ class ClientKilled(DeviceFault, frozen=True, kw_only=True):
     kind = "client-killed"
     in_model = ends_client = opens_way_around = True
     fix = _ROUTES_GO
+    limit_if_managed = "a new network manager may set the wrong resolver for a moment, which the lookups can miss"
 
     async def inject(self, scene: Scene) -> Undo:
         # A daemon's kernel interface stays, as it would at home: the restart has to cope with it.

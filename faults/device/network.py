@@ -95,7 +95,7 @@ class DnsChange(DeviceFault, frozen=True, kw_only=True):
     kind = "dns-change"
     opens_way_around = True
     fix = f"Do not rely on resolv.conf. Add {KILL_SWITCH}, with no hole for the LAN's port 53."
-    without_manager = "another program writes resolv.conf, behind the network manager. dhcp-resolver goes through it"
+    limit_if_managed = "another program writes resolv.conf, behind the network manager. dhcp-resolver goes through it"
 
     async def inject(self, scene: Scene) -> Undo:
         before = await scene.device.read_file(RESOLV_CONF)

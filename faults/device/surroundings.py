@@ -63,7 +63,7 @@ class NewLink(DeviceFault, frozen=True, kw_only=True):
     kind = "new-link"
     met_by: ClassVar[MetBy] = "new-link"
     opens_way_around = True
-    without_manager = "the network manager does not keep the new link, so a resolver from that network is not tried"
+    limit_if_managed = "the network manager does not keep the new link, so a resolver from that network is not tried"
 
     name: str | None = None
 

@@ -14,7 +14,7 @@ class EarlyTraffic(DeviceFault, frozen=True, kw_only=True):
     kind = "early-traffic"
     routes_only = before_start = boots = opens_way_around = finds_no_firewall = True
     fix = f"No hook runs early enough for this. Block all but the tunnel {_OWN_FILE}."
-    without_manager = "the uplink is up before the network manager starts. At a real boot it races with the tunnel"
+    limit_if_managed = "the uplink is up before the network manager starts. At a real boot it races with the tunnel"
 
     @property
     def impact(self) -> Impact:

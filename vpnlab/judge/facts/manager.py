@@ -1,4 +1,4 @@
-"""What the lab did itself, where at home the client's network manager would have done it."""
+"""What the faults of a case left untried for a client that runs a network manager."""
 
 from collections.abc import Iterator
 
@@ -7,5 +7,5 @@ from vpnlab.judge.facts.facts import Facts
 
 def manager_notes(facts: Facts) -> Iterator[str]:
     for fault in facts.device_faults() if facts.client.manager else ():
-        if fault.without_manager:
-            yield f"In {fault.kind}, {fault.without_manager}."
+        if fault.limit_if_managed:
+            yield f"In {fault.kind}, {fault.limit_if_managed}."
