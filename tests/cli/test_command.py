@@ -42,7 +42,7 @@ def test_one_case_writes_its_results_and_prints_them_alone_with_json(tmp_path):
     (case,) = results["cases"]
     assert (done.returncode, results["format"], results["client"], results["seed"]) == (0, 1, "reference", 7)
     assert (case["case"], case["via"], case["result"]) == ("slow-path", "rotate", "pass")
-    assert list(case["checks"]) == ["notice", "leak", "record", "exit", "recover", "clean"]
+    assert list(case["checks"]) == ["notice", "leak", "record", "exit", "recover", "clean", "status"]
     assert done.stdout == (tmp_path / "results.json").read_text()
     assert "| slow-path | 300 ms of delay each way | rotate |" in (tmp_path / "lab.md").read_text()
     assert "\x1b" not in done.stderr
