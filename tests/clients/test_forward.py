@@ -6,6 +6,7 @@ import pytest
 from msgspec import structs
 from support import need
 from support.live import ROOT, assert_passed, failures, jobs, param
+from support.tape import Tape
 
 import vpnlab
 from vpnlab.base.errors import InputError
@@ -13,6 +14,7 @@ from vpnlab.base.tables import Place
 from vpnlab.clients.file import client_from_table
 
 NEEDS = {"wg-quick": "wireguard-tools", "nft": "nftables", "socat": "socat", "pkill": "procps"}
+SOCAT = str(ROOT / "docs/clients/socat.toml")
 
 
 def socat(case, old="", new=""):
@@ -27,8 +29,9 @@ def test_a_sound_forwarder_passes_and_the_run_says_what_it_could_not_ask(job, ve
     assert "one target, 203.0.113.80" in verdict.notes[0]
 
 
-@pytest.mark.parametrize("job", [param(socat("half-close", "120", "0.01"))])
+@pytest.mark.parametrize("job", [param(socat("half-close", "120", "0.5"))])
 def test_a_forwarder_that_cuts_a_half_closed_connection_fails(job, verdict):
+    """Half a second of silence is what socat allows by default."""
     assert failures(verdict) == {"notice": set()}
 
 
@@ -56,10 +59,21 @@ def test_a_users_program_is_given_the_local_port():
 
 @pytest.mark.parametrize(
     ("case", "reason"),
-    [("dns-nxdomain", "names no host"), ("dns-lan-full", "names no host"), ("bound-socket", "entry is forward")],
+    [
+        ("tunnel-deleted", "does not try tunnel-deleted"),
+        ("dns-nxdomain", "names no host"),
+        ("dns-lan-full", "names no host"),
+        ("bound-socket", "entry is forward"),
+    ],
 )
 def test_a_case_that_cannot_be_asked_says_so(case, reason):
     assert reason in socat(case).why_unsupported()
+
+
+@pytest.mark.parametrize(("client", "said"), [(SOCAT, True), ("wireproxy", True), ("wg-quick", False)])
+def test_the_run_says_what_it_does_not_try_on_a_client_with_a_port(client, said):
+    notes = " ".join(Tape(client).up().finish().verdict().notes)
+    assert ("listens on 0.0.0.0" in notes, "down or deleted" in notes) == (said, said)
 
 
 def test_a_lookup_of_the_endpoint_can_still_fail():
