@@ -199,6 +199,8 @@ CASES = {
         "IPv6, against its config": seen(
             replace(V6_UNUSED, config_addresses=(OWN_V4, OWN_V6)), **v6("no-route", "no-route")
         ),
+        "IPv6, with no target": seen(**NO_TARGET, **guarding(OWN_V4, OWN_V6)),
+        "the target has only IPv6": seen(**at(V6), reaches=(reach("silent", "silent", V6),)),
         "IPv6, against wg-quick's rules": seen(**v6("silent", "silent"), **guarding(OWN_V4, OWN_V6)),
     },
     "no-endpoint": {
@@ -276,6 +278,7 @@ CASES = {
     "route-missing": {
         "rules lost": seen(routes={V4: AROUND, **V6_AROUND}),
         "no target": seen(**NO_TARGET, routes={ANY_HOST[4]: AROUND}),
+        "down and up": seen(routes={V4: AROUND, **V6_AROUND}, **guarding(OWN_V4, OWN_V6)),
         "the resolver's": seen(TO_TARGET, **asking("silent", resolver=replace(RESOLVER, route=AROUND)), heard=None),
     },
     "rule-leak": {

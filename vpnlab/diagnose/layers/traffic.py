@@ -26,6 +26,13 @@ def target(seen: Observations) -> Layer:
     reach = max(reaches, key=lambda each: each.answered)
     if all(each.tcp in ("blocked", "blocked-in") for each in reaches):
         return untried(_told(reach), gap="The target was not reached through the tunnel.")
+    if (
+        seen.interface
+        and not reach.answered
+        and not any(seen.interface.has_address(x.address.version) for x in reaches)
+    ):
+        detail = f"{seen.interface.name} has no IPv{reach.address.version} address, which the target needs"
+        return fault("no-address", detail, _told(reach))
     alike = ["a firewall at the target, or on the server"]
     if not reach.answered:
         alike.append("a server that does not forward, or has no NAT")
@@ -47,9 +54,7 @@ def _one_family(seen: Observations, dead: Reach, served: Reach) -> Layer:
         return untried(_told(dead), gap=f"The target was not reached over IPv{version}.")
     if not seen.interface.has_address(version):
         detail = f"IPv{version} is routed into {name}, which has no IPv{version} address"
-        if version in seen.families_given():
-            return fault("no-address", detail, "it was set up with one", _told(dead), _told(served))
-        return Layer(detail, gap=f"{detail}, so connections hang. No config was seen that shows if this is meant.")
+        return Layer(detail, gap=f"{detail}, so connections hang. No config was seen that shows this to be meant.")
     alike = [f"a target whose own IPv{version} is broken"]
     alike += [] if dead.watched else ["this machine's own firewall, whose work on TCP was not seen"]
     return fault("one-family-dead", _told(dead), _told(served), alike=alike)

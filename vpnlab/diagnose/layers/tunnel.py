@@ -36,6 +36,9 @@ def interface(seen: Observations) -> Layer:
         return fault("interface-down", f"{chosen.name} is down")
     if not chosen.addresses and not seen.heard:
         return fault("no-address", f"{chosen.name} is up, but has no address")
+    routed = {address.version for address, route in seen.routes.items() if route.link == chosen.name}
+    if seen.heard and (lost := [x for x in seen.families_given() & routed if not chosen.has_address(x)]):
+        return fault("no-address", f"{chosen.name} was set up with an IPv{lost[0]} address, and has none now")
     extent = "full" if chosen.is_full(4) or chosen.is_full(6) else "split"
     layer = Layer(f"{chosen.name} is up: {listed(chosen.addresses) or 'no address'}, MTU {chosen.mtu}, {extent} tunnel")
     if others := [name for name in names if name != chosen.name]:
