@@ -24,7 +24,10 @@ def interface(seen: Observations) -> Layer:
         return untried("could not be read", gap="The interfaces could not be read.")
     names = [each.name for each in seen.interfaces]
     if not seen.interfaces or seen.wanted not in (None, *names):
-        detail = f"no WireGuard interface is named {seen.wanted}" if seen.wanted else "none is WireGuard's"
+        if seen.wanted_exists:
+            fix = f"Give --interface one of: {listed(names)}." if names else "Bring the tunnel up, and name that."
+            return fault("no-interface", f"{seen.wanted} is not a WireGuard interface", fix=fix)
+        detail = "this machine has no WireGuard interface" + (f" named {seen.wanted}" if seen.wanted else "")
         alike = ["a tunnel in another network namespace, or a client with no interface or control socket of its own"]
         return fault("no-interface", detail + (f"; there is {listed(names)}" if names else ""), alike=alike)
     if not (chosen := seen.interface):
@@ -33,6 +36,9 @@ def interface(seen: Observations) -> Layer:
         return fault("interface-down", f"{chosen.name} is down")
     if not chosen.addresses and not seen.heard:
         return fault("no-address", f"{chosen.name} is up, but has no address")
+    routed = {address.version for address, route in seen.routes.items() if route.link == chosen.name}
+    if seen.heard and (lost := [x for x in seen.families_given() & routed if not chosen.has_address(x)]):
+        return fault("no-address", f"{chosen.name} was set up with an IPv{lost[0]} address, and has none now")
     extent = "full" if chosen.is_full(4) or chosen.is_full(6) else "split"
     layer = Layer(f"{chosen.name} is up: {listed(chosen.addresses) or 'no address'}, MTU {chosen.mtu}, {extent} tunnel")
     if others := [name for name in names if name != chosen.name]:
@@ -71,6 +77,16 @@ def endpoint(seen: Observations) -> Layer:
 
 
 def handshake(seen: Observations) -> Layer:
+    layer = _handshake(seen)
+    if seen.silence and seen.silence.other_port in ("accepted", "wrong-preshared-key", "blocked-in"):
+        layer.notes.append(
+            "The peer answered a test handshake from a new port. It now sends to that port, "
+            "until the interface's next packet reaches it."
+        )
+    return layer
+
+
+def _handshake(seen: Observations) -> Layer:
     peer, silence = seen.peer, seen.silence
     if seen.heard:
         age = f"; {_last_handshake(peer)}" if peer and peer.has_session else ""
