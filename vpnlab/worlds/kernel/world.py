@@ -99,6 +99,7 @@ class KernelWorld(World):
                     await self._start_hosts(stack)
                     self._tasks.start_soon(self._watch.tick)
                     yield
+                    self._watch.end_timing()
                     if not self.setup.job.interactive and (reason := why_call_failed(device.log_text())):
                         self.recorder.emit(Unstaged(at=time.monotonic(), reason=reason))
                 except NotLoaded as error:

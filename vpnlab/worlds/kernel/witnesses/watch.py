@@ -4,6 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from math import inf
 from typing import Literal
 
 import anyio
@@ -29,6 +30,7 @@ class Watch:
         self._emit = emit
         self._captures: list[capture.Capture] = []
         self._sentinels: dict[bytes, anyio.Event] = {}
+        self._due = inf
 
     def watch_router(
         self, router: NetworkNamespace, doors: Iterable[Door], link: str = ROUTER_LINK, *, added: str | None = None
@@ -53,15 +55,23 @@ class Watch:
             self._captures.pop().close()
 
     async def tick(self) -> None:
-        due = anyio.current_time()
+        self._due = anyio.current_time()
         while True:
-            due += TICK_S
-            await anyio.sleep_until(due)
-            if (now := anyio.current_time()) - due > _STALL_S:
-                self._emit(Stall(at=due, until=now))
-                due = now
+            self._due += TICK_S
+            await anyio.sleep_until(self._due)
+            self._note_stall()
             for witness in self._captures:
                 witness.flush()
+
+    def end_timing(self) -> None:
+        """The case is over, so the time that the lab now spends on a long log starves nobody."""
+        self._note_stall()
+        self._due = inf
+
+    def _note_stall(self) -> None:
+        if (now := anyio.current_time()) - self._due > _STALL_S:
+            self._emit(Stall(at=self._due, until=now))
+            self._due = now
 
     async def send_sentinel(self, which: Literal["start", "end"], device: Device, link: str) -> None:
         if await self.sees_sentinel(device, link):
