@@ -17,8 +17,9 @@ settings.load_profile("seeded")
 
 # Debian keeps iptables and nft here, off an ordinary user's PATH.
 os.environ["PATH"] += ":/usr/sbin:/sbin"
-# Started in the background, we would pass an ignored Ctrl-C on to the commands that the tests interrupt.
+# In the background or under nohup, we would pass ignored signals on to the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 # `make tools` unpacks it.
 if (_tools := Path(__file__).parents[1] / ".tools").is_dir():
     os.environ.setdefault("VPNLAB_TOOLS", str(_tools))

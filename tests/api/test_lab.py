@@ -2,10 +2,10 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import anyio
 import pytest
@@ -23,8 +23,9 @@ time.sleep(600)
 
 
 def children():
-    paths = Path("/proc/self/task").glob("*/children")
-    return {pid for path in paths for pid in path.read_text().split()}
+    """Not from the lists of each thread's children, since a thread may end while they are read."""
+    listed = subprocess.run(["pgrep", "--parent", str(os.getpid())], capture_output=True, text=True)
+    return set(listed.stdout.split())
 
 
 def test_every_public_name_exists():

@@ -4,7 +4,9 @@ import json
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -46,11 +48,14 @@ def test_nft_accepts_the_firewall_of_every_config_and_again_over_itself(tmp_path
             except InputError as error:
                 assert str(config) in str(error)
     assert len(texts) > 50
-    for number, text in enumerate(set(texts)):
+
+    def load_twice(number, text):
         (tmp_path / f"{number}.nft").write_text(text)
-    twice = "nft flush ruleset; nft -f $f; nft list ruleset >one; nft -f $f; nft list ruleset | cmp - one"
-    script = f"for f in *.nft; do {twice}; done"
-    subprocess.run(["unshare", "--user", "--map-root-user", "--net", "sh", "-ec", script], check=True)
+        script = "nft -f $0.nft; nft list ruleset >$0.first; nft -f $0.nft; nft list ruleset | cmp - $0.first"
+        subprocess.run(["unshare", "--user", "--map-root-user", "--net", "sh", "-ec", script, str(number)], check=True)
+
+    with ThreadPoolExecutor(4) as pool:  # nft mostly waits for the kernel
+        list(pool.map(load_twice, count(), set(texts)))
 
 
 def test_systemd_accepts_the_unit(tmp_path):

@@ -37,14 +37,14 @@ def test_a_run_leaves_the_callers_namespaces_routes_and_resolver_as_they_were(tm
 
 @pytest.mark.live
 def test_one_case_writes_its_results_and_prints_them_alone_with_json(tmp_path):
-    done = vpnlab("run", "slow-path", "--via", "rotate", "--seed", 7, "--out", tmp_path, "--json")
+    done = vpnlab("run", "dns-lan-full", "--via", "rotate", "--seed", 7, "--out", tmp_path, "--json")
     results = json.loads(done.stdout)
     (case,) = results["cases"]
     assert (done.returncode, results["format"], results["client"], results["seed"]) == (0, 1, "reference", 7)
-    assert (case["case"], case["via"], case["result"]) == ("slow-path", "rotate", "pass")
+    assert (case["case"], case["via"], case["result"]) == ("dns-lan-full", "rotate", "pass")
     assert list(case["checks"]) == ["notice", "leak", "record", "exit", "recover", "clean", "status"]
     assert done.stdout == (tmp_path / "results.json").read_text()
-    assert "| slow-path | 300 ms of delay each way | rotate |" in (tmp_path / "lab.md").read_text()
+    assert "| A full tunnel, and the DNS answers 192.168.1.1 | rotate |" in (tmp_path / "lab.md").read_text()
     assert "\x1b" not in done.stderr
 
 
