@@ -75,8 +75,9 @@ class Job:
                     total += step.at_most_s or (step.within_s or 0) / 2 or (12 if step.wait == "exit" else 1)
                 case Request():
                     total += step.over_s + 3
-                case Inject():
-                    total += 5 * (not started) + 15 * (step.fault.impact is Impact.NEEDS_ADAPTING)
+                case Inject(fault=fault):
+                    sweeps = isinstance(fault, device.DeviceFault) and fault.sweeps
+                    total += 5 * (not started) + 15 * (fault.impact is Impact.NEEDS_ADAPTING) + 10 * sweeps
         return total
 
     def table(self) -> dict[str, Any]:
