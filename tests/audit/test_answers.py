@@ -41,6 +41,11 @@ def test_every_question_is_a_list_of_built_in_cases_that_need_no_promise():
         assert not [case for case in question.cases if find_case(case).needs]
 
 
+def test_the_sweep_of_all_ports_is_among_the_first_cases_to_start():
+    jobs = sorted(AuditPlan(config=CONFIG, machine=MachineOptions()).jobs(), key=lambda job: -job.expected_s)
+    assert "exceptions" in [job.case.id for job in jobs[:3]]
+
+
 @pytest.mark.parametrize(
     ("leak", "accept", "result", "code"),
     [
