@@ -19,8 +19,9 @@ def _record(folder: Path, minutes: int) -> str:
     """Four requests a second, with an outage every six minutes. The model makes it in seconds."""
     case = folder / f"long-{minutes}.toml"
     case.write_text(f'steps = [{{ do = "start" }},\n{_ROUND * (minutes // 6)}{{ wait = "worked" }}]')
-    seconds(VPNLAB, "run", str(case), "--via", "direct", "--model", "--seed", "1", "--out", str(folder))
-    return str(folder / f"recordings/long-{minutes}.direct.jsonl")
+    out = folder / case.stem  # a run removes the recordings of the one before it
+    seconds(VPNLAB, "run", str(case), "--via", "direct", "--model", "--seed", "1", "--out", str(out))
+    return str(out / f"recordings/long-{minutes}.direct.jsonl")
 
 
 def _peak_megabytes(*command: str) -> float:
