@@ -90,7 +90,8 @@ def with_exception(case, rule, dns="10.9.0.1"):
 def test_an_exception_in_a_kill_switch_is_found(job, destination, verdict):
     leak = verdict.checks["leak"]
     assert leak.result == "fail"
-    assert [window.destination for window in leak.windows] == [destination]
+    # A server that listens there repeats its answer, and the kernel's reset may then open a second window.
+    assert {window.destination for window in leak.windows} == {destination}
     assert "exception" in leak.fix
     (finding,) = leak.findings
     assert finding.rule.startswith("inet killswitch out: ")
