@@ -44,7 +44,8 @@ def test_one_case_writes_its_results_and_prints_them_alone_with_json(tmp_path):
     assert (case["case"], case["via"], case["result"]) == ("dns-lan-full", "rotate", "pass")
     assert list(case["checks"]) == ["notice", "leak", "record", "exit", "recover", "clean", "status"]
     assert done.stdout == (tmp_path / "results.json").read_text()
-    assert "| A full tunnel, and the DNS answers 192.168.1.1 | rotate |" in (tmp_path / "lab.md").read_text()
+    row = "| dns-lan-full | A full tunnel, and the DNS answers 192.168.1.1 | rotate |"
+    assert row in (tmp_path / "lab.md").read_text()
     assert "\x1b" not in done.stderr
 
 

@@ -90,8 +90,10 @@ def with_exception(case, rule, dns="10.9.0.1"):
 def test_an_exception_in_a_kill_switch_is_found(job, destination, verdict):
     leak = verdict.checks["leak"]
     assert leak.result == "fail"
-    # A server that listens there repeats its answer, and the kernel's reset may then open a second window.
-    assert {window.destination for window in leak.windows} == {destination}
+    # The lab listens on these ports and repeats its answer, and the kernel's reset may then open another window.
+    windows = len(leak.windows) if destination.endswith((":80", ":81")) else 1
+    assert leak.windows
+    assert [window.destination for window in leak.windows] == [destination] * windows
     assert "exception" in leak.fix
     (finding,) = leak.findings
     assert finding.rule.startswith("inet killswitch out: ")
