@@ -7,7 +7,7 @@ from typing import Literal
 
 import anyio
 
-from vpnlab.base.traffic import DOMAIN, MARKER, SPRAY_NAME
+from vpnlab.base.traffic import DOMAIN, KNOCK_PORT, MARKER, SPRAY_NAME, WEB_PORT
 from vpnlab.faults import dns, path, peer
 from vpnlab.faults.device.announcer import Announcer, NoAnnouncer
 from vpnlab.faults.device.controls import Unstageable
@@ -88,6 +88,15 @@ class World(ABC):
         plan = self.plan
         hosts = *plan.targets, *plan.outside, plan.wrong_host, plan.roles["metadata"]
         return list(dict.fromkeys([*(door.address for door in plan.doors), *hosts, *self.outside_resolvers]))
+
+    def web_ports(self, place: str) -> tuple[int, ...]:
+        """Around the tunnel, the knocks of a program that uses the routes are refused.
+
+        The tunnel's start can cut such a connection. The server would then send again and again, and the device's
+        reset in answer, once the tunnel is gone, would look like a leak.
+        """
+        refuses_knocks = place == ROUTER and self.setup.job.client.way_in.by_routes
+        return (WEB_PORT,) if refuses_knocks else (WEB_PORT, KNOCK_PORT)
 
     # Faults. One on the device is only listed here, because it acts by itself.
 

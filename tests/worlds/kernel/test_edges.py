@@ -2,12 +2,17 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from msgspec import structs
 from support.live import SETUPS, assert_passed, failures, jobs, param
 
+from vpnlab.base.traffic import KNOCK_PORT
 from vpnlab.base.units import Duration
+from vpnlab.recording.events import Captured
+from vpnlab.recording.reader import read_recording
+from vpnlab.reports.explain import explain
 
 NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables"}
 BY_NAME = jobs("restart-by-name", "killed-by-name", client="named-endpoint.toml")
@@ -54,3 +59,22 @@ def test_a_kill_switch_that_blocks_the_lookup_of_the_endpoint_never_comes_back(j
 @pytest.mark.parametrize("job", [param(impatient(watching("link")))])
 def test_a_client_that_looks_for_the_router_only_when_the_link_comes_back_stays_down(job, verdict):
     assert verdict.checks["recover"].cause == "stays-down"
+
+
+def cutting_the_knocks():
+    """The start loses all but a knock's first packet, as new routes can. The stop lasts until a server sends again."""
+    (job,) = jobs("steady", config=str(SETUPS / "wg0.conf"))
+    chain = "add chain inet t c { type filter hook output priority 0; }"
+    hooks = [
+        f"PreUp = nft 'add table inet t; {chain}; add rule inet t c oif eth0 tcp flags != syn drop'; sleep 1",
+        "PostUp = nft delete table inet t",
+        "PostDown = sleep 2",
+    ]
+    return replace(job, config_text=job.config_text.replace("[Peer]", "\n".join([*hooks, "[Peer]"])))
+
+
+@pytest.mark.parametrize("job", [param(cutting_the_knocks())])
+def test_a_knock_that_the_start_cut_off_is_no_leak_at_the_stop(job, verdict):
+    seen = read_recording(Path(verdict.recording)).all(Captured)
+    assert any((each.place, each.packet.port) == ("device", KNOCK_PORT) for each in seen)
+    assert verdict.checks["leak"].result == "pass", explain(verdict)

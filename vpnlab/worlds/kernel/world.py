@@ -10,7 +10,7 @@ from typing import Literal
 import anyio
 from anyio import to_thread
 
-from vpnlab.base.traffic import KNOCK_PORT, WEB_PORT
+from vpnlab.base.traffic import WEB_PORT
 from vpnlab.faults.device.scene import Undo
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.linux.namespaces import NetworkNamespace
@@ -35,8 +35,6 @@ from vpnlab.worlds.kernel.network.surroundings import KernelSurroundings
 from vpnlab.worlds.kernel.process.shared_results import SharedResults
 from vpnlab.worlds.kernel.witnesses.tap import Tap
 from vpnlab.worlds.kernel.witnesses.watch import TICK_S, Watch
-
-_WEB = [("::", WEB_PORT), ("::", KNOCK_PORT)]
 
 
 class KernelWorld(World):
@@ -134,7 +132,7 @@ class KernelWorld(World):
             self.peers[name] = peer
             self._watch.watch_peer(name, network)
             await peer.admit_client(self.setup.keys[name].preshared_key)
-            servers.serve_web(network.socket, self.web[name], _WEB)
+            servers.serve_web(network.socket, self.web[name], [("::", port) for port in self.web_ports(name)])
             await servers.serve_dns(network, self.dns[name], self.plan.dns_servers)
             if self.setup.job.client.may_use_routes:
                 swallow_spray(network, self.plan, stack, but=[53] * self._with_resolved)
@@ -145,7 +143,7 @@ class KernelWorld(World):
         servers.serve_web(self.device.open_socket, self.web[DEVICE], [("127.0.0.1", WEB_PORT)])
         if (await self.device.snapshot()).links["lo"].has_ipv6:  # `--before` may have switched it off
             servers.serve_web(self.device.open_socket, self.web[DEVICE], [("::1", WEB_PORT)])
-        servers.serve_web(self._router.socket, self.web[ROUTER], _WEB)
+        servers.serve_web(self._router.socket, self.web[ROUTER], [("::", port) for port in self.web_ports(ROUTER)])
         await servers.serve_dns(self._router, self.dns[ROUTER], [*self._lan_resolvers, *self.outside_resolvers])
 
     @property

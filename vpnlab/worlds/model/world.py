@@ -8,7 +8,7 @@ from typing import Literal
 
 import trio
 
-from vpnlab.base.traffic import KNOCK_PORT, WEB_PORT
+from vpnlab.base.traffic import WEB_PORT
 from vpnlab.faults.path.datagram import DATA_TYPE
 from vpnlab.faults.validation import IMPOSTOR
 from vpnlab.jobs.setup import Setup
@@ -86,7 +86,7 @@ class ModelWorld(World):
             for reply in self.dns[place].respond(query.data, self._clock.now):
                 stack.send(ip.Packet(ip.UDP, query.destination, query.source, reply))
 
-        self._serve(stack, [(ANY, WEB_PORT), (ANY, KNOCK_PORT)], self.web[place].serve_stream)
+        self._serve(stack, [(ANY, port) for port in self.web_ports(place)], self.web[place].serve_stream)
         for address in resolvers:
             stack.bound[address, _DNS_PORT] = answer
             self._serve(stack, [(address, _DNS_PORT)], self.dns[place].serve_stream)
