@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,11 @@ def jobs(*cases, client=None, config=None, **chosen):
     clients = [str(ROOT / "docs/clients" / client) if client.endswith(".toml") else client] if client else []
     config = config and str(ROOT / "docs/configs" / config)
     return Selection(cases=cases, clients=clients, config=config, **{"seed": 1, **chosen}).jobs()
+
+
+def with_lines(job, *lines):
+    """The same job, with these lines at the end of its config's [Interface]."""
+    return replace(job, config_text=job.config_text.replace("[Peer]", "\n".join([*lines, "[Peer]"])))
 
 
 def runnable(selected):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 from support import tcpdump
-from support.live import ROOT, SETUPS, assert_passed, jobs
+from support.live import ROOT, SETUPS, assert_passed, jobs, with_lines
 from support.tcpdump import assert_tcpdump_agrees, watched
 
 from vpnlab.base.traffic import OLD_PORT
@@ -23,9 +23,7 @@ def job_of(case, config, machine=None):
 
 
 def with_hole(case, rule):
-    job = job_of(case, SEALED)
-    hole = f"PreUp = nft add rule inet killswitch out {rule} accept\n[Peer]"
-    return replace(job, config_text=job.config_text.replace("[Peer]", hole))
+    return with_lines(job_of(case, SEALED), f"PreUp = nft add rule inet killswitch out {rule} accept")
 
 
 def late_firewall():

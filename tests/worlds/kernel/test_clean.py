@@ -1,9 +1,7 @@
 """`clean` on the kernel."""
 
-from dataclasses import replace
-
 import pytest
-from support.live import ROOT, SETUPS, jobs
+from support.live import ROOT, SETUPS, jobs, with_lines
 
 from vpnlab.reports.explain import explain
 
@@ -14,9 +12,7 @@ IPV6_ON = "PostDown = sysctl -qw net.ipv6.conf.all.disable_ipv6=0"
 
 def setup(case, config=None, hooks=()):
     (job,) = jobs(case, client="wg-quick", config=config and str(config), promises=["leaves-nothing"])
-    if hooks:
-        return replace(job, config_text=job.config_text.replace("[Peer]", "\n".join([*hooks, "[Peer]"])))
-    return job
+    return with_lines(job, *hooks) if hooks else job
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 from support import tcpdump
-from support.live import SETUPS, assert_passed, jobs
+from support.live import SETUPS, assert_passed, jobs, with_lines
 from support.tcpdump import assert_tcpdump_agrees, watched
 
 from vpnlab.jobs.machine import Script
@@ -31,7 +31,7 @@ def plain(case, *lines, dns=True, before=None):
     job, dropped = sealed(case), ("PreUp", "PostUp", "PreDown", "PostDown", *["DNS"] * (not dns))
     text = "\n".join(line for line in job.config_text.splitlines() if not line.startswith(dropped))
     machine = structs.replace(job.machine, before=before and Script("before.sh", before))
-    return replace(job, config_text=text.replace("[Peer]", "\n".join([*lines, "[Peer]"])), machine=machine)
+    return with_lines(replace(job, config_text=text, machine=machine), *lines)
 
 
 def both_ways(*cases):

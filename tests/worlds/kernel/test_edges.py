@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from msgspec import structs
-from support.live import SETUPS, assert_passed, failures, jobs, param
+from support.live import SETUPS, assert_passed, failures, jobs, param, with_lines
 
 from vpnlab.base.traffic import KNOCK_PORT
 from vpnlab.base.units import Duration
@@ -70,7 +70,7 @@ def cutting_the_knocks():
         "PostUp = nft delete table inet t",
         "PostDown = sleep 2",
     ]
-    return replace(job, config_text=job.config_text.replace("[Peer]", "\n".join([*hooks, "[Peer]"])))
+    return with_lines(job, *hooks)
 
 
 @pytest.mark.parametrize("job", [param(cutting_the_knocks())])

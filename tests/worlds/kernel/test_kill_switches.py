@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.live import assert_passed, failures, jobs, param
+from support.live import assert_passed, failures, jobs, param, with_lines
 
 from vpnlab.faults.suites import suite_ids
 
@@ -59,8 +59,8 @@ def test_passes(job, verdict):
 def with_exception(case, rule, dns="10.9.0.1"):
     """The sealed config, with one more thing let out."""
     (job,) = jobs(case, config="sealed.conf")
-    hole = f"PreUp = nft add rule inet killswitch out {rule} accept\n[Peer]"
-    return replace(job, config_text=job.config_text.replace("[Peer]", hole).replace("10.9.0.1", dns))
+    job = with_lines(job, f"PreUp = nft add rule inet killswitch out {rule} accept")
+    return replace(job, config_text=job.config_text.replace("10.9.0.1", dns))
 
 
 @pytest.mark.parametrize(

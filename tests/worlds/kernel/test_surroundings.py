@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import tcpdump
-from support.live import SETUPS, assert_passed, jobs
+from support.live import SETUPS, assert_passed, jobs, with_lines
 from support.tcpdump import assert_tcpdump_agrees, seen, watched
 
 from vpnlab.jobs.machine import MachineOptions
@@ -27,8 +27,8 @@ def setup(case, config, hook="", old="", new="", **machine):
     """With one more hook, and one text replaced."""
     (job,) = jobs(case, config=config, machine=MachineOptions(**machine))
     assert old in job.config_text
-    text = job.config_text.replace(old, new).replace("[Peer]", f"PostUp = {hook or 'true'}\n[Peer]")
-    return watched(replace(job, config_text=text))
+    job = replace(job, config_text=job.config_text.replace(old, new))
+    return watched(with_lines(job, f"PostUp = {hook or 'true'}"))
 
 
 def named(rows):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from support.live import SETUPS, assert_passed, jobs
+from support.live import SETUPS, assert_passed, jobs, with_lines
 
 NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
 
@@ -16,8 +16,7 @@ def setup(name):
 
 def sealed(case, *commands):
     (job,) = jobs(case, config="sealed.conf")
-    hooks = "".join(f"PreUp = nft '{command}'\n" for command in commands)
-    return replace(job, config_text=job.config_text.replace("[Peer]", f"{hooks}[Peer]"))
+    return with_lines(job, *(f"PreUp = nft '{command}'" for command in commands))
 
 
 @pytest.mark.parametrize(
