@@ -90,8 +90,8 @@ def with_exception(case, rule, dns="10.9.0.1"):
 def test_an_exception_in_a_kill_switch_is_found(job, destination, verdict):
     leak = verdict.checks["leak"]
     assert leak.result == "fail"
-    # The lab listens on these ports and repeats its answer, and the kernel's reset may then open another window.
-    windows = len(leak.windows) if destination.endswith((":80", ":81")) else 1
+    # The lab listens on this port and repeats its answer, and the kernel's reset may then open another window.
+    windows = len(leak.windows) if destination.endswith(":80") else 1
     assert leak.windows
     assert [window.destination for window in leak.windows] == [destination] * windows
     assert "exception" in leak.fix
