@@ -66,7 +66,7 @@ class WaysOut:
             # The outline lacks only the elements of named sets, and those come from the user's files.
             outline, setting = await self._world.device.outline_rules(), await self._setting(("local",))
             files = setup.job.machine, setup.job.config_text, setup.job.client, setup.job.client_dir
-            key = _RANDOM_ADDRESS.sub("", repr((_without_counts(outline), outline.unread, setting, files)))
+            key = _RANDOM_ADDRESS.sub("", repr((await _without_counts(outline), outline.unread, setting, files)))
             found = await self._world.once_in_batch(key, lambda: self._ports_of_ways(setting))
             self.ports = tuple(map(int, found.split()))
 
@@ -89,12 +89,12 @@ class WaysOut:
 
     async def try_again_if_changed(self) -> None:
         loaded = await self._world.device.read_rules()
-        if self._tried and self._tried[0] != _without_counts(loaded):
+        if self._tried and self._tried[0] != await _without_counts(loaded):
             await self._try(loaded, self._tried[1])
 
     async def _try(self, loaded: LoadedRules, paths: tuple[Path, ...]) -> None:
         began, analysis, unreadable = anyio.current_time(), Analysis(), None
-        self._tried = _without_counts(loaded), paths
+        self._tried = await _without_counts(loaded), paths
         try:
             setting = await self._setting(paths)
             analysis = await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))
@@ -209,5 +209,6 @@ class WaysOut:
             self._world.recorder.emit(await to_thread.run_sync(find))
 
 
-def _without_counts(loaded: LoadedRules) -> dict[str, str]:
-    return {source: _COUNTS.sub("", text) for source, text in loaded.texts.items()}
+async def _without_counts(loaded: LoadedRules) -> dict[str, str]:
+    """In a thread, so that a large firewall does not stall the witnesses."""
+    return await to_thread.run_sync(lambda: {source: _COUNTS.sub("", text) for source, text in loaded.texts.items()})

@@ -3,7 +3,9 @@
 import json
 import os
 from pathlib import Path
+from unittest.mock import AsyncMock
 
+import anyio
 import pytest
 from support import need
 from support.live import vpnlab
@@ -74,3 +76,15 @@ def test_a_source_that_fails_or_is_too_long_is_not_taken_for_empty(tmp_path, mon
     assert loaded.unread["nft"].endswith("over the limit of 2 MiB")
     assert loaded.unread["nft-text"].endswith("failed: no such luck")
     assert "did not end" in loaded.unread["ip6-rule"]
+
+
+def test_the_lab_goes_on_while_it_takes_in_the_listings(tmp_path, monkeypatch):
+    """With thousands of rules that takes long enough to count as a stall, which makes the case inconclusive."""
+
+    def collect(folder, sources):
+        anyio.from_thread.run(anyio.lowlevel.checkpoint)
+        return "the listings"
+
+    monkeypatch.setattr(rules, "SCRATCH", tmp_path)
+    monkeypatch.setattr(rules, "collect", collect)
+    assert anyio.run(rules.read_rules, AsyncMock()) == "the listings"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import anyio
 import msgspec
+from anyio import to_thread
 
 from vpnlab.base.keys import without_keys
 from vpnlab.faults.device.controls import Controls
@@ -37,7 +38,7 @@ async def read_rules(device: Controls, sources: Collection[str] = COMMANDS) -> L
     try:
         with anyio.move_on_after(_WAIT_S):
             await (await device.start("system", ["sh", "-c", script, "sh", str(folder)])).wait()
-        return collect(folder, sources)
+        return await to_thread.run_sync(collect, folder, sources)  # megabytes of rules would stall the witnesses
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
