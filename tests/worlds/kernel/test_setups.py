@@ -126,3 +126,11 @@ def many(rule, command):
 )
 def test_a_large_firewall_loads(job, verdict):
     assert_passed(verdict)
+
+
+_SAME_TABLES = 'nft add table ip empty; test "$(nft list tables)" = "$(/run/vpnlab/nft/nft list tables)"'
+
+
+@pytest.mark.parametrize("job", [with_hook(f"PostUp = {_SAME_TABLES}")], ids=[""])
+def test_the_devices_nft_lists_the_tables_as_the_real_one_does(job, verdict):
+    assert_passed(verdict)

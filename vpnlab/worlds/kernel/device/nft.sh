@@ -1,6 +1,14 @@
 #!/bin/sh
 # The device's nft. A file that is large, or that may include a large one, is loaded through large_rules.py.
 real=/run/vpnlab/nft/nft before=
+
+# wg-quick asks this at each stop. nft would read every rule and element for it, which it does not to list the chains.
+if [ "$*" = "list tables" ]; then
+    chains=$("$real" list chains) || exit
+    printf '%s\n' "$chains" | sed -n 's/^\(table .*\) {$/\1/p'
+    exit
+fi
+
 for argument; do
     case $before in
     -f | --file)
