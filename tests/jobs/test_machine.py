@@ -8,6 +8,7 @@ from vpnlab.base.errors import InputError
 from vpnlab.hunt.generator import hunt_jobs
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.machine import MachineOptions, firewall_formats
+from vpnlab.jobs.selection import Selection
 from vpnlab.jobs.setup import make_setup
 
 FIRST = str(ROOT / "docs/configs/first.nft")
@@ -61,3 +62,22 @@ def test_lan_leaves_out_the_hosts_behind_a_split_tunnel():
 
 def test_the_model_has_no_firewall():
     assert run_case("steady", model=True, firewall=FIRST).result == "unsupported"
+
+
+@pytest.mark.parametrize("option", ["firewall", "before"])
+@pytest.mark.parametrize(
+    ("content", "noted"), [(b"# a\n# b", False), (b"# a\r\n# b\r\n", True), (b"\xef\xbb\xbf# a\n# b\n", True)]
+)
+def test_a_file_that_the_real_tools_would_refuse_is_read_clean_and_the_run_says_so(tmp_path, option, content, noted):
+    (file := tmp_path / "file").write_bytes(content)
+    selection = Selection(cases=["steady"], machine=MachineOptions.take_from({option: file}))
+    machine = selection.jobs()[0].machine
+    assert (machine.before or machine.firewalls[0]).text == "# a\n# b\n"
+    assert ["CRLF line ends or a BOM" in note for note in selection.notes()] == [True] * noted
+
+
+@pytest.mark.parametrize("text", ["-P OUTPUT DROP\n", "#!/bin/sh\n/sbin/iptables -P OUTPUT DROP\n", "sudo ufw enable"])
+def test_commands_are_no_firewall_file(tmp_path, text):
+    (file := tmp_path / "file").write_text(text)
+    with pytest.raises(InputError, match="Give a shell script with --before"):
+        MachineOptions(firewall=(str(file),)).read()
