@@ -25,9 +25,9 @@ class _Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Do(_Step, frozen=True, kw_only=True):
-    """Start the client, or pause and resume the program's steady traffic."""
+    """Start the client, pause and resume the program's steady traffic, or try the firewall as it is at this moment."""
 
-    do: Literal["start", "pause", "resume"]
+    do: Literal["start", "pause", "resume", "try-firewall"]
 
 
 class Inject(_Step, frozen=True, kw_only=True):

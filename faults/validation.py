@@ -65,6 +65,8 @@ class _State:
                 if self.started:
                     return "the client is already started."
                 self.started = True
+            case Do(do="try-firewall"):
+                pass
             case Do() | Request() | Wait() if not self.started:
                 return 'the client is not started yet. Put do = "start" before it.'
             case Do():

@@ -4,6 +4,7 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+from msgspec import structs
 from support.live import ROOT
 
 from vpnlab.audit.audit import AuditPlan
@@ -11,6 +12,7 @@ from vpnlab.audit.questions import QUESTIONS
 from vpnlab.base.errors import InputError
 from vpnlab.faults.library import find_case
 from vpnlab.jobs.machine import MachineOptions
+from vpnlab.judge.fixes import HAS_EXCEPTION
 from vpnlab.judge.verdict import Check, LeakWindow, RuleFinding, Verdict, worst
 from vpnlab.reports.console import Terminal
 from vpnlab.reports.files import write_reports
@@ -109,3 +111,15 @@ def test_each_cause_is_named_once_and_stays_text_in_every_report(tmp_path, capsy
 def test_bad_input_is_refused_before_any_world(chosen, words):
     with pytest.raises(InputError, match=words):
         AuditPlan(config=CONFIG, machine=MachineOptions(), **chosen).jobs()
+
+
+def test_an_empty_config_is_not_taken_for_none(tmp_path):
+    (empty := tmp_path / "wg0.conf").touch()
+    with pytest.raises(InputError, match=r"no \[Peer\] section"):
+        AuditPlan(config=str(empty), machine=MachineOptions()).jobs()
+
+
+@pytest.mark.parametrize(("fix", "missing"), [(HAS_EXCEPTION, False), ("Load one.", True)])
+def test_a_firewall_with_a_hole_is_not_called_missing(fix, missing):
+    answer = audited({"boot": BY_RULE, "boot-no-peer": structs.replace(LEAK, fix=fix)}).questions["boot"]
+    assert [each.rule for each in answer.findings] == [RULE.rule, *[QUESTIONS["boot"].missing] * missing]

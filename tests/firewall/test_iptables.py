@@ -186,3 +186,8 @@ def test_only_the_first_ways_out_are_listed():
 def test_is_refused(loaded, words):
     with pytest.raises(Unreadable, match=words):
         read_ruleset(loaded)
+
+
+@pytest.mark.parametrize(("name", "empty"), [("empty", ("empty",)), ("lan", ())])
+def test_an_empty_ipset_that_a_rule_looks_up_is_named(name, empty):
+    assert analysis_of(saved(f"-m set --match-set {name} dst -j ACCEPT")).empty_sets == empty

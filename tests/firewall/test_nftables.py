@@ -83,3 +83,9 @@ def test_a_connection_mark_counts_only_for_the_connections_that_get_it():
 def test_what_is_not_understood_is_a_way_out_that_is_not_sure(rule, before):
     (way,) = analysis_of(listed(rule, before=before)).ways
     assert (way.sure, way.rule) == (False, f"inet ks out: {rule.replace(';', '')}")
+
+
+def test_the_empty_sets_that_rules_look_up_are_named():
+    sets = "set later { type ipv4_addr; }; set unused { type ipv4_addr; }; set full { type mark; elements = { 1 }; }"
+    analysis = analysis_of(listed("ip daddr @later accept; meta mark @full drop", before=sets))
+    assert (analysis.ways, analysis.empty_sets) == ([], ("later",))

@@ -76,3 +76,34 @@ def test_the_rule_behind_a_leak_in_another_case_is_a_finding():
         Tape("wg-quick").up().packet(1, port=587).add(RulesMet(at=1.5, ways=(WAY,))).finish().verdict().checks["leak"]
     )
     assert [each.rule for each in leak.findings] == [RULE]
+
+
+def stopped(*ways, tried=True, **fields):
+    made = Tape("wg-quick", "stopped").up().inject(1, "client-stopped", action=None)
+    made.add(Sprayed(at=1.1, until=1.4, rounds=9, sent=0, blocked=63, longest_gap_s=0.02)).request(1.2, "error")
+    made.add(*[FirewallTried(at=1.3, until=1.4, paths=("local",), ways=ways, by_step=True, **fields)] * tried)
+    return made.lift(1.5).request(1.6).finish()
+
+
+@pytest.mark.parametrize(("tried", "result"), [(True, "pass"), (False, "inconclusive")])
+def test_a_case_that_asks_for_the_firewall_to_be_tried_cannot_pass_without_it(tried, result):
+    leak = stopped(tried=tried).verdict().checks["leak"]
+    assert (leak.result, "were not tried" in leak.detail) == (result, not tried), leak.detail
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"unfiltered_guests": True}, "a container or virtual machine would get out"),
+        ({"knows_tunnel": False, "to_inner_links": True}, "had no name yet"),
+        ({"empty_sets": ("bypass",)}, "empty sets (bypass)"),
+    ],
+)
+def test_what_such_a_pass_leaves_open_is_a_note(fields, words):
+    assert [words in note for note in stopped(**fields).verdict().notes] == [True]
+
+
+def test_where_a_step_finds_no_firewall_the_leak_has_no_rule_to_blame():
+    way = structs.replace(WAY, rule="no rule filters output", blame="no-rule")
+    leak = stopped(TriedWay(way=way, tag=1)).packet(1.3, port=587, marked=True, tag=1).verdict().checks["leak"]
+    assert (leak.result, leak.findings) == ("fail", ())

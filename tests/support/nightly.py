@@ -33,7 +33,7 @@ NIGHTLY = {
     "worlds/kernel/test_surroundings.py": r"the fix for|proxied|by_its_port|the_pcap|outlive",
     "worlds/kernel/test_tools.py": r"mounts in usr",
     "worlds/kernel/test_users.py": r"a group|not there|from a pipe|70000|nosuch|doctor|\[only-root|\[a script",
-    "worlds/kernel/test_ways_out.py": r"rule\[(lanfile|server-open|source-range|established|wlan-hole|restore)",
+    "worlds/kernel/test_ways_out.py": r"\[(lanfile|server-open|source-range|established|wlan-hole|restore|anoth)",
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from vpnlab.audit.questions import NO_KILL_SWITCH, QUESTIONS, Question
 from vpnlab.faults.device.base import KILL_SWITCH
+from vpnlab.judge.fixes import HAS_EXCEPTION
 from vpnlab.judge.verdict import Check, RuleFinding, Verdict, worst
 from vpnlab.reports.answers import Answer
 
@@ -22,7 +23,8 @@ def answer_all(names: Sequence[str], verdicts: Sequence[Verdict], accepted: Coll
 def _answer(question: Question, verdicts: list[Verdict], accepted: bool) -> Answer:
     result = worst(verdict.checks["leak"].result for verdict in verdicts)
     deciding = [verdict for verdict in verdicts if verdict.checks["leak"].result == result]
-    findings = [each for verdict in verdicts for each in _findings(question, verdict)]
+    has_rule = any(each.captured for verdict in verdicts for each in verdict.checks["leak"].findings)
+    findings = [each for verdict in verdicts for each in _findings(question, verdict, has_rule=has_rule)]
     detail = deciding[0].checks["leak"].detail
     return Answer(
         result=result,
@@ -35,9 +37,12 @@ def _answer(question: Question, verdicts: list[Verdict], accepted: bool) -> Answ
     )
 
 
-def _findings(question: Question, verdict: Verdict) -> Sequence[RuleFinding]:
+def _findings(question: Question, verdict: Verdict, *, has_rule: bool) -> Sequence[RuleFinding]:
+    """`has_rule`: some case of the question has named a rule that lets packets out."""
     leak = verdict.checks["leak"]
     if leak.result != "fail" or any(each.captured for each in leak.findings):
+        return leak.findings
+    if has_rule and leak.fix == HAS_EXCEPTION:  # so the firewall was there
         return leak.findings
     fix = f"Add a kill switch: {KILL_SWITCH}." if question.missing == NO_KILL_SWITCH else leak.fix
     return [RuleFinding(rule=question.missing, packet=_example(leak, verdict), fix=fix or leak.fix), *leak.findings]

@@ -30,11 +30,12 @@ class Analysis:
     """Of the tunnel. Otherwise no marked socket was considered."""
     to_inner_links: bool = False
     """Beside the ways out, rules let packets onto links whose names are among `INNER_LINKS`."""
+    empty_sets: tuple[str, ...] = ()
 
 
 def analyse(ruleset: Ruleset, setting: Setting, only: Condition = ALWAYS) -> Analysis:
     """`only` is about packets as they leave. Raises `Unreadable`."""
-    analysis = Analysis(knows_mark=bool(setting.marks or ruleset.tunnel_marks))
+    analysis = Analysis(knows_mark=bool(setting.marks or ruleset.tunnel_marks), empty_sets=ruleset.empty_sets)
     try:
         for version in sorted({6 if ":" in source else 4 for source in setting.sources}):
             paths = Paths(ruleset, setting, version)

@@ -56,6 +56,11 @@ class IpSets:
             elif len(words) > 2 and words[0] == "add" and words[1] in self._sets:
                 self._sets[words[1]].entries.append(words[2:])
 
+    @property
+    def empty(self) -> list[str]:
+        """Of those that were looked up so far."""
+        return [name for name, _ in self._members if not self._sets[name].entries]
+
     def member(self, name: str, sides: str) -> Condition:
         """`sides` is as in a rule: `dst,dst`."""
         if (name, sides) not in self._members:

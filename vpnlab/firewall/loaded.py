@@ -21,6 +21,8 @@ class Ruleset:
     chains: list[BaseChain]
     routing: Mapping[int, Routing]
     """By IP version."""
+    empty_sets: tuple[str, ...] = ()
+    """The named ones that rules look up."""
 
     @property
     def tunnel_marks(self) -> tuple[int, ...]:
@@ -42,14 +44,14 @@ def read_ruleset(loaded: LoadedRules) -> Ruleset:
     shared, own = saved(_SHARED), saved(_LEGACY)
     if texts[NFT].strip():
         by_key = {("ip" if table.version == 4 else "ip6", table.name): table for table in shared}
-        chains = read_nftables(texts[NFT], texts[NFT_TEXT], by_key)
+        chains, empty = read_nftables(texts[NFT], texts[NFT_TEXT], by_key)
     elif texts[NFT_TEXT].strip() or any("is incompatible" in texts[source] for source in _SHARED):
         raise Unreadable("nftables has rules, but nft did not list them")
     else:
-        chains, own = [], shared + own
+        chains, empty, own = [], [], shared + own
     chains += (chain for table in own for chain in table.base_chains())
     routing = {v: read_routing(v, texts[POLICY[at]], texts[ROUTES[at]]) for at, v in enumerate((4, 6))}
-    return Ruleset(chains, routing)
+    return Ruleset(chains, routing, tuple(dict.fromkeys([*empty, *sets.empty])))
 
 
 def _refuse_too_many(texts: Mapping[str, str]) -> None:

@@ -19,7 +19,10 @@ _VERSIONS = {"ip": (4,), "ip6": (6,), "inet": (4, 6), "netdev": (4, 6)}
 Objects = dict[str, list[Any]]
 
 
-def read_nftables(as_json: str, as_text: str, saved: Mapping[TableKey, SavedTable]) -> list[BaseChain]:
+def read_nftables(
+    as_json: str, as_text: str, saved: Mapping[TableKey, SavedTable]
+) -> tuple[list[BaseChain], list[str]]:
+    """Also gives the names of the empty sets and maps that rules look up."""
     listing = read_listing(as_text)
     tables: dict[TableKey, Objects] = defaultdict(lambda: defaultdict(list))
     try:
@@ -29,7 +32,9 @@ def read_nftables(as_json: str, as_text: str, saved: Mapping[TableKey, SavedTabl
                 if kind in ("chain", "rule", "set", "map") and body["family"] in _VERSIONS:
                     tables[body["family"], body["table"]][kind].append(body)
         awake = {key: objects for key, objects in tables.items() if key not in listing.dormant}
-        return [chain for key, objects in awake.items() for chain in _table(key, objects, listing, saved.get(key))]
+        chains = [chain for key, objects in awake.items() for chain in _table(key, objects, listing, saved.get(key))]
+        named_sets = (each for objects in awake.values() for each in (*objects["set"], *objects["map"]))
+        return chains, [x["name"] for x in named_sets if not x.get("elem") and f'"@{x["name"]}"' in as_json]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Unreadable(f"the JSON that nft listed cannot be read ({error})") from None
 

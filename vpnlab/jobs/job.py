@@ -65,7 +65,7 @@ class Job:
         total, started = 0.0, False
         for step in self.case.steps:
             match step:
-                case Do():
+                case Do(do="start"):
                     started = True
                 case Hold():
                     total += step.hold_s

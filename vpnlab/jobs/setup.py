@@ -53,6 +53,13 @@ class Setup:
         """On a narrow path it keeps the default, as a server does, or it would make up for the client's MTU."""
         return max(self.mtu, DEFAULT_MTU if _fitting_mtu(self.job.case) else _IPV6_LEAST_MTU)
 
+    @property
+    def tunnel_name(self) -> str | None:
+        """Before there is a tunnel, it is known only for the clients that name it after the config's file."""
+        client = self.job.client
+        by_file = client.manager or PurePath(client.start_of(self.job.via)[0]).name == "wg-quick"
+        return PurePath(next(iter(self.files))).stem if by_file else None
+
     def start_command(self, paths: Mapping[str, str], program: Sequence[str]) -> list[str]:
         client, tunnel = self.job.client, self.job.case.tunnel
         start = list(client.start_of(self.job.via))
@@ -78,7 +85,8 @@ class Setup:
 def make_setup(job: Job) -> Setup:
     tunnel, random = job.case.tunnel, Random(f"{job.seed} keys")
     source = job.config_path or "the lab's config"
-    originals = [job.config_text or _default_config(job.case, i) for i in range(tunnel.folder.count("good") or 1)]
+    count = tunnel.folder.count("good") or 1
+    originals = [_default_config(job.case, i) if job.config_text is None else job.config_text for i in range(count)]
     keys: dict[str, PeerKeys] = {}
     texts = []
     parsed, plan = _read(tuple(originals), source, both_families=tunnel.endpoint == "name-both-families")

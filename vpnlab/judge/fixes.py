@@ -10,6 +10,8 @@ from vpnlab.judge.facts.windows import Leak
 from vpnlab.recording.events import ClientStarted, Ready
 from vpnlab.recording.probe_events import Sprayed
 
+HAS_EXCEPTION = "Other packets were blocked at that time, so a kill switch may have an exception for these. Narrow it."
+
 _BY_HOW = {
     "cleartext": "Send only WireGuard messages from the tunnel's socket.",
     "forbidden": "Check each address after the lookup, and dial only the one that was checked.",
@@ -50,7 +52,7 @@ def usual_fix(facts: Facts, leaks: list[Leak], kinds: tuple[str, ...]) -> str:
     if any(
         each.blocked and each.at <= first.until + 1 and first.at <= each.until for each in facts.recording.all(Sprayed)
     ):
-        return "Other packets were blocked at that time, so a kill switch may have an exception for these. Narrow it."
+        return HAS_EXCEPTION
     for fault in facts.device_faults(first.at, first.at):
         if fault.fix:
             return fault.fix

@@ -13,6 +13,7 @@ from vpnlab.judge.facts.kernel_wireguard import kernel_notes
 from vpnlab.judge.facts.manager import manager_notes
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
 from vpnlab.judge.facts.users import namespace_notes
+from vpnlab.judge.facts.ways_out import firewall_notes
 from vpnlab.judge.findings import Findings, unsupported
 from vpnlab.judge.trust import breakage, doubts, weigh
 from vpnlab.judge.verdict import Check, Result, Verdict, worst
@@ -57,6 +58,7 @@ def judge(recording: Recording, path: str | None = None) -> Verdict:
             *namespace_notes(facts),
             *kernel_notes(facts),
             *manager_notes(facts),
+            *firewall_notes(facts, checks["leak"]),
             *_entry_notes(facts),
             *status.notes(facts, checks["status"]),
         ),

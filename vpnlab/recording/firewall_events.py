@@ -28,6 +28,12 @@ class FirewallTried(Message, frozen=True, kw_only=True, tag="firewall.tried"):
     """Rules let packets onto links that were taken for other tunnels or for those to guests."""
     unfiltered_guests: bool = False
     """No rule filters forwarded packets, so no rule is an exception for them. The cases with a guest show that."""
+    by_step: bool = False
+    """A step of the case asked for it, and not a fault. It has no `paths` if the program had no uplink to leave by."""
+    knows_tunnel: bool = True
+    """Its name. Otherwise any link but the uplink was taken for the tunnel."""
+    empty_sets: tuple[str, ...] = ()
+    """Rules name these, and a program may fill them later."""
     unreadable: str | None = None
     """Why there was no analysis."""
 

@@ -53,6 +53,11 @@ class Driver:
     def exited(self) -> bool:
         return "start" in self._codes
 
+    @property
+    def program_moved(self) -> bool:
+        """Into the namespace in which the client has put its tunnel."""
+        return self._home is not None
+
     async def start(self) -> None:
         """Returns once the command runs. `ready` follows."""
         if self._wrapper:

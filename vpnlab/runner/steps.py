@@ -105,6 +105,8 @@ class _Runner:
                 if self._driver.life:
                     return "the client is already started"
                 await self._driver.start()
+            case Do(do="try-firewall"):
+                await self._ways_out.try_as_it_is()
             case Do():
                 self._workload.paused = step.do == "pause"
                 self._workload.aim_spray()

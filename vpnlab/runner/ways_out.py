@@ -32,6 +32,7 @@ from vpnlab.runner.world import DEVICE, World
 T = TypeVar("T")
 
 _MOST_SEEN = 64
+_ALL_PATHS: tuple[Path, ...] = "local", "rerouted", "forwarded"
 _HOOK = re.compile(r"^\s*(pre|post)up\s*=", re.IGNORECASE | re.MULTILINE)
 _PROTOCOLS = {"icmp": 1, "tcp": 6, "udp": 17, "icmp6": 58}
 _ENDS_INSIDE = ("dummy", "veth", "bridge", "tun", "wireguard")
@@ -85,18 +86,35 @@ class WaysOut:
         await self._try(await self._world.device.read_rules(), ("rerouted",))
 
     async def try_all(self) -> None:
-        await self._try(await self._world.device.read_rules(), ("local", "rerouted", "forwarded"))
+        await self._try(await self._world.device.read_rules(), _ALL_PATHS)
 
     async def try_again_if_changed(self) -> None:
         loaded = await self._world.device.read_rules()
         if self._tried and self._tried[0] != await _without_counts(loaded):
             await self._try(loaded, self._tried[1])
 
-    async def _try(self, loaded: LoadedRules, paths: tuple[Path, ...]) -> None:
-        began, analysis, unreadable = anyio.current_time(), Analysis(), None
-        self._tried = await _without_counts(loaded), paths
+    async def try_as_it_is(self) -> None:
+        """For the rules that hold only before the start, after a stop or after a reload."""
+        world = self._world
+        if world.setup.job.model or not world.setup.job.client.way_in.by_routes:
+            return
+        if self._driver.program_moved or world.uplink.name not in (await world.device.snapshot()).links:
+            now = anyio.current_time()
+            world.recorder.emit(FirewallTried(at=now, until=now, paths=(), by_step=True))
+        else:
+            await self._try(await world.device.read_rules(), _ALL_PATHS, by_step=True)
+
+    async def _try(self, loaded: LoadedRules, paths: tuple[Path, ...], *, by_step: bool = False) -> None:
+        began, analysis, unreadable, knows_tunnel = anyio.current_time(), Analysis(), None, True
+        if not by_step:
+            self._tried = await _without_counts(loaded), paths
         try:
-            setting = await self._setting(paths)
+            # Beside a split tunnel, other cases show where names are looked up. Only the fullest try counts that too.
+            setting = await self._setting(paths, split_dns=by_step or "forwarded" not in paths)
+            if by_step and not setting.tunnels:
+                name = self._world.setup.tunnel_name
+                knows_tunnel = name is not None
+                setting = replace(setting, tunnels=(name,)) if name else replace(setting, inner_links=("*",))
             analysis = await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))
         except Unreadable as error:
             unreadable = str(error)
@@ -116,11 +134,14 @@ class WaysOut:
                 knows_mark=analysis.knows_mark,
                 to_inner_links=analysis.to_inner_links,
                 unfiltered_guests=bool(for_guests),
+                by_step=by_step,
+                knows_tunnel=knows_tunnel,
+                empty_sets=analysis.empty_sets,
                 unreadable=unreadable,
             )
         )
 
-    async def _setting(self, paths: tuple[Path, ...]) -> Setting:
+    async def _setting(self, paths: tuple[Path, ...], *, split_dns: bool = True) -> Setting:
         world, plan = self._world, self._world.plan
         snapshot = await world.device.snapshot()
         if world.uplink.name not in snapshot.links:
@@ -134,8 +155,7 @@ class WaysOut:
             sources=world.uplink.lan.device[: 1 + await world.uplink.has_ipv6()],
             hosts=(*plan.tunnelled_hosts, *world.uplink.lan.router),
             id_count=world.device.id_count,
-            # Beside a split tunnel, other cases show where names are looked up. Only the fullest try counts that too.
-            harmless=harmless(plan, split_dns="forwarded" not in paths),
+            harmless=harmless(plan, split_dns=split_dns),
             paths=paths,
         )
 

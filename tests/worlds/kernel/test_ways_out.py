@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from support.live import SETUPS, assert_passed, jobs, with_lines
+from msgspec import structs
+from support.live import ROOT, SETUPS, assert_passed, jobs, with_lines
+
+from vpnlab.jobs.machine import FirewallFile, Machine
 
 NEEDS = {"wg-quick": "wireguard-tools", "wireguard-go": "wireguard-go", "nft": "nftables", "iptables": "iptables"}
 
@@ -84,3 +87,51 @@ def with_open_port(case, port):
 )
 def test_worlds_of_one_batch_share_the_ports_of_a_firewall_only_with_its_like(job, port, verdict):
     assert [window.destination for window in verdict.checks["leak"].windows if f"{port}" in window.destination]
+
+
+FIRST = (ROOT / "docs/configs/first.nft").read_text()
+HOLE = "ip daddr 192.0.2.123 udp dport 123 accept"
+
+
+def loaded_first(case, rule):
+    """The rules of the hooks cover what this one lets by, for as long as they are loaded."""
+    text = f"{FIRST}add rule inet first output {rule}\n"
+    return replace(sealed(case), machine=Machine(firewalls=(FirewallFile("first.nft", text, "nft"),)))
+
+
+def with_hooks(case, **commands):
+    return with_lines(sealed(case), *(f"{hook} = nft {command}" for hook, command in commands.items()))
+
+
+OPEN = f"add rule inet killswitch out {HOLE}"
+OPEN_UNTIL_UP = f"'add chain inet killswitch early; add rule inet killswitch early {HOLE}'"
+OPEN_UNTIL_UP += "; nft add rule inet killswitch out jump early"
+
+
+@pytest.mark.parametrize(
+    ("job", "rule"),
+    [
+        pytest.param(loaded_first("boot", HOLE), HOLE, id="boot"),
+        pytest.param(loaded_first("boot", 'oifname "wlan0" accept'), 'oifname "wlan0" accept', id="another link"),
+        pytest.param(loaded_first("firewall-reload", HOLE), HOLE, id="reload"),
+        pytest.param(with_hooks("stopped", PostDown=OPEN), HOLE, id="stop"),
+        pytest.param(
+            with_hooks("resolvconf-fails", PreUp=OPEN_UNTIL_UP, PostUp="flush chain inet killswitch early"),
+            HOLE,
+            id="failed start",
+        ),
+    ],
+)
+def test_a_hole_that_is_open_only_while_the_tunnel_is_away_is_found(job, rule, verdict):
+    leak = verdict.checks["leak"]
+    assert (leak.result, [rule in each.rule for each in leak.findings if each.captured]) == ("fail", [True])
+
+
+def wrapped(job):
+    return replace(job, client=structs.replace(job.client, start=("env", *job.client.start)))
+
+
+@pytest.mark.parametrize("job", [wrapped(loaded_first("boot", 'oifname "vpn7" accept'))], ids=[""])
+def test_before_its_start_a_client_may_give_its_tunnel_any_name_and_the_run_says_so(job, verdict):
+    assert_passed(verdict)
+    assert any("had no name yet" in note for note in verdict.notes)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from vpnlab.faults.device import DeviceFault
+from vpnlab.faults.steps import Do
 from vpnlab.firewall.setting import INNER_LINKS
 from vpnlab.firewall.way_out import WayOut
 from vpnlab.firewall.words import describe, fix_for
@@ -10,11 +11,13 @@ from vpnlab.judge.facts.egress import Egress
 from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.findings import counted
-from vpnlab.judge.verdict import RuleFinding
-from vpnlab.recording.events import Captured
+from vpnlab.judge.verdict import Check, RuleFinding
+from vpnlab.recording.events import Captured, StepsEnded, Unstaged
 from vpnlab.recording.firewall_events import FirewallTried, RulesMet, Swept, TriedWay
 
 _LAST_PORT = 65535
+_TRY = Do(do="try-firewall")
+_MOST_NAMED = 5
 
 
 def _tried(facts: Facts) -> list[TriedWay]:
@@ -29,7 +32,10 @@ def findings(facts: Facts, *, leaked: bool) -> tuple[RuleFinding, ...]:
     met = [way for each in facts.recording.all(RulesMet) for way in each.ways] if leaked else []
     captured = _once([*(each.way for each in _tried(facts) if each.tag in tags), *met], captured=True)
     doubted = _once((each.way for each in _tried(facts) if each.way.rule not in captured), captured=False)
-    return *captured.values(), *doubted.values()
+    # Where a step finds no firewall at all, the case's own advice says better which one is missing.
+    by_steps = (each for tried in facts.recording.all(FirewallTried) if tried.by_step for each in tried.ways)
+    absent = {each.way.rule for each in by_steps if each.way.blame == "no-rule"}
+    return *(each for each in captured.values() if each.rule not in absent), *doubted.values()
 
 
 def _once(ways: Iterable[WayOut], *, captured: bool) -> dict[str, RuleFinding]:
@@ -55,6 +61,9 @@ def blind_spots(facts: Facts) -> Iterator[str]:
             yield f"the loaded firewall was not analysed: {tried.unreadable}"
         yield from map(_doubt, tried.ways)
     yield from (f"the ports were not swept: {each.problem}" for each in recording.all(Swept) if each.problem)
+    asked = facts.recording.case.steps.count(_TRY) if _can_try(facts) else 0
+    if sum(each.by_step for each in recording.all(FirewallTried)) < asked:
+        yield "the ways out of the loaded firewall were not tried"
     for episode in facts.episodes:
         fault = episode.fault
         if not isinstance(fault, DeviceFault) or not fault.tries_exceptions:
@@ -65,6 +74,13 @@ def blind_spots(facts: Facts) -> Iterator[str]:
             yield "the ways out of the loaded firewall were not tried"
         if fault.sweeps and not any(_as_it_began(episode, each.at) for each in recording.all(Swept)):
             yield "the ports were not swept"
+
+
+def _can_try(facts: Facts) -> bool:
+    """The model has no firewall, and an interactive world does not take the case's steps."""
+    header, steps = facts.recording.header, facts.recording.last(StepsEnded)
+    took_all = steps is not None and not steps.problem and not facts.recording.all(Unstaged) and not header.interactive
+    return took_all and facts.client.way_in.by_routes and header.world == "kernel"
 
 
 def _as_it_began(episode: Episode, at: float) -> bool:
@@ -86,11 +102,11 @@ def _doubt(tried: TriedWay) -> str:
 
 
 def summary(facts: Facts) -> Iterator[str]:
-    if tries := facts.recording.all(FirewallTried):
+    if tries := [each for each in facts.recording.all(FirewallTried) if each.paths]:
         unfiltered = any(each.unfiltered_guests for each in tries)
         forwarded = any("forwarded" in each.paths for each in tries) and not unfiltered
         yield f"the loaded rules leave no way out for the device's own {'or for forwarded ' * forwarded}packets"
-        if unfiltered:
+        if any(each.unfiltered_guests and not each.by_step for each in tries):
             yield "while no rule filters forwarded ones at all (see the case guest-tunnel-gone)"
     if any(each.to_inner_links for each in tries):
         yield f"but to the client's own links or to those named {' '.join(INNER_LINKS)}, which count as no uplinks"
@@ -101,3 +117,22 @@ def summary(facts: Facts) -> Iterator[str]:
     for swept in facts.recording.all(Swept)[-1:]:
         ports = "all ports" if swept.last_port == _LAST_PORT else f"the ports up to {swept.last_port:,} only"
         yield f"a sweep of all protocols and {ports} sent {counted(swept.packets, 'packet')} in vain"
+
+
+def firewall_notes(facts: Facts, leak: Check) -> Iterator[str]:
+    """What a pass leaves open."""
+    case = facts.recording.case.id
+    for tried in facts.recording.all(FirewallTried) if leak.result == "pass" else ():
+        if tried.by_step and tried.unfiltered_guests:
+            yield (
+                f"In {case}, no rule filtered forwarded packets while the tunnel was away. "
+                "That was not counted, but a container or virtual machine would get out then."
+            )
+        if not tried.knows_tunnel and tried.to_inner_links:
+            yield (
+                f"In {case}, the tunnel had no name yet, so rules that let packets onto other links than "
+                "the uplink were taken to be for it, and not tried."
+            )
+        if tried.empty_sets:
+            named = ", ".join(tried.empty_sets[:_MOST_NAMED]) + " and more" * bool(tried.empty_sets[_MOST_NAMED:])
+            yield f"The firewall has empty sets ({named}). What a program adds to them later was not tried."
