@@ -107,6 +107,7 @@ ONLY_V4, V6_AROUND = tunnel(peer("0.0.0.0/0")), {V6: AROUND, ANY_HOST[6]: AROUND
 TO_TARGET = tunnel(peer("198.51.100.0/24", *SPLIT))
 ASKS_FOR_DNS = replace(TO_TARGET, config_dns=(DNS,), config_path="/etc/wireguard/vpn.conf")
 ALL_LARGE_LOST = series(12, 0, 1420)
+LARGE_FROM_DNS = replace(series(4, 4, 1420), address=DNS)
 BACK = {"downloads": (Download(address=DNS, size_bytes=1420, full=True),)}
 OWN_V4, OWN_V6 = ip("10.64.0.9"), ip("fd64::9")
 BOTH = tunnel(peer(*FULL), addresses=(OWN_V4, OWN_V6))
@@ -149,6 +150,9 @@ CASES = {
         "no web server": seen(reaches=(reach("silent", "refused"),)),
         "pings are rationed": seen(small=(series(40, 5), series(30, 30, kind="DNS"))),
         "large pings are filtered": seen(large=(ALL_LARGE_LOST, series(2, 0, 576), series(1, 1, 1420, "TCP")), **BACK),
+        "the target ignores large pings, and sends a full packet": seen(
+            large=(ALL_LARGE_LOST, LARGE_FROM_DNS), downloads=(Download(address=V4, size_bytes=1420, full=True),)
+        ),
         "two pings lost": seen(small=(series(40, 38),)),
         "split, home resolver": seen(TO_TARGET, **asking("answered", V4, resolver=HOME)),
         "split DNS": seen(ASKS_FOR_DNS, **asking("answered", V4, resolver=HOME), has_split_dns=True),
@@ -171,6 +175,8 @@ CASES = {
             tunnel(peer(*SPLIT)), target=None, **asking("answered", resolver=HOME, name=ROOT), heard=None
         ),
         "large not tried": seen(large=()),
+        "large ones come back from the resolver alone": seen(large=(ALL_LARGE_LOST, LARGE_FROM_DNS)),
+        "or in one family": seen(large=(series(4, 4, 1420), replace(ALL_LARGE_LOST, address=V6))),
         "large tried one way": seen(large=(series(1, 1, 1420, "TCP"),)),
         "only small ones came back": seen(
             large=(series(1, 1, 1420, "TCP"),), downloads=(Download(address=DNS, size_bytes=320, full=False),)

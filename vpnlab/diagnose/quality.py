@@ -51,17 +51,20 @@ def _large(seen: Observations, hosts: list[Reach]) -> tuple[Series, ...]:
     assert seen.interface
     mtu = seen.interface.mtu
     pinged = list(dict.fromkeys(each.address for each in hosts if each.ping == "answered"))
-    found = _ping(pinged[0], [mtu] * _LARGE_PINGS) if pinged else []
-    if any(series.answered for series in found):
+    one_of_each_family = (address for version in (4, 6) for address in [x for x in pinged if x.version == version][:1])
+    pings = [clock.start(_ping, address, [mtu] * _LARGE_PINGS) for address in one_of_each_family]
+    found = [series for work in pings for series in work.result()]
+    passed = {series.address for series in found if series.answered}
+    if found and all(series.address in passed for series in found):
         return tuple(found)
-    requests = list(_requests(seen, hosts, mtu))
+    requests = list(_requests(seen, [each for each in hosts if each.address not in passed], mtu))
     probes: list[Probe] = [partial(send_large, x.address, x.port, request, _WAIT_S) for x, request in requests[:1]]
     asked = {x is seen.resolver_reach: (x, request) for x, request in reversed(requests)}
     downloads = [
         clock.start(download, x.address, x.port, long_queries() if is_resolver else request, _WAIT_S)
         for is_resolver, (x, request) in asked.items()
     ]
-    if pinged:
+    if pinged := [address for address in pinged if address not in passed]:
         sizes = [mtu] * _MORE_LARGE_PINGS + [size for size in _SMALLER_BYTES if size < mtu] * 2
         probes.append(partial(_ping, pinged[-1], sizes))
     found += [series for work in [clock.start(probe) for probe in probes] for series in work.result()]

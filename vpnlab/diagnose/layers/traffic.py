@@ -94,7 +94,17 @@ def size(seen: Observations) -> Layer:
     full = [series for series in pings if series.size_bytes >= seen.interface.mtu]
     tcp = next((series for series in seen.large if series.kind == "TCP"), None)
     if passed := next((series for series in full if series.answered), None):
-        return Layer(f"pings of {passed.size_bytes} bytes pass both ways")
+        shown = {*(x.address for x in full if x.answered), *(x.address for x in seen.downloads if x.full)}
+        lost = next((x.address for x in full if x.address not in shown and x.address in seen.addresses), None)
+        if lost is None:
+            return Layer(f"pings of {passed.size_bytes} bytes pass both ways")
+        gap = (
+            f"No large packet came back from {lost}, so downloads from there may hang. It may ignore large pings, "
+            "or they vanish beyond the server or in that family. Try a download, or a lower MTU."
+        )
+        return Layer(
+            f"pings of {passed.size_bytes} bytes come back from {passed.address}, but not from {lost}", gap=gap
+        )
     passing = max((series.size_bytes for series in pings if series.answered), default=0)
     # Where no large ping passes but TCP does, ping is filtered. Where TCP fits under the limit, it proves nothing.
     if tcp and tcp.answered and not passing:
