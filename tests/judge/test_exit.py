@@ -103,3 +103,18 @@ def test_a_proxy_that_has_died_beside_another_process_fails(processes, result):
     tape.without(ev.Ready).add(ev.Ready(at=0.4, life=1, wireguard="userspace", processes=2))
     tape.without(ev.Stopping).add(ev.Stopping(at=2, life=1, how="signal", processes=processes))
     assert tape.check("exit") == result
+
+
+@pytest.mark.parametrize(
+    ("code", "result", "words"),
+    [
+        (-11, "fail", "crashed as it was stopped"),
+        (134, "fail", "crashed as it was stopped"),
+        (-15, "pass", "with signal 15, and its stop command with code 0"),
+        (70, "pass", "with code 70, and its stop command with code 0"),
+    ],
+)
+def test_the_stop_commands_code_does_not_stand_for_the_clients_own(code, result, words):
+    tape = Tape("wg-quick").up().finish().add(ev.Exited(at=2.05, life=1, command="start", code=code))
+    check = tape.verdict().checks["exit"]
+    assert (check.result, words in check.detail) == (result, True), check.detail

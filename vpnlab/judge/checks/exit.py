@@ -15,6 +15,9 @@ from vpnlab.recording.growth import added, bursts, grows
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
 
 _ENDED_BY_SIGTERM = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
+_CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE
+_CRASHED = {code for each in _CRASHES for code in (-each, 128 + each)}
+"""Also as a shell passes it on."""
 
 
 def check(facts: Facts) -> Findings:
@@ -81,6 +84,12 @@ def _judge_stop(facts: Facts, stop: Stopping) -> Finding:
         seen = f"the {'stop command' if awaited == 'stop' else 'client'} ended with {describe_code(exited.code)}"
         return failed("wrong-code", f"it exits with code {codes[0]}", seen, exited.at)
     code = describe_code(exited.code)
+    for own in (x for x in recording.all(Exited) if (x.life, x.command) == (stop.life, "start") and x is not exited):
+        if stop.at <= own.at and own.code in _CRASHED and not facts.tunnel_is_removed(stop.at):
+            seen = f"the client crashed as it was stopped, with {describe_code(own.code)}"
+            return failed("crashes-at-stop", "it ends in good order", seen, own.at)
+        if stop.at <= own.at and own.code != exited.code:  # only the stop command knows which code it brings about
+            code = f"{describe_code(own.code)}, and its stop command with {code}"
     return passed(f"the client ended {max(exited.at, gone.at) - since:.2f} s after {after}, with {code}")
 
 
