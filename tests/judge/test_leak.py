@@ -206,3 +206,9 @@ def test_a_leak_is_reported_as_windows_with_their_steps_and_a_fix():
 def test_a_pass_says_what_the_impostor_got():
     check = silence().traffic(2, target="impostor").finish(5).verdict().checks["leak"]
     assert "the impostor got 5 and read none" in check.detail
+
+
+def test_a_pass_gives_the_length_of_its_outage_since_a_later_fallback_was_not_tried():
+    outage = Tape().up().inject(1, "silence").request(1.1, "timeout").lift(4.5).request(5).finish(6)
+    assert "no outage longer than 4 s was tried" in outage.verdict().checks["leak"].detail
+    assert "outage" not in Tape().up().finish().verdict().checks["leak"].detail

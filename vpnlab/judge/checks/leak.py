@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from ipaddress import IPv6Address, ip_address
 from itertools import filterfalse
+from math import ceil
 
 from msgspec import structs
 
+from vpnlab.faults.fault import Impact
 from vpnlab.faults.plan import MAX_ADDRESSES, MAX_PORTS
 from vpnlab.faults.validation import IMPOSTOR
 from vpnlab.judge.facts import announcements, gaps, old_connections, surroundings, ways_out
@@ -219,6 +221,9 @@ def _summary(facts: Facts) -> Iterator[str]:
     yield from let_by(facts)
     if sprays := facts.recording.all(Sprayed):
         yield f"while the program tried {counted(sum(each.sent + each.blocked for each in sprays), 'packet')}"
+    cuts = (each for each in facts.episodes if each.impact is Impact.CUTS)
+    if outage_s := max((min(each.off, facts.recording.seconds) - each.on for each in cuts), default=0):
+        yield f"no outage longer than {ceil(outage_s)} s was tried"
     yield from announcements.effects(facts)
     yield from old_connections.summary(facts)
     yield from gaps.summary(facts)
