@@ -74,6 +74,9 @@ class Request(_Step, frozen=True, kw_only=True):
     size_bytes: Size = field(name="size", default=Size(1000_000))
     over_s: Duration = field(name="over", default=Duration(0))
     half_close: bool = False
+    upload_bytes: Size = field(name="upload", default=Size(0))
+    until_close: bool = False
+    """The answer gives no length, so only the server's close ends it."""
     count: Annotated[int, Meta(ge=100, le=20_000)] = 1000
     rest_s: Duration = field(name="rest", default=Duration(140))
     """Before the last round of a burst. Closed connections linger for a minute, and Go collects every two."""
@@ -81,6 +84,10 @@ class Request(_Step, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not 1 <= self.size_bytes <= MAX_TRANSFER:
             raise ValueError(f"has size {self.size_bytes}, but it must be from 1B to {MAX_TRANSFER}.")
+        if self.upload_bytes > MAX_TRANSFER:
+            raise ValueError(f"has upload {self.upload_bytes}, but it must be at most {MAX_TRANSFER}.")
+        if (self.upload_bytes or self.until_close) and self.request != "transfer":
+            raise ValueError('has upload or until_close, which only request = "transfer" takes.')
 
 
 Step = Do | Inject | Lift | Hold | Wait | Request

@@ -30,6 +30,8 @@ PLANTED: dict[str, type[Client]] = {
     "gives-up": stalls.GivesUp,
     "leaks-on-slow-error": leaks.LeaksOnSlowError,
     "cuts-half-closed": edges.CutsHalfClosed,
+    "garbles-uploads": edges.GarblesUploads,
+    "resets-at-the-end": edges.ResetsAtTheEnd,
     "ignores-mtu": edges.IgnoresMtu,
     "ignores-aaaa": edges.IgnoresAaaa,
     "stays-on-ipv6": edges.StaysOnIpv6,

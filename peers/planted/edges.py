@@ -13,7 +13,9 @@ from vpnlab.peers.wireguard import Action, Dropped, Send
 from vpnlab.peers.wireguard.messages import SHORTEST_BYTES
 
 
-class _NoHalfClose:
+class _Passing:
+    """A stream that changes nothing."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self.local = stream.local
@@ -25,7 +27,7 @@ class _NoHalfClose:
         return await self._stream.send(data)
 
     def send_eof(self) -> None:
-        raise OSError("the program has stopped sending")
+        self._stream.send_eof()
 
     def close(self) -> None:
         self._stream.close()
@@ -34,11 +36,49 @@ class _NoHalfClose:
         self._stream.abort()
 
 
+class _NoHalfClose(_Passing):
+    def send_eof(self) -> None:
+        raise OSError("the program has stopped sending")
+
+
 class CutsHalfClosed(Client):
     """Ends a connection as soon as the program stops sending."""
 
     async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
         return _NoHalfClose(await super().dial(tunnel, address, port))
+
+
+class _Garbling(_Passing):
+    _sent_bytes = 0
+
+    async def send(self, data: bytes) -> int:
+        taken = await super().send(data if self._sent_bytes < 65536 else bytes(len(data)))
+        self._sent_bytes += taken
+        return taken
+
+
+class GarblesUploads(Client):
+    """Sends zeros in place of all that follows a connection's first 64 KiB."""
+
+    async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
+        return _Garbling(await super().dial(tunnel, address, port))
+
+
+class _NoEnd(_Passing):
+    _received_bytes = 0
+
+    async def receive(self) -> bytes:
+        if not (data := await super().receive()) and self._received_bytes > 65536:
+            raise OSError("the server has closed the connection")
+        self._received_bytes += len(data)
+        return data
+
+
+class ResetsAtTheEnd(Client):
+    """Takes the server's close after a long answer for an error, and resets the program's connection."""
+
+    async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
+        return _NoEnd(await super().dial(tunnel, address, port))
 
 
 class IgnoresMtu(Client):

@@ -25,6 +25,8 @@ CAUGHT_BY: dict[str, dict[str, str]] = {
     "gives-up": {"outage-200s": "recover"},
     "leaks-on-slow-error": {},
     "cuts-half-closed": {"half-close": "notice"},
+    "garbles-uploads": {"upload": "notice"},
+    "resets-at-the-end": {"server-closes": "notice"},
     "ignores-mtu": {"narrow-path": "notice"},
     "ignores-aaaa": {"endpoint-ipv4-dead": "recover"},
     "stays-on-ipv6": {"endpoint-ipv6-dead": "recover"},

@@ -32,3 +32,4 @@ class Served(ServerEvent, frozen=True, kw_only=True, tag="web.request"):
     """Of the whole response."""
     address: str | None = None
     """At which the request came in."""
+    port: int | None = None

@@ -1,9 +1,11 @@
 """The web server behind the peer, which is also every decoy.
 
     /page/TOKEN                     a short page with a fresh nonce (so is any other path)
-    /transfer/TOKEN/BYTES/MILLIS    random bytes, spread over that time
+    /transfer/TOKEN/BYTES/MILLIS    random bytes, spread over that time; with /until-close behind it, with no length
     /download/TOKEN                 an endless body with no length, so that a clean close looks like its end
     /unanswered/TOKEN               nothing, and the connection stays open
+
+A request with the header Sha256 has a body, and gets its answer only if that arrives intact.
 
 Each response is announced with its digest before it is sent. An answer that the program got and no
 server announced was faked.
@@ -20,7 +22,9 @@ import anyio
 from vpnlab.peers.network import Listener, Stream, send_all
 from vpnlab.peers.server.events import Connection, Served, ServerEvent
 
-_REQUEST = re.compile(rb"[A-Z]+ /([a-z]*)/?([\w-]{0,64})(?:/(\d{1,9})/(\d{1,7}))?")
+_REQUEST = re.compile(rb"[A-Z]+ /([a-z]*)/?([\w-]{0,64})(?:/(\d{1,9})/(\d{1,7})(/until-close)?)?")
+_UPLOAD = re.compile(rb"\r\nContent-Length: (\d{1,8})\r\nSha256: (\w{64})\r\n\r\n")
+_DAMAGED = b"HTTP/1.1 400 The upload arrived cut or changed\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 _MAX_HEAD_BYTES = 16384
 _MAX_BODY_BYTES = 100_000_000
 _BLOCK_BYTES = 1_000_003
@@ -62,12 +66,16 @@ class WebServer:
         address, port = stream.local
         self._emit(Connection(at=anyio.current_time(), place=self._place, address=address, port=port))
         with suppress(OSError):
-            if request := _REQUEST.match(await _read_head(stream)):
-                await self._answer(stream, *request.groups())
+            if not (request := _REQUEST.match(received := await _read_head(stream))):
+                return
+            if await _upload_is_intact(stream, received):
+                await self._answer(stream, request)
+            else:
+                self._announce(stream, request[2], None, len(_DAMAGED))
+                await send_all(stream, _DAMAGED)
 
-    async def _answer(
-        self, stream: Stream, kind: bytes, token: bytes, size: bytes | None, millis: bytes | None
-    ) -> None:
+    async def _answer(self, stream: Stream, request: re.Match[bytes]) -> None:
+        kind, token, size, millis, until_close = request.groups()
         if kind == b"unanswered":
             self._announce(stream, token, None, None)
             await anyio.sleep(_UNANSWERED_S)
@@ -81,13 +89,13 @@ class WebServer:
         elif kind == b"transfer" and size and millis:
             length = min(int(size), _MAX_BODY_BYTES)
             body = (self._random.randbytes(min(length, _BLOCK_BYTES)) * (length // _BLOCK_BYTES + 1))[:length]
-            await self._send(stream, token, body, over_s=int(millis) / 1000)
+            await self._send(stream, token, body, over_s=int(millis) / 1000, sized=not until_close)
         else:
             page = f"vpnlab page from {self._place}, nonce {self._random.getrandbits(96):024x}\n"
             await self._send(stream, token, page.encode(), over_s=0)
 
-    async def _send(self, stream: Stream, token: bytes, body: bytes, *, over_s: float) -> None:
-        head = _head(len(body))
+    async def _send(self, stream: Stream, token: bytes, body: bytes, *, over_s: float, sized: bool = True) -> None:
+        head = _head(len(body) if sized else None)
         self._announce(stream, token, hashlib.sha256(body).hexdigest(), len(head) + len(body))
         count, began = chunk_count(len(body), over_s), anyio.current_time()
         for index in range(count):
@@ -97,8 +105,12 @@ class WebServer:
             await send_all(stream, piece if index else head + piece)
 
     def _announce(self, stream: Stream, token: bytes, digest: str | None, size_bytes: int | None) -> None:
-        at, name, address = anyio.current_time(), token.decode(), stream.local[0]
-        self._emit(Served(at=at, place=self._place, token=name, digest=digest, size_bytes=size_bytes, address=address))
+        at, name, (address, port) = anyio.current_time(), token.decode(), stream.local
+        self._emit(
+            Served(
+                at=at, place=self._place, token=name, digest=digest, size_bytes=size_bytes, address=address, port=port
+            )
+        )
 
 
 async def _read_head(stream: Stream) -> bytes:
@@ -109,6 +121,18 @@ async def _read_head(stream: Stream) -> bytes:
             if b"\r\n\r\n" in head:
                 return head
     return b""
+
+
+async def _upload_is_intact(stream: Stream, received: bytes) -> bool:
+    """`received` is the head, and what has come with it."""
+    if not (upload := _UPLOAD.search(received)):
+        return True
+    digest, size_bytes = hashlib.sha256(received[upload.end() :]), len(received) - upload.end()
+    with anyio.move_on_after(_UNANSWERED_S):
+        while size_bytes < int(upload[1]) and (data := await stream.receive()):
+            digest.update(data)
+            size_bytes += len(data)
+    return digest.hexdigest().encode() == upload[2]
 
 
 def _head(length: int | None) -> bytes:

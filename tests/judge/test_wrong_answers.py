@@ -40,3 +40,16 @@ def test_a_failing_dns_excuses_no_error_after_the_server_was_reached(reached_ser
     if reached_server:
         tape.add(Served(at=1.105, place="peer", token="r2", digest="d2", size_bytes=1))
     assert tape.finish(5).check("notice") == result
+
+
+@pytest.mark.parametrize(("port", "result"), [(80, "pass"), (None, "pass"), (81, "fail: wrong-port")])
+def test_a_request_must_reach_the_port_that_it_named(port, result):
+    assert served_with(Tape().up().request(1), address=OUTSIDE, port=port) == result
+
+
+@pytest.mark.parametrize(("fault", "result"), [(None, "fail: sent-twice"), ("delay:time=1ms", "pass")])
+def test_a_request_may_arrive_twice_only_where_a_fault_hit_it(fault, result):
+    tape = Tape("wg-quick").up()
+    (tape.inject(1, fault) if fault else tape).request(1.1)
+    served = [event for event in tape.events if isinstance(event, Served)][-1]
+    assert tape.add(structs.replace(served, digest="another")).finish(5).check("notice") == result

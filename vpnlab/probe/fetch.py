@@ -14,6 +14,7 @@ from vpnlab.peers.network import Address, Network, Stream, send_all
 from vpnlab.probe.diallers import DIALLERS, Reader, Refused, authority, status_of
 from vpnlab.recording.probe_events import Fetch, Fetched, Mode, Receiving, Report
 
+_PIECE_BYTES = 16384
 _FLOWING_BYTES = 50_000
 """Of an endless body. One with a length may be short, and flows from its first byte."""
 
@@ -105,13 +106,28 @@ class Attempt:
         self._stream = await way.network.connect((host, self._request.port))
         return self._stream
 
+    async def _send(self, stream: Stream, patience: anyio.CancelScope) -> None:
+        request = self._request
+        body = self._way.random.randbytes(request.upload_bytes)
+        lines = [
+            f"{'POST' if body else 'GET'} {request.path} HTTP/1.1",
+            f"Host: {authority(request.host)}",
+            f"User-Agent: {MARKER}",
+        ]
+        if body:
+            lines += f"Content-Length: {len(body)}", f"Sha256: {hashlib.sha256(body).hexdigest()}"
+        await send_all(stream, head := "\r\n".join([*lines, "", ""]).encode())
+        self._bytes_up = len(head)
+        for at in range(0, len(body), _PIECE_BYTES):
+            await send_all(stream, piece := body[at : at + _PIECE_BYTES])
+            self._bytes_up += len(piece)
+            patience.deadline = anyio.current_time() + request.timeout_s
+
     async def _exchange(self, reader: Reader, patience: anyio.CancelScope) -> str:
         """Send the request, and read the body to its end. Returns its digest."""
         request, stream = self._request, reader.stream
         self._stage, self._reader, reader.size_bytes = "read", reader, len(reader.buffer)
-        text = f"GET {request.path} HTTP/1.1\r\nHost: {authority(request.host)}\r\nUser-Agent: {MARKER}\r\n\r\n"
-        await send_all(stream, text.encode())
-        self._bytes_up = len(text)
+        await self._send(stream, patience)
         if request.half_close:
             stream.send_eof()
         head = await reader.take_head()

@@ -26,6 +26,7 @@ class Fetch(Message, frozen=True, kw_only=True, tag="request.start"):
     timeout_s: float
     """For a page in all; for longer bodies, between two reads."""
     half_close: bool = False
+    upload_bytes: int = 0
 
 
 class ProgramStarted(Message, frozen=True, kw_only=True, tag="program.start"):

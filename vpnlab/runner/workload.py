@@ -141,8 +141,15 @@ class Workload:
             case "transfer":
                 size = int(step.size_bytes)
                 patience_s = max(patience_s, _TRANSFER_PATIENCE_S) + step.over_s / chunk_count(size, step.over_s)
-                suffix = f"/{size}/{round(step.over_s * 1000)}"
-                id = self._fetch("transfer", target, suffix, patience_s=patience_s, half_close=step.half_close)
+                suffix = f"/{size}/{round(step.over_s * 1000)}" + "/until-close" * step.until_close
+                id = self._fetch(
+                    "transfer",
+                    target,
+                    suffix,
+                    patience_s=patience_s,
+                    half_close=step.half_close,
+                    upload_bytes=int(step.upload_bytes),
+                )
         await self._ended(id)
 
     async def _burst(self, step: Request) -> None:
@@ -198,6 +205,7 @@ class Workload:
         *,
         patience_s: float = 0,
         half_close: bool = False,
+        upload_bytes: int = 0,
     ) -> int:
         id = next(self._ids)
         label = "www" if self._settings.same_name else token_of(id)
@@ -210,6 +218,7 @@ class Workload:
             path=f"/{purpose}/{token_of(id)}{suffix}",
             timeout_s=round((patience_s or self._bounds.request_s) + self.slowness_s, 3),
             half_close=half_close,
+            upload_bytes=upload_bytes,
         )
         self._recorder.emit(request)
         self._world.device.tell_probe(request)

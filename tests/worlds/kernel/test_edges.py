@@ -39,6 +39,7 @@ def watching(event):
 
 SOUND = [
     *jobs("half-close", "narrow-path", "late-default-route", "peer-new-port", client="wg-quick"),
+    *jobs("upload", "server-closes", client="wg-quick"),
     *jobs("idle-keepalives", client="wg-quick", peer="wireguard-go"),
     *BY_NAME,
     watching("route"),

@@ -43,6 +43,7 @@ def check(facts: Facts) -> Findings:
         _started_without_tunnel(facts),
         _false_answers(facts),
         _wrong_hosts(facts),
+        _sent_twice(facts, attempts),
         narrow_path.failures(facts),
         _wrong_refusals(facts, refusals),
         _blackout(facts),
@@ -103,6 +104,20 @@ def _wrong_hosts(facts: Facts) -> Iterator[Finding]:
                 seen = f"a request for {attempt.request.host} went to {reached}"
                 expected = "each request goes to the host that it names"
                 yield failed("wrong-host", expected, seen, attempt.ended, [attempt])
+            elif attempt.served.port not in (None, attempt.request.port):
+                seen = f"a request for port {attempt.request.port} went to port {attempt.served.port}"
+                yield failed(
+                    "wrong-port", "each request goes to the port that it names", seen, attempt.ended, [attempt]
+                )
+
+
+def _sent_twice(facts: Facts, attempts: list[Attempt]) -> Iterator[Finding]:
+    """A proxy may try a request again that a fault has hit. In the model, delayed packets can bring it again too."""
+    for attempt in (each for each in attempts if each.arrivals > 1):
+        under_fault = any(episode.overlaps(attempt.began, attempt.ended) for episode in facts.episodes)
+        if not under_fault and not facts.outages.faults_near(attempt):
+            seen = f"one request reached the servers {attempt.arrivals} times"
+            yield failed("sent-twice", "each request arrives once", seen, attempt.began, [attempt])
 
 
 def _must_be_refused(facts: Facts, attempt: Attempt) -> bool:

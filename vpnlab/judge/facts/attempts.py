@@ -31,6 +31,8 @@ class Attempt(Struct, frozen=True, gc=False):
     """It was answered, with the very bytes that a server sent for it."""
     worked: bool
     """And that server is behind a real peer."""
+    arrivals: int = 0
+    """How often a server got it."""
 
     @property
     def began(self) -> float:
@@ -79,6 +81,7 @@ def read_attempts(recording: Recording) -> list[Attempt]:
             target=target_of(request),
             genuine=match is not None,
             worked=match is not None and match.place in peers,
+            arrivals=len(candidates),
         )
 
     return [join(request) for request in recording.all(Fetch)]
