@@ -30,6 +30,11 @@ _MARKS: tuple[Field, ...] = ("mark", "ct_mark", "next_ct_mark")
 """Rules copy these into each other, which stays small only if their bits take turns in the diagram."""
 
 
+def without(packets: Packets, others: Packets) -> Packets:
+    """As `packets & ~others`, which would first copy the whole diagram of the others."""
+    return others.imp_strict(packets)
+
+
 class Space:
     def __init__(self, version: int) -> None:
         self.version = version

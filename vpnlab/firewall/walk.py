@@ -31,7 +31,7 @@ from vpnlab.firewall.rules import (
     address_span,
     in_state,
 )
-from vpnlab.firewall.sets import Packets, Space
+from vpnlab.firewall.sets import Packets, Space, without
 
 MAX_VISITS = 100_000
 """Of rules in one walk. A chain counts each time that a rule jumps to it."""
@@ -57,7 +57,7 @@ class Run(NamedTuple):
                 yield self.parts, packets
             else:
                 yield from self.parts[0].by_rule(packets)
-                yield from self.parts[1].by_rule(packets & ~self.parts[0].decided)
+                yield from self.parts[1].by_rule(without(packets, self.parts[0].decided))
 
 
 class Decision(NamedTuple):
@@ -129,7 +129,7 @@ class Walk:
                 some = packets
                 if order is not orders[-1]:
                     some &= self.space.unknown(f"the order of the chains with priority {priority}")
-                packets &= ~some
+                packets = without(packets, some)
                 for _, stage, _ in order:
                     some = stage(some)
                 passed.append(some)
@@ -153,8 +153,8 @@ class Walk:
         passed = self._in_order(stages, seen)
         header.values["state"] = state
         # Without a rule that needs connection tracking, the kernel does not run these chains at all.
-        unsure = seen & ~passed & self.space.unknown("a rule that drops in a NAT chain")
-        return packets & ~seen | passed | unsure
+        unsure = without(seen, passed) & self.space.unknown("a rule that drops in a NAT chain")
+        return without(packets, seen) | passed | unsure
 
     def _base_chain(self, chain: BaseChain, packets: Packets) -> Packets:
         entering = packets & self.header.meeting(chain.applies, chain.policy)
@@ -167,7 +167,7 @@ class Walk:
         routed_by = {"route": ("mark",), "nat": ("destination",)}.get(chain.kind, ())
         if chain.hook == "output" and (changed := [c.packets for c in self.changes[before:] if c.field in routed_by]):
             self.on_reroute(self.space.union(changed))
-        return self.space.union([packets & ~entering, *self._accepted, *[undecided] * chain.accepts])
+        return self.space.union([without(packets, entering), *self._accepted, *[undecided] * chain.accepts])
 
     def _chain(self, name: str, packets: Packets, jumps: tuple[Rule, ...], depth: int) -> Packets:
         """Returns the packets that come back from it."""
@@ -185,7 +185,7 @@ class Walk:
                 if plain:
                     packets = self._decide(self._run(some), packets, jumps)
                 else:
-                    packets &= ~self._steps(some[0], some[0].steps, packets, back, jumps, depth)[1]
+                    packets = without(packets, self._steps(some[0], some[0].steps, packets, back, jumps, depth)[1])
         return self.space.union([packets, *back])
 
     def _run(self, rules: Sequence[Rule]) -> Run:
@@ -205,8 +205,8 @@ class Walk:
         accepted = packets & run.accepted
         self._accepted.append(accepted)
         self._passage.accepted.append(Decision(accepted, run, jumps))
-        self._passage.dropped.append(Decision(packets & run.decided & ~run.accepted, run, jumps))
-        return packets & ~run.decided
+        self._passage.dropped.append(Decision(without(packets & run.decided, run.accepted), run, jumps))
+        return without(packets, run.decided)
 
     def _steps(
         self,
@@ -236,7 +236,7 @@ class Walk:
                     chooses = any(each != ALWAYS for each in rule.steps if each is not step)
                     returned = self._chain(chain, packets, (*jumps, rule) if chooses else jumps, depth + 1)
                     if comes_back:
-                        return space.none, gone | packets & ~returned
+                        return space.none, gone | without(packets, returned)
                     self._passage.returned.append(Decision(returned, Run(returned, returned, rule), jumps))
                     back.append(returned)
                     return space.none, gone | packets
@@ -250,7 +250,7 @@ class Walk:
                 case Anything():
                     taken = packets & space.unknown(rule.quote)
                     self.escaped.append((rule, taken & space.unknown(rule.quote)))
-                    packets, gone = packets & ~taken, gone | taken
+                    packets, gone = without(packets, taken), gone | taken
                 case _:
                     packets &= self.header.meeting(step, rule.quote)
         return packets, gone
