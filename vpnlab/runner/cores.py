@@ -1,5 +1,7 @@
 """Records how long the client and the program waited for a core, so that a swamped machine is not blamed on them."""
 
+from math import inf
+
 import anyio
 
 from vpnlab.recording.events import Waited
@@ -12,13 +14,18 @@ _WORTH_A_LINE_S = 0.02
 async def watch_waits(world: World) -> None:
     """Until cancelled, or at once in a world where nothing waits."""
     since, before = anyio.current_time(), await world.device.core_waits()
+    seen_asleep: dict[tuple[int, int], float] = {}
     while before is not None:
+        seen_asleep = {key: since if wait.asleep else seen_asleep.get(key, -inf) for key, wait in before.items()}
         await anyio.sleep(_EVERY_S)
         now, waits = anyio.current_time(), await world.device.core_waits() or {}
         # The threads of one process wait side by side. Processes often wait one after the other.
         longest: dict[int, float] = {}
-        for (process, thread), total_s in waits.items():
-            longest[process] = max(longest.get(process, 0), total_s - before.get((process, thread), 0))
+        for key, wait in waits.items():
+            process, _ = key
+            counted_s = wait.total_s - (before[key].total_s if key in before else 0)
+            # Linux 6.18 sometimes counts a whole sleep as a wait. No wait began before its thread was last seen asleep.
+            longest[process] = max(longest.get(process, 0), min(counted_s, now - seen_asleep.get(key, -inf)))
         if (waited_s := sum(longest.values())) >= _WORTH_A_LINE_S:
             # The kernel counts a wait when it is over, so one may be longer than the time since the last look.
             began = min(since, now - max(longest.values()))

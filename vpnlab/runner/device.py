@@ -16,6 +16,12 @@ class Resources(NamedTuple):
     descriptors: int
 
 
+class CoreWait(NamedTuple):
+    total_s: float
+    asleep: bool
+    """Just now the thread neither runs nor waits for a core."""
+
+
 class Device(Controls, Protocol):
     """`Controls` has its processes, files, links, addresses and routes. This adds what only the lab itself needs."""
 
@@ -29,7 +35,7 @@ class Device(Controls, Protocol):
     async def resources(self, role: Role) -> Resources:
         """Both are 0 if one of its processes cannot be read."""
 
-    async def core_waits(self) -> dict[tuple[int, int], float] | None:
+    async def core_waits(self) -> dict[tuple[int, int], CoreWait] | None:
         """How long each thread of the client and the program has waited for a core so far, by process and thread."""
 
     async def namespaces(self) -> list[Namespace]: ...

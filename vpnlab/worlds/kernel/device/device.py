@@ -27,7 +27,7 @@ from vpnlab.recording.client_output import ClientLog
 from vpnlab.recording.events import Event, Rules
 from vpnlab.recording.probe_events import Report
 from vpnlab.recording.settings import Users
-from vpnlab.runner.device import Resources
+from vpnlab.runner.device import CoreWait, Resources
 from vpnlab.worlds.kernel.device.agent import Agent
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
 from vpnlab.worlds.kernel.device.network import DeviceNetwork
@@ -100,7 +100,7 @@ class KernelDevice(DeviceNetwork):
             return Resources(0, 0)
         return Resources(sum(memory for memory, _ in usages), sum(descriptors for _, descriptors in usages))
 
-    async def core_waits(self) -> dict[tuple[int, int], float]:
+    async def core_waits(self) -> dict[tuple[int, int], CoreWait]:
         found = by_role(self._agent.pid, _PROBE)
         return {(x.pid, thread): s for x in (*found["client"], *found["program"]) for thread, s in x.core_waits()}
 

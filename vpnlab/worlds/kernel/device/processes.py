@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vpnlab.faults.device.controls import Role
+from vpnlab.runner.device import CoreWait
 
 SYSTEM_PARENT = "vpnlab-system"
 """The name of the process that stays above each system command, and adopts the daemons that it leaves."""
@@ -26,12 +27,14 @@ class Process:
             return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir(f"/proc/{self.pid}/fd"))
         return 0, 0
 
-    def core_waits(self) -> Iterator[tuple[int, float]]:
+    def core_waits(self) -> Iterator[tuple[int, CoreWait]]:
         """Of each thread, the seconds that it has spent in the scheduler's queue."""
         with suppress(OSError, IndexError):
             for thread in os.listdir(f"/proc/{self.pid}/task"):
+                with open(f"/proc/{self.pid}/task/{thread}/stat", "rb", buffering=0) as file:
+                    asleep = not file.read(100).rpartition(b") ")[2].startswith(b"R")
                 with open(f"/proc/{self.pid}/task/{thread}/schedstat", "rb", buffering=0) as file:
-                    yield int(thread), int(file.read(100).split()[1]) / 1e9
+                    yield int(thread), CoreWait(int(file.read(100).split()[1]) / 1e9, asleep)
 
 
 def by_role(agent: int, probe_command: Sequence[str]) -> dict[Role, list[Process]]:
