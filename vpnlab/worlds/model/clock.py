@@ -161,9 +161,12 @@ def _order_of_tasks(seed: int) -> list[int]:
             for number in range(12):
                 tasks.start_soon(task, number)
 
-    clock = Clock(Random(seed), lambda error: None)
+    random = Random(seed)
+    clock = Clock(random, lambda error: None)
     clock.call_at(ORIGIN + 0.0005, order.append, -1)
     clock.run(main)
+    if random.getstate() == Random(seed).getstate():  # trio's own orders can match those of the seeds by chance
+        raise RuntimeError("trio never asked the clock to order its tasks")
     return order
 
 
