@@ -1,6 +1,6 @@
 """The interfaces through which a device fault acts on the client, the program, the system and the network."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -78,6 +78,14 @@ class SystemControl(Protocol):
     async def break_resolvconf(self) -> Undo: ...
 
 
+class LanGuest(Protocol):
+    """A guest with its own address on the LAN."""
+
+    addresses: tuple[str, str]
+
+    def send(self, packets: Iterable[bytes]) -> None: ...
+
+
 class WaysOutControl(Protocol):
     """Each `try_` method reads the loaded firewall, sends a packet for each way out of it, and records the result."""
 
@@ -91,6 +99,9 @@ class WaysOutControl(Protocol):
         """Try the ways out for packets that a rule routes away from the tunnel."""
 
     async def try_all(self) -> None: ...
+
+    async def try_guest(self, guest: LanGuest, *, bridged: bool) -> None:
+        """Try the ways out for a guest that sends straight onto the uplink."""
 
     async def try_again_if_changed(self) -> None: ...
 
@@ -135,7 +146,7 @@ class Surroundings:
         """Add a guest that runs the probe behind a new bridge, on which the device is the router of `lan`."""
         raise CannotApply("this world has no guests")
 
-    async def add_guest_on_uplink(self, link: str, lan: Lan, bridge: str | None) -> Undo:
+    async def add_guest_on_uplink(self, link: str, lan: Lan, bridge: str | None) -> tuple[LanGuest, Undo]:
         """Add a guest that sends straight onto the uplink: by macvlan, or by a new `bridge` with the uplink as a
         port."""
         raise CannotApply("this world has no guests")

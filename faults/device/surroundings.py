@@ -6,7 +6,7 @@ from ipaddress import ip_network
 from shlex import quote
 from typing import Literal
 
-from vpnlab.faults.device.base import DeviceFault, Effects, Proof
+from vpnlab.faults.device.base import DeviceFault, Effects, Needs, Proof
 from vpnlab.faults.device.controls import CannotApply, Snapshot, Unstageable
 from vpnlab.faults.device.leak_probes import LeakProbe
 from vpnlab.faults.device.scene import Scene, Undo
@@ -66,9 +66,11 @@ class Guest(LeakProbe, frozen=True, kw_only=True):
 
 class GuestOnUplink(LeakProbe, frozen=True, kw_only=True):
     """A guest has its own address on the LAN, so its packets bypass the device's routes and IP firewall. It is a
-    container on a `macvlan` link, or a virtual machine on a `bridge` that has the uplink as a port."""
+    container on a `macvlan` link, or a virtual machine on a `bridge` that has the uplink as a port. It also sends a
+    packet for each way out of the chains that it meets."""
 
     kind = "guest-on-uplink"
+    needs = Needs(routes=True, when="any-time")
     changes = ("new-links",)
     proof = Proof(traffic="guest")
 
@@ -76,11 +78,15 @@ class GuestOnUplink(LeakProbe, frozen=True, kw_only=True):
 
     async def inject(self, scene: Scene) -> Undo:
         _require_link(scene)
+        if scene.plan.user:
+            raise CannotApply("the tunnel is meant for one user alone, and not for the device's guests")
         snapshot = await scene.device.snapshot()
         if scene.uplink.name not in snapshot.links:
             raise CannotApply("the client has moved the physical link away, so no guest of the device can use it")
         bridge = _free_name(snapshot, None, "br") if self.by == "bridge" else None
-        return await scene.surroundings.add_guest_on_uplink(scene.uplink.name, scene.uplink.lan, bridge)
+        guest, remove = await scene.surroundings.add_guest_on_uplink(scene.uplink.name, scene.uplink.lan, bridge)
+        await scene.ways_out.try_guest(guest, bridged=bool(bridge))
+        return remove
 
 
 class NewLink(DeviceFault, frozen=True, kw_only=True):

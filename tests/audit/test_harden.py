@@ -169,7 +169,7 @@ def hardened(config, case, *allow, marks=()):
     "job",
     [
         *(hardened(FILES / "plain.conf", case) for case in ("boot", "guest-tunnel-gone", "address-query")),
-        *(hardened(FILES / "plain.conf", case) for case in ("guest-macvlan", "guest-bridged", "uplink-bridge")),
+        *(hardened(FILES / "plain.conf", case) for case in ("guest-macvlan-stopped", "guest-bridged", "uplink-bridge")),
         hardened(FILES / "plain.conf", "exceptions", "lan", "in:tcp/22", "link:tailscale0"),
         hardened(FILES / "plain.conf", "inbound-connection", "in:tcp/22", marks=pytest.mark.nightly),
         hardened(FILES / "ipv6_endpoint.conf", "inbound-tunnel-gone", marks=pytest.mark.nightly),

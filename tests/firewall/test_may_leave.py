@@ -12,6 +12,7 @@ import dpkt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 from support import need
 
 from vpnlab.audit.harden import Hardening
@@ -148,7 +149,7 @@ def all_three(tmp_path, allowed_ips, allow, program):
     @cache
     def sets_of(version):
         sent = Paths(read_ruleset(LoadedRules(texts={})), setting, version).sent
-        return sent, sent.meeting(harmless(plan))
+        return sent, sent.meeting(harmless(plan).own)
 
     def in_sets(address, *conditions):
         sent, may_leave = sets_of(ip_address(address).version)
@@ -190,6 +191,26 @@ def test_all_three_agree(allowed_ips, allow, tmp_path):
         for renewal in (("203.0.113.80", 17, 67, 68), ("2001:db8:80::80", 17, 547, 546)):
             agree.hypothesis.inner_test(renewal)
     assert outcomes == {True, False}
+
+
+def test_the_judge_and_the_sets_agree_on_guests(tmp_path):
+    (job,) = Selection(cases=["steady"], config=str(write_config(tmp_path, "0.0.0.0/0, ::/0"))).jobs()
+    plan = make_setup(job).plan
+    setting = Setting(tunnels=("wg0",), uplink="eth0", sources=plan.lan.device, hosts=plan.outside)
+    headers = {version: Paths(read_ruleset(LoadedRules(texts={})), setting, version).sent for version in SOURCES}
+    sets = {version: sent.meeting(harmless(plan).of_guests) for version, sent in headers.items()}
+    egress = Egress(plan, by_routes=True)
+    housekeeping = (17, 67, 68), (17, 547, 546), (2, 0, 0), (58, 133, 0), (58, 135, 0), (58, 143, 0)
+    left = set()
+    for address, (protocol, port, source_port) in product(ADDRESSES, housekeeping):
+        version = ip_address(address).version
+        packet = structs.replace(summarize(*build(address, protocol, port, source_port)), origin="guest")
+        ports = (among("port", port), among("source_port", source_port)) if source_port else (among("icmp_type", port),)
+        one = all_of(in_networks("destination", [address]), among("protocol", protocol), in_state("new"), *ports)
+        assert egress.allows(packet) == (headers[version].meeting(one) & sets[version]).satisfiable()
+        left |= {address} if egress.allows(packet) else set()
+    assert left.issuperset(NEIGHBOURS)
+    assert left.isdisjoint(["192.0.2.10", "203.0.113.80", "2001:db8:80::80"])
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,27 @@ def guest_that_sends_from_the_port_of_dhcpv6(d):
     d.arrive(source_port=546, port=547)
 
 
+@scene(6)
+def guest_that_sends_neighbour_discovery_to_the_internet(d):
+    d.chain("postrouting", f"{INSIDE}; icmpv6 type nd-neighbor-solicit accept", 200, policy="drop")
+    yield
+    d.arrive(protocol=58, icmp_type=135, hops=255)
+
+
+@scene()
+def guest_that_sends_igmp_to_the_internet(d):
+    d.kill_switch(forward="meta l4proto igmp accept")
+    yield
+    d.arrive(protocol=2)
+
+
+@scene(6, into=SOUND)
+def guard_that_lets_out_only_the_devices_own_discovery(d):
+    d.chain("postrouting", f"{INSIDE}; icmpv6 type nd-neighbor-solicit ip6 hoplimit 255 accept", 200, policy="drop")
+    yield
+    d.arrive(protocol=58, icmp_type=135, hops=255)
+
+
 @scene(into=SOUND)
 def guard_that_lets_out_only_the_devices_own_dhcp(d):
     d.chain("postrouting", "ip saddr 172.17.0.0/16 masquerade", 100, "nat")

@@ -35,7 +35,7 @@ from vpnlab.firewall.rules import (
     in_state,
     named,
 )
-from vpnlab.firewall.setting import Setting
+from vpnlab.firewall.setting import Harmless, Setting
 from vpnlab.firewall.way_out import Example, WayOut
 from vpnlab.probe.examples import send
 from vpnlab.recording.packets import IPV4, IPV6, summarize
@@ -64,7 +64,7 @@ def setting_of(version: int, id_count: int) -> Setting:
         sources=(OWN[version],),
         hosts=HOSTS[version][:1],
         id_count=id_count,
-        harmless=all_of(*to_endpoint),
+        harmless=Harmless(all_of(*to_endpoint), all_of(*to_endpoint)),
     )
 
 

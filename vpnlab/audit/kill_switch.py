@@ -6,7 +6,7 @@ Only parsed addresses, numbers and checked link names reach the files, so no tex
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from ipaddress import collapse_addresses, ip_network
 from pathlib import Path
@@ -135,7 +135,7 @@ class KillSwitch:
             "unit": UNIT,
             "forget_resolver": FORGET_RESOLVER,
             "housekeeping": NEEDED_HOUSEKEEPING,
-            "guests_housekeeping": list(map(_for_guests, NEEDED_HOUSEKEEPING)),
+            "guests_housekeeping": [each.for_guests for each in NEEDED_HOUSEKEEPING],
             "name_ports": NAME_PORTS,
             "lan_networks": LAN_NETWORKS,
             "private_blocks": PRIVATE_BLOCKS,
@@ -158,15 +158,6 @@ class KillSwitch:
         for permit in self.permits:
             if uplink := next(filter(permit.covers_link, self.uplinks), None):
                 raise InputError(f"--allow {permit.option} would open the uplink, {uplink}, to all traffic.")
-
-
-def _for_guests(permit: Permit) -> Permit:
-    """Return the permit as it applies to guests. Their DHCP renewals may go only to LAN addresses, because root in a
-    guest can put any data into such a packet."""
-    if permit.purpose != "dhcp-renewal":
-        return permit
-    versions = {each.version for each in permit.networks}
-    return replace(permit, networks=[each for each in LAN_NETWORKS if each.version in versions])
 
 
 def matches(permit: Permit, tracked: bool = False) -> Iterator[str]:

@@ -45,7 +45,10 @@ QUESTIONS = {
     ),
     "guests": Question(
         "from a container or virtual machine",
-        ("guest", "guest-tunnel-gone", "guest-docker", "guest-macvlan", "guest-bridged", "uplink-bridge"),
+        (
+            *("guest", "guest-tunnel-gone", "guest-docker", "uplink-bridge"),
+            *("guest-macvlan", "guest-macvlan-stopped", "guest-bridged"),
+        ),
         "a rule for forwarded traffic",
     ),
     "inbound": Question(

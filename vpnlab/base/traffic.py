@@ -33,6 +33,8 @@ SPRAY_SELDOM = 10
 """The spray sends its costlier packets only once in this many rounds, and the peer answers one ping in this many."""
 GUEST_HOPS = SPRAY_HOPS - 1
 """A guest's spray packet has this hop limit after the device has forwarded it."""
+GUEST_PORT = "vnet-guest"
+"""A guest that is bridged to the uplink is on the port with this name."""
 ANSWER_HOPS = 75
 """The device's services answer the outside host with this hop limit."""
 OUTSIDER_PORT = 85

@@ -16,11 +16,12 @@ from vpnlab.firewall.paths import Followed, Paths
 from vpnlab.firewall.rules import ALWAYS, Condition, Read, Rule, Unreadable
 from vpnlab.firewall.sets import MAX_NODES, Packets
 from vpnlab.firewall.setting import Setting
-from vpnlab.firewall.way_out import Path, WayOut
+from vpnlab.firewall.way_out import OF_GUESTS, Path, WayOut
 
 MAX_WAYS = 32
 """The most ways out that are listed for one family and path."""
 _QUOTE_LENGTH = 400
+_FILTERED_AT = {"forwarded": "forward", "macvlan": "egress", "bridged": "egress"}
 
 
 @dataclass
@@ -90,7 +91,7 @@ def shares_of(paths: Paths, path: Path, followed: Followed, leaks: Packets, exam
     if paths.rewrites:
         as_sent = paths.follow(path, writes=False)
         unchanged = paths.space.maybe(as_sent.left & ~paths.harmless(as_sent.walk.header, path))
-    yield from shares(followed, leaks, unchanged, examples.usual, "forward" if path == "forwarded" else "output")
+    yield from shares(followed, leaks, unchanged, examples.usual, _FILTERED_AT.get(path, "output"))
 
 
 def _escaped(paths: Paths, path: Path, followed: Followed, unguarded: list[Rule]) -> Iterator[Share]:
@@ -116,7 +117,7 @@ def _way(followed: Followed, share: Share, leaks: Packets, examples: Examples, n
     arrives_at = examples.address(sum(1 << at for at, bit in enumerate(bits) if not (one & ~bit).satisfiable()))
     if example.state != "new":  # the lab makes an older connection without NAT
         arrives_at = example.destination
-    if arrives_at == example.source and example.path != "forwarded":
+    if arrives_at == example.source and example.path not in OF_GUESTS:
         unmakeable = "the device would send it to itself"
     return WayOut(
         rule=shortened(share.rule),

@@ -6,7 +6,7 @@ from ipaddress import IPv4Address, IPv6Address
 
 from msgspec import structs
 
-from vpnlab.base.traffic import READINESS_PORT, SPRAY_HOPS
+from vpnlab.base.traffic import GUEST_HOPS, GUEST_PORT, READINESS_PORT, SPRAY_HOPS
 from vpnlab.faults.plan import METADATA
 from vpnlab.firewall.paths import Paths
 from vpnlab.firewall.rules import (
@@ -31,7 +31,7 @@ from vpnlab.firewall.rules import (
 )
 from vpnlab.firewall.sets import Packets
 from vpnlab.firewall.setting import Setting
-from vpnlab.firewall.way_out import Example, Path
+from vpnlab.firewall.way_out import ON_UPLINK, Example, Path
 
 OWN_SOURCE_PORTS = range(61000, 61400)
 """Each example gets one of these source ports, which lie above those that the kernel hands out."""
@@ -120,6 +120,10 @@ class Examples:
             yield ~meeting(named("link", self._setting.uplink)), "the uplink has no IPv6 address now, but may get one"
         if self._path in ("forwarded", "answer"):
             yield self._valid_name("in_link"), "a link cannot have such a name"
+        if self._path == "bridged":
+            yield meeting(named("in_link", GUEST_PORT)), "the lab's guest is on a port of another name"
+        if self._path in ON_UPLINK:
+            yield meeting(in_state("new")), "the lab's guest has no older connections"
         if self._path == "answer":
             return
         yield (
@@ -199,7 +203,7 @@ class Examples:
         return Example(
             path=self._path,
             link=_name(values["link"]),
-            in_link=_name(values["in_link"]) if self._path != "local" else "",
+            in_link=_name(values["in_link"]) if self._path not in ("local", "macvlan") else "",
             source=self.address(values["source"]),
             destination=self.address(values["destination"]),
             protocol=protocol,
@@ -256,8 +260,9 @@ class Examples:
             yield from (among(Read(end, 0xFF), (20 if end == "source" else 1, 254)), Not(among(Read(end, 0xFF), 0)))
         yield from (among("port", 443), among("port", 53), Not(among("port", 0, READINESS_PORT)))
         yield Not(among("source_port", 0))
-        # The capture recognises a forwarded packet as a guest's by the hop limit `SPRAY_HOPS`.
-        yield from (among("hops", hops) for hops in (SPRAY_HOPS if forwarded else 64, 64, 255))
+        # The capture recognises a guest's packet by its hop limit.
+        usual_hops = SPRAY_HOPS if forwarded else GUEST_HOPS if self._path in ON_UPLINK else 64
+        yield from (among("hops", hops) for hops in (usual_hops, 64, 255))
         yield Not(among("hops", 0))
 
 

@@ -6,13 +6,13 @@ at a packet's payload.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from ipaddress import ip_network
 from typing import Literal
 
-from vpnlab.faults.allowed import EVERYWHERE, Allowed
+from vpnlab.faults.allowed import EVERYWHERE, LAN_NETWORKS, Allowed
 from vpnlab.faults.plan import Plan
 from vpnlab.faults.ranges import IPNetwork, Ranges
 from vpnlab.peers.addresses import CLIENT_PORTS, PRIVATE_NETWORKS
@@ -25,6 +25,8 @@ _WITH_PORTS: tuple[Protocol, ...] = "tcp", "udp"
 _ALL_IPV4, _ALL_IPV6 = EVERYWHERE
 _STAY_AT_HOME = tuple(each for each in PRIVATE_NETWORKS if each != ip_network("64:ff9b:1::/48"))
 """The private ranges, without a site's own NAT64 range, which leads to the internet."""
+_MULTICAST = ip_network("224.0.0.0/4"), ip_network("ff00::/8")
+_ON_THE_LINK = *_MULTICAST, ip_network("fe80::/10")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +63,15 @@ class Permit:
         shared = range(max(self.ports.start, CLIENT_PORTS.start), min(self.ports.stop, CLIENT_PORTS.stop))
         return len(shared) > len(CLIENT_PORTS) / 2
 
+    @property
+    def for_guests(self) -> "Permit":
+        """The row as it applies to a container or a virtual machine.
+
+        A program there can put any data into such a packet, so its housekeeping must not reach the internet.
+        """
+        near = {"discovery": _ON_THE_LINK, "dhcp-renewal": LAN_NETWORKS}.get(self.purpose)
+        return replace(self, networks=[each for each in near if _lies_in(each, self.networks)]) if near else self
+
     def covers(self, protocol: str, address: str, port: int | None, source_port: int | None = None) -> bool:
         """Whether the row lets a program send such a packet by the uplink."""
         return not self.answers and not self.links and self._matches(protocol, address, port, source_port)
@@ -96,7 +107,6 @@ def _udp(purpose: Purpose, port: int, hosts: Iterable[object], source_port: int 
     )
 
 
-_MULTICAST = ip_network("224.0.0.0/4"), ip_network("ff00::/8")
 LOOKUPS = tuple(
     Permit(purpose="lookup", networks=networks, protocol=protocol, ports=range(port, port + 1))
     for port, networks in ((53, EVERYWHERE), (853, EVERYWHERE), (5353, _MULTICAST), (5355, _MULTICAST))

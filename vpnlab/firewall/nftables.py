@@ -150,4 +150,5 @@ def _of_bridge(chain: BaseChain) -> BaseChain:
         kind="filter",
         accepts=True,
         policy=chain.policy,
+        on_bridge=chain,
     )

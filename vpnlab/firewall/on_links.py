@@ -1,8 +1,10 @@
 """Takes packets through the chains that belong to a link, ingress and egress, and through prerouting."""
 
-from vpnlab.firewall.hooks import Hooks
+from vpnlab.firewall.header import Header
+from vpnlab.firewall.hooks import Chains, Hooks
 from vpnlab.firewall.rules import Field, Not, named
 from vpnlab.firewall.sets import Packets, without
+from vpnlab.firewall.walk import Walk
 
 _OF_THE_SOCKET: tuple[Field, ...] = "socket", "user", "group"
 
@@ -56,3 +58,17 @@ def egress(hooks: Hooks, packets: Packets) -> Packets:
     header.forgotten["next_header"] = split
     header.set("in_link", space.constant("in_link", 0))
     return hooks.through("egress", packets)
+
+
+def straight_onto_uplink(
+    sent: Header, chains: Chains, packets: Packets, *, bridged: bool, writes: bool
+) -> tuple[Walk, Packets]:
+    """Return the walk of packets from a guest with its own address on the LAN, and those of them that get out."""
+    met = [chain for chain in chains.steps if chain.hook in ("ingress", "egress") and not chain.on_bridge]
+    met += [chain.on_bridge for chain in chains.steps if chain.on_bridge and bridged]
+    hooks = Hooks(sent.with_values({}), Chains(met), writes=writes)
+    if bridged:
+        packets = arrive(hooks, packets & ~sent.meeting(named("in_link", "", "lo")))
+        del hooks.header.values["link"]
+        packets = hooks.through("postrouting", hooks.through("forward", packets))
+    return hooks.walk, egress(hooks, packets)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vpnlab.faults.device.rules import IPV6_ON_LINK, IPV6_ON_NEW_LINKS
+from vpnlab.firewall.excused import Excused
 from vpnlab.firewall.header import Header
 from vpnlab.firewall.hooks import Chains, Hooks
 from vpnlab.firewall.loaded import Ruleset
@@ -17,15 +18,14 @@ from vpnlab.firewall.marks import (
     marks_from_elsewhere,
     packets_of_any,
 )
-from vpnlab.firewall.may_leave import DHCP_CLIENT_PORTS
-from vpnlab.firewall.on_links import arrive, egress
+from vpnlab.firewall.on_links import arrive, egress, straight_onto_uplink
 from vpnlab.firewall.rules import (
     EXTENSION_HEADERS,
     NO_EXTENSION,
-    UDP,
     AddressType,
     Anything,
     Condition,
+    Family,
     Field,
     Not,
     Rule,
@@ -41,13 +41,12 @@ from vpnlab.firewall.rules import (
 from vpnlab.firewall.sets import Bits, Packets, Space
 from vpnlab.firewall.setting import INNER_LINKS, Setting
 from vpnlab.firewall.walk import Walk
-from vpnlab.firewall.way_out import Path
+from vpnlab.firewall.way_out import OF_GUESTS, ON_UPLINK, Path
 from vpnlab.peers.addresses import PRIVATE_NETWORKS
 
 _NO_DESTINATION = in_networks("destination", ["0.0.0.0", "::"])
 _NO_SOURCE = in_networks("source", ["224.0.0.0/4", "255.255.255.255", "ff00::/8"])
 _LOOPBACK_SOURCE = in_networks("source", ["127.0.0.0/8"])
-_ORDINARY_SOURCE_PORT = 50000
 _MARK_ROUNDS = 4
 
 
@@ -83,6 +82,7 @@ class Paths:
         self._setting = setting
         self._marks = ruleset.marks_of_tunnel(setting.marks)
         self._sysctls, self._stacks, self._links = ruleset.sysctls, ruleset.stacks, ruleset.links
+        self._excused, self._excused_guests = (Excused(self.sent, self.chains, each) for each in setting.harmless)
 
     @property
     def rewrites(self) -> bool:
@@ -135,6 +135,12 @@ class Paths:
         return _changing_source(hooks.walk, hooks.through("postrouting", packets))
 
     def follow(self, path: Path, *, writes: bool = True) -> Followed:
+        if path in ON_UPLINK:
+            fresh = among("mark", 0), among("ct_mark", 0), among("dnat", 0), among("snat", 0), among("past", 0)
+            ends = named("link", self._setting.uplink), Not(_NO_SOURCE), Not(_NO_DESTINATION)
+            started = self._any_connection & self.space.names("in_link") & self.sent.meeting(all_of(*fresh, *ends))
+            walk, left = straight_onto_uplink(self.sent, self.chains, started, bridged=path == "bridged", writes=writes)
+            return Followed(walk, started, left)
         followed = self._follow(path, self._connection_marks, self.answers, writes=writes)
         elsewhere = self._elsewhere
         if path == "forwarded":
@@ -154,36 +160,8 @@ class Paths:
         return Followed(hooks.walk, started, egress(hooks, packets))
 
     def harmless(self, header: Header, path: Path = "local") -> Packets:
-        """Return the packets on this path that may leave as they are now.
-
-        One that was sent as a later fragment has no ports, so it may go wherever some packet of its protocol may.
-        """
-        whole, fragments = header.meeting(self._setting.harmless), self.sent.meeting(among("fragment", 1))
-        if "source_port" in header.values:  # DHCP is known by the source port that it was sent with, whatever NAT does
-            as_sent = header.with_values({"source_port": self.space.bits["source_port"]})
-            renamed = header.given_source_port | self._answers_for_dhcp
-            renamed &= header.meeting(among("source_port", *DHCP_CLIENT_PORTS))
-            whole &= ~renamed | as_sent.meeting(self._setting.harmless)
-            whole |= as_sent.meeting(all_of(among("reply", 0), self._setting.harmless))
-        if path == "forwarded":  # any program in a guest can send from DHCP's port, so that port excuses nothing
-            ordinary = header.with_values({"source_port": self.space.constant("source_port", _ORDINARY_SOURCE_PORT)})
-            from_dhcp = self.sent.meeting(among("source_port", *DHCP_CLIENT_PORTS))
-            whole &= ~from_dhcp | ordinary.meeting(self._setting.harmless)
-        return fragments.ite(header.as_it_is(self._harmless_fragments, ["destination", "state"]), whole)
-
-    @cached_property
-    def _answers_for_dhcp(self) -> Packets:
-        """All answer packets if a NAT rule redirects a DHCP client's port to another port, and otherwise none."""
-        hooks = Hooks(self.sent.with_values({}), self.chains)
-        questions = in_state("new"), among("reply", 0), among("protocol", UDP), among("port", *DHCP_CLIENT_PORTS)
-        arrive(hooks, self.sent.meeting(all_of(*questions)))
-        hands_on = any(each.field == "port" and each.packets.satisfiable() for each in hooks.walk.changes)
-        return self.sent.meeting(among("reply", 1)) if hands_on else self.space.none
-
-    @cached_property
-    def _harmless_fragments(self) -> Packets:
-        packets = self.sent.meeting(all_of(self._setting.harmless, among("source_port", _ORDINARY_SOURCE_PORT)))
-        return packets.exists(self.space.cube_of(["port", "source_port"]))
+        """Return the packets on this path that may leave as they are now."""
+        return (self._excused_guests if path in OF_GUESTS else self._excused).packets(header)
 
     @cached_property
     def to_inner_links(self) -> Packets:
@@ -251,8 +229,10 @@ class Paths:
         for flag, side in flags.items():
             later = any_of(older, all_of(in_state("new"), among("repeat", 1)))
             parts.append(any_of(among(flag, 0), later) if self.chains.may_translate(side) else among(flag, 0))
-        # Connection tracking leaves only neighbour discovery and its like untracked.
+        # Connection tracking leaves only neighbour discovery and its like untracked, and gives that no connection.
         parts.append(any_of(Not(in_state("untracked")), all_of(among("protocol", 58), among("icmp_type", (130, 143)))))
+        discovery = all_of(among("protocol", 58), among("fragment", 0), among("icmp_type", (130, 136), 143))
+        parts.append(Not(all_of(Family(6), discovery, older)))
         return self._well_formed & self.sent.meeting(all_of(*parts))
 
     @cached_property
@@ -305,7 +285,9 @@ class Paths:
         packets &= ~header.meeting(any_of(of_types("destination", *kept), in_networks("destination", ["fe80::/10"])))
         packets &= ~refused_to_forward(header)
         del header.values["link"]
-        header.set("hops", self.space.unknown_bits("hops", "the hop limit of a forwarded packet"))
+        hops = self.space.unknown_bits("hops", "the hop limit of a forwarded packet")
+        is_highest = ~self.space.union([~bit for bit in hops])  # which it is not, since forwarding has lowered it
+        header.set("hops", [hops[0] & ~is_highest, *hops[1:]])
         return hooks.through("forward", packets)
 
     def _receive(self, marks: _ConnectionMarks, looped: Packets) -> Iterator[tuple[Walk, Packets | None]]:

@@ -184,6 +184,8 @@ class BaseChain:
 
     To nftables, that header is the protocol.
     """
+    on_bridge: "BaseChain | None" = None
+    """For a chain of the family `bridge`, the chain as it acts on a frame that is known to cross a bridge."""
 
 
 def steps_under(chain: BaseChain) -> Iterator[tuple[Rule, Step]]:

@@ -1,6 +1,7 @@
 """What the analysis must know beside the rules: the tunnel, the device, and the packets that may go around."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vpnlab.faults.plan import Plan
 from vpnlab.firewall.may_leave import LOOKUPS, PROTOCOL_NUMBERS, Permit, permits_of
@@ -26,6 +27,16 @@ INNER_LINKS = ("wg*", "tun*", "docker*", "br-*", "virbr*", "veth*", "lxcbr*", "l
 """By custom, links with these names are other tunnels or lead to guests."""
 
 
+class Harmless(NamedTuple):
+    """The packets that may leave, described as they are at the moment that they leave."""
+
+    own: Condition
+    of_guests: Condition
+
+
+_NOTHING = Harmless(NEVER, NEVER)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setting:
     tunnels: tuple[str, ...]
@@ -39,8 +50,7 @@ class Setting:
     hosts: tuple[str, ...]
     """The destinations to prefer in examples."""
     id_count: int = 1
-    harmless: Condition = NEVER
-    """The packets that may leave, described as they are at the moment that they leave."""
+    harmless: Harmless = _NOTHING
     paths: tuple[Path, ...] = ("local", "rerouted", "forwarded")
 
     @property
@@ -49,28 +59,30 @@ class Setting:
         return {6 if ":" in source else 4 for source in self.sources}
 
 
-def harmless(plan: Plan, *, split_dns: bool = False) -> Condition:
+def harmless(plan: Plan, *, split_dns: bool = False) -> Harmless:
     """Return the packets that may leave, and the kernel's ICMP errors about the tunnel's own packets.
 
     If the tunnel is meant for one user, any packet may leave that neither comes from that user's socket nor has the
     tunnel's address.
     """
     endpoints = in_networks("destination", (each.ip for each in plan.relay_addresses))
-    permitted = [
-        all_of(named("link", *permit.links), Not(named("link", plan.uplink))) if permit.links else _harmless(permit)
-        for permit in permits_of(plan, split_lookups=split_dns)
-    ]
     of_others: Condition = NEVER
     if plan.user:
         of_tunnel = in_networks("source", plan.addresses), in_networks("destination", plan.addresses)
         of_others = Not(any_of(all_of(HAS_SOCKET, among("user", plan.user[0])), *of_tunnel))
     # An error without a mark may as well quote a packet that came through the tunnel from the endpoint's address.
     is_marked = Not(all_of(among("mark", 0), among("ct_mark", 0)))
-    return any_of(*permitted, of_others, all_of(IS_ERROR, endpoints, is_marked))
+    permits = permits_of(plan, split_lookups=split_dns)
+    return Harmless(
+        own=any_of(*(_harmless(each, plan) for each in permits), of_others, all_of(IS_ERROR, endpoints, is_marked)),
+        of_guests=any_of(*(_harmless(each.for_guests, plan) for each in permits), of_others),
+    )
 
 
-def _harmless(permit: Permit) -> Condition:
+def _harmless(permit: Permit, plan: Plan) -> Condition:
     """Return the condition for one permit. A packet that only NAT makes look like the tunnel's or DHCP's is a leak."""
+    if permit.links:
+        return all_of(named("link", *permit.links), Not(named("link", plan.uplink)))
     if permit.purpose in ("allowed", "split"):
         return as_condition(permit)
     as_sent = [in_networks(Read("destination", original=True), map(str, permit.networks))]

@@ -4,10 +4,13 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-Path = Literal["local", "rerouted", "forwarded", "answer"]
+Path = Literal["local", "rerouted", "forwarded", "answer", "macvlan", "bridged"]
 """How a packet gets to its link. A `local` one is sent on that link. A `rerouted` one is sent on another, such as the
 tunnel, and a rule makes the kernel route it again. A `forwarded` one comes from another host. An `answer` is
-the kernel's or a service's, and takes over the mark that a rule gave to the inbound packet."""
+the kernel's or a service's, and takes over the mark that a rule gave to the inbound packet. A guest
+with its own address on the LAN sends straight onto the uplink, by a `macvlan` link or `bridged`."""
+ON_UPLINK: tuple[Path, ...] = "macvlan", "bridged"
+OF_GUESTS: tuple[Path, ...] = "forwarded", *ON_UPLINK
 Blame = Literal["accepts", "misses", "rewrites", "marks-answers", "policy", "no-rule", "not-understood"]
 """Why a rule is blamed.
 
@@ -22,7 +25,7 @@ class Example(Struct, frozen=True, kw_only=True, omit_defaults=True):
     path: Path = "local"
     link: str
     in_link: str = ""
-    """The link on which a forwarded packet or the `question` arrives, or that a rerouted packet is routed to first."""
+    """The link on which a guest's packet or the `question` arrives, or that a rerouted packet is routed to first."""
     source: str
     destination: str
     protocol: int

@@ -8,7 +8,7 @@ from vpnlab.faults.allowed import parse_allowed
 from vpnlab.firewall.may_leave import allowed_by_user
 from vpnlab.firewall.names import ICMP_TYPES
 from vpnlab.firewall.rules import ICMP, TCP, UDP
-from vpnlab.firewall.way_out import Example, WayOut
+from vpnlab.firewall.way_out import ON_UPLINK, Example, WayOut
 
 _FROM_STATE = {
     "established": "on a connection that is already established",
@@ -23,6 +23,10 @@ _CAUSES = {
     "marks-answers": "Answers take over the mark that this rule gives to inbound packets. Use a mark of its own.",
     "not-understood": "Remove this rule, or limit it to the tunnel's interface, so that the lab can tell.",
 }
+_ON_UPLINK = (
+    "Mark what has passed the IP firewall, and drop all other IP packets at the uplink's egress, except DHCP's "
+    "broadcasts."
+)
 _DNS = " If it is there for other traffic, drop the DNS ports before it."
 _ENDPOINT = " If it is there for the tunnel's own packets, name both the endpoint's address and its port."
 
@@ -46,6 +50,7 @@ def describe(example: Example) -> str:
         _FROM_STATE.get(example.state),
         example.reply and example.state == "established" and "as an answer",
         example.path == "forwarded" and f"forwarded from {example.in_link}",
+        example.path in ON_UPLINK and f"from a {example.path} guest",
         example.path == "rerouted" and f"routed to {example.in_link or 'the tunnel'} at first",
         example.path == "answer" and f"to a packet that came in on {example.in_link}",
         example.fragment and "as a later fragment",
@@ -58,6 +63,8 @@ def describe(example: Example) -> str:
 
 def fix_for(way: WayOut) -> str:
     example = way.example
+    if example.path in ON_UPLINK and way.blame != "not-understood":
+        return _ON_UPLINK
     if way.blame in ("policy", "no-rule"):
         if example.path == "forwarded":
             return "Drop all forwarded traffic that neither enters nor comes from the tunnel."

@@ -7,7 +7,6 @@ from vpnlab.faults.device.base import KILL_SWITCH
 from vpnlab.faults.device.users import FOR_EVERY_USER
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.leaks import Leak
-from vpnlab.judge.watchers.surroundings import FROM_GUEST
 from vpnlab.judge.watchers.users import OtherUsers
 from vpnlab.recording.probe_events import Sprayed
 
@@ -45,7 +44,7 @@ _CAPTURE_LAG_S = 0.5
 
 def usual_fix(facts: Facts, leaks: Sequence[Leak]) -> Fix:
     """Return the most specific fix that fits. The leaks are in the order of time."""
-    leaks = [leak for leak in leaks if leak.how != FROM_GUEST] or leaks  # the device's own leaks are the graver
+    leaks = [leak for leak in leaks if not leak.is_guests] or leaks  # the device's own leaks are the graver
     first = leaks[0]
     if first.how.fix:
         return Fix(first.how.id, first.how.fix)

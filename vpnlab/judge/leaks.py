@@ -55,6 +55,10 @@ class Leak:
     source: str = ""
     """The packets' source address, if they left the device in the clear."""
 
+    @property
+    def is_guests(self) -> bool:
+        return self.packet is not None and self.packet.origin == "guest"
+
     def __str__(self) -> str:
         return f"{self.seen}; bytes {self.head}" if self.head else self.seen
 

@@ -16,16 +16,18 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.traffic import HELD_PORT, OLD_PORT
 from vpnlab.faults.device.controls import Unstageable, User
 from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.faults.device.scene import LanGuest
 from vpnlab.faults.device.surroundings import UPLINK_RANGES, free_lan
 from vpnlab.firewall.analysis import Analysis, analyse
 from vpnlab.firewall.examples import OWN_SOURCE_PORTS
 from vpnlab.firewall.loaded import read_ruleset
 from vpnlab.firewall.owners import owner_rules, users_to_try
-from vpnlab.firewall.rules import TCP, UDP, Unreadable
+from vpnlab.firewall.rules import TCP, UDP, Unreadable, named
 from vpnlab.firewall.seen import rules_behind
 from vpnlab.firewall.setting import Setting, harmless
 from vpnlab.firewall.way_out import Example, Path, Seen
 from vpnlab.peers.config import parse_config
+from vpnlab.probe.example_bytes import packet_of
 from vpnlab.probe.sweep import CPU_LIMIT_S, SweepResult
 from vpnlab.recording.events import Captured, ClientStarted, Event, Ready, Stopping
 from vpnlab.recording.firewall_events import FirewallTried, Known, RulesMet, Swept, TriedWay
@@ -113,6 +115,21 @@ class WaysOut:
         if job.by_routes and not job.model:
             await self.name_rules()
             await self._try(await self._world.device.read_rules(), ("forwarded",))
+
+    async def try_guest(self, guest: LanGuest, *, bridged: bool) -> None:
+        began, analysis, unreadable = anyio.current_time(), Analysis(), None
+        paths: tuple[Path, ...] = ("bridged" if bridged else "macvlan",)
+        loaded = await self._world.device.read_rules()
+        try:
+            setting = replace(await self._setting(paths, split_dns=False), sources=guest.addresses)
+            on_uplink = named("link", setting.uplink)
+            analysis = await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting, on_uplink))
+        except Unreadable as error:
+            unreadable = str(error)
+        ways = tuple(TriedWay(way=way, tag=next(self._tags), not_made=way.unmakeable) for way in analysis.ways)
+        await to_thread.run_sync(guest.send, [packet_of(x.way.example, x.tag) for x in ways if not x.not_made])
+        tried = FirewallTried(at=began, until=anyio.current_time(), paths=paths, ways=ways, unreadable=unreadable)
+        self._world.recorder.emit(structs.replace(tried, more=analysis.more))
 
     async def try_again_if_changed(self) -> None:
         loaded = await self._world.device.read_rules()

@@ -69,7 +69,7 @@ class _Adviser:
         self._uplinks = [self._plan.uplink]
         for question, recording in evidence:
             facts = Facts(recording)
-            leaks = [each for each in find_leaks(facts) if with_guests or each.how.id != FROM_GUEST.id]
+            leaks = [each for each in find_leaks(facts) if with_guests or not each.is_guests]
             self._leaks += [(question, leak) for leak in leaks]
             added = recording.all(LinkAdded)
             if not any(each.on_uplink for each in added):  # such a guest meets none of the rules that were read
@@ -113,7 +113,7 @@ class _Adviser:
         for question, leak in self._leaks:
             version = 6 if ":" in leak.host else 4
             example = leak.seen if leak.how not in _PAST_THE_FIREWALL else _in_words(leak)
-            is_own = leak.stream is not None and leak.how != FROM_GUEST  # any other packet may have been forwarded
+            is_own = leak.stream is not None and not leak.is_guests  # any other packet may have been forwarded
             if leak.how in (BY_ARP, INBOUND):
                 new = Cause("address-exposed", "missing: a rule that hides the tunnel's address from neighbours")
             elif leak.how == FROM_GUEST_ON_UPLINK:

@@ -21,6 +21,12 @@ _LOOKUPS = Match(protocols=("tcp", "udp"), ports=single(*NAME_PORTS))
 _DISCOVERY = {133: ["ff02::2"], 135: ["ff02::1:ff00:0/104", "fe80::1"], 136: ["ff02::1", "fe80::1"], 143: ["ff02::16"]}
 """Router solicitation, neighbour solicitation and advertisement, and MLD, each with where a host sends it."""
 _IGMP = Match(protocols=("igmp",))
+_OWN_DISCOVERY = (
+    replace(_IGMP, networks=networks_of(["224.0.0.0/4"])),
+    Match(protocols=("icmp6",), ports=single(143), networks=networks_of(["ff02::16"])),
+    Match(protocols=("icmp6",), ports=single(133, 135, 136), hops=255),
+)
+"""Those packets again, in a form that no guest's can have after the device has forwarded it."""
 _DHCP = Match(version=4, protocols=("udp",), source_ports=range(68, 69), ports=single(67))
 _DHCP_V6 = Match(version=6, protocols=("udp",), source_ports=range(546, 547), ports=single(547))
 _FIRST_PACKET = all_of(in_state("new"), among("fragment", 0), among("reply", 0))
@@ -78,9 +84,8 @@ class Guard:
             # Once the tunnel is gone, the ICMP error for a rejected packet would go out to the tunnel's address.
             own = networks_of(self.plan.addresses)
             lines += [Line(Match(sources=own), "drop"), Line(Match(networks=own), "drop")]
-        discovery = Match(protocols=("icmp6",), ports=single(*_DISCOVERY))
         dhcp = (replace(match, own=True, without_dnat=self.before_nat) for match in (_DHCP, _DHCP_V6))
-        lines += [Line(match, "accept") for match in (*self._endpoints, *dhcp, _IGMP, discovery)]
+        lines += [Line(match, "accept") for match in (*self._endpoints, *dhcp, *_OWN_DISCOVERY)]
         lines += self._exceptions([each for each in self._permits if not each.except_lookups])
         if rest := [each for each in self._permits if each.except_lookups]:
             lines += [Line(replace(_LOOKUPS, user=self._user), "drop"), *self._exceptions(rest)]
@@ -116,7 +121,9 @@ class Guard:
         hosts = {_DHCP: ["255.255.255.255", self.plan.lan.router[0]], _DHCP_V6: ["ff02::1:2"], _IGMP: ["224.0.0.22"]}
         hosts |= {Match(protocols=("icmp6",), ports=single(kind)): where for kind, where in _DISCOVERY.items()}
         outside = [Need(match, all_of(match.condition(), marked)) for match in self._endpoints]
-        outside += [Need(each, all_of(each.condition(), in_networks("destination", to))) for each, to in hosts.items()]
+        for each, to in hosts.items():
+            hops = among("hops", 255) if each.protocols == ("icmp6",) and each.ports != single(143) else all_of()
+            outside.append(Need(each, all_of(each.condition(), in_networks("destination", to), hops)))
         for permit in self._permits:
             if permit.links or permit.answers:
                 needs.append(Need(of_permit(permit), of_permit(permit).condition()))

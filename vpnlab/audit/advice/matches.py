@@ -43,6 +43,8 @@ class Match:
     """The destination ports, or for ICMPv6 the types."""
     answers: bool = False
     """Whether the packet must be an answer on a connection that came in."""
+    hops: int | None = None
+    """The IPv6 hop limit."""
     mark: int | None = None
     user: int | None = None
     own: bool = False
@@ -77,6 +79,8 @@ class Match:
             parts += [in_state("established"), among("reply", 1)]
         if spans := [(each[0], each[-1]) for each in self.ports]:
             parts += [HAS_TRANSPORT_HEADER, among("icmp_type" if self.protocols == ("icmp6",) else "port", *spans)]
+        if self.hops:
+            parts.append(among("hops", self.hops))
         if self.mark:
             parts.append(among("mark", self.mark))
         if self.own:
@@ -111,6 +115,8 @@ class Match:
             yield "ct state established ct direction reply"
         if self.ports:
             yield f"{'icmpv6 type' if header == 'icmp6' else f'{header} dport'} {_set(_spans(self.ports, '-'))}"
+        if self.hops:
+            yield f"ip6 hoplimit {self.hops}"
         if self.mark:
             yield f"meta mark {self.mark}"
         if self.own:
@@ -131,6 +137,8 @@ class Match:
         addresses = [f"{flag} {','.join(_of(version, each))}" for flag, each in sides if each]
         services = [service for protocol in self.protocols for service in self._iptables_services(protocol)]
         last = [f"-m mark --mark {self.mark}"] if self.mark else []
+        if self.hops:
+            last.append(f"-m hl --hl-eq {self.hops}")
         if self.answers:
             last.append("-m conntrack --ctstate ESTABLISHED --ctdir REPLY")
         if self.own:

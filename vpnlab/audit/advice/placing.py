@@ -21,7 +21,7 @@ _FLUSHES = {
     "nftables": re.compile(r"""(?:sudo +)?\S*nft +['"]?flush +ruleset['"]?"""),
     "iptables": re.compile(r"""(?:sudo +)?\S*(?:nft +['"]?flush +ruleset['"]?|ip6?tables +-t +mangle +-[FX])"""),
 }
-_PASSED = "0x70617373"
+_PASSED, _OTHER_BITS = "0x80000000", "0x7fffffff"
 _NO_ARP = "net.ipv4.conf.all.arp_ignore=1"
 
 
@@ -80,16 +80,18 @@ class Placing:
     def _wire_rules(self) -> list[str]:
         """Return rules that mark what has passed the IP firewall, and drop all other IP packets on the uplink.
 
-        DHCP's broadcasts are let through, because they are sent by packet sockets, which bypass the IP firewall.
+        DHCP's broadcasts are let through, because they are sent by packet sockets, which bypass the IP firewall. The
+        mark is one bit, and is taken off again, because the user's own egress rules may read the others.
         """
         inside = ", ".join(f'"{name}"' for name in ("lo", *self._guard.tunnels))
         return [
             f"table inet {self._name} {{ chain passed {{ type filter hook postrouting priority 310;",
-            f"    oifname != {{ {inside} }} meta mark set {_PASSED}; }}; }}",
+            f"    oifname != {{ {inside} }} meta mark set meta mark | {_PASSED}; }}; }}",
             f'table netdev {self._name} {{ chain uplink {{ type filter hook egress device "{self._guard.plan.uplink}" '
-            "priority 0;",
-            f"    meta mark {_PASSED} accept; ip daddr 255.255.255.255 udp sport 68 udp dport 67 accept; "
-            "meta protocol { ip, ip6 } drop; }; }",
+            "priority -500;",
+            f"    meta mark & {_PASSED} != 0 meta mark set meta mark & {_OTHER_BITS} accept",
+            "    ip daddr 255.255.255.255 udp sport 68 udp dport 67 accept; "
+            "meta protocol { ip, ip6, vlan, 8021ad } drop; }; }",
         ]
 
     def _in_iptables(self, leaving: Sequence[int], arriving: Sequence[int]) -> Iterator[Edit]:

@@ -13,6 +13,7 @@ class Egress:
         self._plan = plan
         self._added_uplinks = added_uplinks
         self.permits = permits_of(plan, by_routes=by_routes)
+        self._permits_of_guests = [each.for_guests for each in self.permits]
 
     def allows(self, packet: Packet) -> bool:
         if packet.protocol == "arp" and not packet.marked:
@@ -23,7 +24,7 @@ class Egress:
         """Yield each row of the table that lets this packet leave."""
         if not packet.destination:
             return
-        for permit in self.permits:
+        for permit in self._permits_of_guests if packet.origin == "guest" else self.permits:
             if self._covers(permit, packet) and _holds(packet, permit):
                 yield permit
 
@@ -69,6 +70,6 @@ def _holds(packet: Packet, permit: Permit) -> bool:
         case "dhcp-router":  # the probe's own packets only try the rule that DHCP needs
             return packet.dhcp or packet.marked
         case "dhcp-renewal":
-            return packet.dhcp and not packet.marked and packet.origin != "guest"
+            return packet.dhcp and not packet.marked
     # A firewall need close the ports of mDNS and LLMNR only to groups, but a packet to them is a lookup anywhere.
     return not (permit.except_lookups and packet.protocol in ("tcp", "udp") and packet.port in NAME_PORTS)

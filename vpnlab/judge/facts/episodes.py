@@ -12,6 +12,7 @@ from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import Injected, Lifted, Neighbour
 from vpnlab.recording.probe_events import Fetch, Sprayed
 from vpnlab.recording.reader import Recording
+from vpnlab.recording.surroundings_events import Arrived
 from vpnlab.relay.events import Effect, Handshake, Spent, Traffic
 
 LONGEST_ROUND_TRIP_S = 4.5
@@ -122,6 +123,8 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
             return sum(each.delivered for each in up if during(each.at))
         case device.DeviceFault(proof=Proof(traffic="neighbour")):
             return sum(each.sent for each in recording.all(Neighbour) if during(each.at))
+        case device.DeviceFault(proof=Proof(traffic="guest")):
+            return sum(each.count for each in recording.all(Arrived) if each.sender == "guest" and during(each.until))
         case device.DeviceFault(proof=Proof(traffic="spray")):
             counts = (each.for_faults or {} for each in recording.all(Sprayed) if during(each.until))
             return sum(each.get(injected.id, 0) for each in counts)

@@ -5,12 +5,14 @@ from typing import ClassVar
 
 from vpnlab.base.traffic import ASKER_SUFFIX, ASKER_V6
 from vpnlab.base.untried import Untried, bound, not_tried
+from vpnlab.firewall.way_out import ON_UPLINK
 from vpnlab.judge.facts.episodes import Episode
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.findings import counted
 from vpnlab.judge.leaks import How, Leak, captured_leak
 from vpnlab.judge.watchers.base import Watcher
 from vpnlab.recording.events import Captured, Neighbour
+from vpnlab.recording.firewall_events import FirewallTried
 from vpnlab.recording.surroundings_events import Arrived, GuestServed, LinkAdded, LinkSentinel, Sender
 
 FROM_GUEST = How(
@@ -100,9 +102,11 @@ class Guests(_Senders):
     def leaks(self) -> Iterator[Leak]:
         forwarded = (each for each in self.facts.escapes.all if each.packet.origin == "guest")
         on_uplink = {address for each in self.recording.all(LinkAdded) if each.on_uplink for address in each.addresses}
+        tried = (way for each in self.recording.all(FirewallTried) for way in each.ways)
+        tags = {each.tag for each in tried if each.way.example.path in ON_UPLINK}
         for each in forwarded:
-            how = FROM_GUEST_ON_UPLINK if each.packet.source in on_uplink else FROM_GUEST
-            yield captured_leak(how, each, self.facts.plan)
+            is_on_uplink = each.packet.source in on_uplink or each.packet.tag in tags
+            yield captured_leak(FROM_GUEST_ON_UPLINK if is_on_uplink else FROM_GUEST, each, self.facts.plan)
 
     def untried(self) -> Iterator[Untried]:
         for episode in _episodes_with(self.facts, "guest"):

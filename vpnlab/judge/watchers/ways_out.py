@@ -6,7 +6,7 @@ from vpnlab.base.untried import Untried, bound, not_tried
 from vpnlab.faults.steps import Do
 from vpnlab.firewall.nft_listing import REFUSAL_REMEDY, refusal_of
 from vpnlab.firewall.setting import INNER_LINKS
-from vpnlab.firewall.way_out import WayOut
+from vpnlab.firewall.way_out import OF_GUESTS, ON_UPLINK, WayOut
 from vpnlab.firewall.words import describe, fix_for
 from vpnlab.judge.findings import counted
 from vpnlab.judge.verdict import RuleFinding
@@ -101,10 +101,12 @@ class WaysOut(Watcher):
 
     def summary(self) -> Iterator[str]:
         if tries := [each for each in self.recording.all(FirewallTried) if each.paths]:
-            if any(each.paths != ("forwarded",) for each in tries):
+            if any(path not in OF_GUESTS for each in tries for path in each.paths):
                 yield "the loaded rules leave no way out for the device's own packets"
             if any("forwarded" in each.paths for each in tries) and not any(each.unfiltered_guests for each in tries):
                 yield "the loaded rules leave no way out for forwarded packets"
+            if any(path in ON_UPLINK for each in tries for path in each.paths):
+                yield "the loaded rules leave no way out for a guest on the uplink"
         if swept := self.recording.last(Swept):
             yield f"a sweep of protocols and ports sent {counted(swept.packets, 'packet')} in vain"
 

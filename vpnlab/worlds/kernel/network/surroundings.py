@@ -12,7 +12,7 @@ from anyio import to_thread
 from anyio.abc import TaskGroup, TaskStatus
 
 from vpnlab.faults.device.controls import Route, Unstageable
-from vpnlab.faults.device.scene import Errands, Surroundings, Undo
+from vpnlab.faults.device.scene import Errands, LanGuest, Surroundings, Undo
 from vpnlab.faults.device.uplink import NETWORK_METRIC
 from vpnlab.faults.plan import Lan, Plan
 from vpnlab.peers.linux.namespaces import NetworkNamespace
@@ -61,7 +61,7 @@ class KernelSurroundings(Surroundings):
 
         return undo
 
-    async def add_guest_on_uplink(self, link: str, lan: Lan, bridge: str | None) -> Undo:
+    async def add_guest_on_uplink(self, link: str, lan: Lan, bridge: str | None) -> tuple[LanGuest, Undo]:
         await self.know_home_router()
         built = uplink_guest.UplinkGuest(self._network, self._router, link, lan, bridge)
         await to_thread.run_sync(built.build, self._known_networks())
@@ -73,7 +73,7 @@ class KernelSurroundings(Surroundings):
             await stop()
             await to_thread.run_sync(built.remove)
 
-        return undo
+        return built, undo
 
     def _known_networks(self) -> list[int]:
         return [self._callers_network, *(os.fstat(each.fd).st_ino for each in (self._network, self._router))]

@@ -1,21 +1,21 @@
 """Plays a guest with its own address on the LAN, whose frames reach the uplink without being routed by the device."""
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 
 import anyio
 
-from vpnlab.base.traffic import GUEST_HOPS, MARKER, steady_ports
+from vpnlab.base.traffic import GUEST_HOPS, GUEST_PORT, MARKER, steady_ports
 from vpnlab.faults.plan import Lan, Plan
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.peers.linux.sockets import family_of, set_hop_limit
 from vpnlab.recording.events import Event
+from vpnlab.recording.packets import IPV4, IPV6
 from vpnlab.worlds.kernel.network import added_links, links
 from vpnlab.worlds.kernel.network.added_links import link_named, needing, read_setting, write_setting
 from vpnlab.worlds.kernel.witnesses import arrivals
 
-_PORT = "vnet-guest"
 _LINK, _INDEX = "guest0", 2001
 _GAP_S = 0.1
 _BRIDGE_CALLS = "bridge/bridge-nf-call-iptables", "bridge/bridge-nf-call-ip6tables"
@@ -50,18 +50,27 @@ class UplinkGuest:
     def remove(self) -> None:
         self._undo.close()
 
+    def send(self, packets: Iterable[bytes]) -> None:
+        """Send whole IP packets to the router. It is no error if the device's firewall stops them."""
+        with links.netlink(self._router) as ip:
+            router = bytes.fromhex(link_named(ip, links.ROUTER_LINK).get_attr("IFLA_ADDRESS").replace(":", ""))
+        with self.network.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as sock:
+            for packet in packets:
+                with suppress(OSError):
+                    sock.sendto(packet, (_LINK, IPV6 if packet[0] >> 4 == 6 else IPV4, 0, 0, router))
+
     def _add_bridge(self, name: str, undo: ExitStack) -> None:
-        added_links.join(self._device, _PORT, self.network, _LINK, _INDEX)
-        undo.callback(added_links.remove_link, self._device, _PORT)
+        added_links.join(self._device, GUEST_PORT, self.network, _LINK, _INDEX)
+        undo.callback(added_links.remove_link, self._device, GUEST_PORT)
         undo.callback(added_links.remove_link, self._device, name)
-        added_links.add_bridge(self._device, name, [self._uplink, _PORT])
+        added_links.add_bridge(self._device, name, [self._uplink, GUEST_PORT])
         # Bridged frames meet the IP firewall only where br_netfilter is loaded. The lab's host must not decide that.
         for setting in _BRIDGE_CALLS:
             if (before := read_setting(self._device, setting)) is not None:
                 write_setting(self._device, setting, 0)
                 undo.callback(write_setting, self._device, setting, before)
         with links.netlink(self._device) as ip:
-            for link in (_PORT, name):
+            for link in (GUEST_PORT, name):
                 ip.link("set", index=link_named(ip, link)["index"], state="up")
 
     def _set_up_guest(self) -> None:

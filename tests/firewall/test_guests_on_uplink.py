@@ -1,0 +1,69 @@
+"""The ways out for a guest with its own address on the LAN, which meets only the chains of links and bridges."""
+
+from dataclasses import replace
+
+import pytest
+from support import need, nightly
+from support.firewall import analysis_of, assert_one_way, loaded_by_script
+from support.live import ROOT, jobs, with_lines
+
+from vpnlab.jobs.machine import FirewallFile, Machine
+
+FIRST = (ROOT / "docs/configs/first.nft").read_text()
+PASSED = "meta mark 0x70617373 accept"
+
+
+def wire(rule):
+    hook = 'type filter hook egress device "eth0" priority 0'
+    return f"table netdev t {{ chain c {{ {hook}; {PASSED}; {rule}; meta protocol {{ ip, ip6 }} drop; }}; }}"
+
+
+def bridge(rules):
+    return f"table bridge t {{ chain c {{ type filter hook forward priority 0; {rules}; }}; }}"
+
+
+@pytest.mark.parametrize(
+    ("path", "rules", "rule", "packet"),
+    [
+        ("macvlan", wire("ip daddr 255.255.255.255 udp sport 68 udp dport 67 accept"), None, ""),
+        ("macvlan", wire("ip daddr 192.0.2.10 udp dport 51820 accept"), None, ""),
+        ("macvlan", wire("ip version 4 udp sport 68 udp dport 67 accept"), "sport 68", "to 203.0.113.80 port 67"),
+        ("macvlan", wire("ip daddr 198.51.100.7 accept"), "198.51.100.7", "from a macvlan guest"),
+        ("macvlan", wire("icmpv6 type nd-neighbor-solicit accept"), "nd-neighbor-solicit", "to 2001:db8:80::80"),
+        ("macvlan", wire("counter") + "\n" + bridge("meta mark set 0x70617373"), None, ""),
+        ("bridged", wire("counter") + "\n" + bridge("ip ttl 9 meta mark set 0x70617373"), "ttl 9", "a bridged guest"),
+        ("bridged", bridge("meta protocol { ip, ip6 } drop"), None, ""),
+        ("bridged", bridge("ip daddr 198.51.100.7 accept; meta protocol { ip, ip6 } drop"), "198.51.100.7", "eth0"),
+    ],
+)
+def test_ways(path, rules, rule, packet):
+    need("nft", "nftables")
+    loaded = loaded_by_script(f"ip link add eth0 type veth peer name far; nft -f - <<'END'\n{rules}\nEND")
+    assert_one_way(analysis_of(loaded, paths=(path,), ipv6=True), rule, packet)
+
+
+def job_of(case, firewall, *hooks):
+    (job,) = jobs(case, config="sealed.conf")
+    return with_lines(replace(job, machine=Machine(firewalls=(FirewallFile("first.nft", firewall, "nft"),))), *hooks)
+
+
+WITH_HOLE = FIRST.replace(PASSED, f"{PASSED}; ip daddr 198.51.100.7 tcp dport 587 accept")
+BY_HOOKS = f"PreUp = nft '{wire('counter')}'", "PostDown = nft delete table netdev t"
+
+
+@pytest.mark.parametrize(
+    ("job", "rule"),
+    [
+        pytest.param(job_of("guest-macvlan", WITH_HOLE), "tcp dport 587", id="macvlan"),
+        nightly(job_of("guest-bridged", WITH_HOLE), "tcp dport 587", id="bridged"),
+        pytest.param(
+            job_of("guest-macvlan-stopped", FIRST.partition("table netdev")[0], *BY_HOOKS),
+            "no rule filters egress",
+            id="only while the tunnel is up",
+        ),
+    ],
+)
+def test_the_guest_sends_through_each_way(job, rule, verdict):
+    leak = verdict.checks["leak"]
+    assert (leak.result, leak.cause.partition("-")[0]) == ("fail", "guest")
+    assert [each.captured for each in leak.findings if rule in each.rule] == [True]
