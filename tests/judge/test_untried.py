@@ -238,7 +238,8 @@ def test_accepting_what_cut_a_case_short_accepts_only_what_follows_from_it(troub
 
 
 def test_accepting_a_missing_program_does_not_accept_a_step_that_ran_out_while_the_tunnel_worked():
-    tape = cut_short(LACK, LACK.id).without(ev.StepsEnded).add(ev.StepsEnded(at=2, problem="a step ran out"))
+    tape = cut_short(LACK, LACK.id).without(ev.StepsEnded).add(ev.StepBegan(at=1.9, index=3, text="wait worked"))
+    tape.add(ev.StepsEnded(at=2, problem="a step ran out"))
     assert [each.id for each in tape.verdict().still_untried] == ["steps-unfinished"]
 
 

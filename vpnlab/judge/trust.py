@@ -114,8 +114,9 @@ def doubts(facts: Facts) -> Iterator[Untried]:
 
 def _ended_by(facts: Facts, unstaged: Sequence[Unstaged]) -> bool:
     """Whether a fault that the lab could not inject ended the case early, or may have kept the client down."""
-    steps = facts.recording.last(StepsEnded)
-    at_its_step = steps is None or any(steps.problem == each.reason for each in unstaged)
+    steps, last = facts.recording.last(StepsEnded), facts.recording.last(StepBegan)
+    began = last.at if last else 0
+    at_its_step = steps is None or (bool(steps.problem) and any(began <= each.at <= steps.at for each in unstaged))
     return at_its_step or not facts.carried or why_not_up_again(facts) is not None
 
 
