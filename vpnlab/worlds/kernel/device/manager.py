@@ -39,14 +39,15 @@ class ManagedUplink:
         return any(line.split()[0].endswith(program) for line in await self._device.processes("client"))
 
     async def follow(self, uplink: Uplink) -> None:
-        lan, families = uplink.lan, 2 if await uplink.has_ipv6() else 1
+        link = (await self._device.snapshot()).links[uplink.name]
+        lan, families = uplink.lan, 2 if link.has_ipv6 else 1
         self._joined = UplinkSettings(
             link=uplink.name,
             addresses=(f"{lan.device[0]}/24", f"{lan.device[1]}/64")[:families],
             routers=lan.router[:families] if uplink.routed else (),
             resolvers=lan.router[:1],
         )
-        if not (await self._device.snapshot()).links[uplink.name].up and await self.runs():
+        if not link.up and await self.runs():
             with anyio.move_on_after(_CATCH_UP_S):
                 while self._manager.is_behind_on_link_down():
                     await anyio.sleep(_GAP_S)
