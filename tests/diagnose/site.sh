@@ -94,6 +94,16 @@ while True:
 
 dead_proxy() { read -r < <(on "$1" "$PYTHON" -IS -c "$PROXY" 2>/dev/null); } # HOST. It listens on port 3129.
 
+SERVICE='import contextlib, socket, sys
+server, held = socket.create_server(("", int(sys.argv[1]))), []
+print(flush=True)
+while True:
+    held.append(server.accept()[0])
+    with contextlib.suppress(OSError):
+        held[-1].sendall(sys.argv[2].encode())'
+
+serve() { read -r < <(on "$1" "$PYTHON" -IS -c "$SERVICE" "$2" "$3" 2>/dev/null); } # HOST PORT GREETING
+
 RELAY='import socket
 sock, server = socket.socket(type=socket.SOCK_DGRAM), ("198.51.100.2", 51820)
 sock.bind(("", 51999))

@@ -28,6 +28,7 @@ from vpnlab.diagnose.read.firewall import (
     steering_in_iptables,
     steering_in_nft,
 )
+from vpnlab.diagnose.read.hooks import diverting_filters, outgoing_policies
 from vpnlab.diagnose.read.routes import selectors_of
 from vpnlab.diagnose.read.space import is_public, one_of_each_part
 from vpnlab.diagnose.read.system import lines_of
@@ -256,3 +257,34 @@ def test_the_deadline_ends_whatever_hangs(monkeypatch):
 def test_every_answer_is_documented():
     page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
     assert [answer for answer in ANSWERS if f"| `{answer}` |" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("rest", "counts"),
+    [
+        ("dir out priority 0\n\ttmpl src 192.0.2.1 dst 192.0.2.2\n\t\tproto esp reqid 1 mode tunnel", True),
+        ("dir out action block priority 0", True),
+        ("dir out priority 0", False),
+        ("dir in priority 0\n\ttmpl src 192.0.2.2 dst 192.0.2.1", False),
+        ("dir out priority 0\n\ttmpl src 192.0.2.1 dst 192.0.2.2\n\tif_id 0x7", False),
+    ],
+)
+def test_an_ipsec_policy_counts_if_it_takes_outgoing_packets(rest, counts):
+    text = f"src ::/0 dst ::/0 \n\tdir fwd priority 0\nsrc 0.0.0.0/0 dst 198.51.100.0/24 \n\t{rest} \n"
+    assert [network for network, _ in outgoing_policies(text)] == [ip_network("198.51.100.0/24")] * counts
+
+
+@pytest.mark.parametrize(
+    ("rest", "counts"),
+    [
+        ("bpf chain 0 handle 0x1 proxy.o:[tc] direct-action not_in_hw id 7", True),
+        ("u32 chain 0\n\taction order 1: mirred (Egress Mirror to device eth0) pipe", True),
+        ("u32 chain 0\n\taction order 1: mirred (Egress Redirect to device tun0) stolen", True),
+        ("u32 chain 0\n\taction order 1:  nat egress 198.51.100.5/32 192.0.2.1 pass", True),
+        ("u32 chain 0\n\taction order 1: mirred (Egress Redirect to device ifb0) stolen", False),
+        ("u32 chain 0\n\taction order 1:  police 0x1 rate 1Mbit burst 10Kb", False),
+        ("u32 chain 0 fh 800::800 flowid 1:1", False),
+    ],
+)
+def test_a_tc_filter_counts_unless_it_is_known_to_keep_packets_on_their_link(rest, counts):
+    assert len(list(diverting_filters(f"filter protocol all pref 1 {rest}\n", ["ifb0"]))) == counts

@@ -43,6 +43,18 @@ OWNER = 'wg set hub peer $(public "$SPARE") allowed-ips 10.64.0.3/32'
 """Adds an idle client, which the rules then treat better than the one that was heard last."""
 BY_RELAY = f"{TO_SERVER} endpoint 127.0.0.1:51999"
 TO_PROXY = "rule server nat prerouting 'iifname hub tcp dport { 80, 443 } redirect to :3129'"
+SSH_TO_PROXY = TO_PROXY.replace("{ 80, 443 }", "22")
+NO_FORWARDING = "set_on server ipv4/ip_forward 0"
+TUN = "on client ip tuntap add tun0 mode tun; on client ip link set tun0 up"
+TC_FILTER = (
+    "on client tc qdisc add dev vpn clsact; "
+    "on client tc filter add dev vpn egress protocol ip u32 match ip dport 25 0xffff"
+)
+IPSEC = "on client ip xfrm policy add {} dir out tmpl src 192.168.7.10 dst 192.168.7.1 proto esp mode tunnel"
+TO_SITE = (
+    f"{TO_SERVER} allowed-ips 10.64.0.0/24,10.20.0.0/16; on client ip route flush table 7; "
+    "on client ip route add 10.20.0.0/16 dev vpn"
+)
 LAN_IPV6 = "on client ip address add 2001:db8:7::10/64 dev eth0 nodad; on client ip -6 route add default"
 WITH_SITE = f"{TO_CLIENT} allowed-ips 10.64.0.2/32,10.20.0.0/16"
 
@@ -261,6 +273,60 @@ TROUBLES = {
         "unknown",
     ),
     "the server's transparent proxy gets nowhere": (f"dead_proxy server; {TO_PROXY}; {CLIENT}", "unknown proxy-broken"),
+    "the server's proxy holds a connection to another port than the web's": (
+        f"serve web 22 ''; {CLIENT}:22; serve server 3129 ''; {SSH_TO_PROXY}; {CLIENT}:22",
+        "healthy",
+        "unknown proxy-broken",
+    ),
+    "the server's proxy holds a connection, and forwarding is off": (
+        f"serve server 3129 ''; {SSH_TO_PROXY}; {NO_FORWARDING}; {CLIENT}:22; ask client 10.64.0.1:3129",
+        "unknown proxy-broken",
+        "unknown forwarding-off",
+    ),
+    "the server's proxy is off": (f"{TO_PROXY}; {CLIENT}", "unknown proxy-broken"),
+    "the server's proxy sends its own error, and forwarding is off": (
+        f"serve server 3129 'HTTP/1.1 503 Unavailable'; {TO_PROXY}; {NO_FORWARDING}; {CLIENT}",
+        "unknown proxy-broken",
+    ),
+    "the server resets what it should forward": (
+        f"rule server filter forward 'iifname hub meta l4proto tcp reject with tcp reset'; {CLIENT}",
+        "unknown server-firewall",
+    ),
+    "a port accepts, and closes at once": (f"dead_proxy web; {CLIENT}:3129", "unknown proxy-broken"),
+    "sound: a silent service on the server's LAN address": (
+        f"{SECOND_LINK}; serve server 5432 ''; ask client 192.168.9.2:5432",
+        "healthy",
+    ),
+    "a tc filter takes one port": (
+        f"{TUN}; {TC_FILTER} flowid 1:1; {CLIENT}; on client tc qdisc del dev vpn clsact; "
+        f"{TC_FILTER} action mirred egress redirect dev tun0; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "an IPsec policy takes a free range, then one port, then the target": (
+        "; ".join(
+            f"{IPSEC.format(selector)}; {CLIENT}"
+            for selector in ("dst 172.20.0.0/16", "dst 0.0.0.0/0 proto tcp dport 25", "dst 203.0.113.0/24")
+        ),
+        "healthy",
+        "unknown",
+        "firewall-blocks-tunnel ipsec-or-tc",
+    ),
+    "a TUN takes a part of a private range": (
+        f"{TUN}; {TO_SITE}; on client ip route add 10.20.1.0/24 dev tun0; ask client 10.64.0.1",
+        "pushed-route",
+    ),
+    "sound: a cloud's router is a single host in a private range": (
+        f"{TO_SITE}; on client ip route add 10.20.0.1 dev eth0; "
+        "on client ip route add default via 10.20.0.1 metric 9; ask client 10.64.0.1",
+        "healthy",
+    ),
+    "a public range is routed to a program on the client": (
+        f"on client ip address add 192.0.2.200/32 dev lo; {CLIENT}; "
+        f"on client ip route add local 192.0.2.0/25 dev lo; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
     "the client's relay is off": (f"{BY_RELAY}; {CLIENT}", "port-closed relay-broken"),
     "the client's relay is routed into the tunnel": (
         f"relay client; {BY_RELAY}; {CLIENT}",
@@ -427,7 +493,7 @@ TROUBLES = {
     ),
 }
 """Each has its script and, for each `ask`, the answer followed by a look-alike that must be listed."""
-IN_EVERY_RUN = ("no masquerade", "one key on two devices")
+IN_EVERY_RUN = ("no masquerade", "one key on two devices", "the server's proxy is off")
 
 
 def stage(lab, script):

@@ -170,6 +170,12 @@ ALIKES = {
     "firewall-rule": Alike(
         "another rule of this machine's firewall", "here", "nft list ruleset", "shows a rule that drops the answers"
     ),
+    "ipsec-or-tc": Alike(
+        "an IPsec policy or a tc filter that takes the packets",
+        "here",
+        "ip xfrm policy; tc qdisc",
+        "shows a policy with `dir out`, or a qdisc that can hold filters, such as `clsact`",
+    ),
     "reverse-path-rule": Alike(
         "a reverse-path check in this machine's firewall",
         "here",
@@ -205,10 +211,10 @@ ALIKES = {
         "says `server-no-nat`",
     ),
     "proxy-broken": Alike(
-        "a transparent proxy on the way that accepts every connection, and cannot reach the target",
+        "a transparent proxy on the way that is off, or cannot reach the target",
         "here",
         _FETCH,
-        "gets an empty reply or none, as it does for other sites",
+        "gets the proxy's error, a refusal or no reply, as it does for other sites",
     ),
     "routed-back": Alike(
         "a network that routes the clients' range back to this server, and so needs no NAT",

@@ -66,7 +66,7 @@ def decide(seen: Observations) -> Diagnosis:
     gaps = [layer.gap for layer in layers.values() if layer.gap]
     unseen = list(seen.unseen)
     if unseen:
-        gaps.append("What was not seen could hide a leak. Run this as root, with wg and nft installed.")
+        gaps.append("What was not seen could hide a leak. Run this as root, with wg, nft and tc installed.")
     if seen.came_up_late:
         gaps.append("The tunnel came up only while it was examined. Run this again.")
     if not seen.finished:

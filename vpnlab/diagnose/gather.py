@@ -25,6 +25,7 @@ from vpnlab.diagnose.quality import measure
 from vpnlab.diagnose.read import dns
 from vpnlab.diagnose.read.detours import detours
 from vpnlab.diagnose.read.firewall import read_firewall
+from vpnlab.diagnose.read.hooks import read_hooks
 from vpnlab.diagnose.read.interfaces import read_interfaces, read_keys, read_peer
 from vpnlab.diagnose.read.routes import reverse_path_drops, route_to, strict_links
 from vpnlab.diagnose.read.space import MOST_PARTS, survey
@@ -99,6 +100,10 @@ class _Gathering:
         if seen.probed and examines_server(seen):
             self._examine_server()
             return
+        try:
+            seen.hooks = read_hooks(seen) if seen.probed and seen.interface and seen.firewall else ()
+        except Unreadable as why:
+            self._not_seen(f"The IPsec policies and tc filters, which can divert traffic: {why}.")
         try:
             for work in self._surveys:
                 work.result()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from ipaddress import collapse_addresses, ip_address
+from ipaddress import collapse_addresses, ip_address, ip_network
 from typing import Any, Literal
 
 from vpnlab.diagnose.chains import Table
@@ -28,6 +28,7 @@ ANY_HOST: dict[int, IPAddress] = {4: ip_address("198.51.100.77"), 6: ip_address(
 SHORTEST_HOME_PREFIX = 56
 """An IPv6 prefix of at least this length that contains the machine's address counts as the machine's own network."""
 _USUAL_PORTS = range(51820, 51840)
+_USUAL_PREFIX = {4: 24, 6: 64}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,9 +262,13 @@ class Observations:
     downloads: tuple[Download, ...] = ()
     """Downloads are tried only from hosts that did not answer a large ping."""
     mute: tuple[Reach, ...] = ()
-    """The web servers that accept a connection, and send nothing in reply to a request."""
+    """The targets that accept a connection, and then act like a proxy that gets nowhere."""
+    intercepted: tuple[Reach, ...] = ()
+    """The connections that the server or a router seems to answer in the target's place."""
     firewall: Firewall | None = None
     detours: tuple[Detour, ...] = ()
+    hooks: tuple[str, ...] = ()
+    """The IPsec policies and tc filters that may take traffic which is routed into the tunnel."""
     unseen: tuple[str, ...] = ()
     """Each line says what could not be read or tried, and why."""
     finished: bool = False
@@ -318,6 +323,14 @@ class Observations:
             return True
         named = any(address in x.addresses and self.is_tunnel(x.resolver.route.link) for x in self.lookups)
         return named and self.is_on_lan(address)
+
+    def may_be_server(self, address: IPAddress) -> bool:
+        """Return whether the address is the endpoint's, a private resolver's, or close to the tunnel's own."""
+        if self.peer and self.peer.endpoint and address == self.peer.endpoint[0]:
+            return True
+        subnet = ip_network((address, _USUAL_PREFIX[address.version]), strict=False)
+        is_resolver = any(address == each.address for each in self.resolvers)
+        return is_private(address) and (is_resolver or any(own in subnet for own in self.tunnel.addresses))
 
     def is_behind_peer(self, address: IPAddress, route: Route) -> bool:
         """Return whether the address goes into the tunnel and, if the peers are known, to the chosen peer."""

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Literal
 
 from vpnlab.diagnose import clock
 from vpnlab.diagnose.observations import LEAST_LOST, Observations, first_of_each_family
 from vpnlab.diagnose.results import Reach, Series
 from vpnlab.diagnose.send.dns import long_queries, padded_query, query_series
+from vpnlab.diagnose.send.hops import is_answered_within, trace
 from vpnlab.diagnose.send.ping import SMALL_BYTES, ping_series
-from vpnlab.diagnose.send.tcp import connect_series, download, is_mute, padded_request, send_large
+from vpnlab.diagnose.send.tcp import connect_series, download, first_reply, padded_request, send_large
 from vpnlab.peers.addresses import IPAddress
 
 _SMALL_PINGS, _QUERIES, _CONNECTIONS = 40, 30, 40
 _LARGE_PINGS, _MORE_LARGE_PINGS = 4, 8
 _SMALLER_BYTES = (1392, 1360, 1328, 1280, 1200, 1120, 1008, 800, 576)
 _GAP_S = 0.025
+_GREETING_S = 1.5
 _WAIT_S = 2.5
 """The wait is as long as the first probes waited, so that a slow path is not mistaken for a lossy one."""
 
@@ -28,12 +31,33 @@ def measure(seen: Observations) -> None:
     ):
         hosts.append(reach)
     large = clock.start(_large, seen, hosts)
-    # A transparent proxy accepts a connection even if it cannot reach the target, so only a reply shows that it did.
-    requests = {x.address.version: (x, request) for x, request in _requests(seen, seen.reaches_behind_peer()[::-1], 0)}
-    mute = {x: clock.start(is_mute, x.address, x.port, request, _WAIT_S) for x, request in requests.values()}
+    by_tcp = [x for tcp in ("refused", "answered") for x in seen.reaches_behind_peer()[::-1] if x.tcp == tcp]
+    checks = {x: clock.start(_who_answers, seen, x) for x in {x.address.version: x for x in by_tcp}.values()}
     seen.small = _small(seen, hosts)
     seen.large = large.result()
-    seen.mute = tuple(host for host, work in mute.items() if work.result())
+    seen.mute = tuple(host for host, work in checks.items() if work.result() == "mute")
+    seen.intercepted = tuple(host for host, work in checks.items() if work.result() == "intercepted")
+
+
+def _who_answers(seen: Observations, host: Reach) -> Literal["target", "mute", "intercepted"]:
+    """Look for a transparent proxy or a firewall that answers a connection in the target's place.
+
+    A connection cannot get to the target with a TTL at which a datagram to it expires. A server that does not forward
+    reports no expiry, so an answer from the first hop needs a sign that the target is there.
+    """
+    request = padded_request(seen.target, host.port, 0) if seen.target else None
+    wait_s = _WAIT_S if request else _GREETING_S
+    asked = (
+        clock.start(first_reply, host.address, host.port, request or b"", wait_s) if host.tcp == "answered" else None
+    )
+    hops = trace(host.address, rounds=1)
+    expired = max((hop.number for hop in hops if hop.result == "expired"), default=0)
+    is_there = not expired and (seen.may_be_server(host.address) or any(hop.result == "arrived" for hop in hops))
+    is_near = not is_there and is_answered_within(host.address, host.port, expired or 1)
+    reply = asked.result() if asked else "not-sent"
+    if is_near and (expired or reply != "data"):
+        return "intercepted"
+    return "mute" if reply in ("closed", "gateway-error") or (request and reply == "silent") else "target"
 
 
 def _small(seen: Observations, hosts: list[Reach]) -> tuple[Series, ...]:

@@ -75,6 +75,9 @@ class Silence:
     """How many data messages came from the endpoint to the interface's port while the interface accepted none."""
 
 
+Reply = Literal["data", "gateway-error", "closed", "silent", "not-sent"]
+"""What came first on an open connection. `gateway-error` is HTTP's status 502, 503 or 504."""
+
 HopResult = Literal["expired", "rejected", "no-route", "no-host", "arrived"]
 
 

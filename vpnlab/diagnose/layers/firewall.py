@@ -25,7 +25,9 @@ def firewall(seen: Observations) -> Layer:
         return filtered
     if stopped := list(_stopped(seen)):
         alike = ["reverse-path-rule"] if seen.firewall and seen.firewall.reverse_path_checks else []
-        return fault("firewall-blocks-tunnel", *stopped, *_suspected_rules(seen), alike=alike)
+        hooks = [f"this may do it too: {each[:200]}" for each in seen.hooks[:_MOST_RULES]]
+        alike += ["ipsec-or-tc"] if hooks or not _suspected_rules(seen) else []
+        return fault("firewall-blocks-tunnel", *stopped, *_suspected_rules(seen), *hooks, alike=alike)
     if seen.heard:
         return Layer("no probe that the tunnel needs was seen to be stopped")
     if seen.silence and seen.silence.port_check != "not-sent":

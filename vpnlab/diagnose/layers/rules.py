@@ -1,4 +1,4 @@
-"""Checks whether a policy rule, a mark or NAT diverts traffic that the routes send into the tunnel.
+"""Checks whether a policy rule, a mark, NAT, IPsec or tc diverts traffic that the routes send into the tunnel.
 
 The evidence for each answer:
 
@@ -19,6 +19,7 @@ _FIX_FOR_LOOKUPS = "Delete the rule that diverts DNS. `ip rule` and `nft list ru
 
 def rules(seen: Observations) -> Layer:
     around = [each for each in seen.detours if each.unexamined or _leaks(seen, each)]
+    around += (Detour(rule=each, unexamined=True) for each in seen.hooks)
     layer = Layer("no probe was seen to be diverted")
     for answer, probe, left_by, answered in _probes(seen):
         if links := seen.outside(left_by):

@@ -9,41 +9,28 @@ The evidence for each answer:
 - `stale-hosts-file`: The target's address from `/etc/hosts` does not work, and the resolver gives another.
 """
 
-from ipaddress import ip_network
-
 from vpnlab.diagnose.alikes import NOTHING_ANSWERS
 from vpnlab.diagnose.layers import Layer, fault, untried
 from vpnlab.diagnose.layers.forwarding import public_resolver_answers
 from vpnlab.diagnose.observations import LEAST_LOST, Observations
 from vpnlab.diagnose.results import Reach, Series
 from vpnlab.diagnose.target import Target
-from vpnlab.peers.addresses import IPAddress, is_private
 
 _MOST_CHANCE = 0.01
 """An MTU black hole is reported only if plain loss is at most this likely to have taken every large packet."""
 _STRAY_LOSS = 1 / 40
 _NAME_A_SERVER = "Name a TARGET behind the tunnel that answers ping, HTTP or HTTPS."
 _STOPPED_AT_SERVER = ("forwarding-off", "no-nat", "server-firewall")
-_USUAL_PREFIX = {4: 24, 6: 64}
 _TCP = {"answered": "accepts", "refused": "refuses"}
 
 
 def target(seen: Observations) -> Layer:
     layer = _target(seen, seen.target) if seen.target else untried("none was given")
-    is_beyond = public_resolver_answers(seen) or not all(_may_be_server(seen, x) for x in seen.addresses)
+    is_beyond = public_resolver_answers(seen) or not all(map(seen.may_be_server, seen.addresses))
     if seen.heard and seen.tunnel.is_full(4) and not (is_beyond or layer.findings or layer.gap):
         layer.gap = "Nothing was tried beyond the server, which may not pass traffic on. Name a TARGET on the internet."
         layer.alike = _STOPPED_AT_SERVER
     return layer
-
-
-def _may_be_server(seen: Observations, address: IPAddress) -> bool:
-    """Return whether the address is the endpoint's, a private resolver's, or close to this machine's in the tunnel."""
-    if seen.peer and seen.peer.endpoint and address == seen.peer.endpoint[0]:
-        return True
-    subnet = ip_network((address, _USUAL_PREFIX[address.version]), strict=False)
-    is_resolver = any(address == each.address for each in seen.resolvers)
-    return is_private(address) and (is_resolver or any(own in subnet for own in seen.tunnel.addresses))
 
 
 def _target(seen: Observations, target: Target) -> Layer:
@@ -62,8 +49,12 @@ def _target(seen: Observations, target: Target) -> Layer:
                 "Name an open port, as HOST:PORT."
             )
             return Layer(_describe(pinged), gap=gap, alike=("server-firewall", "one-way-firewall"), notes=notes)
+        if seen.intercepted:
+            detail = f"{_describe(seen.intercepted[0])}, but the server or a router seems to answer in its place"
+            gap = f"The target may not have been reached: {detail}. Try it with its own program."
+            return Layer(detail, gap=gap, alike=("proxy-broken", "server-firewall"), notes=notes)
         if seen.mute:
-            detail = f"{_describe(seen.mute[0])}, but sent no reply to a request"
+            detail = f"{_describe(seen.mute[0])}, but then sends nothing, or only a gateway's error"
             gap = f"The target may not have been reached: {detail}. Try another TARGET."
             return Layer(detail, gap=gap, alike=("proxy-broken",), notes=notes)
         return Layer(_describe(best), gap=None if best.was_reached else gap, notes=notes)

@@ -11,7 +11,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from itertools import pairwise
 from typing import Any
 
-from vpnlab.diagnose.observations import SHORTEST_HOME_PREFIX, Observations, Route, first_of_each_family
+from vpnlab.diagnose.observations import LOOPBACK, SHORTEST_HOME_PREFIX, Observations, Route, first_of_each_family
 from vpnlab.diagnose.read.routes import listed_routes, policy_rules, route_to, rule_range, rule_text, selectors_of
 from vpnlab.diagnose.read.system import Refused, ip, ip_batches
 from vpnlab.peers.addresses import PRIVATE_NETWORKS, IPAddress, IPNetwork, is_private, special_kind
@@ -31,7 +31,8 @@ _EDGES = tuple(map(ip_network, ("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "2
 @dataclass(frozen=True, kw_only=True)
 class Survey:
     kept: tuple[IPAddress, ...]
-    """One address of each part that the routes keep from leaking: they lead it into the tunnel, or nowhere."""
+    """One address of each part that the routes keep from leaking: they lead it into the tunnel, to this machine
+    or nowhere."""
     bypasses: dict[IPAddress, Route]
     public_lans: tuple[IPNetwork, ...]
     range_rules: dict[IPNetwork, str]
@@ -62,8 +63,11 @@ def survey(seen: Observations) -> Survey:
     around += [x for x in lost if not any(x in network for network in blocked)]
     bypasses = {x: route_to(x) for x in first_of_each_family(around, _MOST_QUOTED_OF_A_FAMILY)}
     inside = [x for x, link in links.items() if link == tunnel.name and tunnel.range_of(x)]
+    # A range that is routed to this machine, and is none of its addresses, goes to a program such as a proxy.
+    own = [x for x, route in routes if route.get("type") in ("local", "anycast") and route.get("protocol") == "kernel"]
+    local = [x for x in wanted if links.get(x) == LOOPBACK and not any(x in network for network in own)]
     return Survey(
-        kept=tuple(dict.fromkeys([*inside, *(x for x in wanted if links.get(x) in (None, tunnel.name))])),
+        kept=tuple(dict.fromkeys([*inside, *local, *(x for x in wanted if links.get(x) in (None, tunnel.name))])),
         bypasses=bypasses | _partly_around(seen, wanted, routes),
         public_lans=tuple(public_lans),
         range_rules={
@@ -93,11 +97,17 @@ def _belongs_inside(seen: Observations, address: IPAddress) -> bool:
 
 
 def _private_lans(seen: Observations, routes: Routes) -> list[IPNetwork]:
-    """Return the private ranges on this machine's own links, which a wider range of AllowedIPs may well include."""
+    """Return the private ranges on this machine's own links, which a wider range of AllowedIPs may well include.
+
+    A route to a link does not make a range its own. The range must come with an address of the machine, or be a router.
+    """
+    own = [x[0] for x, route in routes if route.get("type") == "local" and x.num_addresses == 1]
+    routers = {route.get("gateway") for _, route in routes}
     on_link = (
         network
         for network, route in routes
         if "dev" in route and not route.keys() & {"gateway", "via"} and seen.outside([route["dev"]])
+        if route.get("protocol") in ("kernel", "ra") or route["dst"] in routers or any(x in network for x in own)
     )
     return [x for x in on_link if is_private(x[0]) and is_private(x[-1]) and x not in seen.tunnel.allowed_ips]
 

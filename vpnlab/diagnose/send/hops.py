@@ -1,7 +1,9 @@
 """Sends datagrams that expire on their way to a host, as traceroute does. The ICMP errors show how far packets get."""
 
+import errno
 import select
 import socket
+import struct
 import time
 from contextlib import ExitStack, suppress
 from ipaddress import ip_address
@@ -30,7 +32,7 @@ _UNREACHABLE: dict[tuple[int, int], HopResult] = {
 """The meaning of a code of "destination unreachable", by IP version. A firewall sends the other codes."""
 
 
-def trace(address: IPAddress) -> tuple[Hop, ...]:
+def trace(address: IPAddress, rounds: int = _ROUNDS) -> tuple[Hop, ...]:
     hops: list[Hop] = []
     with suppress(OSError), ExitStack() as stack:
         waiting = {}
@@ -39,7 +41,7 @@ def trace(address: IPAddress) -> tuple[Hop, ...]:
             sock.setsockopt(*_RECEIVE_ERRORS[address.version], 1)
             sock.setsockopt(*_HOP_LIMIT[address.version], number)
             waiting[sock] = number
-        for _ in range(_ROUNDS):
+        for _ in range(rounds):
             for sock in waiting:
                 with suppress(OSError):  # a late error is reported here, and stays in the queue
                     sock.send(bytes(8))
@@ -47,6 +49,15 @@ def trace(address: IPAddress) -> tuple[Hop, ...]:
             while waiting and (ready := select.select(list(waiting), [], [], max(0, until - time.monotonic()))[0]):
                 hops += filter(None, [_hop(sock, waiting.pop(sock), address) for sock in ready])
     return tuple(sorted(hops, key=lambda hop: hop.number))
+
+
+def is_answered_within(address: IPAddress, port: int, hops: int) -> bool:
+    """Return whether a connection whose packets expire after so many hops is accepted or refused."""
+    with suppress(OSError), open_socket(address, socket.SOCK_STREAM, wait_s=_ROUND_S) as sock:
+        sock.setsockopt(*_HOP_LIMIT[address.version], hops)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        return sock.connect_ex((str(address), port)) in (0, errno.ECONNREFUSED)
+    return False
 
 
 def _hop(sock: socket.socket, number: int, address: IPAddress) -> Hop | None:

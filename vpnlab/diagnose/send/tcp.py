@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import re
 import select
 import socket
 import struct
@@ -12,7 +13,7 @@ from contextlib import ExitStack, suppress
 from itertools import product
 
 from vpnlab.diagnose.observations import LOOPBACK
-from vpnlab.diagnose.results import Download, ProbeResult, Reach, Series
+from vpnlab.diagnose.results import Download, ProbeResult, Reach, Reply, Series
 from vpnlab.diagnose.send.sockets import MOST_BYTES, open_socket
 from vpnlab.diagnose.send.watch import DESTINATION_PORT, EVERY_LINK, SOURCE_PORT, Packet, links_left_by, watching
 from vpnlab.diagnose.target import Target, with_port
@@ -160,15 +161,17 @@ def download(address: IPAddress, port: int, request: bytes, wait_s: float) -> Do
     return None
 
 
-def is_mute(address: IPAddress, port: int, request: bytes, wait_s: float) -> bool:
-    """Return whether the host accepts a connection, and then sends not one byte in reply to the request."""
+def first_reply(address: IPAddress, port: int, request: bytes, wait_s: float) -> Reply:
+    """Connect, send the request if there is one, and wait for the first bytes."""
     with suppress(OSError), open_socket(address, socket.SOCK_STREAM, port=port, wait_s=wait_s) as sock:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        with suppress(OSError):
+        try:
             sock.sendall(request)
-            return not sock.recv(1)
-        return True
-    return False
+            data = sock.recv(MOST_BYTES)
+        except OSError as error:
+            return "silent" if isinstance(error, TimeoutError) else "closed"
+        return "gateway-error" if re.match(rb"HTTP/1\.[01] 50[234]", data) else "data" if data else "closed"
+    return "not-sent"
 
 
 def _segment_bytes(sock: socket.socket) -> int:
