@@ -13,6 +13,7 @@ from support.live import VPNLAB
 from support.ordinary_user import as_ordinary_user
 
 import vpnlab
+from vpnlab.reports.explain import explain
 from vpnlab.worlds.kernel.process.ids import find_more_ids
 
 pytestmark = pytest.mark.live
@@ -79,6 +80,25 @@ def test_an_image_gets_the_verdicts_of_the_same_programs_on_the_host_without_roo
     assert verdicts["image"] == verdicts["host"]
     lookups, pushed = verdicts["image"]["dns-change"], verdicts["image"]["route-push"]
     assert [each[0] for each in (lookups["leak"], lookups["clean"], pushed["leak"])] == ["pass", "fail", "fail"]
+
+
+def test_status_and_stop_join_an_image_that_is_pid_1(tmp_path, programs, own_cache):
+    save(tmp_path / "vpn.tar", docker_files([programs, tar(script("vpn", KILL_SWITCH))], Env=["HOLE=4444"]))
+    (file := tmp_path / "vpn.toml").write_text("""
+        name = "vpn"
+        entry = "routes"
+        image = "vpn.tar"
+        pid_1 = true
+        start = ["/vpn"]
+        status = ["sh", "-c", "grep -qx vpn /proc/1/comm && echo up || echo down"]
+        status_connected = "up"
+        status_disconnected = "down"
+        stop = ["sh", "-c", "grep -qx vpn /proc/1/comm && kill 1 && sleep 600"]  # It is killed when PID 1 ends.
+        env.CONFIG = "{config}"
+        bounds = {settle = "1s", status = "2s"}
+    """)
+    verdict = vpnlab.run_case("status-client-killed", client=str(file))
+    assert [verdict.checks[name].result for name in ("status", "exit")] == ["pass", "pass"], explain(verdict)
 
 
 def started(tmp_path, programs, text, *entries, keys="", **settings):

@@ -8,7 +8,7 @@ from vpnlab.jobs.setup import Setup
 from vpnlab.recording.client_output import MAX_RECORD_BYTES, record_events
 from vpnlab.recording.events import RESTART_MARK, STOP_MARK, RecordLines
 from vpnlab.recording.writer import Recorder
-from vpnlab.runner.device import CONFIG_DIR, SCRATCH, Device
+from vpnlab.runner.device import CONFIG_DIR, SCRATCH, Device, Purpose
 
 
 class ClientCommands:
@@ -25,17 +25,18 @@ class ClientCommands:
         program = await self._device.new_probe() if self._client.way_in.runs_program else []
         paths = self._paths(start_number)
         command = self._setup.start_command(paths, program)
-        return await self._device.start("client", *self._prepared(command, paths, as_pid_1=self._client.pid_1))
+        return await self._device.start("client", *self._prepared(command, paths, "start"))
 
     async def stop(self, start_number: int) -> Started:
         await self._device.mark_log(STOP_MARK)
         paths = self._paths(start_number)
-        return await self._device.start("client", *self._prepared(self._setup.command(self._client.stop, paths), paths))
+        command = self._setup.command(self._client.stop, paths)
+        return await self._device.start("client", *self._prepared(command, paths, "stop"))
 
     def status(self, start_number: int) -> tuple[list[str], dict[str, str]]:
         """Return the status command and its environment variables."""
         paths = self._paths(start_number)
-        return self._prepared(self._setup.command(self._client.status, paths), paths)
+        return self._prepared(self._setup.command(self._client.status, paths), paths, "status")
 
     async def start_probe(self, namespace: str | None = None) -> None:
         """Start the probe, for a client that does not run the program itself."""
@@ -64,11 +65,13 @@ class ClientCommands:
             self._emit(part)
 
     def _prepared(
-        self, command: list[str], paths: dict[str, str], *, as_pid_1: bool = False
+        self, command: list[str], paths: dict[str, str], purpose: Purpose
     ) -> tuple[list[str], dict[str, str]]:
         """Return a command of the client's and its variables, in the form in which the device starts them."""
         image, variables = self._setup.job.image, self._setup.variables(paths)
-        return self._device.command_in(image, command, variables, as_pid_1=as_pid_1) if image else (command, variables)
+        if not image:
+            return command, variables
+        return self._device.command_in(image, command, variables, with_pid_1=purpose if self._client.pid_1 else None)
 
     def _paths(self, start_number: int) -> dict[str, str]:
         return {

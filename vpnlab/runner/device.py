@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from vpnlab.clients.images.image import Image
 from vpnlab.faults.device.controls import Controls, Namespace, Role, Signal
@@ -11,6 +11,10 @@ from vpnlab.probe.commands import Command
 
 SCRATCH = "/run/vpnlab"
 CONFIG_DIR = f"{SCRATCH}/config"
+IMAGE_ENDED = 125
+"""A status command gets this exit code, and is not run, if the PID 1 of its image has ended."""
+
+Purpose = Literal["start", "stop", "status"]
 
 
 class Resources(NamedTuple):
@@ -35,9 +39,12 @@ class Device(Controls, Protocol):
     def tell_probe(self, command: Command) -> None: ...
 
     def command_in(
-        self, image: Image, command: Sequence[str], variables: Mapping[str, str], *, as_pid_1: bool
+        self, image: Image, command: Sequence[str], variables: Mapping[str, str], *, with_pid_1: Purpose | None
     ) -> tuple[list[str], dict[str, str]]:
-        """Return the command and the variables that run `command` in the client's image."""
+        """Return the command and the variables that run `command` in the client's image.
+
+        `with_pid_1` is given if the start command is PID 1 there, and says which of the client's commands this is.
+        """
 
     async def signal_start_command(self, name: Signal) -> Callable[[], None]:
         """Signal the running start command and its descendants. Return a function that signals the client's others."""

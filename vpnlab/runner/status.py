@@ -17,7 +17,7 @@ from vpnlab.clients.file import Client
 from vpnlab.recording.events import ClientStarted, Event, Stopping
 from vpnlab.recording.status import WITNESS, Said, Status
 from vpnlab.runner.commands import ClientCommands
-from vpnlab.runner.device import SCRATCH
+from vpnlab.runner.device import IMAGE_ENDED, SCRATCH
 from vpnlab.runner.driver import Driver
 from vpnlab.runner.world import World
 
@@ -45,6 +45,8 @@ def read_answer(client: Client, code: int | None, output: str) -> Said:
 
     if code is None or code in _NO_ANSWER_CODES:
         return "nothing"
+    if client.pid_1 and code == IMAGE_ENDED:
+        return "disconnected"
     if has(client.status_disconnected):  # tested first, because "not connected" contains both phrases
         return "disconnected"
     if not client.status_connected:

@@ -20,7 +20,7 @@ from vpnlab.probe.fetch import Way
 from vpnlab.probe.program import run_probe
 from vpnlab.recording.client_output import ClientLog
 from vpnlab.recording.events import Event
-from vpnlab.runner.device import Resources
+from vpnlab.runner.device import Purpose, Resources
 from vpnlab.worlds.model.daemon import DaemonHost
 from vpnlab.worlds.model.host import ModelHost
 from vpnlab.worlds.model.network import ModelUplink
@@ -116,7 +116,7 @@ class ModelDevice(ModelUplink):
         self._log = ClientLog()
 
     def command_in(
-        self, image: Image, command: Sequence[str], variables: Mapping[str, str], *, as_pid_1: bool
+        self, image: Image, command: Sequence[str], variables: Mapping[str, str], *, with_pid_1: Purpose | None
     ) -> tuple[list[str], dict[str, str]]:
         raise CannotApply("the model runs no images")
 

@@ -15,7 +15,7 @@ from vpnlab.clients.images.cache import Unpacked
 from vpnlab.clients.images.image import CLIENT_DIR, Image
 from vpnlab.clients.images.paths import find_program, inside
 from vpnlab.jobs.setup import Setup
-from vpnlab.runner.device import CONFIG_DIR
+from vpnlab.runner.device import CONFIG_DIR, Purpose
 from vpnlab.worlds.kernel.device import enter_image, refusals
 from vpnlab.worlds.kernel.device.mounts import RECURSIVE, SCRATCH, bind, make_mount_point, make_shared, mount, overlay
 from vpnlab.worlds.kernel.process.ids import count_ids
@@ -154,7 +154,7 @@ def finish_on_device() -> None:
 
 
 def command_in(
-    image: Image, command: Sequence[str], variables: Mapping[str, str], *, as_pid_1: bool
+    image: Image, command: Sequence[str], variables: Mapping[str, str], *, with_pid_1: Purpose | None
 ) -> tuple[list[str], dict[str, str]]:
     """Return the command and the variables that run `command` in the image, and let its user read the config."""
     account = image.account
@@ -162,7 +162,7 @@ def command_in(
         with suppress(FileNotFoundError):  # A fault may have removed the folder.
             os.lchown(path, account.uid, account.gid)
     ids = ":".join(map(str, (account.uid, account.gid, *account.groups)))
-    options, how = (["-P"], enter_image.PID_1) if as_pid_1 else (["-I", "-S"], enter_image.PLAIN)
+    options, how = (["-P"], with_pid_1) if with_pid_1 else (["-I", "-S"], enter_image.PLAIN)
     enter = [sys.executable, *options, enter_image.__file__, str(ROOT), image.working_folder, ids, how]
     given = {"VPNLAB_WORLD": "1", **image.variables, **variables}
     return [*enter, *command], {enter_image.PREFIX + name: value for name, value in given.items()}
