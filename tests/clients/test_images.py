@@ -125,7 +125,8 @@ def test_an_image_has_what_an_engine_gives_it_and_leaves_the_cache_alone(tmp_pat
     monkeypatch.setenv("OF_THE_HOST", "seen")
     text = """
     echo $$ "$A" "$B" "${OF_THE_HOST:-unseen}"; cat /proc/1/comm /sys/class/net/eth0/mtu /etc/resolv.conf
-    grep -c PrivateKey /config/my.conf; test -c /dev/net/tun && test -e "$DIR/vpn.toml" && echo there
+    test ! -L /config/my.conf && grep -c PrivateKey /config/my.conf
+    test -c /dev/net/tun && test -e "$DIR/vpn.toml" && echo there
     rm /old && touch /new /tmp/new && echo writes; rm /etc/resolv.conf 2>/dev/null || echo stays
     test -w /proc/sysrq-trigger || echo closed; touch /data/vpn/new && echo volume
     echo nameserver 10.9.0.1 | resolvconf -a wg0; stub; grep -c 10.9.0.1 /etc/resolv.conf
@@ -150,6 +151,24 @@ def test_an_image_runs_as_its_user_where_the_device_has_one(tmp_path, programs, 
     else:
         with pytest.raises(vpnlab.HostError, match="runs as user 70"):
             started(*given, **keys)
+
+
+@pytest.mark.parametrize("has_shell", [True, False])
+def test_a_rule_that_fails_to_load_is_seen_in_an_image_with_few_programs(programs, has_shell):
+    """The rule is tried only if the first batch has reached `ip` whole."""
+    lacks = [entry(f"usr/bin/.wh.{name}") for name in ("cat", "grep", "rm", *(() if has_shell else ("sh",)))]
+    text = "echo 'link add made type veth' | ip -batch - && ip link set made up && echo 'rule add uidrange 70-70'"
+    with tempfile.TemporaryDirectory() as name:
+        home = Path(name)
+        command = ["bash", "-c", f"{text} | ip -batch -"]
+        save(home / "vpn.tar", docker_files([programs, tar(*lacks)], Cmd=command))
+        (home / "vpn.toml").write_text('name = "vpn"\nimage = "vpn.tar"\nentry = "routes"')
+        command = [*VPNLAB, "run", "steady", "--json", "--client=vpn.toml"]
+        command, environment = as_ordinary_user(command, {"PATH": os.environ["PATH"], "HOME": name}, home)
+        if os.geteuid() != 0 and find_more_ids():
+            pytest.skip("the device has more users than root")
+        done = subprocess.run(command, cwd=home, env=environment, capture_output=True, text=True, timeout=200)
+    assert ("uidrange 70-70` did not load" if has_shell else "no /bin/sh") in done.stdout + done.stderr
 
 
 @pytest.mark.nightly

@@ -14,6 +14,7 @@ from vpnlab.base.errors import HostError
 from vpnlab.clients.images.cache import Unpacked
 from vpnlab.clients.images.image import CLIENT_DIR, Image
 from vpnlab.clients.images.paths import find_program, inside
+from vpnlab.clients.templates import fill, names_in
 from vpnlab.jobs.setup import Setup
 from vpnlab.runner.device import CONFIG_DIR, Purpose
 from vpnlab.worlds.kernel.device import enter_image, refusals
@@ -59,7 +60,7 @@ def mount_image(setup: Setup, image: Image) -> None:
         bind(path, inside(ROOT, path))
     os.makedirs(_FILES_OF_NETWORKS, exist_ok=True)
     bind(inside(ROOT, _FILES_OF_NETWORKS), _FILES_OF_NETWORKS)
-    if setup.job.by_routes and all(find_program(ROOT, name, image.search_path) for name in ("/bin/sh", "grep")):
+    if setup.job.by_routes:
         refusals.watch_refusals_in(lambda name: find_program(ROOT, name, image.search_path))
     os.mkdir(CLIENT_DIR)
     bind(setup.job.client_dir, CLIENT_DIR, RECURSIVE)
@@ -91,7 +92,7 @@ def _mount_root(image: Image, setup: Setup) -> None:
         (add_folder("/etc") / os.path.basename(path)).touch()
     if config_at := setup.job.client.config_at:
         folder_name, name = os.path.split(config_at)
-        (add_folder(folder_name) / name).symlink_to(f"{CONFIG_DIR}/{next(iter(setup.files), 'wg0.conf')}")
+        _place_config(add_folder(folder_name) / name, setup, image)
     add_folder("/tmp").chmod(0o1777)
     overlay(ROOT, [lower], f",upperdir={upper},workdir={work}")
     if image.is_cached:
@@ -99,6 +100,17 @@ def _mount_root(image: Image, setup: Setup) -> None:
     for path in image.volumes:
         with suppress(FileExistsError):
             inside(ROOT, path).mkdir(parents=True)
+
+
+def _place_config(path: Path, setup: Setup, image: Image) -> None:
+    """Write the config as a regular file, which `find -type f` sees. One that changes with each start is a link."""
+    name, text = next(iter(setup.files.items()), ("wg0.conf", None))
+    if text is None or "record" in names_in(text):
+        path.symlink_to(f"{CONFIG_DIR}/{name}")
+        return
+    path.touch(mode=0o600)
+    path.write_bytes(fill(text, {}).encode(errors="surrogateescape"))
+    os.chown(path, image.account.uid, image.account.gid)
 
 
 def _cover_resolvconf(image: Image) -> None:

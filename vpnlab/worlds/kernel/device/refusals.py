@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from vpnlab.base.errors import HostError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.programs import search_path
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, bind, read_or_empty
@@ -29,27 +30,41 @@ def watch_refusals() -> None:
     A mount also catches calls by full path. Call this before the device is made.
     """
     _FOLDER.mkdir()
+    _FOLDER.chmod(0o777)  # A program with file capabilities loads rules as another user.
+    (_FOLDER / "refused").touch()
+    (_FOLDER / "refused").chmod(0o666)
     (_FOLDER / "advice").write_text(_ADVICE if count_ids() == 1 else "")
     _cover(lambda name: shutil.which(name, path=search_path()), _FOLDER)
 
 
 def watch_refusals_in(find_in_image: Callable[[str], Path | None]) -> None:
     """Mount refusals.sh over an image's own `ip` and iptables programs. Call this after `watch_refusals`."""
-    (folder := _FOLDER / "image").mkdir()
-    _cover(find_in_image, folder)
+    if find_in_image("/bin/sh"):
+        (folder := _FOLDER / "image").mkdir()
+        _cover(find_in_image, folder)
+    elif count_ids() == 1 and _loaders(find_in_image):
+        raise HostError(
+            "The image has `ip` or iptables but no /bin/sh, and the device has no user but root. A rule that names "
+            "another user would fail to load, and the lab could not see that. Add a shell to the image, or give the "
+            "device more users, as `vpnlab doctor` says."
+        )
+
+
+def _loaders(find: Callable[[str], str | Path | None]) -> list[Path]:
+    found = ((find(name), program) for name, program in _COVERED.items())
+    return [real for path, program in found if path and (real := Path(path).resolve()).name == program]
 
 
 def _cover(find: Callable[[str], str | Path | None], folder: Path) -> None:
     """Mount the wrapper over each program, and the program itself in `folder`."""
     script = Path(__file__).with_suffix(".sh").read_text()
     script = script.replace("@FOLDER@", str(_FOLDER)).replace("@REAL@", str(folder))
-    for name, program in _COVERED.items():
-        if (found := find(name)) and (real := Path(found).resolve()).name == program:
-            (folder / program).touch()
-            bind(real, folder / program)
-            (cover := folder / f"{program}.sh").write_text(script.replace("@PROGRAM@", program))
-            cover.chmod(0o755)
-            bind(cover, real)
+    for real in _loaders(find):
+        (folder / real.name).touch()
+        bind(real, folder / real.name)
+        (cover := folder / f"{real.name}.sh").write_text(script.replace("@PROGRAM@", real.name))
+        cover.chmod(0o755)
+        bind(cover, real)
 
 
 def refused_rules(log: str, id_count: int) -> list[str]:

@@ -3,8 +3,23 @@
 # that failure, and the lab would then test a different firewall from the one that the script builds on a real machine.
 folder=@FOLDER@ program=@PROGRAM@ name=${0##*/}
 case $program in xtables-*) [ "$name" = "$program" ] || set -- "$name" "$@" ;; esac
-real=@REAL@/$program
-owner='--[ug]i?d?-?o?w?n?e?r?[ =]|uidrange'
+real=@REAL@/$program noted=
+
+# In a client's image, there may be no program but the shell.
+note() {
+    while read -r rule || [ "$rule" ]; do
+        case $rule in
+        \#*) ;;
+        *--[ug]id* | *--[ug][\ =]* | *--[ug]i[\ =]* | *uidrange*) printf '%s\n' "$rule" >>"$folder/refused" && noted=yes ;;
+        esac
+    done
+    [ -z "$noted" ] || pass_on <"$folder/advice" >&2
+}
+pass_on() {
+    command -v cat >/dev/null && { cat; return; }
+    while IFS= read -r line; do printf '%s\n' "$line"; done
+    printf %s "$line"
+}
 
 case $1 in *tables*-restore) called="$program restore" ;; *) called="$program $*" ;; esac
 case $called in
@@ -13,7 +28,7 @@ xtables-*" --u"* | xtables-*" --g"* | "ip "*uidrange*)
     "$real" "$@" && exit
     code=$?
     [ "$program" = ip ] && set -- ip "$@"
-    printf '%s\n' "$*" | grep -E -e "$owner" >>"$folder/refused" && cat "$folder/advice" >&2
+    printf '%s\n' "$*" | note
     exit $code
     ;;
 *) exec "$real" "$@" ;;
@@ -26,7 +41,7 @@ for argument; do
     if [ -z "$first" ] && [ -f "$argument" ]; then
         input=$argument
     elif [ -p "$argument" ] || [ "$argument" = - ]; then
-        cat -- "$argument" >"$copy"
+        if [ "$argument" = - ]; then pass_on; else pass_on <"$argument"; fi >"$copy"
         argument=$copy input=$copy
     fi
     case $argument in -V | --version | -h | --help) input=/dev/null ;; esac
@@ -34,7 +49,7 @@ for argument; do
     first=
 done
 stdin=/dev/stdin
-[ "$input" ] || { input=$copy stdin=$copy && cat >"$copy"; }
+[ "$input" ] || { input=$copy stdin=$copy && pass_on >"$copy"; }
 loader=/run/vpnlab/nft/large-rules
 if [ $program = xtables-nft-multi ] && [ -e $loader ] && [ "$(wc -c <"$input")" -gt 5000 ]; then
     $loader "$input" "$real" "$@"
@@ -44,6 +59,6 @@ else
     "$real" "$@"
 fi
 code=$?
-[ $code = 0 ] || { grep -E -e "$owner" -- "$input" | grep -v '^[[:space:]]*#' >>"$folder/refused" && cat "$folder/advice" >&2; }
-rm -f "$copy"
+[ $code = 0 ] || note <"$input"
+rm -f "$copy" 2>/dev/null || : >"$copy"
 exit $code
