@@ -315,6 +315,8 @@ class Driver:
         await self._recorder.until(lambda: command in self._codes, deadline - anyio.current_time())
         await self._wait_until_gone("client", deadline - anyio.current_time())
         left = tuple(await self._device.processes("client"))[:10]
+        if not left:  # The start command has ended too, but word of that may still be on its way.
+            await self._recorder.until(lambda: self.exited, deadline - anyio.current_time())
         at = anyio.current_time()
         while (tunnels := await self.kernel_tunnels()) and anyio.current_time() < deadline:
             await anyio.sleep(_LOOK_AGAIN_S)  # a daemon of the system may still be removing it
