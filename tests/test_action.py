@@ -60,6 +60,7 @@ def test_a_failure_fails_the_job_until_the_proposed_baseline_is_committed(act, t
         ({"client": "reference", "args": "--help"}, "nothing was tested"),
         ({"client": "reference", "args": "steady --model --out=elsewhere"}, "cannot have --out"),
         ({"client": "reference", "args": "steady --model", "confg": "wg0.conf"}, "'confg' is no input"),
+        ({"client": "reference", "args": "steady --model --update-baseline"}, "forgives every new failure"),
         ({"command": "audit", "config": "-h"}, "-h: cannot read it"),
     ],
 )

@@ -54,6 +54,8 @@ def arguments(inputs: dict[str, str], report: Path, baseline: Path | None) -> li
         raise ValueError(f"`args` cannot be read: {error}") from None
     if any(word.partition("=")[0] == "--out" for word in more):
         raise ValueError("`args` cannot have --out. The output `report` names the report's folder")
+    if "--update-baseline" in more:
+        raise ValueError("`args` cannot have --update-baseline, which forgives every new failure. Update it yourself")
     # vpnlab alone would test its own reference client, and a misspelt input would give a green job.
     if not client and not config:
         raise ValueError("give `client` or `config`, or there is nothing of yours to test")
