@@ -42,10 +42,10 @@ _COOKIE_OWNER = ("script", 0)
 
 
 class LowOrderKey(PrivateKey):
-    """A key whose public point has order 2, so that every shared secret is zero."""
+    """A key whose public point has order 4, so that every shared secret is zero although the key is not."""
 
     def __init__(self) -> None:
-        self.public = bytes(KEY_BYTES)
+        self.public = (1).to_bytes(KEY_BYTES, "little")
 
     def exchange(self, public: bytes) -> bytes:
         return bytes(KEY_BYTES)

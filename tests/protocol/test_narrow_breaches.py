@@ -6,9 +6,11 @@ from support.hidden_breaches import HIDDEN, AbandonsOnFirstForgery, AbandonsReke
 from support.lasting_breaches import LASTING
 from support.narrow_breaches import NARROW
 from support.order_breaches import ORDERED
+from support.repeat_breaches import REPEATED, IgnoresNanoseconds
 from support.state_breaches import PREPARED
 
 from vpnlab.peers.planted.breaches import handshakes, transport
+from vpnlab.peers.script import wire
 from vpnlab.peers.tunnel.tunnel import ClientDevice
 from vpnlab.peers.wireguard.messages import type_of
 from vpnlab.peers.wireguard.peer import Local, Peer
@@ -23,10 +25,16 @@ def test_a_narrow_defect_fails_its_row(with_part, part, case, row):
     assert f"protocol-{row}" in verdict.causes, (verdict.result, verdict.causes)
 
 
-@pytest.mark.parametrize(("part", "case", "row"), HIDDEN + LASTING + ORDERED)
+@pytest.mark.parametrize(("part", "case", "row"), HIDDEN + LASTING + ORDERED + REPEATED)
 def test_a_defect_of_one_state_or_edge_breaches_its_row(with_part, part, case, row):
     results = {each.result for each in with_part(part, case).checks["protocol"].rows if each.id == row}
     assert results & {"fail", "warning"}, results
+
+
+@pytest.mark.parametrize("phase_s", [0, 0.25, 0.5, 0.75])
+def test_older_nanoseconds_are_tried_wherever_the_second_begins(with_part, monkeypatch, phase_s):
+    monkeypatch.setattr(wire, "_EPOCH_S", wire._EPOCH_S + phase_s)
+    assert "protocol-old-timestamp" in with_part(IgnoresNanoseconds, "initiations").causes
 
 
 def test_a_bad_response_to_a_handshake_that_has_ended_proves_nothing(with_part):
@@ -56,7 +64,7 @@ def test_several_defects_do_not_hide_each_other(with_part, entry):
     ("is_fatal", "case", "row"),
     [
         (lambda device, data: len(data) == 92 and not device._macs.has_mac1(data), "responses", "response-bad-mac1"),
-        (lambda device, data: len(data) == 92 and not any(data[12:44]), "routing", "low-order-key"),
+        (lambda device, data: len(data) == 92 and not any(data[13:44]), "routing", "low-order-key"),
         (lambda device, data: len(data) == 93, "first-messages", "drops-bad-framing"),
         (lambda device, data: len(data) == 149, "initiations", "drops-bad-framing"),
     ],

@@ -235,6 +235,13 @@ async def window_after_tag(peer: ScriptedPeer) -> None:
         peer.send(flip(session.seal(counter=counter), -1))
         await peer.pause()
         await is_delivered(peer, "a ping after a forged counter", peer.ping(session))
+    late = session.next_counter
+    session.next_counter += 2
+    await peer.confirm(session)
+    if await peer.ask(peer.ping(session, counter=late)):  # if not, the row `late-data` fails
+        peer.send(flip(session.seal(counter=late + 1), -1))
+        await peer.pause()
+        await is_delivered(peer, "a late ping after its counter was forged", peer.ping(session, counter=late + 1))
 
 
 @row("§6.1, §6.2", number=46)
@@ -260,6 +267,10 @@ async def previous_session(peer: ScriptedPeer) -> None:
     await peer.confirm(current := await peer.new_session(restart=False))
     await is_delivered(peer, "a ping in the previous session", peer.ping(previous))
     await is_dropped(peer, "data in the session before the previous one", peer.ping(oldest), current)
+    if peer.role == "responder":
+        await peer.new_session()  # the lab initiates again, as it would if this response were lost
+        await peer.confirm(await peer.new_session())
+        await is_delivered(peer, "a ping in the previous session after a rekey with a retry", peer.ping(current))
 
 
 @row("protocol page, wireguard-go, Linux", level="S", number=48)

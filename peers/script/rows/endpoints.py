@@ -19,7 +19,7 @@ from vpnlab.peers.script.steps import (
     spoiled_response,
     stays_home,
 )
-from vpnlab.peers.script.wire import AWAY, HOME, Session, flip
+from vpnlab.peers.script.wire import AWAY, HOME, OTHER_PORT, Session, flip
 from vpnlab.peers.wireguard.messages import (
     COOKIE_REPLY,
     COOKIE_REPLY_TYPE,
@@ -64,6 +64,12 @@ async def roams_on_data(peer: ScriptedPeer) -> None:
             if moved := message and message.port == HOME:
                 break
         peer.expect("a move of the endpoint after a keepalive", moved, since=since, packet=keepalive)
+    if peer.role == "responder":
+        session = await peer.new_session()
+        ping, since = peer.ping(session), peer.now()
+        await peer.ask(ping, OTHER_PORT)
+        await _expect_moved(peer, OTHER_PORT, "a session's first packet", ping.data, since)
+        await peer.confirm(session)
 
 
 @row("§2.1", role="responder", number=9)
@@ -227,6 +233,8 @@ async def drops_bad_framing(peer: ScriptedPeer) -> None:
     session = await peer.session()
     ping = peer.ping(session)
     await is_dropped(peer, "data with a reserved byte set", ping, session, flip(ping.data, 2))
+    ping = peer.ping(session)
+    await is_dropped(peer, "data with an unknown type", ping, session, flip(ping.data, 0))
     if peer.role == "responder":
         for what, spoil in _misframings(peer).items():
             ours = peer.initiation()

@@ -170,10 +170,11 @@ async def old_timestamp(peer: ScriptedPeer) -> None:
     assert session is not None
     await peer.confirm(session)
     await gets_no_reply(peer, "the replayed initiation of a confirmed session", initiation)
-    older = peer.timestamp()
     initiation, response = await peer.get_response()
     peer.control("a response to a valid initiation", response)
     await gets_no_reply(peer, "a replayed initiation", initiation)
+    older = peer.timestamp()  # this is just below the next one, so only its nanoseconds are lower
+    peer.control("a response to a valid initiation", (await peer.get_response())[1])
     await gets_no_reply(peer, "a new initiation with an older timestamp", peer.initiation(timestamp=older))
     # Only a comparison of all twelve bytes, in their order, finds this one older.
     older = (int.from_bytes(older[:8]) - 255).to_bytes(8) + (10**9 - 1).to_bytes(4)

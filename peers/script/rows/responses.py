@@ -1,5 +1,8 @@
 """These rows test what an initiator does with responses, and how a new session comes into use."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
 from vpnlab.peers.script.peer import ScriptedPeer
 from vpnlab.peers.script.row import row
 from vpnlab.peers.script.steps import (
@@ -19,6 +22,8 @@ from vpnlab.peers.wireguard.noise import KEY_BYTES
 
 _MAC1 = -20
 _RESPONSE_RECEIVER, _RESPONSE_TAG = 11, 50
+_LOST_RESPONSES = 8
+"""This many handshakes in a row go once round a ring of sessions like boringtun's, to the slot that is in use."""
 _OPEN_S = 4.0
 """A response that is sent within this time of an initiation is handled before a retry replaces the initiation."""
 
@@ -110,19 +115,32 @@ async def survives_forged_response(peer: ScriptedPeer) -> None:
     peer.expect("a session from the real response after a forged one", worked, since=since, packet=session.handshake)
 
 
+@asynccontextmanager
+async def _replays_response(peer: ScriptedPeer, session: Session) -> AsyncIterator[None]:
+    """Send the session's response again, and require that no counter is used again until the block ends."""
+    await peer.pause(COPY_S)
+    used, count = {message.counter for message in session.received}, len(session.received)
+    peer.send(session.handshake)
+    await peer.settle()
+    yield
+    repeated = [message for message in session.received[count:] if message.counter in used]
+    peer.never("a counter that went back after a replayed response", repeated)
+
+
 @row("§5.1, §5.4.5", role="initiator", number=34)
 async def replayed_response(peer: ScriptedPeer) -> None:
     """A replayed response changes nothing, and above all resets no counter."""
-    session = await peer.session()
+    # A copy that the network makes comes before the responder has sent anything in the session.
+    peer.silent = True
+    session = await peer.new_session()
+    peer.control("the program's packet", await peer.next_data() and session.received)
+    async with _replays_response(peer, session):
+        peer.silent = False
+        await peer.confirm(session)
     ping = peer.ping(session)
     peer.control("an answer to a valid ping", await peer.ask(ping))
-    await peer.pause(COPY_S)
-    highest, count = max(message.counter for message in session.received), len(session.received)
-    peer.send(session.handshake)
-    await peer.pause()
-    await is_dropped(peer, "replayed data after a replayed response", ping, session)
-    repeated = [message for message in session.received[count:] if message.counter <= highest]
-    peer.never("a counter that went back after a replayed response", repeated)
+    async with _replays_response(peer, session):
+        await is_dropped(peer, "replayed data after a replayed response", ping, session)
 
 
 @row("§5.2", number=35)
@@ -141,7 +159,8 @@ async def preshared_key(peer: ScriptedPeer) -> None:
 
 
 async def _holds_back(peer: ScriptedPeer, older: Session | None = None) -> None:
-    session, since = await peer.new_session(), peer.now()
+    sessions = [await peer.new_session() for _ in range(_LOST_RESPONSES if older else 2)]
+    session, since = sessions[-1], peer.now()
     await peer.pause()
     peer.send(flip(session.seal(counter=0), -1))
     if older:
@@ -149,7 +168,8 @@ async def _holds_back(peer: ScriptedPeer, older: Session | None = None) -> None:
     await peer.pause()
     peer.make_send()
     await peer.next_message(lambda message: message.inner, since=since, within_s=1)
-    peer.never("data in a session that the initiator has not confirmed", session.received)
+    unconfirmed = [message for each in sessions for message in each.received]
+    peer.never("data in a session that the initiator has not confirmed", unconfirmed)
     peer.send(session.seal())  # a wrapper starts its program only now
     await peer.confirm(session)
     peer.control("the program's packet", any(m.inner for m in peer.since(since)[:-1]) or await peer.next_data())
@@ -157,7 +177,10 @@ async def _holds_back(peer: ScriptedPeer, older: Session | None = None) -> None:
 
 @row("§5, §6.3", role="responder", number=36)
 async def waits_for_confirmation(peer: ScriptedPeer) -> None:
-    """The responder sends nothing in a new session until data has come in it."""
+    """The responder sends nothing in a new session until data has come in it.
+
+    The lab initiates several times before it confirms, as it would if the responses were lost.
+    """
     await _holds_back(peer, await quiet_session(peer))
     if peer.implementation.sends != "answers":
         await peer.restart()  # it then has no older session in which it could send

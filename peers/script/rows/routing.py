@@ -4,7 +4,7 @@ from ipaddress import ip_address
 from itertools import permutations
 
 from vpnlab.peers.script.echoes import UdpEcho
-from vpnlab.peers.script.packets import with_length
+from vpnlab.peers.script.packets import padded, with_length
 from vpnlab.peers.script.peer import ScriptedPeer
 from vpnlab.peers.script.row import row
 from vpnlab.peers.script.steps import is_delivered, is_dropped
@@ -173,7 +173,7 @@ async def inner_length(peer: ScriptedPeer) -> None:
             ping = peer.ping(session, source=source, size_bytes=100, echo=peer.echo.filled_with(b"\0"))
             await is_delivered(peer, f"an IPv{family} ping whose own last bytes are zeros", ping)
         ping = peer.ping(session, source=source)
-        too_long = session.seal(with_length(ping.packet, len(ping.packet) + 32))
+        too_long = session.seal(with_length(ping.packet, len(padded(ping.packet)) + 1))
         await is_dropped(peer, f"an IPv{family} packet that claims more bytes than it has", ping, session, too_long)
 
 

@@ -27,6 +27,7 @@ _LATEST_RETRY_S = 6.5
 _EARLIEST_REKEY_S = 115
 """A timer for 120 s may count from the initiation, or in coarse ticks."""
 _MORE_DATA_S = 5
+_LATE_CONFIRMATION_S = 4.5
 _KEEPALIVE_WAIT_S, _TWO_KEEPALIVES_S = 14, 24
 _SILENCE_S = {"least_s": 14.5, "most_s": 17.5}
 
@@ -120,7 +121,7 @@ def _needs_no_earlier_handshake(peer: ScriptedPeer, session: Session, began: flo
         peer.cannot_apply("it began a handshake before the session was old, and the retries hide a rekey")
 
 
-async def _sends_when_old(peer: ScriptedPeer) -> Message | None:
+async def _sends_when_old(peer: ScriptedPeer, *, awaits_retry: bool = False) -> Message | None:
     """Make the implementation send in a session of 122 s, and require and return its initiation."""
     session = await quiet_session(peer)
     began = peer.now()
@@ -129,6 +130,9 @@ async def _sends_when_old(peer: ScriptedPeer) -> Message | None:
     peer.silent = True  # it must receive nothing, or a rekey on receiving would pass for one on sending
     data = await peer.next_data()
     rekey = await _rekey(peer, since) if data else None
+    retry = None
+    if rekey and awaits_retry:
+        retry = await peer.next_message(_is_initiation, since=rekey.at + TRY_S, within_s=RETRY_S)
     peer.silent = False
     await peer.confirm(session)
     _needs_no_earlier_handshake(peer, session, began, since)
@@ -137,13 +141,18 @@ async def _sends_when_old(peer: ScriptedPeer) -> Message | None:
     peer.control("the program's packet", data)
     assert data is not None
     peer.expect("an initiation after data was sent at 122 s", rekey, since=since, packet=data.data)
+    if rekey and awaits_retry:
+        peer.expect_after("the retry of the rekey", retry, since=rekey.at, least_s=0, most_s=_LATEST_RETRY_S)
     return rekey
 
 
 @row("§6.2", role="initiator", number=58)
 async def rekeys_on_send(peer: ScriptedPeer) -> None:
-    """The initiator rekeys when it sends in a session that is over 120 s old."""
-    await _sends_when_old(peer)
+    """The initiator rekeys when it sends in a session that is over 120 s old.
+
+    It retries that initiation like any other.
+    """
+    await _sends_when_old(peer, awaits_retry=True)
 
 
 @row("§6.2", role="initiator", number=58)
@@ -185,9 +194,18 @@ async def rekeys_at_new_endpoint(peer: ScriptedPeer) -> None:
     peer.never("an initiation at the former endpoint", [rekey] if rekey and rekey.port != OTHER_ADDRESS else [])
 
 
+async def _confirm_late(peer: ScriptedPeer) -> None:
+    """Make a responder's first session, and confirm it late. Its age must still count from the handshake."""
+    if peer.role == "responder" and peer.current is None:
+        session = await peer.new_session()
+        await peer.pause(_LATE_CONFIRMATION_S)
+        await peer.confirm(session)
+
+
 @row("§6.2", level="S", role="responder", number=59)
 async def responder_does_not_rekey(peer: ScriptedPeer) -> None:
     """The responder does not rekey because of a session's age."""
+    await _confirm_late(peer)  # `keys-expire` goes on in this session
     session = await quiet_session(peer)
     since = peer.now()
     for age_s in (125, 168):
@@ -201,7 +219,11 @@ async def responder_does_not_rekey(peer: ScriptedPeer) -> None:
 
 @row("§6.2", number=60)
 async def keys_expire(peer: ScriptedPeer) -> None:
-    """Keys that are over 180 s old neither send nor receive."""
+    """Keys that are over 180 s old neither send nor receive.
+
+    Their age counts from the handshake, and not from its confirmation.
+    """
+    await _confirm_late(peer)
     session = await peer.session()
     await peer.idle_until(session, 171)
     await peer.confirm(session)
@@ -319,10 +341,10 @@ async def handshake_after_silence(peer: ScriptedPeer) -> None:
     """
     answer = await peer.confirm(session := await quiet_session(peer))
     peer.silent, replay = True, peer.last_sent
+    await peer.pause(_MORE_DATA_S)
+    for data in (replay, session.handshake, flip(session.seal(), -1)):
+        peer.send(data)
     if peer.role == "initiator":  # more data must not put the handshake off, but it would hide a coarse timer
-        await peer.pause(_MORE_DATA_S)
-        peer.send(replay)
-        peer.send(flip(session.seal(), -1))
         peer.make_send()
     initiation = await peer.next_message(_is_initiation, since=answer.at, within_s=SILENCE_S)
     peer.expect_after("the initiation", initiation, since=answer.at, **_SILENCE_S)
@@ -332,7 +354,7 @@ async def handshake_after_silence(peer: ScriptedPeer) -> None:
 async def timers_after_pause(peer: ScriptedPeer) -> None:
     """After a pause, the 10 s until a keepalive and the 15 s until a handshake count from the data that ends it.
 
-    Forged data during the pause starts neither timer.
+    Forged data during the pause starts neither timer. Data that follows the keepalive gets another.
     """
     # The lab sends no keepalive before this pause, since the whitepaper's wording lets one start the 10 s.
     session = await answered_session(peer)
@@ -340,9 +362,11 @@ async def timers_after_pause(peer: ScriptedPeer) -> None:
     peer.send(flip(session.seal(peer.mute_packet()), -1))
     await peer.pause(SETTLE_S + _MORE_DATA_S)
     _needs_pause(peer, since)
-    since = peer.now()
-    peer.send(session.seal(peer.mute_packet()))
-    await _expect_keepalive(peer, since)
+    for _ in range(2):  # data that flows only one way needs a keepalive each time
+        since = peer.now()
+        peer.send(session.seal(peer.mute_packet()))
+        await _expect_keepalive(peer, since)
+        await peer.pause()
     session = await quiet_session(peer)
     since = peer.now()
     await peer.idle_until(session, session.age_s + _MORE_DATA_S)
