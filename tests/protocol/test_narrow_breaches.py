@@ -83,6 +83,21 @@ def test_a_crash_fails_a_row_of_either_level(with_part, monkeypatch, is_fatal, c
     assert f"protocol-{row}" in verdict.causes, (verdict.result, verdict.causes)
 
 
+def test_a_client_that_exits_for_want_of_a_first_handshake_misses_no_retry(with_part, monkeypatch):
+    machines, start = [], ModelDevice.start
+    monkeypatch.setattr(ModelDevice, "start", lambda *given, **more: machines.append(given[0]) or start(*given, **more))
+
+    class Exits(Peer):
+        def _send_initiation(self, now):
+            if self.timers.attempt == 2:
+                machines[-1]._client.close()
+                return []
+            return super()._send_initiation(now)
+
+    rows = with_part(Exits, "first-messages").checks["protocol"].rows
+    assert {row.id: row.result for row in rows if row.result != "pass"} == {"retries": "unsupported"}
+
+
 @pytest.fixture
 def slow_down(monkeypatch):
     """Make the implementation deal late with the messages of these types."""

@@ -124,6 +124,14 @@ class NeverRetriesRekey(Peer):
         return actions
 
 
+class NeverRetriesFirstHandshake(Peer):
+    def _send_initiation(self, now):
+        actions = super()._send_initiation(now)
+        if self._current is None:
+            self.timers.end_round()
+        return actions
+
+
 class StaysOnConfirmingData(Peer):
     def receive_transport(self, message, index, counter, source, now):
         confirms = self._next and self._next.index == index
@@ -162,6 +170,7 @@ REPEATED = [
     (HearsReplayedInitiations, "retries", "handshake-after-silence"),
     (OneKeepaliveUntilItSends, "pauses", "timers-after-pause"),
     (NeverRetriesRekey, "old-keys-initiator", "rekeys-on-send"),
+    (NeverRetriesFirstHandshake, "first-messages", "retries"),
     (StaysOnConfirmingData, "roaming-responder", "roams-on-data"),
     (ForgeryUsesUpLateCounter, "data", "window-after-tag"),
 ]

@@ -56,6 +56,8 @@ async def retries(peer: ScriptedPeer) -> None:
     The jitter of wireguard-go and the kernel is up to a third of a second.
     """
     messages = await peer.their_retries(3)
+    if len(messages) < 3 and peer.current is None and await peer.implementation.has_died():
+        peer.cannot_apply("it exits when its first handshake gets no response")
     for earlier, later in zip(messages[:2], [*messages[1:], None], strict=False):
         peer.expect_after("the retry", later, since=earlier.at, least_s=0, most_s=_LATEST_RETRY_S)
 
