@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import anyio
 import anyio.lowlevel
 
+from vpnlab.base.checksum import checksum
 from vpnlab.peers.network import Address
 
 OpenSocket = Callable[[int, int], socket.socket]
@@ -100,11 +101,6 @@ class KernelListener(_Socket):
 class KernelDatagrams(_Socket):
     def send(self, data: bytes) -> None:
         self._socket.send(data)
-
-
-def checksum(data: bytes) -> bytes:
-    """Return the internet checksum. A sum of 16-bit words with its carries is the remainder modulo 0xFFFF."""
-    return (0xFFFF - int.from_bytes(data + bytes(len(data) % 2)) % 0xFFFF).to_bytes(2)
 
 
 def echo_request(family: int, data: bytes, id: int = 0) -> bytes:

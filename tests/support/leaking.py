@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tools.firewall_check.dice import GUEST, GUESTS, HOSTS, MARK, OWN, TUNNEL, UPLINKS
 from tools.firewall_check.machine import WG_QUICK, Machine
+from vpnlab.base.checksum import checksum
 from vpnlab.base.traffic import TAG
 from vpnlab.faults.device.rules import IPSET, IPTABLES
 from vpnlab.firewall.analysis import analyse
@@ -22,7 +23,6 @@ from vpnlab.firewall.setting import Setting, harmless
 from vpnlab.firewall.way_out import Example
 from vpnlab.jobs.selection import Selection
 from vpnlab.jobs.setup import make_setup
-from vpnlab.peers.linux.sockets import checksum
 from vpnlab.probe.example_bytes import packet_of
 
 _SECRET_TAG = 7

@@ -5,10 +5,10 @@ from ipaddress import ip_address
 
 from msgspec import structs
 
+from vpnlab.base.checksum import checksum
 from vpnlab.base.traffic import TAG, TAGGED_SEQUENCE
 from vpnlab.firewall.rules import ICMP, TCP, UDP
 from vpnlab.firewall.way_out import Example
-from vpnlab.peers.linux.sockets import checksum
 
 PING_ID = 7
 _FRAGMENT_OFFSET = 185
