@@ -1,27 +1,29 @@
 """Rules that no boot brings back. The router's socket shows that the machine leaks without them."""
 
+import re
 import shlex
 
 import pytest
 from support import need, nightly
-from support.live import SETUPS, VPNLAB
+from support.live import SETUPS, VPNLAB, jobs
 from support.sandbox import MACHINE, OUTSIDE, ROUTER, sandbox
 
 from vpnlab import open_lab
 from vpnlab.audit.harden import Hardening
 from vpnlab.base.errors import InputError
+from vpnlab.batch.running import open_batch
 from vpnlab.jobs.machine import MachineOptions
-from vpnlab.snapshot.boot import objection
+from vpnlab.snapshot.boot import objection, uncertainty
 from vpnlab.snapshot.file import read_snapshot
 
 PLAIN = SETUPS / "advice/wg0.conf"
 BLOCK = "iptables -I OUTPUT -o eth0 ! -d 198.51.100.7 -j REJECT"
 TABLE = "table inet own { chain out { type filter hook output priority 0; policy drop; oifname lo accept; }; }"
 OWN_ETC = """
-mkdir -p /run/upper /run/work /run/systemd/system
+mkdir -p /run/bin /run/upper /run/work /run/systemd/system
 mount -t overlay -o lowerdir=/etc,upperdir=/run/upper,workdir=/run/work none /etc
-mkdir -p /etc/wireguard /etc/systemd/system /etc/iptables
-for folder in wireguard systemd/system iptables; do mount -t tmpfs none /etc/$folder; done
+mkdir -p /etc/wireguard /etc/systemd/system /etc/iptables /etc/sysctl.d
+for folder in wireguard systemd/system iptables sysctl.d; do mount -t tmpfs none /etc/$folder; done
 mkdir /etc/systemd/system/sysinit.target.wants
 : >/run/nftables.conf; mount --bind /run/nftables.conf /etc/nftables.conf
 """
@@ -49,7 +51,8 @@ def taken(folder, *steps, under=()):
         net.sh(MACHINE, "\n".join(steps))
         assert not net.arrives(MACHINE, ROUTER, OUTSIDE, expected=False)
         before = net.sh(MACHINE, state := "nft -s list ruleset 2>/dev/null")
-        net.sh(MACHINE, shlex.join([*under, *VPNLAB, "snapshot", "--out", path := f"{folder}/machine.toml"]))
+        command = shlex.join([*under, *VPNLAB, "snapshot", "--out", path := f"{folder}/machine.toml"])
+        net.sh(MACHINE, f"PATH=/run/bin:$PATH {command}")
         assert net.sh(MACHINE, state) == before
     return path
 
@@ -92,7 +95,91 @@ def test_the_rules_of_a_boot_are_not_in_doubt(steps, tmp_path):
 
 @pytest.mark.parametrize(("steps", "under"), [([], BESIDE_PID_1), (["rmdir /run/systemd/system"], ())])
 def test_a_namespace_or_a_bare_container_is_not_told_to_reboot(steps, under, tmp_path):
-    assert read_snapshot(taken(tmp_path, BLOCK, CONFIG, *steps, under=under)).doubts == ()
+    snapshot = read_snapshot(taken(tmp_path, BLOCK, CONFIG, *steps, under=under))
+    assert snapshot.doubts == () and "-j REJECT" in uncertainty(snapshot, "eth0")
+
+
+SAVED = [SAVE_NFT, LOAD_NFT, enable("nftables")]
+OPEN = "iptables -I OUTPUT -p udp --dport 9 -j ACCEPT"
+SAVED_OPEN = [BLOCK, OPEN, SAVE_IPTABLES, enable("netfilter-persistent"), "iptables -D OUTPUT 1"]
+FIREWALLD = [f"nft '{TABLE.replace('own', 'firewalld')}'", enable("firewalld")]
+SET = "table inet own { set open { type inet_service; elements = { 5, 6, 7 }; }; }"
+WITH_SET = [SAVE_NFT, f"echo '{SET}' >>/etc/nftables.conf", *SAVED[1:]]
+NO_IPV6 = "net.ipv6.conf.all.disable_ipv6=1"
+BY_INDEX = (
+    "echo 'table inet own { chain a { type filter hook output priority 0; oif eth0 drop; }; }' >/etc/nftables.conf"
+)
+
+
+def firewall_cmd(script):
+    return f"echo '#!/bin/sh\n{script}' >/run/bin/firewall-cmd; chmod +x /run/bin/*"
+
+
+@pytest.mark.parametrize(
+    ("steps", "said"),
+    [
+        pytest.param([BLOCK], "-j REJECT", id="typed"),
+        nightly(["ip rule add prohibit"], "prohibit", id="typed policy rule"),
+        nightly([*FIREWALLD, firewall_cmd("echo $1")], "nothing is known", id="firewalld was changed"),
+        nightly([*FIREWALLD, firewall_cmd("echo same")], None, id="firewalld"),
+        nightly([*SAVED, f"sysctl -qw {NO_IPV6}"], "all.disable_ipv6", id="typed sysctl"),
+        pytest.param(SAVED_OPEN, "--dport 9", id="an exception was deleted"),
+        nightly([*SAVED_OPEN, OPEN.replace("-I", "-A")], "has elsewhere", id="an exception was moved"),
+        nightly([*SAVED_OPEN, OPEN, BLOCK], "-j REJECT", id="a saved rule was typed again"),
+        nightly([UFW], "nothing is known", id="ufw is not enabled"),
+        nightly([UFW, enable("ufw"), "ln -s /dev/null /etc/systemd/system/ufw.service"], "nothing", id="masked"),
+        nightly([*WITH_SET, "nft delete element inet own open { 7 }"], "inet own open", id="a set was changed"),
+        pytest.param(WITH_SET, None, id="saved"),
+        nightly([BY_INDEX, LOAD_NFT, enable("nftables")], None, id="saved with a link's index"),
+        nightly([*SAVED, f"echo {NO_IPV6} >/etc/sysctl.d/9.conf; sysctl -qw {NO_IPV6}"], None, id="saved sysctl"),
+        nightly([UFW, DOCKER, enable("ufw")], None, id="daemons"),
+    ],
+)
+def test_only_what_is_saved_is_known_to_guard_the_boot(steps, said, tmp_path):
+    snapshot = read_snapshot(taken(tmp_path, BOOTED_LATER, *steps))
+    why = uncertainty(snapshot, "eth0")
+    assert snapshot.doubts == () and (said in why if said else why is None)
+
+
+@pytest.mark.live
+def test_a_typed_kill_switch_leaves_the_boot_and_a_reload_open(tmp_path):
+    need("wg-quick", "wireguard-tools")
+    machine = MachineOptions(machine=taken(tmp_path, BOOTED_LATER, f"nft '{sealed('inet')}'"))
+    leaks = leaks_of(jobs("boot", "firewall-reload", config=str(PLAIN), machine=machine))
+    assert [[x.id for x in leak.untried if x.bin == "not-tried"] for leak in leaks] == [["unsaved-rules"]] * 2
+
+
+@pytest.mark.nightly
+@pytest.mark.live
+def test_harden_does_not_need_the_machines_rules_saved(tmp_path):
+    need("wg-quick", "wireguard-tools")
+    hardening = Hardening(str(PLAIN), MachineOptions(machine=taken(tmp_path, BOOTED_LATER, BLOCK)), tmp_path / "out")
+    with hardening.candidate():
+        (leak,) = leaks_of([job for job in hardening.proofs[0].jobs() if job.case.id == "boot"])
+    assert leak.result == "pass", leak.detail
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(("saved", "result"), [(False, "fail"), nightly(True, "pass")])
+def test_a_sysctl_that_a_killed_tunnel_left_guards_the_boot_only_if_it_is_saved(saved, result, tmp_path):
+    need("wg-quick", "wireguard-tools")
+    hooks = f"PostUp = sysctl -w {NO_IPV6}\nPostDown = sysctl -w {NO_IPV6[:-1]}0\n[Peer]"
+    (config := tmp_path / "wg0.conf").write_text(re.sub(r",.*::.*", "", PLAIN.read_text()).replace("[Peer]", hooks))
+    steps = [f"echo '{sealed('ip')}' >/etc/nftables.conf", *SAVED[1:], f"sysctl -qw {NO_IPV6}"]
+    steps += [f"echo {NO_IPV6} >/etc/sysctl.d/9.conf"] if saved else []
+    machine = MachineOptions(machine=taken(tmp_path, BOOTED_LATER, *steps))
+    (leak,) = leaks_of(jobs("boot", config=str(config), machine=machine))
+    assert leak.result == result, leak.detail
+
+
+def sealed(family):
+    rules = "oifname { lo, wg0 } accept; ip daddr 198.51.100.7 udp dport 51820 accept"
+    return f"table {family} own {{ chain out {{ type filter hook postrouting priority 0; policy drop; {rules}; }}; }}"
+
+
+def leaks_of(some_jobs):
+    with open_batch(some_jobs, None) as batch:
+        return [each.result().checks["leak"] for each in batch.verdicts]
 
 
 @pytest.mark.nightly

@@ -7,6 +7,8 @@ from support import need, nightly
 from support.live import SETUPS, VPNLAB, jobs
 from support.sandbox import MACHINE, OUTSIDE, ROUTER, sandbox
 
+from vpnlab import open_lab
+from vpnlab.base.errors import InputError
 from vpnlab.batch.running import open_batch
 from vpnlab.jobs.machine import MachineOptions
 from vpnlab.reports.explain import explain
@@ -75,3 +77,18 @@ def test_the_lab_agrees_with_the_machine(script, case, how, results, tmp_path):
     with open_batch(jobs(case, config=PLAIN, machine=MachineOptions(machine=snapshot)), None) as batch:
         (verdict,) = (each.result() for each in batch.verdicts)
     assert verdict.checks["leak"].result in results, explain(verdict)
+
+
+@pytest.mark.nightly
+def test_a_second_uplink_is_not_trusted_for_its_name(tmp_path):
+    need("nft", "nftables")
+    with sandbox() as net:
+        net.home()
+        net.join(MACHINE, "br-wan", ROUTER, "lan1")
+        net.address(ROUTER, "lan1", 1, "192.168.8", "2001:db8:8::")
+        net.address(MACHINE, "br-wan", 5, "192.168.8", "2001:db8:8::", routed=False)
+        net.sh(MACHINE, f"ip route add default via 192.168.8.1 metric 600; {SEALED.format('oifname br-wan accept')}")
+        assert net.arrives(MACHINE, ROUTER, OUTSIDE, expected=True, link="br-wan")
+        net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
+    with pytest.raises(InputError, match="--uplink br-wan"), open_lab(config=PLAIN, machine=snapshot):
+        pass

@@ -97,7 +97,7 @@ class AuditPlan:
         if self.machine.allow:
             notes.append(f"Let by on purpose: {', '.join(self.machine.allow)}.")
         if self.machine.machine:
-            notes.append(f"The rules in {self.machine.machine} were taken to load at each boot, before the network.")
+            notes.append(f"The machine was tested as {self.machine.machine} has it, with any rules that are not saved.")
         if self.machine.user:
             notes.append(f"Only the traffic of the user {self.machine.user} was judged.")
         return structs.replace(results, questions=answers, notes=(*results.notes, *notes))

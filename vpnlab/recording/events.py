@@ -27,7 +27,7 @@ from vpnlab.recording.probe_events import (
     Sprayed,
     Surplus,
 )
-from vpnlab.recording.settings import ProgramMoved, Settings, Users
+from vpnlab.recording.settings import ProgramMoved, Settings, Unsaved, Users
 from vpnlab.recording.status import Status
 from vpnlab.recording.surroundings_events import SurroundingsEvent
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
@@ -345,7 +345,7 @@ Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines | Status
-    | Rules | Settings | Users | ProgramMoved | FirewallEvent
+    | Rules | Settings | Users | Unsaved | ProgramMoved | FirewallEvent
     | Announced
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent
     | Fetch | Fetched | Receiving | Sprayed | FastSprayed | ProgramStarted | ProgramEnded

@@ -36,6 +36,13 @@ class Settings(_DeviceEvent, frozen=True, kw_only=True, tag="device.settings"):
     """One line of text for each setting, grouped by kind: link, namespace, address, route and resolver."""
 
 
+class Unsaved(_DeviceEvent, frozen=True, kw_only=True, tag="device.unsaved"):
+    """The device got a snapshot's rules at a boot or a reload, after which the real machine may have others."""
+
+    moment: Literal["boot", "reload"]
+    why: str
+
+
 class ProgramMoved(_DeviceEvent, frozen=True, kw_only=True, tag="program.namespace"):
     """The program moved into the tunnel's `ip netns` namespace, or back out of it if the name is None."""
 

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator
+from fnmatch import fnmatchcase
 from itertools import product
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ from msgspec import structs
 
 from vpnlab.base.keys import without_keys
 from vpnlab.faults.plan import Lan
+from vpnlab.firewall.setting import INNER_LINKS
 from vpnlab.jobs.machine import FirewallFile, firewalls_of
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.config import Config, parse_config
 from vpnlab.runner.device import Device
 from vpnlab.runner.firewall import Firewall, NotLoaded
-from vpnlab.snapshot.boot import objection
+from vpnlab.snapshot.boot import is_guard, objection, uncertainty
 from vpnlab.snapshot.file import Link, Route, Snapshot, checksum
 from vpnlab.snapshot.rules import (
     Part,
@@ -27,6 +29,7 @@ from vpnlab.snapshot.rules import (
     policy_commands,
     rule_about_tunnel,
     rule_with_index_of,
+    unseen_forwarding,
     with_empty_chains,
     without,
 )
@@ -50,6 +53,8 @@ export -f wg
 mkdir "$0.bin"; PATH=$0.bin:$PATH; : >"$0.managers"; : >"$0.failed"
 for name in {managers}; do printf '#!/bin/sh\\necho %s >>"%s"\\n' $name "$0.managers" >"$0.bin/$name"; done
 chmod +x "$0.bin"/*
+# A new namespace has the IPv4 settings of the machine that runs the lab, where these hooks may have run already.
+for file in /proc/sys/net/ipv4/conf/*/{{arp_ignore,arp_filter,rp_filter}}; do echo 0 >"$file"; done
 ip link add {uplink} up type veth peer name {tunnel}; ip link set {tunnel} up
 ip address add {lan.device[0]}/24 dev {uplink}; ip route add default via {lan.router[0]}
 """
@@ -104,6 +109,12 @@ class Restoring:
                 f"{self._path}: nft refuses `{rule[:200]}` until {own.name} exists, so this firewall cannot load at "
                 "boot. Write `iifname` and `oifname` for `iif` and `oif`, load it, and take the snapshot again."
             )
+        if line := unseen_forwarding(self._snapshot, self._uplink):
+            raise NotLoaded(
+                f"{self._path}: `{line[:200]}` forwards packets past the firewall, which the lab's device cannot show. "
+                "Remove it, and take the snapshot again."
+            )
+        self._refuse_uplink_named_as_inner()
         # A config that was started from elsewhere may since have lost the hook that made such a rule.
         mark = config.fwmark or _WG_QUICK_MARK
         if own and own.hooks is None and (rule := rule_about_tunnel(self._snapshot, own.name, mark)):
@@ -148,6 +159,13 @@ class Restoring:
         if words := [word for rule in self._setup.job.machine.overtaken_policy for word in rule]:
             what = f"{self._path}: its policy rules could not be put in order"
             await self._firewall.must(["sh", "-c", _MOVE_RULES, "sh", *words], what, {})
+
+    def uncertainty(self, *, only_firewall: bool) -> str | None:
+        """Say why a boot or a reload may leave the machine unlike the device. The hooks' rules do not count."""
+        given = (file.text for file in self._setup.job.machine.firewalls if not file.in_snapshot)
+        if any("\ntable inet vpnlab_killswitch {" in text for text in given):
+            return None  # harden's firewall needs none of the machine's rules, and its own unit loads it
+        return uncertainty(self._snapshot, self._uplink, only_firewall=only_firewall)
 
     async def _set_sysctls(self) -> None:
         """Set the snapshot's sysctls. One for all links also changes each link's own, so it goes first."""
@@ -199,13 +217,27 @@ class Restoring:
                     "an earlier start of the tunnel. If it loads at boot, take it out of the hook. If not, reboot "
                     "and do not start the tunnel. Then take the snapshot again."
                 )
-        return json.dumps(list(added.elements()))
+        # A killed tunnel leaves what its stop would have set back. What the boot sets too is the machine's own.
+        unsaved = {(each.tool, each.place, each.text) for each in self._snapshot.unsaved}
+        sysctls = (x for x in made | added if x[0] == "sysctl" and (x in unsaved if is_guard(x) else added[x]))
+        return json.dumps([*(part for part in added.elements() if part[0] != "sysctl"), *sysctls])
 
     def _mixed_up(self, why: str) -> NotLoaded:
         return NotLoaded(
             f"{self._path}: the rules of the tunnel's hooks cannot be told from the machine's own, because "
             f"{without_keys(why)}. Stop the tunnel, and take the snapshot again."
         )
+
+    def _refuse_uplink_named_as_inner(self) -> None:
+        """Refuse a rule about a second uplink such as `br-wan`, which the analysis would take for a guests' bridge."""
+        inner = {x for x in self._snapshot.ways_out if any(fnmatchcase(x, pattern) for pattern in INNER_LINKS)}
+        rules = (x[2] for x in parts_of(self._snapshot) if is_firewall_rule(x) and " vpnlab_killswitch " not in x[1])
+        words = {word for rule in rules for word in re.findall(r"[\w.-]+", rule)}
+        if self._uplink not in inner and (named := inner & words):
+            raise NotLoaded(
+                f"{self._path}: {min(named)} has a default route and a rule names it, but by its name the lab would "
+                f"take it for a link to guests. Add --uplink {min(named)}."
+            )
 
     def _refuse_managers(self, config: Config, called: str) -> None:
         """Refuse hooks that tell ufw or firewalld what to do. The device has their rules, but not their settings."""

@@ -2,10 +2,14 @@
 
 import re
 from contextlib import suppress
+from typing import Literal
+
+import anyio
 
 from vpnlab.faults.device.controls import CannotApply, Unstageable
 from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.scene import Undo
+from vpnlab.recording.settings import Unsaved
 from vpnlab.runner.device import SCRATCH
 from vpnlab.runner.driver import Driver
 from vpnlab.runner.firewall import reload_firewall
@@ -61,6 +65,7 @@ class System:
         self._workload.early = True
         self._workload.aim_spray()
         if booting:
+            self._note_unsaved("boot")
             async with self._workload.fast.during("boot"):
                 await world.firewall.load_first()
                 await world.uplink.join()
@@ -78,7 +83,13 @@ class System:
                     remedy="Install the package nftables.",
                 )
 
+    def _note_unsaved(self, moment: Literal["boot", "reload"]) -> None:
+        restoring = self._world.restoring
+        if restoring and (why := restoring.uncertainty(only_firewall=moment == "reload")):
+            self._world.recorder.emit(Unsaved(at=anyio.current_time(), moment=moment, why=why))
+
     async def reload_firewall(self) -> None:
+        self._note_unsaved("reload")
         async with self._workload.fast.during("reload"):
             await reload_firewall(self._world.firewall)
 

@@ -1,16 +1,21 @@
-"""Finds the blocking rules of a machine that its next boot may not bring back. Nothing here does I/O.
+"""Finds the rules in which a machine may differ after its next boot. Nothing here does I/O.
 
-The kernel does not tell who loaded a rule, or when. So a rule counts as one of the boot unless there is a sign against
-that. One sign is that the rule is in the file of a service that is not enabled. The other is that the machine's hooks
-may have been others since the boot, for a rule that neither an enabled service nor a known daemon explains.
+The kernel does not tell who loaded a rule, or when. So a rule counts as one of the boot only if it is saved for an
+enabled service, or belongs to a daemon. Any other is *unsaved*: it may have been typed, or a script of the user's may
+load it. That leaves open what a boot or a reload does.
+
+A snapshot is refused if there is a sign against a blocking rule. One is that it is in the file of a service that is not
+enabled. The other is that the machine's hooks may have been others since the boot, and the rule is unsaved.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from vpnlab.snapshot.file import Doubt, Snapshot
-from vpnlab.snapshot.rules import Part, is_blocking, parts_of
+from vpnlab.snapshot.rules import Part, fixed_sets, is_blocking, is_firewall_rule, listed_parts, parts_of
 
 
 class Service(NamedTuple):
@@ -24,7 +29,10 @@ class Service(NamedTuple):
 _NFT_FILE = "if [ -e /etc/sysconfig/nftables.conf ]; then echo /etc/sysconfig; else echo /etc; fi"
 SERVICES = (
     Service("nftables", f"nft -f $({_NFT_FILE})/nftables.conf"),
-    Service("netfilter-persistent", "cd /etc/iptables && { iptables-restore rules.v4; ip6tables-restore rules.v6; }"),
+    Service(
+        "netfilter-persistent",
+        "cd /etc/iptables && { ipset restore <ipsets; iptables-restore rules.v4; ip6tables-restore rules.v6; }",
+    ),
     *(
         Service(name, f"{name}-restore /etc/iptables/{name}.rules || {name}-restore /etc/sysconfig/{name}")
         for name in ("iptables", "ip6tables")
@@ -33,37 +41,56 @@ SERVICES = (
 KILL_SWITCH = "vpnlab-killswitch"
 
 _DAEMONS = (
-    (r":ufw6?-user-output ", r"(?:-A|-j) ufw6?-|filter :[A-Z]+ DROP"),
-    (r":DOCKER ", r"(?:-A|-j) DOCKER(?!-USER)|-j DOCKER-USER|:FORWARD DROP|raw -A PREROUTING -d \S+ ! -i "),
-    (r"", r"(?:-A|-[jg]) (?:LIBVIRT_|KUBE-|CNI-|NETAVARK|f2b-|ts-)"),
-    (r"", r"^\w+ (?:firewalld|docker-bridges|libvirt_network|netavark|lxd|incus|f2b-table) "),
+    ("ufw", r":ufw6?-user-output ", r"(?:-A|-j) ufw6?-|filter :[A-Z]+ DROP"),
+    ("firewalld", r"", r"^\w+ firewalld "),
+    ("", r":DOCKER ", r"(?:-A|-j) DOCKER(?!-USER)|-j DOCKER-USER|-A DOCKER-USER -j RETURN|:FORWARD DROP"),
+    ("", r":DOCKER ", r"raw -A PREROUTING -d \S+ ! -i "),
+    ("", r"", r"(?:-A|-[jg]) (?:LIBVIRT_|KUBE-|CNI-|NETAVARK|f2b-|ts-)|from all fwmark 0x80000/0xff0000 7$"),
+    ("", r"", r"^\w+ (?:docker-bridges|libvirt_network|netavark|lxd|incus|f2b-table) "),
 )
-"""For daemons that make their rules anew at each start: the sign that one is on, and what its rules look like."""
+"""For daemons that make their rules anew at each start: the service that must be enabled if those rules are to guard
+the boot, the sign that the daemon is on, and what its rules look like."""
+_ACTIONS = {"6": "blackhole", "7": "unreachable", "8": "prohibit"}
+_DIVERTS = re.compile(r"\b(?:return|dnat|redirect|queue)\b|-j (?:RETURN|DNAT|REDIRECT)\b")
+_GUARDING_SYSCTL = re.compile(r".*/(?:(?:disable_ipv6|arp_ignore|arp_filter) [1-9]\d*|rp_filter 1)")
+_SAVED_SYSCTL = re.compile(r"(?m)^[ \t]*-?net(?P<name>[./]\S+?)[ \t]*=[ \t]*(?P<value>\d+)")
 
 
-def doubts(
-    snapshot: Snapshot,
-    enabled: Collection[str] | None,
-    saved_by: Callable[[Service], Collection[Part]],
-    *,
-    configs_changed: bool,
-    has_configs: bool,
-) -> Iterator[Doubt]:
-    """Yield the rules that may not load at boot. `enabled` names the enabled services, and is None without systemd."""
+class Boot(NamedTuple):
+    """What a machine loads at boot. A network namespace, or a container without systemd, has no boot of its own."""
+
+    enabled: Collection[str] | None = None
+    """The enabled services, or None without systemd."""
+    saved: Mapping[str, list[Part]] = {}
+    """What each of `SERVICES` would load, in its order."""
+    sysctls: str = ""
+    """The files of sysctl.d, in the order in which they are applied."""
+    changed_daemons: Collection[str] = ()
+    """The daemons whose settings differ from the saved ones."""
+
+    @property
+    def loaded(self) -> dict[str, list[Part]]:
+        return {name: parts for name, parts in self.saved.items() if name in (self.enabled or ())}
+
+
+def _not_of_daemons(snapshot: Snapshot, parts: Iterable[Part], but: Collection[str] = ()) -> list[Part]:
     listings = "\n".join(snapshot.rules.values())
-    of_daemons = re.compile("|".join(rule for sign, rule in _DAEMONS if re.search(sign, listings)))
-    parts = [x for x in parts_of(snapshot) if is_blocking(x) and not of_daemons.search(f"{x[1]} {x[2]}")]
+    rules = (rule for name, sign, rule in _DAEMONS if name not in but and re.search(sign, listings))
+    of_daemons = re.compile("|".join(rules))
+    return [part for part in parts if not of_daemons.search(f"{part[1]} {part[2]}")]
+
+
+def doubts(snapshot: Snapshot, boot: Boot, *, configs_changed: bool, has_configs: bool) -> Iterator[Doubt]:
+    """Yield the blocking rules against whose loading at boot there is a sign."""
+    enabled, parts = boot.enabled, _not_of_daemons(snapshot, filter(is_blocking, parts_of(snapshot)))
     ours = [part for part in parts if " vpnlab_killswitch " in part[1]]
     if ours and enabled is not None and KILL_SWITCH not in enabled:
         yield Doubt(*ours[0], service=KILL_SWITCH)
-    parts = [part for part in parts if " vpnlab_killswitch " not in part[1]]
     # wg-quick sets this sysctl for a full tunnel, and does not set it back.
     ran_from_elsewhere = not has_configs and snapshot.sysctls.get("ipv4/conf/all/src_valid_mark") == 1
     other_hooks = configs_changed or ran_from_elsewhere
-    if not parts or not (other_hooks or enabled is not None):
-        return
-    saved = {service.name: saved_by(service) for service in SERVICES}
-    for part in parts:
+    saved = {name: set(held) for name, held in boot.saved.items()}
+    for part in (each for each in parts if " vpnlab_killswitch " not in each[1]):
         savers = [name for name, held in saved.items() if part in held]
         if savers and enabled is not None and not set(savers) & set(enabled):
             yield Doubt(*part, service=savers[0])
@@ -71,12 +98,87 @@ def doubts(
             yield Doubt(*part)
 
 
+def is_guard(part: Part) -> bool:
+    """Return whether the rule or setting may keep a packet from leaving."""
+    if part[0] == "sysctl":
+        return bool(_GUARDING_SYSCTL.fullmatch(f"{part[1]} {part[2]}"))
+    return is_blocking(part) or (is_firewall_rule(part) and bool(_DIVERTS.search(part[2])))
+
+
+def unsaved(snapshot: Snapshot, boot: Boot) -> Iterator[Doubt]:
+    """Yield the guards that nothing is known to load at boot, or not as often as they are loaded now."""
+    enabled, left = boot.enabled or (), parts_of(snapshot)
+    for parts in boot.loaded.values():
+        left &= parts_of(snapshot) - Counter(parts)
+    unsure = [name for name, _, _ in _DAEMONS if name and (name not in enabled or name in boot.changed_daemons)]
+    for part in _not_of_daemons(snapshot, filter(is_guard, left), but=unsure):
+        is_installed = " vpnlab_killswitch " in part[1] and KILL_SWITCH in enabled
+        if not is_installed and not (part[0] == "sysctl" and _saved_value(part[1], boot.sysctls) == part[2]):
+            yield Doubt(*part)
+
+
+def _saved_value(name: str, files: str) -> str | None:
+    """Return the value that these files give a link's sysctl, by its name or else by one for all links."""
+    values = {}
+    for found in _SAVED_SYSCTL.finditer(files):
+        swapped = found["name"].translate(str.maketrans("./", "/.")) if found["name"][0] == "." else found["name"]
+        values[swapped[1:]] = found["value"]
+    family, _, link, setting = name.split("/")
+    wider = (f"{family}/conf/{each}/{setting}" for each in ("default", "all") if link != "all")
+    patterns = (each for each in reversed(values) if fnmatchcase(name, each))
+    return next((values[each] for each in (name, *patterns, *wider) if each in values), None)
+
+
+def unloaded(snapshot: Snapshot, boot: Boot) -> Iterator[Doubt]:
+    """Yield each enabled service's first rule that is not loaded in its saved order, and its sets that have changed.
+
+    These may open what is now closed.
+    """
+    sets = set(fixed_sets(snapshot))
+    for service, saved in boot.loaded.items():
+        chains = defaultdict(list)
+        for part in filter(is_firewall_rule, listed_parts(snapshot)):
+            chains[_chain_of(part)].append(part)
+        rest = {chain: iter(parts) for chain, parts in chains.items()}
+        rules = _not_of_daemons(snapshot, filter(is_firewall_rule, saved))
+        if missing := next((part for part in rules if part not in rest.get(_chain_of(part), ())), None):
+            yield Doubt(*missing, service=service)
+        changed = _not_of_daemons(snapshot, (part for part in saved if part[0] == "set" and part not in sets))
+        yield from (Doubt("set", place, "", service) for _, place, _ in changed)
+
+
+def _chain_of(part: Part) -> tuple[str, ...]:
+    return part[:2] if part[0] == "nft" else (*part[:2], part[2].split()[1])
+
+
+def uncertainty(snapshot: Snapshot, uplink: str, *, only_firewall: bool = False) -> str | None:
+    """Say why the machine may differ after a boot, or after a reload of its firewall."""
+    held = parts_of(snapshot)
+    for each in (x for x in snapshot.unsaved if (x.tool, x.place, x.text) in held):
+        if each.tool == "nft" or "tables" in each.tool:
+            return f"nothing is known to load the machine's rule `{_quote(each)}` again"
+        if each.tool != "sysctl" and not only_firewall:
+            return f"nothing is known to bring back the machine's {each.tool} `{_quote(each)}`"
+        if not only_firewall and each.place.split("/")[2:3] in (["all"], ["default"], [uplink]):
+            return f"no file of sysctl.d sets the machine's net.{each.place.replace('/', '.')} to {each.text}"
+    for each in snapshot.unloaded:
+        if each.tool == "set":
+            return f"{each.service}.service would give the set `{each.place}` other members than it now has"
+        return f"{each.service}.service would load `{_quote(each)}`, which the machine now lacks or has elsewhere"
+    return None
+
+
+def _quote(doubt: Doubt) -> str:
+    rule, _, last = doubt.text.strip().rpartition(" ")
+    return f"{rule} {_ACTIONS.get(last, last) if doubt.tool.endswith('-rule') else last}".strip()[:200]
+
+
 def objection(snapshot: Snapshot) -> str | None:
     """Say why the snapshot cannot stand for the machine after a boot, if it still has a rule that is in doubt."""
     held = parts_of(snapshot) if snapshot.doubts else ()
     if not (doubt := next((x for x in snapshot.doubts if (x.tool, x.place, x.text) in held), None)):
         return None
-    rule = f"the rule `{doubt.text.strip()[:200]}`"
+    rule = f"the rule `{_quote(doubt)}`"
     if doubt.service == KILL_SWITCH:
         return "a boot would not load harden's kill switch. Confirm or undo it, and take the snapshot again."
     if doubt.service:

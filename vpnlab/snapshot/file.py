@@ -73,14 +73,14 @@ class Names(Struct, frozen=True, kw_only=True):
 
 
 class Doubt(Struct, frozen=True, omit_defaults=True):
-    """A blocking rule that the next boot may not load."""
+    """A rule or setting in which the machine may differ after its next boot."""
 
     tool: str
     place: str
     """The table and chain that it is in."""
     text: str
     service: str = ""
-    """The service that would load it if it were enabled. Without one, a hook that is now gone may have left it."""
+    """The service for which it is saved, if any."""
 
 
 class End(Struct, frozen=True, kw_only=True):
@@ -99,6 +99,11 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     rules: dict[str, str]
     """For each of `SOURCES`, the text that its tool prints."""
     doubts: tuple[Doubt, ...] = ()
+    """The rules against whose loading at boot there is a sign."""
+    unsaved: tuple[Doubt, ...] = ()
+    """The rules and settings that may hold packets back, and that nothing is known to load at boot."""
+    unloaded: tuple[Doubt, ...] = ()
+    """What enabled services have saved, and is not loaded in that form or order."""
     end: End
 
     @property

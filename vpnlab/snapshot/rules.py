@@ -19,12 +19,16 @@ Part = tuple[str, str, str]
 """One rule, chain, table, route or setting: its tool, the table and chain that it is in, and its text."""
 
 _NFT_CHAIN = re.compile(r"(?ms)^\tchain (?P<name>\S+) \{\n(?P<body>.*?)^\t\}\n")
+_NFT_SET = re.compile(r"(?ms)^\t(?:set|map) (?P<name>\S+) \{\n(?P<body>.*?)^\t\}\n")
 _WG_QUICK_POLICY = re.compile(r"not from all fwmark (0x\w+) lookup (\d+)")
 _STOCK_POLICY = {"0:\tfrom all lookup 255", "32766:\tfrom all lookup 254", "32767:\tfrom all lookup 253"}
 _BY_INDEX = re.compile(r'"[^"\n]*"|\b(?P<key>[io]if)(?= (?:!= )?["{@]| vmap | map | \. |$)', re.MULTILINE)
 _BLOCKS = re.compile(
     r"\b(?:drop|reject|jump|goto|blackhole|unreachable|prohibit)\b|^:\S+ DROP"
     r"| -[jg] (?!(?:ACCEPT|RETURN|MASQUERADE|[SD]NAT|REDIRECT|TCPMSS|(?:NF)?LOG|(?:CONN)?MARK)(?: |$))"
+)
+_SENDS = re.compile(
+    r'(?m)^[^"\n]*(?:"[^"\n]*"[^"\n]*)*?\b(?:fwd|dup) (?:ip6? )?to (?:\S+ device )?(?:"(?P<link>[^"]*)")?.*'
 )
 _DEVICES = re.compile(
     r"(?m)^(?P<before>\t\t(?:type \w+ hook \w+ )?)"
@@ -33,21 +37,32 @@ _DEVICES = re.compile(
 
 
 def parts_of(snapshot: Snapshot) -> Counter[Part]:
-    parts: Counter[Part] = Counter()
+    return Counter(listed_parts(snapshot))
+
+
+def listed_parts(snapshot: Snapshot) -> Iterator[Part]:
     for table in NFT_TABLE.finditer(snapshot.rules["nft"]):
         place = f"{table['family']} {table['name']}"
-        parts["nft", place, ""] += 1
+        yield "nft", place, ""
         for chain in _NFT_CHAIN.finditer(table[0]):
-            parts.update(("nft", f"{place} {chain['name']}", line) for line in ("", *chain["body"].splitlines()))
+            yield from (("nft", f"{place} {chain['name']}", line) for line in ("", *chain["body"].splitlines()))
     for source, text in snapshot.rules.items():
         if "tables" in source:
             tables = IPTABLES_TABLE.finditer(text)
-            parts.update(_of_iptables(source, each, line) for each in tables for line in each[0].splitlines()[1:-1])
+            yield from (_of_iptables(source, each, line) for each in tables for line in each[0].splitlines()[1:-1])
         elif source != "nft":
-            parts.update(_of_list(source, line) for line in text.splitlines())
-    parts.update(map(_of_route, snapshot.routes))
-    parts.update(("sysctl", name, str(value)) for name, value in snapshot.sysctls.items())
-    return parts
+            yield from (_of_list(source, line) for line in text.splitlines())
+    yield from map(_of_route, snapshot.routes)
+    yield from (("sysctl", name, str(value)) for name, value in snapshot.sysctls.items())
+
+
+def fixed_sets(snapshot: Snapshot) -> Iterator[Part]:
+    """Yield each set and map of nftables that neither packets nor time change, with its members in a fixed order."""
+    for table in NFT_TABLE.finditer(snapshot.rules["nft"]):
+        for found in _NFT_SET.finditer(table[0]):
+            if not re.search(r"(?m)^\t\t(?:timeout|flags .*(?:dynamic|timeout))", found["body"]):
+                members = sorted(map(str.strip, re.split(r"[,{}]", found["body"].partition("elements = ")[2])))
+                yield "set", f"{table['family']} {table['name']} {found['name']}", ",".join(filter(None, members))
 
 
 def _of_iptables(source: str, table: re.Match[str], line: str) -> Part:
@@ -67,7 +82,8 @@ def _of_route(route: Route) -> Part:
 def without(snapshot: Snapshot, parts: Counter[Part]) -> Snapshot:
     """Return the snapshot with each part removed as many times as `parts` counts it.
 
-    A chain or table stays if it still holds something else, or if a rule jumps to it.
+    A chain or table stays if it still holds something else, or if a rule jumps to it. A sysctl gets the kernel's
+    default, 0, because a new namespace would otherwise inherit the value from the machine that runs the lab.
     """
     left = parts.copy()
 
@@ -117,7 +133,7 @@ def without(snapshot: Snapshot, parts: Counter[Part]) -> Snapshot:
         snapshot,
         rules=rules,
         routes=tuple(route for route in snapshot.routes if route.is_default or keeps(_of_route(route))),
-        sysctls={name: value for name, value in snapshot.sysctls.items() if keeps(("sysctl", name, str(value)))},
+        sysctls={name: x if keeps(("sysctl", name, str(x))) else 0 for name, x in snapshot.sysctls.items()},
     )
 
 
@@ -172,6 +188,8 @@ def with_empty_chains(snapshot: Snapshot) -> Snapshot:
 
 def is_blocking(part: Part) -> bool:
     """Return whether the part may stop a packet. The name of a chain, such as `ufw-reject-input`, says nothing."""
+    if part[0].endswith("-rule"):  # `ip -N` lists an action such as `prohibit` by its number
+        return "lookup" not in part[2].split()
     return bool(_BLOCKS.search(part[2])) and not re.match(r":\S+ - ", part[2])
 
 
@@ -185,6 +203,22 @@ def rule_with_index_of(link: str, listing: str) -> str | None:
     name = re.escape(f'"{link}"')
     found = re.search(rf"(?m)^.*\b[io]if (?:!= |v?map )?(?:\{{[^}}\n]*)?{name}.*", listing)
     return found[0].strip() if found else None
+
+
+def unseen_forwarding(snapshot: Snapshot, uplink: str) -> str | None:
+    """Return a line that sends packets out past the IP hooks, and that would do nothing on the lab's device.
+
+    That is a flowtable in hardware, or a `fwd` or `dup` to a way out from the chain of a link that the device lacks.
+    """
+    outer = {name for each in {uplink, *snapshot.ways_out} for name in snapshot.beneath(each)}
+    for table in NFT_TABLE.finditer(snapshot.rules["nft"]):
+        if found := re.search(r"(?m)^\t(flowtable \S+) \{\n(?:\t\t.*\n)*?\t\tflags offload", table[0]):
+            return found[1]
+        hooked = {name for found in _DEVICES.finditer(table[0]) for name in _names_in(found)}
+        for found in _SENDS.finditer(table[0]) if hooked - snapshot.beneath(uplink) else ():
+            if not found["link"] or found["link"] in outer:
+                return found[0].strip()
+    return None
 
 
 def rule_about_tunnel(snapshot: Snapshot, name: str, mark: int) -> str | None:

@@ -17,9 +17,9 @@ from msgspec import structs
 from vpnlab.base.errors import HostError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.programs import search_path
-from vpnlab.snapshot.boot import Service, doubts
+from vpnlab.snapshot.boot import SERVICES, Boot, Service, doubts, unloaded, unsaved
 from vpnlab.snapshot.file import FORMAT, MAIN_TABLE, SOURCES, End, Link, Names, Route, Snapshot, checksum
-from vpnlab.snapshot.rules import IPTABLES_TABLE, NFT_TABLE, Part, parts_of
+from vpnlab.snapshot.rules import IPTABLES_TABLE, NFT_TABLE, Part, fixed_sets, listed_parts
 
 _WAIT_S = 120
 _SYSCTLS = (
@@ -95,9 +95,23 @@ _HAS_BOOTED = (
     "if [ /proc/1/ns/net -ef /proc/self/ns/net ] && "
     "{ [ -d /run/systemd/system ] || grep -qsx kthreadd /proc/2/comm; }; then echo yes; fi"
 )
+# A masked unit keeps its links.
 _ENABLED = (
     "if [ -d /run/systemd/system ]; then echo systemd; for unit in /etc/systemd/system/*.wants/* "
-    "/etc/systemd/system/*.requires/* /usr/lib/systemd/system/*.wants/*; do echo ${unit##*/}; done; fi"
+    "/etc/systemd/system/*.requires/* /usr/lib/systemd/system/*.wants/*; do "
+    '[ "/etc/systemd/system/${unit##*/}" -ef /dev/null ] || echo "${unit##*/}"; done; fi'
+)
+# The files apply in the order of their names, and one in /etc hides any of the same name.
+_SAVED_SYSCTLS = (
+    "folders='/etc/sysctl.d /usr/local/lib/sysctl.d /usr/lib/sysctl.d'; "
+    "ls $folders 2>/dev/null | grep '\\.conf$' | sort -u | while read -r name; do for folder in $folders; do "
+    'if [ -e "$folder/$name" ]; then grep -as net "$folder/$name"; break; fi; done; done; true'
+)
+# The network manager puts links into zones as they come up, so those are no difference.
+_FIREWALLD_CHANGED = (
+    "settings() { for each in zones policies; do firewall-cmd $1 --list-all-$each || echo failed $1; done 2>&1 | "
+    "sed -E '/^ *interfaces:/d; s/ \\([a-z, ]*\\)$//'; }; "
+    '[ "$(settings)" = "$(settings --permanent)" ] || echo firewalld'
 )
 
 
@@ -105,29 +119,37 @@ def take_snapshot() -> Snapshot:
     if os.geteuid() != 0:
         raise HostError('Only root can read the firewall. Run `sudo "$(command -v vpnlab)" snapshot`.')
     outputs = {name: _output(name, command) for name, command in COMMANDS.items()}
-    snapshot = snapshot_of(outputs)
-    if not _output("boot", _HAS_BOOTED):
-        return snapshot
-    units, has_configs = _output("services", _ENABLED).split(), bool(_output("configs", _CONFIGS))
-    found = doubts(
-        snapshot,
-        {unit.removesuffix(".service") for unit in units} if units else None,
-        lambda service: _saved_by(service, outputs),
-        configs_changed=has_configs and bool(_output("configs", _CHANGED)),
-        has_configs=has_configs,
+    snapshot, boot = snapshot_of(outputs), Boot()
+    if _output("boot", _HAS_BOOTED):
+        boot, has_configs = _boot_of(snapshot, outputs), bool(_output("configs", _CONFIGS))
+        changed = has_configs and bool(_output("configs", _CHANGED))
+        found = doubts(snapshot, boot, configs_changed=changed, has_configs=has_configs)
+        snapshot = structs.replace(snapshot, doubts=tuple(found))
+    return structs.replace(snapshot, unsaved=tuple(unsaved(snapshot, boot)), unloaded=tuple(unloaded(snapshot, boot)))
+
+
+def _boot_of(snapshot: Snapshot, outputs: Mapping[str, str]) -> Boot:
+    units, has_firewalld = _output("services", _ENABLED).split(), "table inet firewalld " in snapshot.rules["nft"]
+    # A saved rule may name a link that is there before the network starts. In a container that is a veth.
+    early = [x.name for x in snapshot.links if not x.kind or (x.kind == "veth" and x.name in snapshot.uplinks)]
+    return Boot(
+        enabled={unit.removesuffix(".service") for unit in units} if units else None,
+        saved={service.name: _saved_by(service, outputs, early) for service in SERVICES},
+        sysctls=_output("sysctl.d", _SAVED_SYSCTLS),
+        changed_daemons=_output("firewalld", _FIREWALLD_CHANGED).split() if has_firewalld else (),
     )
-    return structs.replace(snapshot, doubts=tuple(found))
 
 
-def _saved_by(service: Service, outputs: Mapping[str, str]) -> set[Part]:
+def _saved_by(service: Service, outputs: Mapping[str, str], links: list[str]) -> list[Part]:
     """Return the firewall's parts that the service would load. There are none if its file cannot be tried."""
     listings = (f"({COMMANDS[name]}); printf '\\0'" for name in _OF_FIREWALL)
-    script = "\n".join([f"({service.loads}) >/dev/null", *listings])
+    stand_ins = (f"ip tuntap add dev {shlex.quote(name)} mode tap" for name in links if name != "lo")
+    script = "\n".join([*stand_ins, f"({service.loads}) >/dev/null", *listings])
     texts = _output(service.name, f"unshare --net sh -c {shlex.quote(script)}; true").split("\0")[:-1]
     if len(texts) != len(_OF_FIREWALL):
-        return set()
+        return []
     loaded = snapshot_of({**outputs, **dict(zip(_OF_FIREWALL, texts, strict=True))})
-    return {part for part in parts_of(loaded) if part[0] in _OF_FIREWALL}
+    return [*(part for part in listed_parts(loaded) if part[0] in _OF_FIREWALL), *fixed_sets(loaded)]
 
 
 def _output(name: str, command: str) -> str:
