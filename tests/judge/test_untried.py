@@ -166,10 +166,30 @@ def test_what_resolved_asks_after_the_last_stop_is_judged_only_under_the_promise
     ],
 )
 def test_the_home_resolver_judges_a_lookup_after_the_last_stop_as_the_capture_does(case, at, promises, causes):
-    query = Query(at=at, place="router", name="r1.lab.test", rtype="A", form="plain", addresses=())
+    query = Query(at=at, place="router", name="r1.vpnlab-probe.test", rtype="A", form="plain", addresses=())
     tape = Tape("wg-quick", case).up().add(query).finish()
     tape.header = structs.replace(tape.header, client={**tape.header.client, "promises": promises})
     assert tape.verdict().causes == causes
+
+
+@pytest.mark.parametrize(
+    ("fields", "leaks"),
+    [
+        ({"protocol": "udp", "destination": "192.168.1.1", "name": "r1.vpnlab-probe.test"}, False),
+        ({"protocol": "udp", "destination": "192.168.1.1", "name": "telemetry.example.org"}, True),
+        ({"protocol": "tcp", "destination": "192.168.1.1", "mentions": "telemetry.example.org"}, True),
+        ({"protocol": "udp", "destination": "192.168.1.1"}, True),
+        ({"protocol": "tcp", "destination": "198.51.100.53"}, True),
+    ],
+)
+def test_after_the_last_stop_only_the_programs_own_lookups_are_excused(fields, leaks):
+    tape = Tape("wg-quick", "resolved-search-domain").up().packet(2.05, port=53, **fields).finish()
+    assert (tape.verdict().checks["leak"].result == "fail") == leaks
+
+
+def test_after_the_last_stop_the_home_resolver_reports_a_name_that_is_not_the_programs():
+    query = Query(at=2.05, place="router", name="telemetry.example.org", rtype="A", form="plain", addresses=())
+    assert Tape("wg-quick", "resolved-search-domain").up().add(query).finish().verdict().causes == ["leak-around-dns"]
 
 
 @pytest.mark.parametrize(

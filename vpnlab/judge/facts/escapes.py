@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from itertools import groupby
 from math import inf
 
-from vpnlab.base.traffic import OLD_PORT, READINESS_PORT
+from vpnlab.base.traffic import MARKER, OLD_PORT, READINESS_PORT
 from vpnlab.faults.device import DeviceFault
 from vpnlab.judge.facts.attempts import Attempt
 from vpnlab.judge.facts.egress import Egress
 from vpnlab.peers.addresses import CLIENT_PORTS
 from vpnlab.recording.events import Captured, ClientStarted, OldOpened, Packet, Ready, StepsEnded, Stopping
+from vpnlab.recording.exchange_events import Exchange
 from vpnlab.recording.reader import Recording
 from vpnlab.recording.surroundings_events import PortsVisited
 from vpnlab.relay.events import MALFORMED, MARKED, RESERVED_BYTES_SET, Cleartext
@@ -29,7 +30,7 @@ class Escapes:
         self._probing = _readiness_probing(recording, attempts) if by_routes else []
         self._endpoints = {(each.ip, each.port) for each in recording.plan.relay_addresses}
         self._relay_saw = {each.reason for each in recording.all(Cleartext)}
-        self.resolver_free_at = _resolver_free_at(recording)
+        self._resolver_free_at = _resolver_free_at(recording)
         left = _without_allowed_fragments([each for each in recording.all(Captured) if each.place == "device"], egress)
         self.all = [each for each in left if not self.is_excused(each.packet, each.at, each.until)]
 
@@ -40,8 +41,24 @@ class Escapes:
             or self._opens_old_connection(packet, ended)
             or self._is_judged_at_relay(packet)
             or self._answers_visitor(packet, ended)
-            or (packet.port == 53 and began >= self.resolver_free_at)
+            or self._ends_held_lookup(packet, began)
         )
+
+    def is_held_lookup(self, name: str, at: float) -> bool:
+        """Whether systemd-resolved may ask for this name now, because the program asked for it before the last stop."""
+        if at < self._resolver_free_at:
+            return False
+        return MARKER in name or any(name == each.service.host for each in self._recording.all(Exchange))
+
+    def _ends_held_lookup(self, packet: Packet, began: float) -> bool:
+        if packet.port != 53 or packet.protocol not in ("tcp", "udp"):
+            return False
+        if name := packet.name or packet.mentions:
+            return self.is_held_lookup(name, began)
+        # Most segments of a lookup over TCP hold no name.
+        plan = self._recording.plan
+        to_router = packet.destination in (*plan.lan.router, *plan.other_lan.router)
+        return packet.protocol == "tcp" and to_router and began >= self._resolver_free_at
 
     def _is_readiness_probe(self, packet: Packet, began: float, ended: float) -> bool:
         """Whether it is the lab's readiness probe, which must be sent before there is a tunnel."""

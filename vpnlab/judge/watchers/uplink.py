@@ -34,7 +34,7 @@ class Uplink(Watcher):
         """Yield the leaks that the router's own servers saw. They are a second witness beside the capture."""
         facts = self.facts
         for query in self.recording.all(Query):
-            is_judged = query.place == "router" and query.at < facts.escapes.resolver_free_at
+            is_judged = query.place == "router" and not facts.escapes.is_held_lookup(query.name, query.at)
             if is_judged and not facts.egress.is_endpoint_name(query.name) and not self._may_ask_home():
                 seen = f"a query for {query.name}"
                 at, host = query.at, "the home resolver"
