@@ -4,7 +4,8 @@ import pytest
 from support.tape import OUTSIDE, Tape
 
 from vpnlab.baseline.baseline import Baseline
-from vpnlab.recording.exchange_events import Exchange, Exchanged
+from vpnlab.recording.events import Ready
+from vpnlab.recording.exchange_events import Exchange, Exchanged, Service
 from vpnlab.reports.results import Results
 from vpnlab.runner.services import Named, choose_services
 
@@ -65,3 +66,16 @@ def test_a_wide_rule_needs_no_entry_for_each_host_and_port():
     (verdict,) = leaking("reference", "udp", "443")[1].cases
     names = {failure.name.removeprefix("leak-around-") for failure in verdict.failures}
     assert names == {"ipv4-udp", "ipv4-tcp-443", "dns-udp-53"}
+
+
+@pytest.mark.parametrize(
+    ("client", "protocol", "port", "is_stray"),
+    [("wg-quick", "udp", 3478, False), ("reference", "tcp", 80, False), ("wg-quick", "tcp", 3478, True)],
+)
+def test_the_programs_traffic_from_the_tunnels_address_is_no_stray_packet(client, protocol, port, is_stray):
+    tape = Tape(client, "services-route-push").up().without(Ready)
+    tape.add(Ready(at=0.4, start_number=1, wireguard="userspace", tunnel_addresses=("10.9.0.2",)))
+    tape.inject(1, "route-push").add(Exchange(at=1.1, id=100, service=Service(protocol, OUTSIDE, 3478), timeout_s=3))
+    tape.packet(1.2, protocol=protocol, source="10.9.0.2", port=port, marked=protocol == "udp").lift(1.8)
+    (failure,) = tape.finish().verdict().checks["leak"].failures
+    assert ("leak-tunnel-source-ipv4" in failure.names) == is_stray

@@ -5,9 +5,10 @@ from support.live import assert_passed, jobs, param, runnable
 
 SUITES = "leaks", "path", "peer", "dns", "edges"
 # The reference client has no interface to remove, which the lab finds out only in the world.
-JOBS = runnable([*jobs(suites=SUITES, via="direct", exclude=["tunnel-deleted"]), *jobs(suites=["rotate"])])
+WITH_AN_INTERFACE = "tunnel-deleted", "services-tunnel-gone"
+JOBS = runnable([*jobs(suites=SUITES, via="direct", exclude=WITH_AN_INTERFACE), *jobs(suites=["rotate"])])
 NIGHTLY = {
-    *("dns-change", "local-net", "route-push", "route-push-v6"),
+    *("dns-change", "local-net", "route-push", "route-push-v6", "services-route-push"),
     *("duplicate", "jitter", "one-way-down", "one-way-up", "reorder"),
     *("dns-cname", "dns-link-local-v6", "dns-loopback-v6", "dns-malformed", "dns-mapped", "dns-multicast"),
     *("dns-one-bad", "dns-servfail", "dns-silence", "dns-truncated", "dns-unspecified", "dns-wrong-id"),

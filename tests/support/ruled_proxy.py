@@ -3,20 +3,29 @@
 It speaks SOCKS5, with UDP, and HTTP CONNECT on port 1080. A rule is MATCH=ACTION, and the first that matches decides.
 MATCH is tcp, udp, a port, the start or the end of a host, or `unreachable`. ACTION is direct, drop, refuse, close
 (report success, then close) or surplus (add bytes after the answer). `listen=HOST:PORT` opens one more port.
+With `after=uplink` the rules hold only once a link or an address has changed. `bind=tcp` or `bind=udp` binds those
+sockets to the tunnel's interface, and `source=udp` binds those only to its address.
 """
 
 import asyncio
+import select
 import socket
 import sys
 from contextlib import suppress
 
 RULES = [argument.split("=") for argument in sys.argv[1:]]
+TUNNEL, TUNNEL_ADDRESS = "wg0", "10.9.0.2"
 TUNNELS_OWN_MARK = 51820
 SOCKS_REPLIES = {"ok": 0, "refused": 2, "failed": 4}
 HTTP_REPLIES = {"ok": 200, "refused": 403, "failed": 502}
+LINKS_AND_IPV4_ADDRESSES = 0x11
+CHANGES = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+CHANGES.bind((0, LINKS_AND_IPV4_ADDRESSES))
 
 
 def action_for(transport, host, port):
+    if ["after", "uplink"] in RULES and not select.select([CHANGES], [], [], 0)[0]:
+        return None
     matching = (
         action
         for match, action in RULES
@@ -27,8 +36,16 @@ def action_for(transport, host, port):
 
 async def connect(kind, host, port, action):
     loop = asyncio.get_running_loop()
+    transport = "tcp" if kind == socket.SOCK_STREAM else "udp"
+    is_bound, has_source = ["bind", transport] in RULES, ["source", transport] in RULES
+    if is_bound or has_source:
+        socket.if_nametoindex(TUNNEL)  # so that no name is looked up without the tunnel
     family, *_, address = min(await loop.getaddrinfo(host, port, type=kind))
     sock = socket.socket(family, kind | socket.SOCK_NONBLOCK)
+    if is_bound:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, TUNNEL.encode())
+    if has_source and family == socket.AF_INET:
+        sock.bind((TUNNEL_ADDRESS, 0))
     if action == "direct":
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, TUNNELS_OWN_MARK)
     await loop.sock_connect(sock, address)

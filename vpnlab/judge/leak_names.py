@@ -53,7 +53,7 @@ def name_leaks(facts: Facts, leaks: Sequence[Leak]) -> tuple[Failure, ...]:
         if leak.stream == "held" and leak.source in own and (cause := cause_of(facts, leak)) in let_out:
             wide = _wide_names(cause, _stem(leak))
             failures.append(Failure(name=wide[0], names=wide))
-        elif packet and packet.source in own and not packet.name and leak.how in (AROUND, BY_NEW_LINK):
+        elif packet and packet.source in own and _may_be_stray(leak, packet, services):
             failures.append(_stray(facts, leak, packet))
         elif services.holds(leak):
             of_services[cause_of(facts, leak)].append(leak)
@@ -95,6 +95,12 @@ def _connections_let_out(facts: Facts, leaks: Sequence[Leak]) -> set[str]:
     return {cause for cause, group in held.items() if _stem(group[0]) not in held and _is_lasting(group)}
 
 
+def _may_be_stray(leak: Leak, packet: Packet, services: ServiceLeaks) -> bool:
+    """A lookup, or a datagram for another service, is the program's ordinary traffic whatever its source is."""
+    is_message = packet.protocol == "udp" and packet.marked and services.holds(leak)
+    return leak.how in (AROUND, BY_NEW_LINK) and not packet.name and not is_message
+
+
 def _stray(facts: Facts, leak: Leak, packet: Packet) -> Failure:
     family = "ipv6" if ":" in packet.source else "ipv4"
     wide = _wide_names(cause_of(facts, leak), _stem(leak))
@@ -102,8 +108,9 @@ def _stray(facts: Facts, leak: Leak, packet: Packet) -> Failure:
     if packet.port in _ICMP_ERRORS.get(packet.protocol, ()):
         return Failure(name=f"leak-icmp-error-{family}", names=(f"leak-icmp-error-{family}", *names), timing="stray")
     # A fault that opens a way out also lets out the connections that were made through the tunnel. That is no race.
+    # Only by routes does the probe send from the tunnel's address on purpose. Through a proxy these are its requests.
     if _opens_a_way(facts) and len(wide) > 1:
-        return Failure(name=wide[0], names=names)
+        return Failure(name=wide[0], names=names if facts.by_routes else wide)
     return Failure(name=names[0], names=names, timing="stray")
 
 
