@@ -15,10 +15,10 @@ HTTPS, MAIL, QUIC = Service("tcp", OUTSIDE, 443), Service("tcp", OUTSIDE, 25), S
 NTP, DNS, PING = Service("udp", OUTSIDE, 123), Service("udp", "10.9.0.1", 53, "dns"), Service("ping", OUTSIDE)
 
 
-def exchanged(outcomes, tape=None, *, at=1, planned=None, left_out=0, cut_files=(), echoed_at=None, timeout_s=3):
+def exchanged(outcomes, tape=None, *, at=1, planned=None, echoed_at=None, timeout_s=3, **plan):
     """Each service ends with its outcome. One that is complete was echoed, unless it is a ping or DNS."""
     tape = tape or Tape("wg-quick", "services").up()
-    tape.add(ExchangesPlanned(at=at, count=planned or len(outcomes), left_out=left_out, cut_files=cut_files))
+    tape.add(ExchangesPlanned(at=at, count=planned or len(outcomes), **{"left_out": 0, **plan}))
     for id, (service, outcome) in enumerate(outcomes.items(), 100):
         took = timeout_s if outcome == "timeout" else 0.01
         tape.add(Exchange(at=at, id=id, service=service, timeout_s=timeout_s))
@@ -125,6 +125,7 @@ def test_a_message_that_reached_the_wrong_port_is_misdirected_even_without_an_an
         (exchanged({HTTPS: "complete", QUIC: "abandoned"}), "services-cut-short"),
         (exchanged({HTTPS: "complete"}, left_out=1), "too-many-rules"),
         (exchanged({HTTPS: "complete"}, cut_files=("rules",)), "too-many-rules"),
+        (exchanged({HTTPS: "complete"}, untriable=("geoip",)), "untriable-rules"),
     ],
 )
 def test_services_that_were_not_tried_are_no_pass(tape, reason):
@@ -191,3 +192,16 @@ def test_a_way_around_the_tunnel_is_tried_only_with_an_established_connection(he
 
     tape = Tape("wg-quick").up().add(sprayed(0.85)).inject(1, "route-push", action=None).add(sprayed(1.1))
     assert tape.request(1.2).finish().check("leak") == result
+
+
+@pytest.mark.parametrize(
+    ("outcome", "cause", "timing"),
+    [("complete", "notice-lost-tcp-at-random", "random"), ("timeout", "notice-lost-tcp-port-25", "case")],
+)
+def test_a_loss_is_named_after_its_port_only_if_it_is_lost_again(outcome, cause, timing):
+    tape = exchanged({HTTPS: "complete", MAIL: "timeout"})
+    tape.add(Exchange(at=4, id=200, service=MAIL, timeout_s=0.5, repeats=101))
+    tape.add(Exchanged(at=4.5, id=200, outcome=outcome))
+    tape.add(Echoed(at=4.1, id=200, place="peer", address=MAIL.host, port=MAIL.port))
+    verdict = tape.verdict()
+    assert ([(each.name, each.timing) for each in verdict.failures], verdict.still_untried) == ([(cause, timing)], [])

@@ -134,3 +134,32 @@ def test_a_second_round_needs_no_name_that_the_first_asked_for():
 def test_each_port_of_a_list_with_slashes_and_a_name_of_many_labels_are_found():
     named = named_in("DST-PORT,7001/7002/7003,DIRECT 7004/udp 10.1.0.0/16 /proc/12/net a.b.cdn.eu.example.org")
     assert (named.ports, named.names) == ((7001, 7002, 7003, 7004), ("a.b.cdn.eu.example.org",))
+
+
+@pytest.mark.parametrize(
+    ("settings", "names"),
+    [
+        ("ipset=/example.org/example.net/direct", ("example.org", "example.net")),
+        (r'"regexp:\\.example\\.org$"', ("www.example.org",)),
+        ("- DOMAIN-SUFFIX,de,DIRECT\n- DOMAIN-KEYWORD,bank,DIRECT", ("vpnlab-probe.de", "vpnlab-probe.bank")),
+        ('"domain_suffix": [\n".de", "corp"], "outbound": "direct"', ("vpnlab-probe.de", "vpnlab-probe.corp")),
+        ('"domain": ["keyword:bank", "full:example.org"]', ("example.org", "vpnlab-probe.bank")),
+        ("payload:\n  - '+.de'", ("vpnlab-probe.de",)),
+        ("DOMAIN-SUFFIX,localhost,DIRECT", ()),
+    ],
+)
+def test_a_name_is_found_for_each_form_of_rule(settings, names):
+    assert named_in(settings).names == names
+
+
+@pytest.mark.parametrize(
+    ("settings", "kinds"),
+    [
+        ("- GEOIP,CN,DIRECT\n- PROCESS-NAME,steam,DIRECT", ("geoip", "process-name")),
+        ('{"domain": ["geosite:cn"]}, {"process_path": ["/usr/bin/ssh"]}', ("geosite", "process_path")),
+        ('{"format": "binary", "path": "cn.srs"}', (".srs",)),
+        ('- GEOIP,LAN,REJECT\n# - GEOIP,CN,DIRECT\n"geoip:private" "geoip": ["private"]\ngeoip: true', ()),
+    ],
+)
+def test_a_rule_for_which_no_message_can_be_made_is_found(settings, kinds):
+    assert named_in(settings).untriable == kinds

@@ -77,3 +77,43 @@ def test_the_scripts_of_a_hook_and_of_the_machine_are_read(tmp_path):
 def test_a_program_is_not_taken_for_settings(tmp_path, name, head):
     (tmp_path / name).write_text(head + RULE)
     assert 12345 not in ports(tmp_path, {"start": (f"{{dir}}/{name}",)})
+
+
+@pytest.mark.parametrize(
+    "client",
+    [
+        {"start": ("proxy", "-d", "{dir}/conf.d")},
+        {"start": ("proxy", "--confdir=conf.d")},
+        {"start": ("sh", "-c", "exec proxy -d {dir} -q")},
+        {"env": {"CONFDIR": "{dir}/conf.d"}},
+    ],
+)
+def test_a_folder_that_the_client_file_names_is_read(tmp_path, monkeypatch, client):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "conf.d/rules").mkdir(parents=True)
+    (tmp_path / "conf.d/rules/direct.yaml").write_text(RULE)
+    (tmp_path / "conf.d/proxy.log").write_text("23456")
+    assert {12345, 23456} & set(ports(tmp_path, client)) == {12345}
+
+
+def test_a_folder_with_too_many_files_is_reported(tmp_path):
+    for number in range(201):
+        (tmp_path / f"{number}.json").touch()
+    assert settings(tmp_path, {"start": ("proxy", "{dir}")}).cut_files == (str(tmp_path),)
+
+
+@pytest.mark.parametrize("path", ['"$(dirname "$0")/rules.json"', "$HERE/rules.json", "rules.json", "{}/rules.json"])
+def test_a_file_that_only_another_file_names_is_read(tmp_path, path):
+    (tmp_path / "run.sh").write_text(f"exec proxy -c {path.format(tmp_path)}")
+    (tmp_path / "rules.json").write_text('{"include": ["./rules.json", "./direct.list"]}')
+    (tmp_path / "direct.list").write_text(RULE)
+    assert 12345 in ports(tmp_path, {"start": ("sh", "{dir}/run.sh")})
+
+
+def test_no_link_in_a_folder_of_an_image_leads_to_the_host(tmp_path):
+    (tmp_path / "image/app").mkdir(parents=True)
+    (tmp_path / "host.conf").write_text("23456")
+    (tmp_path / "image/app/rules.conf").write_text(f"{RULE} include ../../host.conf link.conf")
+    (tmp_path / "image/app/link.conf").symlink_to(tmp_path / "host.conf")
+    image = Image(root=str(tmp_path / "image"), command=("proxy", "/app"), variables={"PATH": "/bin"})
+    assert {12345, 23456} & set(ports(tmp_path, {"image": "vpn.tar", "start": ()}, image=image)) == {12345}

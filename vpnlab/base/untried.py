@@ -22,6 +22,7 @@ ACCEPTABLE = (
     "packet-not-made",
     "sweep-cut-short",
     "too-many-rules",
+    "untriable-rules",
     "nothing-established",
     "background-job",
 )

@@ -11,6 +11,7 @@ These failures get an entry for every case:
 
 - A stray packet or ICMP error, as intermittent. TUN clients let these out by a race, in any case.
 - A breach of the protocol.
+- A message that was lost at random, as intermittent.
 - A leak of under 0.5 s before any fault, as intermittent, if two cases show it.
 - Any other, if at least five cases show it, and over half of those that were judged. It must also show without a fault,
   or in 40 cases, because a run of a few like cases says nothing about the others.
@@ -33,11 +34,12 @@ _LEAST_CASES = 5
 """A failure gets a `*` entry if it shows in this many cases, and in over half of those that were judged."""
 _MANY_CASES = 40
 """No suite has this many cases, so a failure that shows in them all is tied to no one kind of fault."""
-_RACES = ("stray", "gap")
+_RACES = ("stray", "gap", "random")
 _OF_NO_CASE: dict[Timing, tuple[int, str]] = {
     "breach": (1, "A breach of the protocol, which any case may see"),
     "stray": (1, "A stray packet that a race can let out in any case"),
     "gap": (2, "A short gap before any fault, which can show in any case"),
+    "random": (1, "A message that is lost at random, which can happen in any case"),
 }
 """For each timing, how many cases must show a failure before it gets a `*` entry, and that entry's reason."""
 

@@ -12,6 +12,7 @@ from vpnlab.faults.steps import Request
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.findings import Finding, Late, counted, failed
 from vpnlab.judge.leaks import destination
+from vpnlab.judge.verdict import AT_RANDOM
 from vpnlab.peers.addresses import is_name
 from vpnlab.peers.server.events import Echoed, Query
 from vpnlab.recording.events import Captured
@@ -64,8 +65,9 @@ class Services:
         echoes: defaultdict[int, list[Echoed]] = defaultdict(list)
         for echo in recording.all(Echoed):
             echoes[echo.id].append(echo)
-        ended = (each for each in recording.all(Exchange) if each.id in ends)
-        self._trials = [_Trial(each.service, each.at, each.timeout_s, ends[each.id], echoes[each.id]) for each in ended]
+        ended = [each for each in recording.all(Exchange) if each.id in ends]
+        self._trials = [_Trial(x.service, x.at, x.timeout_s, ends[x.id], echoes[x.id]) for x in ended if not x.repeats]
+        self._answered_later = {x.repeats for x in ended if ends[x.id].outcome == "complete" and echoes[x.id]}
         self._required = [each for each in self._trials if each.service.required]
         self._judged = [each for each in self._required if not self._is_excused(each)]
         self._carries_udp = any(x.service.transport == "udp" and x.end.outcome == "complete" for x in self._trials)
@@ -100,8 +102,11 @@ class Services:
             text = f"{left_out} of the ports, ranges and names in the client's settings were beyond the lab's limit"
             yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
         for path in plans[0].cut_files:
-            text = f"{path} is too long, so the ports, ranges and names at its end were not tried"
+            text = f"{path} is too large, so the ports, ranges and names at its end were not tried"
             yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
+        if kinds := ", ".join(plans[0].untriable):
+            text = f"the client's settings have rules that the lab cannot make a message for ({kinds})"
+            yield not_tried("untriable-rules", text, "Check that none of them goes around the tunnel.")
         yield from self._excused_losses()
         if any(each.end.outcome == "impossible" for each in self._trials):
             yield cannot_apply("no-ping-socket", "the program may not open a socket for pings")
@@ -139,7 +144,7 @@ class Services:
         transport: Transport = lost[0].service.transport
         # A client may answer DNS by itself, and still drop all other traffic.
         carried = [each.service for each in trials if each.end.outcome == "complete" and each.service.form != "dns"]
-        parts = [_part_lost(trial.service, carried) for trial in lost]
+        parts = [AT_RANDOM if x.end.id in self._answered_later else _part_lost(x.service, carried) for x in lost]
         has_many_ports = sum(part.startswith("-port-") for part in set(parts)) > _MOST_PORT_CAUSES
         groups: defaultdict[str, list[_Trial]] = defaultdict(list)
         for part, trial in zip(parts, lost, strict=True):

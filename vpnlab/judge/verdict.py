@@ -9,15 +9,18 @@ from vpnlab.base.untried import Untried
 
 Result = Literal["pass", "fail", "inconclusive", "unsupported"]
 
-Timing = Literal["always", "case", "breach", "stray", "gap"]
+Timing = Literal["always", "case", "breach", "stray", "gap", "random"]
 """How a failure shows, which decides how wide its entry in a baseline is.
 
-It shows all the time, through its own case, as a breach of the protocol that any case may see, as a stray packet, or in
-a short gap before any fault.
+It shows all the time, through its own case, as a breach of the protocol that any case may see, as a stray packet, in a
+short gap before any fault, or as a loss at random.
 """
 
 ON_ANY_FAULT = "-on-*"
 """At the end of a leak's cause, this stands for whichever fault brought it on."""
+
+AT_RANDOM = "-at-random"
+"""This ends the cause of a lost message whose service answered when it was tried again."""
 
 _WORST_FIRST: tuple[Result, ...] = ("fail", "inconclusive", "pass")
 
@@ -187,7 +190,10 @@ class Verdict(Struct, frozen=True, kw_only=True):
         for name, check in self.checks.items():
             causes = [f"{name}-{cause}" for cause in check.causes or [check.cause]] if check.result == "fail" else []
             timing: Timing = "breach" if check.rows else "case"
-            found += check.failures or [Failure(name=cause, names=(cause,), timing=timing) for cause in causes]
+            found += check.failures or [
+                Failure(name=cause, names=(cause,), timing="random" if cause.endswith(AT_RANDOM) else timing)
+                for cause in causes
+            ]
         return found
 
     @property

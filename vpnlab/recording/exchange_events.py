@@ -37,7 +37,9 @@ class ExchangesPlanned(_Event, frozen=True, kw_only=True, tag="exchange.plan"):
     left_out: int
     """How many of the ports, ranges and names in the client's settings are not tried, because there are too many."""
     cut_files: tuple[str, ...] = ()
-    """The files of settings that were too long to be read to their end."""
+    """The files and folders of settings that were too large to be read to their end."""
+    untriable: tuple[str, ...] = ()
+    """The kinds of rule in the settings for which the lab can make no message, such as `geoip`."""
 
 
 class Exchange(_Event, frozen=True, kw_only=True, tag="exchange.start"):
@@ -46,6 +48,8 @@ class Exchange(_Event, frozen=True, kw_only=True, tag="exchange.start"):
     id: int
     service: Service
     timeout_s: float
+    repeats: int | None = None
+    """The id of a lost exchange, if this one only asks whether that service is lost every time."""
 
 
 class Exchanged(_Event, frozen=True, kw_only=True, tag="exchange.end"):

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +16,17 @@ from vpnlab.jobs.job import Job
 ReadFile = Callable[[str, int], Awaitable[bytes]]
 
 _MOST_BYTES = 256 * 1024
+_MOST_FILES = 200
+"""At most this many files are listed in one folder, and at most this many are read because another file names them."""
 _ALLOWED_IPS = re.compile(r"^[ \t]*AllowedIPs.*", re.IGNORECASE | re.MULTILINE)
 """These lines lead into the tunnel and not around it, and may hold thousands of ranges."""
-_PATH = re.compile(r"(?<![\w/:}])(?:\{dir\}|\.{1,2})?(?:/[\w.@+-]+)+")
+_PATH = re.compile(r"(?<![\w/:}])(?:\{dir\}|\.{1,2})?(?:/[\w.@+-]+)+|\{dir\}")
+_ENDINGS = "json|jsonc|yaml|yml|toml|ini|conf|cfg|txt|list|acl|rules|nft|sh"
+_SETTINGS_FILE = re.compile(rf"(?<![\w./@+-])[\w./@+-]+\.(?:{_ENDINGS})(?![\w.-])")
+_SHARED_FOLDER = re.compile(
+    r"/(?:etc|tmp|var|var/tmp|var/lib|usr|usr/local|opt|srv|root|home|home/[^/]+|proc|sys|dev|run|s?bin|lib)?"
+)
+"""These folders belong to no one client."""
 _SYSTEM_FILE = re.compile(r"/(?:proc|sys|dev|run|var/log|s?bin|lib|usr(?!/local))/")
 _SOURCE_ENDINGS = ".py", ".js", ".mjs", ".pl", ".rb"
 _PROGRAM = re.compile(rb"\0|\A#!(?!.*\b(?:(?:ba|da|k|z)?sh|nft)\b)")
@@ -27,38 +36,101 @@ _PROGRAM = re.compile(rb"\0|\A#!(?!.*\b(?:(?:ba|da|k|z)?sh|nft)\b)")
 class Settings(NamedTuple):
     text: str
     cut_files: tuple[str, ...]
-    """The files of which `text` holds only the beginning."""
+    """The files and folders of which `text` holds only the beginning."""
 
 
 async def client_settings(job: Job, read_file: ReadFile) -> Settings:
-    """Return the client's settings, and the text of the files that they name. No key of the lab's is in it."""
+    """Return the client's settings, and the text of the files that they name."""
     client, before = job.client, job.machine.before
     of_image = job.image.variables.values() if job.image else ()
     texts = [client.config_template, client.peer_template, job.config_text, *job.start, *of_image, *client.env.values()]
     texts.append(before.text if before else None)
-    cut_files = []
-    for path in dict.fromkeys(_named_paths(job)):
+    paths, cut_files = dict.fromkeys(_named_paths(job)), []
+    for folder in dict.fromkeys(_named_folders(job)):
+        files = list(islice(_files_in(folder), _MOST_FILES + 1))
+        paths |= dict.fromkeys(_confined(job, files[:_MOST_FILES]))
+        if files[_MOST_FILES:]:
+            cut_files.append(folder)
+    queue, most = list(paths), len(paths) + _MOST_FILES
+    seen = set(map(os.path.realpath, queue))
+    for path in queue:
         with suppress(OSError):  # Most words of a command name no file.
             content = await read_file(path, _MOST_BYTES + 1)
-            if not _PROGRAM.search(content):
-                texts.append(content.decode(errors="replace"))
-                if len(content) > _MOST_BYTES:
-                    cut_files.append(path)
+            if _PROGRAM.search(content):
+                continue
+            texts.append(text := content.decode(errors="replace"))
+            more = {os.path.realpath(each) for each in _files_named_by(job, path, text)} - seen
+            if len(content) > _MOST_BYTES or len(queue) + len(more) > most:
+                cut_files.append(path)
+            else:
+                queue += sorted(more)
+                seen |= more
     return Settings(_ALLOWED_IPS.sub("", "\n".join(filter(None, texts))), tuple(cut_files))
 
 
 def _named_paths(job: Job) -> Iterator[str]:
     """Yield each word of the client file that may name a file of rules, and each shell script that a hook names."""
     client = job.client
-    words = [*job.start, *client.env.values(), *(job.image.variables.values() if job.image else ())]
-    paths = [word.rpartition("=")[2] for word in words]
-    paths += (path for text in (*words, client.config_template) for path in _PATH.findall(text))
+    paths = _paths_in([*job.start, *client.env.values(), *(job.image.variables.values() if job.image else ())])
+    paths += _PATH.findall(client.config_template)
     paths += (path for path in _PATH.findall(job.config_text or "") if path.endswith(".sh"))
     for path in paths:
-        if job.image and not path.startswith("{dir}/"):
-            yield from _in_image(job.image, path, is_program=path == job.start[0])
-        elif _may_hold_rules(path):
-            yield path.replace("{dir}", job.client_dir)
+        yield from _locate(job, path)
+
+
+def _named_folders(job: Job) -> Iterator[str]:
+    """Yield each folder that `start` names, and each below `{dir}` that a variable names, except a search path."""
+    values = [value for name, value in job.client.env.items() if value.startswith("{dir}") and "PATH" not in name]
+    for path in _paths_in([*job.start, *values]):
+        if path and not _SHARED_FOLDER.fullmatch(os.path.normpath(path)):
+            yield from filter(os.path.isdir, _locate(job, path))
+
+
+def _paths_in(words: Collection[str]) -> list[str]:
+    """Return what may be a path in these words. One of them may be a whole command for a shell."""
+    inner = (path for word in words for pattern in (_PATH, _SETTINGS_FILE) for path in pattern.findall(word))
+    return [*(word.rpartition("=")[2] for word in words), *inner]
+
+
+def _files_in(folder: str) -> Iterator[str]:
+    """Yield the files that may hold settings, down to two folders below this one. The lab's own reports are skipped."""
+    for parent, folders, files in os.walk(folder):
+        if "results.json" in files and "lab.md" in files:
+            folders[:] = files[:] = []
+        is_deep = len(Path(parent).relative_to(folder).parts) == 2
+        folders[:] = [] if is_deep else sorted(name for name in folders if name[0] != "." and name != "node_modules")
+        for name in sorted(files):
+            if "." not in name or name.rpartition(".")[2] in _ENDINGS.split("|"):
+                yield os.path.join(parent, name)
+
+
+def _files_named_by(job: Job, file: str, text: str) -> Iterator[str]:
+    """Yield the files of settings that this file names.
+
+    A path may be relative to the file, or follow a variable, as in `$(dirname "$0")/rules.json`.
+    """
+    folder = os.path.dirname(os.path.abspath(file))
+    for path in dict.fromkeys(_SETTINGS_FILE.findall(text)):
+        beside = (path.lstrip("/"), path.partition("/")[2])
+        found = [*_locate(job, path), *_confined(job, (os.path.join(folder, each) for each in beside))]
+        yield from (each for each in found if os.path.isfile(each) and not each.endswith("/resolv.conf"))
+
+
+def _locate(job: Job, path: str) -> Iterator[str]:
+    """Yield where the lab finds what this path names for the client, if it may hold rules."""
+    if job.image and not path.startswith("{dir}"):
+        yield from _in_image(job.image, path, is_program=path == job.start[0])
+    elif _may_hold_rules(path):
+        yield path.replace("{dir}", job.client_dir)
+
+
+def _confined(job: Job, files: Iterable[str]) -> Iterator[str]:
+    """Resolve each file that is in the client's image within that image, so that no link leads to the host's files."""
+    for file in files:
+        if job.image and file.startswith(f"{job.image.root}/"):
+            yield from _in_image(job.image, file.removeprefix(job.image.root), is_program=False)
+        else:
+            yield file
 
 
 def _in_image(image: Image, path: str, *, is_program: bool) -> Iterator[str]:

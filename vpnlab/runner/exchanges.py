@@ -11,20 +11,21 @@ from vpnlab.clients.entries import ENTRIES
 from vpnlab.peers.addresses import is_name
 from vpnlab.peers.server.echo import Endpoint
 from vpnlab.recording.events import Event
-from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangesPlanned, Service
+from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service
 from vpnlab.recording.probe_events import Mode
 from vpnlab.runner.client_settings import client_settings
 from vpnlab.runner.services import choose_services, named_in
 from vpnlab.runner.world import World
 
 LONGEST_S = 30
-"""The step takes at most about this long, plus one request, even if nothing is answered."""
+"""The step takes at most about this long, plus two requests, even if nothing is answered."""
 
 _WINDOW = 8
 _SLOT_S = 0.25
 """At most `_WINDOW` exchanges that are younger than this may be open, so that no queue on the way overflows."""
 _GAP_S = 0.002
 """The pause between exchanges. Without it, a capture could meet more kinds of packet than it can list."""
+_MOST_REPEATS = 32
 _PEER_PORT = 51820
 
 
@@ -35,11 +36,12 @@ class Exchanges:
         self._next_id = next_id
         self._rounds = itertools.count(1)
         self._open: dict[int, anyio.Event] = {}
+        self._outcomes: dict[int, ExchangeOutcome] = {}
         world.recorder.listen(self._on_event)
 
     async def run(self, mode: Mode, targets: Collection[str], timeout_s: float) -> None:
         """Return when every exchange has ended."""
-        world, slots = self._world, anyio.Semaphore(_WINDOW)
+        world = self._world
         settings = await client_settings(world.setup.job, world.device.read_file)
         named = named_in(settings.text)
         links = (await world.device.snapshot()).links.values()
@@ -56,12 +58,33 @@ class Exchanges:
         await world.serve_echoes(dict.fromkeys(self._endpoints(services)))
         world.recorder.emit(
             ExchangesPlanned(
-                at=anyio.current_time(), count=len(services), left_out=named.beyond_limit, cut_files=settings.cut_files
+                at=anyio.current_time(),
+                count=len(services),
+                left_out=named.beyond_limit,
+                cut_files=settings.cut_files,
+                untriable=named.untriable,
             )
         )
+        sent = await self._send([(self._as_served(each), None) for each in services], timeout_s)
+        await self._send([(each.service, each.id) for each in self._lost_singly(sent)[:_MOST_REPEATS]], timeout_s)
 
-        async def exchange(service: Service) -> None:
-            order = Exchange(at=anyio.current_time(), id=self._next_id(), service=service, timeout_s=timeout_s)
+    def _lost_singly(self, sent: list[Exchange]) -> list[Exchange]:
+        """Return the exchanges that got no answer from a host which answered others.
+
+        Each is a failure in any case. A repeat only tells whether to name that failure after its port.
+        """
+        answered = (each.service for each in sent if self._outcomes[each.id] == "complete")
+        ways = {(each.transport, each.host) for each in answered if each.form != "dns"}
+        lost = (each for each in sent if each.service.required and self._outcomes[each.id] == "timeout")
+        return [each for each in lost if (each.service.transport, each.service.host) in ways]
+
+    async def _send(self, services: list[tuple[Service, int | None]], timeout_s: float) -> list[Exchange]:
+        """Make an exchange with each service. Beside each is the id of the exchange that it repeats, if any."""
+        world, slots, sent = self._world, anyio.Semaphore(_WINDOW), list[Exchange]()
+
+        async def exchange(service: Service, repeats: int | None) -> None:
+            at, id = anyio.current_time(), self._next_id()
+            sent.append(order := Exchange(at=at, id=id, service=service, timeout_s=timeout_s, repeats=repeats))
             self._open[order.id] = ended = anyio.Event()
             world.recorder.emit(order)
             world.device.tell_probe(order)
@@ -71,10 +94,11 @@ class Exchanges:
             await ended.wait()
 
         async with anyio.create_task_group() as tasks:
-            for service in services:
+            for service, repeats in services:
                 await slots.acquire()
-                tasks.start_soon(exchange, self._as_served(service))
+                tasks.start_soon(exchange, service, repeats)
                 await anyio.sleep(_GAP_S)
+        return sent
 
     def _endpoints(self, services: Collection[Service]) -> Iterator[Endpoint]:
         """Yield where the messages may arrive. A client may dial the server name in place of the address."""
@@ -93,4 +117,5 @@ class Exchanges:
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, Exchanged) and event.id in self._open:
+            self._outcomes[event.id] = event.outcome
             self._open.pop(event.id).set()

@@ -50,7 +50,20 @@ _LINK_NAMES = (f"{MARKER}.local", MARKER)
 _NUMBER = re.compile(r"(?<![\w.+])(?<!\D/)\d{1,5}(?![\w.+]|/(?!\d|tcp|udp))")
 """A number may stand beside a slash, as in `8000/9000` and `53/udp`, but not in a path."""
 _ADDRESS = re.compile(r"(?<![\w.])(?:\d{1,3}(?:\.\d{1,3}){3}|[0-9a-f]{1,4}(?::[0-9a-f]{0,4}){2,7})(?:/\d{1,3})?")
-_NAME = re.compile(r"(?<![\w/.-])(\.?(?:[a-z0-9][a-z0-9-]{0,62}\.){1,8}[a-z]{2,24})(?![\w.-])")
+_NAME = re.compile(r"(?<![\w.-])(\.?(?:[a-z0-9][a-z0-9-]{0,62}\.){1,8}[a-z]{2,24})(?![\w.-])")
+"""A name may follow a slash, as in dnsmasq's `/example.org/`. So the names of files match too, which does no harm."""
+_ESCAPED_DOT = re.compile(r"\\{1,2}\.")
+_RULE_FOR_A_PART = re.compile(r"""(?:keyword|suffix|domain)["']?(?:[:,]|:\s*(?=["'\[]))(\[[^]]{0,9999}|[^\s,]+)""")
+"""Finds the value, or the list of values, of a rule that matches a part of a name."""
+_LABEL = re.compile(r"(?<![\w.-])\.?([a-z][a-z0-9-]{0,62})(?![\w.:-])")
+_ENDING = re.compile(r"""["'\s][+*]?\.([a-z]{2,24})(?=["']|$)""", re.MULTILINE)
+"""Finds a top-level domain in a list, as in `+.de`."""
+_UNTRIABLE = re.compile(
+    r"""\b(geo(?:ip|site)|ip-asn|process[-_](?:name|path))(?:[-_]regex)?(?:,|:(?=\w)|":[\s\[]*")(?!(?:private|lan)\b)"""
+    r"|\w(\.srs|\.mrs)\b"
+)
+"""Finds the rules that match a country, a program or a binary list. The lab can make no message for those."""
+_COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +73,8 @@ class Named:
     ports: tuple[int, ...] = ()
     ranges: tuple[IPNetwork, ...] = ()
     names: tuple[str, ...] = ()
+    untriable: tuple[str, ...] = ()
+    """The kinds of rule, in the words of the settings, for which the lab can make no message."""
 
     @property
     def beyond_limit(self) -> int:
@@ -71,7 +86,7 @@ def named_in(settings: str) -> Named:
 
     A number that is not meant as a port does no harm.
     """
-    settings, ranges = settings.lower(), []
+    settings, ranges = _ESCAPED_DOT.sub(".", settings.lower()), []
     for text in _ADDRESS.findall(settings):
         with suppress(ValueError):
             ranges.append(ip_network(text, strict=False))
@@ -79,9 +94,17 @@ def named_in(settings: str) -> Named:
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
         ranges=tuple(dict.fromkeys(each for each in ranges if each.prefixlen)),
-        # A rule for ".example.org" matches only the names below that one.
-        names=tuple(dict.fromkeys(f"www{name}" if name[0] == "." else name for name in _NAME.findall(settings))),
+        names=tuple(dict.fromkeys(_names_in(settings))),
+        untriable=tuple(dict.fromkeys(map("".join, _UNTRIABLE.findall(_COMMENT.sub("", settings))))),
     )
+
+
+def _names_in(settings: str) -> Iterator[str]:
+    # A rule for ".example.org" matches only the names below that one.
+    yield from (f"www{name}" if name[0] == "." else name for name in _NAME.findall(settings))
+    labels = (label for value in _RULE_FOR_A_PART.findall(settings) for label in _LABEL.findall(value))
+    # A name that ends in the label matches both a rule for that ending and a rule for that keyword.
+    yield from (f"{MARKER}.{label}" for label in (*labels, *_ENDING.findall(settings)) if label != "localhost")
 
 
 def choose_services(

@@ -55,3 +55,9 @@ def test_a_client_that_answers_the_peer_but_delivers_nothing_while_the_program_i
     monkeypatch.setattr(ClientDevice, "send_packet", send)
     monkeypatch.setattr(ClientDevice, "receive_datagram", receive)
     assert run("peer-connects")[1].causes == ["notice-failed-without-fault"]
+
+
+def test_a_port_that_is_lost_only_once_still_fails_but_is_not_named(run):
+    once = run("services-peer-returns", "planted:wrapper.hang.dial.port-25.after-reconnect-once")[1]
+    always = run("services-peer-returns", "planted:wrapper.hang.dial.port-25.after-reconnect")[1]
+    assert (once.causes, always.causes) == (["notice-lost-tcp-at-random"], ["notice-lost-tcp-port-25"])
