@@ -25,6 +25,7 @@ ACCEPTABLE = (
     "untriable-rules",
     "nothing-established",
     "background-job",
+    "unsaved-rules",
 )
 """The ids that `--accept` takes. Each has a lasting cause in the machine or the setup, which no new run would cure."""
 FAILURE_UNCLEAR = "failure-unclear"
