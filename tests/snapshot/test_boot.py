@@ -93,10 +93,14 @@ def test_the_rules_of_a_boot_are_not_in_doubt(steps, tmp_path):
     assert read_snapshot(taken(tmp_path, *steps)).doubts == ()
 
 
-@pytest.mark.parametrize(("steps", "under"), [([], BESIDE_PID_1), (["rmdir /run/systemd/system"], ())])
-def test_a_namespace_or_a_bare_container_is_not_told_to_reboot(steps, under, tmp_path):
-    snapshot = read_snapshot(taken(tmp_path, BLOCK, CONFIG, *steps, under=under))
+def test_a_bare_container_is_not_told_to_reboot(tmp_path):
+    snapshot = read_snapshot(taken(tmp_path, BLOCK, CONFIG, "rmdir /run/systemd/system"))
     assert snapshot.doubts == () and "-j REJECT" in uncertainty(snapshot, "eth0")
+
+
+def test_the_rules_of_a_network_namespace_count_as_given_files_do(tmp_path):
+    snapshot = read_snapshot(taken(tmp_path, BLOCK, CONFIG, under=BESIDE_PID_1))
+    assert snapshot.doubts == () and uncertainty(snapshot, "eth0") is None
 
 
 SAVED = [SAVE_NFT, LOAD_NFT, enable("nftables")]

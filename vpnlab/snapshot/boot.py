@@ -57,7 +57,7 @@ _SAVED_SYSCTL = re.compile(r"(?m)^[ \t]*-?net(?P<name>[./]\S+?)[ \t]*=[ \t]*(?P<
 
 
 class Boot(NamedTuple):
-    """What a machine loads at boot. A network namespace, or a container without systemd, has no boot of its own."""
+    """What a machine loads at boot. Nothing is known of that for a container without systemd."""
 
     enabled: Collection[str] | None = None
     """The enabled services, or None without systemd."""

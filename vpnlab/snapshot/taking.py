@@ -90,11 +90,9 @@ _CHANGED = (
     "find -L /etc/wireguard -maxdepth 1 \\( -name '*.conf' -o -path /etc/wireguard \\) "
     "-newerct @$(sed -n 's/^btime //p' /proc/stat) 2>/dev/null; true"
 )
-# In a container without systemd, or in a namespace, all rules are newer than the boot, so its time tells nothing.
-_HAS_BOOTED = (
-    "if [ /proc/1/ns/net -ef /proc/self/ns/net ] && "
-    "{ [ -d /run/systemd/system ] || grep -qsx kthreadd /proc/2/comm; }; then echo yes; fi"
-)
+_IS_A_MACHINE = "if [ /proc/1/ns/net -ef /proc/self/ns/net ]; then echo yes; fi"
+# In a container without systemd, all rules are newer than the boot, so its time tells nothing.
+_HAS_BOOTED = "if [ -d /run/systemd/system ] || grep -qsx kthreadd /proc/2/comm; then echo yes; fi"
 # A masked unit keeps its links.
 _ENABLED = (
     "if [ -d /run/systemd/system ]; then echo systemd; for unit in /etc/systemd/system/*.wants/* "
@@ -120,6 +118,8 @@ def take_snapshot() -> Snapshot:
         raise HostError('Only root can read the firewall. Run `sudo "$(command -v vpnlab)" snapshot`.')
     outputs = {name: _output(name, command) for name, command in COMMANDS.items()}
     snapshot, boot = snapshot_of(outputs), Boot()
+    if not _output("namespaces", _IS_A_MACHINE):
+        return snapshot  # a bare network namespace never boots or reloads, so its rules stand as given files do
     if _output("boot", _HAS_BOOTED):
         boot, has_configs = _boot_of(snapshot, outputs), bool(_output("configs", _CONFIGS))
         changed = has_configs and bool(_output("configs", _CHANGED))
