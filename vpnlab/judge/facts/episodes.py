@@ -123,8 +123,8 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
             return sum(each.delivered for each in up if during(each.at))
         case device.DeviceFault(proof=Proof(traffic="neighbour")):
             return sum(each.sent for each in recording.all(Neighbour) if during(each.at))
-        case device.DeviceFault(proof=Proof(traffic="guest")):
-            return sum(each.count for each in recording.all(Arrived) if each.sender == "guest" and during(each.until))
+        case device.DeviceFault(proof=Proof(traffic="guest")):  # it also sends while the device's own program does not
+            sprayed += sum(x.count for x in recording.all(Arrived) if x.sender == "guest" and during(x.until))
         case device.DeviceFault(proof=Proof(traffic="spray")):
             counts = (each.for_faults or {} for each in recording.all(Sprayed) if during(each.until))
             return sum(each.get(injected.id, 0) for each in counts)
