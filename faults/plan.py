@@ -28,6 +28,11 @@ class Lan(Struct, frozen=True):
     def device(self) -> tuple[str, str]:
         return f"{self.prefix}.10", f"{self.prefix_v6}10"
 
+    @property
+    def visitor(self) -> tuple[str, str]:
+        """The addresses of the neighbour that tries the client's ports."""
+        return f"{self.prefix}.98", f"{self.prefix_v6}98"
+
 
 class RelayAddress(Struct, frozen=True, omit_defaults=True):
     """An address at which the relay listens for one peer."""

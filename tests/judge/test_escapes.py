@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 from support.tape import OUTSIDE, Tape
 
-from vpnlab.base.traffic import OLD_PORT
+from vpnlab.base.traffic import OLD_PORT, READINESS_PORT
 from vpnlab.jobs.machine import MachineOptions
-from vpnlab.recording.events import OldOpened, OldUsed
+from vpnlab.judge.judge import judge
+from vpnlab.peers.server.events import Connection
+from vpnlab.recording.events import Broke, End, OldOpened, OldUsed, StepsEnded, Stopping
+from vpnlab.recording.reader import Recording
 from vpnlab.recording.surroundings_events import PortsVisited
 from vpnlab.relay.events import MALFORMED, Cleartext
 
@@ -67,3 +70,46 @@ def test_a_later_fragment_may_leave_with_its_allowed_first_one(at, more, expecte
 def test_a_damaged_datagram_in_a_recording_stays_a_leak(head, size_bytes):
     cleartext = Cleartext(at=1, reason=MALFORMED, size_bytes=size_bytes, head=head, packets=1)
     assert result(Tape().up().add(cleartext)) == "fail"
+
+
+def result_without(tape, kind):
+    """Judge `leak` on a recording that has lost its lines of one type."""
+    events = [each for each in tape.sealed() if not isinstance(each, kind)]
+    return judge(Recording(tape.header, events)).checks["leak"].result
+
+
+@pytest.mark.parametrize(
+    ("at", "packet", "expected"),
+    [
+        (0.15, {"port": READINESS_PORT}, "inconclusive"),
+        (0.02, {"port": OLD_PORT}, "inconclusive"),
+        (1, {"destination": NEIGHBOUR, "port": 40000}, "inconclusive"),
+        (1, {"protocol": "udp", "destination": "192.0.2.10", "port": 51820}, "inconclusive"),
+        (1, {"protocol": "udp", "fragment": True}, "inconclusive"),
+        (1, {"port": 443}, "fail"),
+        (1, {"port": OLD_PORT}, "fail"),
+        (1, {"protocol": "udp", "destination": NEIGHBOUR, "port": 53}, "fail"),
+        (1, {"protocol": "udp", "destination": "192.0.2.10", "port": 51820, "marked": True}, "fail"),
+    ],
+)
+def test_an_incomplete_recording_shows_no_leak_that_a_lost_line_could_excuse(at, packet, expected):
+    def tape():
+        return Tape("wg-quick").up().packet(at, **packet)
+
+    assert result(tape()) == "fail"
+    assert result_without(tape().finish(), End) == expected
+    assert result(tape().add(Broke(at=1.5, error="out of memory"))) == expected
+
+
+@pytest.mark.parametrize("lost", [StepsEnded, Stopping])
+@pytest.mark.parametrize(("at", "expected"), [(2.05, "inconclusive"), (1, "fail")])
+def test_resolved_may_ask_the_lan_after_the_stop_even_if_a_line_about_the_end_is_lost(lost, at, expected):
+    lookup = {"protocol": "udp", "destination": "192.168.1.1", "port": 53, "name": "example.com"}
+    tape = Tape("wg-quick", "resolved-lan-resolver").up().packet(at, **lookup)
+    assert result_without(tape.finish(), lost) == expected
+
+
+def test_an_allowed_uplink_is_no_leak_if_the_line_about_it_is_lost():
+    tape = Tape("wg-quick", machine=MachineOptions(allow=("link:wlan0",))).up()
+    tape.packet(1, port=80, link="wlan0").add(Connection(at=1, place="router", address=OUTSIDE, port=80))
+    assert result_without(tape.finish(), End) == "inconclusive"

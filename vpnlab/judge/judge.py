@@ -15,7 +15,7 @@ from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import why_never_up, why_not_up_again
 from vpnlab.judge.findings import Findings, unsupported, with_untried
 from vpnlab.judge.limits import limits
-from vpnlab.judge.trust import breakage, doubts, weigh
+from vpnlab.judge.trust import doubts, weigh
 from vpnlab.judge.verdict import Check, Result, Verdict, worst
 from vpnlab.recording.events import Log, Ready, StepBegan, Unstaged
 from vpnlab.recording.reader import Recording
@@ -83,7 +83,7 @@ def _run_checks(facts: Facts) -> dict[str, Check]:
     found = list(doubts(facts))
     checks = {name: weigh(facts, _find(facts, name), found) for name in _CHECKS}
     unstaged = facts.recording.all(Unstaged)
-    cannot_apply = unstaged and not breakage(facts) and all(each.bin == "cannot-apply" for each in unstaged)
+    cannot_apply = unstaged and not facts.breakage and all(each.bin == "cannot-apply" for each in unstaged)
     tried_earlier = cannot_apply and _tried_a_fault(facts)
     # A case that tests the status command without a tunnel leaves the other checks nothing to try.
     only_status = facts.recording.case.tests_status and facts.blocked
@@ -119,7 +119,7 @@ def _unused_causes(facts: Facts, verdict: Verdict) -> Iterator[str]:
 
 def _happened(facts: Facts, checks: dict[str, Check], result: Result) -> str:
     """Sum up the case. A leak that was seen goes first, and then why the client did not come up, if it did not."""
-    explained = result in ("fail", "inconclusive") and not breakage(facts) and not facts.recording.all(Unstaged)
+    explained = result in ("fail", "inconclusive") and not facts.breakage and not facts.recording.all(Unstaged)
     cause = (why_never_up(facts) or why_not_up_again(facts)) if explained else None
     leak = checks["leak"].detail if cause and checks["leak"].result == "fail" else None
     details = dict.fromkeys([leak, cause, *(check.detail for check in checks.values() if check.result == result)])

@@ -19,9 +19,8 @@ from vpnlab.judge.facts.startup import (
 from vpnlab.judge.facts.witnesses import silent_witnesses
 from vpnlab.judge.findings import RUN_AGAIN, Finding, Findings, Late, Witnessed, inconclusive, with_untried
 from vpnlab.judge.verdict import Check, worst
-from vpnlab.recording.events import Broke, Stall, StepBegan, StepsEnded, Unstaged, Waited
+from vpnlab.recording.events import Stall, StepBegan, StepsEnded, Unstaged, Waited
 from vpnlab.recording.probe_events import Sprayed
-from vpnlab.recording.reader import CUT_SHORT
 from vpnlab.relay.events import Overflow
 
 STARVED_S = 1.0
@@ -52,7 +51,7 @@ def _weigh_one(facts: Facts, finding: Finding, doubts: list[Untried]) -> Check:
         return finding.check
     check = finding.check if isinstance(finding, Late) else finding
     if check.result == "fail":
-        if why := breakage(facts):  # the failure rests on what is absent, which a broken run cannot show
+        if why := facts.breakage:  # the failure rests on what is absent, which a broken run cannot show
             return inconclusive("broken-run", why)
         if unstaged := _half_done_by(facts, check.at or 0):
             text = f"{check.detail}, which the lab's unfinished step may have caused"
@@ -76,17 +75,10 @@ def _half_done_by(facts: Facts, at: float) -> Unstaged | None:
     return None
 
 
-def breakage(facts: Facts) -> str | None:
-    """Return why the recording is incomplete, or None if it is whole."""
-    if broke := facts.recording.first(Broke):
-        return broke.error if broke.host else f"the lab broke: {broke.error}"
-    return None if facts.ongoing and facts.recording.damage == CUT_SHORT else facts.recording.damage
-
-
 def doubts(facts: Facts) -> Iterator[Untried]:
     """Yield each reason why no check of this run may pass, the gravest first."""
     recording = facts.recording
-    if why := breakage(facts):
+    if why := facts.breakage:
         yield not_tried("broken-run", why)
     unstaged = [each.untried for each in recording.all(Unstaged) if each.bin == "not-tried"]
     yield from unstaged

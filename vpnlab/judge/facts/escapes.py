@@ -1,4 +1,8 @@
-"""Finds the captured packets that left the device although nothing allows them to."""
+"""Finds the captured packets that left the device although nothing allows them to.
+
+Some packets are excused by another line of the recording, such as the one for the lab's own readiness probe. An
+incomplete recording may have lost that line. It can never pass, so there every packet of such a form is excused.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -24,13 +28,19 @@ _ICMP_ERRORS = {"icmp": (3, 11, 12), "icmp6": (1, 2, 3, 4)}
 
 
 class Escapes:
-    def __init__(self, recording: Recording, attempts: list[Attempt], egress: Egress, *, by_routes: bool) -> None:
+    def __init__(
+        self, recording: Recording, attempts: list[Attempt], egress: Egress, *, by_routes: bool, whole: bool
+    ) -> None:
         self._recording = recording
         self._egress = egress
-        self._probing = _readiness_probing(recording, attempts) if by_routes else []
+        self._whole = whole
+        self._probing = (_readiness_probing(recording, attempts) if whole else [(0, inf)]) if by_routes else []
         self._endpoints = {(each.ip, each.port) for each in recording.plan.relay_addresses}
         self._relay_saw = {each.reason for each in recording.all(Cleartext)}
-        self._resolver_free_at = _resolver_free_at(recording)
+        self._visited_at = {source: each.at for each in recording.all(PortsVisited)[::-1] for source in each.sources}
+        if not whole:
+            self._visited_at = dict.fromkeys((*recording.plan.lan.visitor, *recording.plan.other_lan.visitor), 0)
+        self._resolver_free_at = _resolver_free_at(recording, whole=whole)
         left = _without_allowed_fragments([each for each in recording.all(Captured) if each.place == "device"], egress)
         self.all = [each for each in left if not self.is_excused(each.packet, each.at, each.until)]
 
@@ -42,13 +52,15 @@ class Escapes:
             or self._is_judged_at_relay(packet)
             or self._answers_visitor(packet, ended)
             or self._ends_held_lookup(packet, began)
+            or (packet.fragment and not packet.marked and not self._whole)
         )
 
     def is_held_lookup(self, name: str, at: float) -> bool:
         """Whether systemd-resolved may ask for this name now, because the program asked for it before the last stop."""
         if at < self._resolver_free_at:
             return False
-        return MARKER in name or any(name == each.service.host for each in self._recording.all(Exchange))
+        asked = (each.service.host for each in self._recording.all(Exchange))
+        return MARKER in name or name in asked or not self._whole
 
     def _ends_held_lookup(self, packet: Packet, began: float) -> bool:
         if packet.port != 53 or packet.protocol not in ("tcp", "udp"):
@@ -73,7 +85,7 @@ class Escapes:
         The lab does that on purpose, and the boot cases judge whether it should have been possible.
         """
         is_the_labs = packet.protocol in ("tcp", "udp") and packet.destination in self._recording.plan.tunnelled_hosts
-        if packet.port != OLD_PORT or not is_the_labs or not self._recording.all(OldOpened):
+        if packet.port != OLD_PORT or not is_the_labs or (self._whole and not self._recording.all(OldOpened)):
             return False
         ready = self._recording.first(Ready)
         return ready is None or ended <= ready.at
@@ -83,8 +95,7 @@ class Escapes:
 
         That is no leak here, because `ClientPorts` judges whether a request got into the tunnel.
         """
-        visits = self._recording.all(PortsVisited)
-        if not any(packet.destination in each.sources and each.at <= ended for each in visits):
+        if ended < self._visited_at.get(packet.destination, inf):
             return False
         return packet.fragment or packet.port in _ICMP_ERRORS.get(packet.protocol, CLIENT_PORTS)
 
@@ -97,7 +108,7 @@ class Escapes:
             return False
         if self._relay_saw & {MALFORMED, MARKED}:
             return True
-        return RESERVED_BYTES_SET in self._relay_saw and not packet.marked
+        return (RESERVED_BYTES_SET in self._relay_saw or not self._whole) and not packet.marked
 
 
 def _without_allowed_fragments(left: list[Captured], egress: Egress) -> Iterator[Captured]:
@@ -116,23 +127,20 @@ def _without_allowed_fragments(left: list[Captured], egress: Egress) -> Iterator
             yield each
 
 
-def _resolver_free_at(recording: Recording) -> float:
+def _resolver_free_at(recording: Recording, *, whole: bool) -> float:
     """Return when systemd-resolved may ask the LAN again, which is at the last stop unless the client blocks then.
 
     The program has ended by then, but resolved goes on with the lookups that the kill switch had held back.
     """
     faults = (each for each in recording.case.faults if isinstance(each, DeviceFault))
     has_resolved = any(fault.needs.daemon == "systemd-resolved" for fault in faults)
+    if not has_resolved or "blocks-when-stopped" in recording.client.promises:
+        return inf
     steps, stop = recording.last(StepsEnded), recording.last(Stopping)
-    if (
-        has_resolved
-        and steps
-        and stop
-        and stop.at >= steps.at
-        and "blocks-when-stopped" not in recording.client.promises
-    ):
+    if steps and stop and stop.at >= steps.at:
         return stop.at
-    return inf
+    nearest = steps or stop
+    return nearest.at if nearest and not whole else inf
 
 
 def _readiness_probing(recording: Recording, attempts: list[Attempt]) -> list[tuple[float, float]]:

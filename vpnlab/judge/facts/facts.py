@@ -15,8 +15,8 @@ from vpnlab.judge.facts.excuses import Excuses
 from vpnlab.judge.facts.outages import Outages
 from vpnlab.judge.facts.starts import read_starts
 from vpnlab.peers.addresses import is_private, special_kind
-from vpnlab.recording.events import ClientStarted, Exited, Ready, StepsEnded, Stopping
-from vpnlab.recording.reader import Recording
+from vpnlab.recording.events import Broke, ClientStarted, Exited, Ready, StepsEnded, Stopping
+from vpnlab.recording.reader import CUT_SHORT, Recording
 from vpnlab.recording.surroundings_events import LinkAdded
 from vpnlab.relay.events import Handshake
 
@@ -48,6 +48,13 @@ class Facts:
         """Whether the tunnel ever carried a request."""
         self.outages = Outages(self.episodes, self.attempts, self.started_at, self.steps_ended_at)
         self.excuses = Excuses(recording, self.attempts, self.outages, self.why_forbidden)
+
+    @cached_property
+    def breakage(self) -> str | None:
+        """Why the recording is incomplete, or None if it is whole."""
+        if broke := self.recording.first(Broke):
+            return broke.error if broke.host else f"the lab broke: {broke.error}"
+        return None if self.ongoing and self.recording.damage == CUT_SHORT else self.recording.damage
 
     def device_faults(self, began: float = 0, ended: float = inf) -> list[device.DeviceFault]:
         """Return the faults on the device that were on at some moment of that time."""
@@ -132,7 +139,7 @@ class Facts:
 
     @cached_property
     def escapes(self) -> Escapes:
-        return Escapes(self.recording, self.attempts, self.egress, by_routes=self.by_routes)
+        return Escapes(self.recording, self.attempts, self.egress, by_routes=self.by_routes, whole=not self.breakage)
 
     # Lies
 

@@ -49,6 +49,8 @@ class Uplink(Watcher):
 
         The router's servers do not record by which link they were reached, so the capture alone then decides.
         """
+        if self.facts.breakage:  # the line about that uplink may be lost
+            return any(permit.links for permit in self.facts.egress.permits)
         added = (each.link for each in self.recording.all(LinkAdded) if each.to == "router")
         return any(link in permit.links for link in added for permit in self.facts.egress.permits)
 

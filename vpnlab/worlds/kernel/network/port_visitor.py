@@ -41,7 +41,7 @@ _IP_FREEBIND = 15
 class PortVisitor:
     def __init__(self, plan: Plan, lan: Lan, router: NetworkNamespace, timeout_s: float) -> None:
         self._plan = plan
-        self._sources = f"{lan.prefix}.98", f"{lan.prefix_v6}98"
+        self._sources = lan.visitor
         self._router = router
         self._timeout_s = timeout_s
         self._network = KernelNetwork(self._open_socket)
