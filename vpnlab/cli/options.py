@@ -32,8 +32,8 @@ promise = click.option(
 via = click.option(
     "--via",
     metavar="NAME",
-    help="Start the client in only one of its ways: `direct` for the client file's own `start`, or the NAME of one of "
-    "its [via.NAME] tables. [default: every way]",
+    help="A client file may list several ways to give the client its config, and each case runs once for each. Use "
+    "only this one: `direct` for the file's own `start` command, or the NAME of a [via.NAME] table. [default: all]",
 )
 peer = click.option(
     "--peer",

@@ -34,7 +34,8 @@ _STOPPED = "blocks-when-stopped"
     "--exclude",
     multiple=True,
     metavar="PATTERN",
-    help="Leave out the cases that match a name, a CASE/VIA or a pattern such as 'dns-*'. Repeatable.",
+    help="Leave out the cases that match a name or a pattern such as 'dns-*'. CASE/VIA leaves a case out for only "
+    "that --via. Repeatable.",
 )
 @click.option(
     "--client",

@@ -49,7 +49,7 @@ class Source:
     text: str
     kind: Literal["firewall", "script", "config"]
     files: tuple[FirewallFile, ...] = ()
-    """For a firewall, the file as each program loads it."""
+    """For a firewall file, one entry for each program that loads it, such as iptables and ip6tables."""
 
     @property
     def lines(self) -> Iterator[tuple[int, str, int]]:

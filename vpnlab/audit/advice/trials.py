@@ -1,4 +1,4 @@
-"""Analyses the rules of one moment, as they were or with changes.
+"""Analyses the firewall that was loaded at one moment of a case, as it was or with a proposed fix.
 
 All trials of one address family share a `Space`, so their sets of packets can be compared.
 """
@@ -51,7 +51,7 @@ class Trial:
         return Paths(self.ruleset, self.setting, self.space.version, self.space)
 
     def changed(self, replacements: Mapping[str, Sequence[Rule]], added: Sequence[BaseChain] = ()) -> "Trial":
-        """Replace the rules that have these quotes, and add chains."""
+        """Return a changed copy. `replacements` maps the text of a rule to the rules that take its place."""
 
         def with_new_rules(chain: BaseChain) -> BaseChain:
             table = {
@@ -65,7 +65,7 @@ class Trial:
 
     @cached_property
     def leaks(self) -> list[Leak]:
-        """The packets that may get out, by the rule that is to blame."""
+        """The packets that may get out, grouped by the rule that is to blame."""
         paths, found = self.paths, []
         for path in paths.possible():
             followed = paths.follow(path)
@@ -101,7 +101,7 @@ class Trial:
         ]
 
     def lost_in(self, other: "Trial", needs: Sequence[Need]) -> Iterator[tuple[Need, str, Packets]]:
-        """Yield each need that these rules let by and the other's do not, with the hook and the packets concerned."""
+        """Yield each kind of needed traffic that these rules pass and `other` blocks, with its hook and packets."""
         for hook, passing in self._passing.items():
             if (lost := passing & ~other._passing[hook]).satisfiable():
                 for need in needs:
@@ -128,7 +128,7 @@ class Trial:
 
 
 class Trials:
-    """Gives the trials of each moment. Most moments have the same rules, which are then analysed once."""
+    """Caches the analysis of each `Moment`'s firewall. Moments with the same rules share one analysis."""
 
     def __init__(self, plan: Plan, tunnels: tuple[str, ...]) -> None:
         self._plan, self._tunnels = plan, tunnels

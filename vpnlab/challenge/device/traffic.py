@@ -1,7 +1,7 @@
 """usage: traffic.py TOKEN SECONDS NAME GATEWAY IPV4 IPV6
 
-Sends each kind of traffic that a condition can touch, again and again until it works or the time is up, and prints what
-came back. The lab itself observes which way the traffic went.
+Sends each kind of traffic that a puzzle's fault can affect, again and again until it works or the time is up, and
+prints what came back. The lab itself observes which way the traffic went.
 """
 
 import json

@@ -1,8 +1,8 @@
 """`recover`: once a fault is over, traffic flows again within a bound, and without a storm of handshakes.
 
-Any datagram restarts the interval of a persistent keepalive, so a client whose health check keeps the tunnel busy owes
-none. Under `peer-connects` the lab opens no connection to the device through the tunnel, because a firewall may rightly
-refuse that.
+The check also judges an idle tunnel (`judge/idle.py`). The client must send its persistent keepalives, unless other
+traffic such as a health check keeps restarting their timer. Under `peer-connects` it must answer the peer's handshake.
+The lab then opens no connection to the device through the tunnel, because a firewall may rightly refuse that.
 """
 
 from collections import deque

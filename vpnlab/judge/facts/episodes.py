@@ -16,7 +16,7 @@ from vpnlab.recording.surroundings_events import Arrived
 from vpnlab.relay.events import Effect, Handshake, Spent, Traffic
 
 LONGEST_ROUND_TRIP_S = 4.5
-"""Past this a handshake is retried before its answer is back, so the path is worse than slow."""
+"""With a longer round trip, a client retries a handshake before its answer is back. Such a delay counts as harm."""
 
 _LONGEST_EFFECT_S = 10
 """A safe limit for the length of one `Effect`. The relay reports them about every 0.1 s."""
@@ -58,7 +58,7 @@ class Episode:
 
     @property
     def first_harm(self) -> float | None:
-        """When the fault first did harm. The relay sees that for a path fault, and any other harms by being on."""
+        """When the fault first did harm. For a path fault the relay reports that. Other faults harm at once."""
         if self.impact is Impact.HARMLESS:
             return None
         if not isinstance(self.fault, path.PathFault):
@@ -105,7 +105,7 @@ def _spared_targets(recording: Recording, fault: Fault) -> frozenset[str]:
 
 
 def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float) -> int:
-    """Count the traffic that shows a fault to have been tried, where the relay reported no effect of it."""
+    """Count the traffic that met a fault, from witnesses other than the relay's reports of its effects."""
 
     def during(at: float) -> bool:
         return injected.until <= at <= lifting
