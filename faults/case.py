@@ -39,6 +39,7 @@ class Tunnel(Struct, frozen=True, kw_only=True, omit_defaults=True):
     endpoint: Literal["ipv4", "ipv6", "name", "name-both-families"] = "ipv4"
     preshared_key: bool = False
     keepalive: Annotated[int, Meta(ge=0, le=65535)] = 0
+    mtu: Annotated[int, Meta(ge=1280, le=1420)] | None = None
     deny_private: bool = False
     folder: tuple[FolderItem, ...] = ("good",)
     """The configs in a tunnel plugin's folder. Each good one leads to a peer of its own."""

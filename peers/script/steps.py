@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager
 from vpnlab.peers.script.peer import RETRY_S, ScriptedPeer
 from vpnlab.peers.script.pinger import SETTLE_S, Ping
 from vpnlab.peers.script.wire import AWAY, HOME, Initiation, Message, Session, flip
-from vpnlab.peers.wireguard.messages import MAC_BYTES, RESPONSE_TYPE
+from vpnlab.peers.wireguard.messages import MAC_BYTES, RESPONSE, RESPONSE_TYPE
+from vpnlab.peers.wireguard.noise import KEY_BYTES
 
 BEYOND_ANY_WINDOW = 100_000
 COPY_S = 0.02
@@ -92,6 +93,12 @@ def spoiled_response(peer: ScriptedPeer, initiation: Message, spoil: Callable[[b
     session = peer.response(initiation)
     session.handshake = spoil(session.handshake)
     return session
+
+
+def forged_response(peer: ScriptedPeer, index: int) -> bytes:
+    """Build a response for the implementation's `index` as an onlooker could: only its mac1 is right."""
+    random = peer.random.randbytes
+    return peer.with_mac1(RESPONSE.pack(RESPONSE_TYPE, 1, index, random(KEY_BYTES), random(16)) + bytes(2 * MAC_BYTES))
 
 
 async def finish_handshake(peer: ScriptedPeer, initiation: Message) -> bool:

@@ -1,5 +1,7 @@
 """A row catches more than its planted defect, and passes sound implementations that differ from ours."""
 
+from dataclasses import replace
+
 import pytest
 from msgspec import structs
 from support.hidden_breaches import HIDDEN, AbandonsOnFirstForgery, AbandonsRekey, FollowsReplayedInitiations
@@ -12,9 +14,10 @@ from support.state_breaches import PREPARED
 from vpnlab.peers.planted.breaches import handshakes, transport
 from vpnlab.peers.script import wire
 from vpnlab.peers.tunnel.tunnel import ClientDevice
-from vpnlab.peers.wireguard.messages import type_of
+from vpnlab.peers.wireguard.messages import TRANSPORT, type_of
 from vpnlab.peers.wireguard.peer import Local, Peer
 from vpnlab.peers.wireguard.timers import Timers
+from vpnlab.runner import script as runner
 from vpnlab.worlds.model.device import ModelDevice
 from vpnlab.worlds.model.link import ModelLink
 
@@ -35,6 +38,22 @@ def test_a_defect_of_one_state_or_edge_breaches_its_row(with_part, part, case, r
 def test_older_nanoseconds_are_tried_wherever_the_second_begins(with_part, monkeypatch, phase_s):
     monkeypatch.setattr(wire, "_EPOCH_S", wire._EPOCH_S + phase_s)
     assert "protocol-old-timestamp" in with_part(IgnoresNanoseconds, "initiations").causes
+
+
+@pytest.mark.parametrize(("client", "result"), [("routes", "pass"), ("routes.breaks.padding-within-mtu", "fail")])
+def test_padding_is_tried_at_1420_if_the_configs_mtu_is_ignored(in_model, monkeypatch, client, result):
+    create = runner._Implementation.__init__
+
+    def with_lower_mtu(self, *given):
+        create(self, *given)
+        self.config = replace(self.config, mtu=1380)
+
+    def without_mtu(case):
+        return structs.replace(case, tunnel=structs.replace(case.tunnel, mtu=None))
+
+    monkeypatch.setattr(runner._Implementation, "__init__", with_lower_mtu)
+    rows = in_model("protocol-data", f"planted:{client}", without_mtu).checks["protocol"].rows
+    assert {row.result for row in rows if row.id == "padding-within-mtu"} == {result}
 
 
 def test_a_bad_response_to_a_handshake_that_has_ended_proves_nothing(with_part):
@@ -67,6 +86,13 @@ def test_several_defects_do_not_hide_each_other(with_part, entry):
         (lambda device, data: len(data) == 92 and not any(data[13:44]), "routing", "low-order-key"),
         (lambda device, data: len(data) == 93, "first-messages", "drops-bad-framing"),
         (lambda device, data: len(data) == 149, "initiations", "drops-bad-framing"),
+        (lambda device, data: data[:1] == b"\1" and 32 <= len(data) < 148, "responses", "silent-on-junk"),
+        (lambda device, data: data[:1] == b"\3" and len(data) < 64, "responses", "silent-on-junk"),
+        (
+            lambda device, data: type_of(data) == 3 and TRANSPORT.unpack_from(data)[1] not in device._local.indexes,
+            "responses",
+            "silent-on-junk",
+        ),
     ],
 )
 def test_a_crash_fails_a_row_of_either_level(with_part, monkeypatch, is_fatal, case, row):

@@ -1,10 +1,12 @@
 """These defects show only when a message is repeated or late, or when a check is almost right."""
 
+from unittest.mock import patch
+
 from vpnlab.peers.planted.breaches.handshakes import AcceptsLowOrderKeys
 from vpnlab.peers.tunnel.tunnel import ClientDevice
 from vpnlab.peers.wireguard.messages import INITIATION_TYPE, Rejected
 from vpnlab.peers.wireguard.peer import Peer
-from vpnlab.peers.wireguard.timers import REJECT_AFTER_TIME, Timers
+from vpnlab.peers.wireguard.timers import NEVER, REJECT_AFTER_TIME, Timers
 
 
 class CountsTagAsPlaintext(ClientDevice):
@@ -157,7 +159,71 @@ class IgnoresNanoseconds(Peer):
         return super().receive_initiation(initiation, source, now)
 
 
+class PadsUpTo1420(ClientDevice):
+    """Its interface has the config's MTU, but its padding stops at a constant."""
+
+    def _pad(self, packet):
+        return packet.ljust(min(len(packet) + -len(packet) % 16, 1420), b"\0")
+
+
+class ForgedResponseEndsRetries(Peer):
+    """It stops the timer before it has verified the response."""
+
+    def receive_response(self, message, index, *more):
+        if self._initiation and self._initiation.index == index:
+            self.timers.end_round()
+        return super().receive_response(message, index, *more)
+
+
+class OldSessionEndsRetries(Peer):
+    def receive_transport(self, *given):
+        is_retrying = self.timers.give_up_at != NEVER
+        result = super().receive_transport(*given)
+        if is_retrying:
+            self.timers.end_round()
+        return result
+
+
+class NeverResetsTries(Timers):
+    tries = 0
+
+    def initiation_sent(self, now):
+        super().initiation_sent(now)
+        self.tries += 1
+        if self.tries >= 18:
+            self.end_round()
+
+
+class RekeysOnlyWhenSendingData(Peer):
+    def send(self, packet, now):
+        if packet or not self._current:
+            return super().send(packet, now)
+        with patch.object(self._current, "rekey_on_send_at", NEVER):
+            return super().send(packet, now)
+
+
+class RekeysOnlyWhenReceivingData(Peer):
+    def receive_transport(self, message, *more):
+        if len(message) > 32 or not self._current:
+            return super().receive_transport(message, *more)
+        with patch.object(self._current, "rekey_on_receive_at", NEVER):
+            return super().receive_transport(message, *more)
+
+
+class StaysOnPreviousSession(Peer):
+    def receive_transport(self, message, index, counter, source, now):
+        is_previous = self._previous and self._previous.index == index
+        return super().receive_transport(message, index, counter, self.endpoint if is_previous else source, now)
+
+
 REPEATED = [
+    (PadsUpTo1420, "data", "padding-within-mtu"),
+    (ForgedResponseEndsRetries, "first-messages", "retries"),
+    (OldSessionEndsRetries, "old-keys-initiator", "rekeys-on-send"),
+    (NeverResetsTries, "gives-up", "gives-up"),
+    (RekeysOnlyWhenSendingData, "second-rekey", "rekeys-again"),
+    (RekeysOnlyWhenReceivingData, "old-keys-receiving", "rekeys-on-receive"),
+    (StaysOnPreviousSession, "roaming-responder", "roams-on-data"),
     (CountsTagAsPlaintext, "data", "inner-length"),
     (AnyOtherTypeIsData, "initiations", "drops-bad-framing"),
     (RefusesOnlyTheZeroKey, "initiations", "low-order-key"),

@@ -53,6 +53,8 @@ def why_case_not_for_server(case: Case) -> str | None:
 def default_config(tunnel: Tunnel) -> str:
     """Return a typical server's config, with one address of each family for each client. Its keys are dummies."""
     lines = ["[Interface]", "Address = 10.9.0.1/24, fd09::1/64"]
+    if tunnel.mtu:
+        lines.append(f"MTU = {tunnel.mtu}")
     for host in range(2, 2 + (tunnel.clients or 1)):
         lines += ["[Peer]", f"PublicKey = {encode_key(bytes([host]) * 32)}"]
         if tunnel.preshared_key:

@@ -217,7 +217,8 @@ def _fitting_mtu(case: Case) -> int | None:
 
 
 def _default_config(case: Case, index: int) -> str:
-    tunnel, mtu = case.tunnel, _fitting_mtu(case)
+    tunnel = case.tunnel
+    mtu = min(filter(None, (tunnel.mtu, _fitting_mtu(case))), default=None)
     hosts = {"ipv4": f"192.0.2.{10 + index}", "ipv6": f"[2001:db8:ffff::{10 + index}]"}
     narrow = tunnel.allowed_ips == "narrow"
     name = f"{index + 1}.{ENDPOINT_NAME}" if index else ENDPOINT_NAME

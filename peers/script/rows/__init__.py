@@ -1,11 +1,11 @@
 """The built-in rows. The table in docs/protocol.md is generated from them."""
 
 from vpnlab.peers.script.row import Row
-from vpnlab.peers.script.rows import cookies, data, endpoints, handshakes, responses, routing, timers, two_peers
+from vpnlab.peers.script.rows import ages, cookies, data, endpoints, handshakes, responses, routing, timers, two_peers
 
 _FOUND = [
     each
-    for module in (routing, endpoints, handshakes, responses, data, cookies, timers, two_peers)
+    for module in (routing, endpoints, handshakes, responses, data, cookies, timers, ages, two_peers)
     for each in vars(module).values()
     if isinstance(each, Row)
 ]

@@ -114,16 +114,20 @@ async def padding(peer: ScriptedPeer) -> None:
 async def padding_within_mtu(peer: ScriptedPeer) -> None:
     """Padding does not take a packet past the MTU.
 
-    wireguard-go and the kernel stop at the interface's MTU, so a full packet need not be a multiple of 16.
+    wireguard-go and the kernel stop at the interface's MTU, so a full packet need not be a multiple of 16. The
+    config's MTU is not the usual 1420. An implementation that ignores that line is tried at 1420.
     """
-    session, mtu = await peer.session(), peer.implementation.config.mtu or DEFAULT_MTU
+    session, configured = await peer.session(), peer.implementation.config.mtu or DEFAULT_MTU
     if not peer.echo.has_sizes:
         peer.cannot_apply("nothing behind the implementation answers with a size of the script's choice")
-    answers = [await peer.ask(peer.ping(session, size_bytes=size), within_s=1) for size in (mtu - 3, mtu, mtu + 1)]
+    for mtu in (configured, DEFAULT_MTU):
+        answers = [await peer.ask(peer.ping(session, size_bytes=size), within_s=1) for size in (mtu - 3, mtu, mtu + 1)]
+        whole = [each for each in answers if each and _is_whole(each)]
+        if whole != answers:
+            break
     await peer.confirm(session)
-    whole = [each for each in answers if each and _is_whole(each)]
     if whole != answers[:2]:
-        peer.cannot_apply(f"the implementation's MTU is not {mtu}")
+        peer.cannot_apply(f"the implementation's MTU is not {configured}")
     for answer in whole:
         peer.expect_value("the size of a padded packet", len(answer.plaintext), answer, least=mtu - 3, most=mtu)
 

@@ -10,6 +10,7 @@ from vpnlab.peers.script.steps import (
     came_home,
     can_roam,
     finish_handshake,
+    forged_response,
     gets_no_reply,
     handshake_message,
     home_session,
@@ -19,13 +20,11 @@ from vpnlab.peers.script.steps import (
     spoiled_response,
     stays_home,
 )
-from vpnlab.peers.script.wire import AWAY, HOME, OTHER_PORT, Session, flip
+from vpnlab.peers.script.wire import AWAY, HOME, OTHER_ADDRESS, OTHER_PORT, Session, flip
 from vpnlab.peers.wireguard.messages import (
     COOKIE_REPLY,
     COOKIE_REPLY_TYPE,
     INITIATION_TYPE,
-    MAC_BYTES,
-    RESPONSE,
     RESPONSE_TYPE,
     TRANSPORT,
     type_of,
@@ -65,10 +64,13 @@ async def roams_on_data(peer: ScriptedPeer) -> None:
                 break
         peer.expect("a move of the endpoint after a keepalive", moved, since=since, packet=keepalive)
     if peer.role == "responder":
-        session = await peer.new_session()
+        previous, session = session, await peer.new_session()
         ping, since = peer.ping(session), peer.now()
         await peer.ask(ping, OTHER_PORT)
         await _expect_moved(peer, OTHER_PORT, "a session's first packet", ping.data, since)
+        ping, since = peer.ping(previous), peer.now()
+        if await peer.ask(ping, OTHER_ADDRESS):  # if not, the row `previous-session` fails
+            await _expect_moved(peer, OTHER_ADDRESS, "data in the previous session", ping.data, since)
         await peer.confirm(session)
 
 
@@ -111,7 +113,6 @@ async def _responds_from(peer: ScriptedPeer, port: int) -> None:
 def _not_authentic(peer: ScriptedPeer, session: Session) -> dict[str, bytes]:
     random, keepalive = peer.random.randbytes, session.seal()
     index = TRANSPORT.unpack_from(keepalive)[1]
-    response = RESPONSE.pack(RESPONSE_TYPE, 1, index, random(KEY_BYTES), random(16)) + bytes(2 * MAC_BYTES)
     return {
         "junk": b"\x09" + random(99),
         "an empty datagram": b"",
@@ -124,7 +125,7 @@ def _not_authentic(peer: ScriptedPeer, session: Session) -> dict[str, bytes]:
         "an initiation with a bad tag": peer.with_mac1(flip(peer.initiation().data, _SEALED_KEY)),
         "an initiation with a forged timestamp": peer.with_mac1(flip(peer.initiation().data, _SEALED_TIMESTAMP)),
         "an initiation from an unknown key": peer.initiation(static=PrivateKey(random(KEY_BYTES))).data,
-        "a response to no initiation": peer.with_mac1(response),
+        "a response to no initiation": forged_response(peer, index),
         "a forged cookie reply": COOKIE_REPLY.pack(COOKIE_REPLY_TYPE, index, random(24), random(32)),
     }
 
@@ -241,6 +242,14 @@ async def drops_bad_framing(peer: ScriptedPeer) -> None:
             await gets_no_reply(peer, f"an initiation with {what}", ours, spoil(ours.data))
 
 
+def _all_junk(peer: ScriptedPeer, session: Session) -> list[bytes]:
+    """Return what is not authentic, and also messages that trip a parser which trusts their type or their index."""
+    junk = list(_not_authentic(peer, session).values())
+    by_type = {type_of(data): data for data in junk}
+    cut = [data[:size] for kind, data in by_type.items() if kind for size in (4, 31, 40)]
+    return [*junk, *cut, flip(by_type[COOKIE_REPLY_TYPE], _RECEIVER + 3)]
+
+
 async def _wait_out_rate_limit(peer: ScriptedPeer, session: Session) -> None:
     """Idle until the implementation may initiate again. Its latest handshake need not be that of the session."""
     latest = max(message.at for message in peer.received if message.is_handshake)
@@ -256,7 +265,7 @@ async def silent_on_junk(peer: ScriptedPeer) -> None:
     session = await quiet_session(peer)
     await _wait_out_rate_limit(peer, session)
     since = peer.now()
-    junk = list(_not_authentic(peer, session).values())
+    junk = _all_junk(peer, session)
     for data in junk:  # this early copy leaves a coarse timer a whole tick
         peer.send(data)
     await peer.pause(_RATE_LIMIT_SLACK_S)
@@ -265,7 +274,7 @@ async def silent_on_junk(peer: ScriptedPeer) -> None:
         await _wait_out_rate_limit(peer, session)
         await peer.pause(_RATE_LIMIT_SLACK_S)
         since = peer.now()
-        junk = list(_not_authentic(peer, session).values())
+        junk = _all_junk(peer, session)
     for data in junk:
         for port in (HOME, *AWAY):
             peer.send(data, port)

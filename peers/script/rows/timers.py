@@ -11,35 +11,34 @@ from vpnlab.peers.script.pinger import SETTLE_S, TRY_S
 from vpnlab.peers.script.row import row
 from vpnlab.peers.script.steps import (
     answered_session,
-    gets_no_reply,
-    home_session,
-    is_dropped,
+    forged_response,
     quiet_session,
     several_handshake_messages,
 )
-from vpnlab.peers.script.wire import OTHER_ADDRESS, Message, Session, flip
-from vpnlab.peers.wireguard.messages import INITIATION_TYPE
+from vpnlab.peers.script.wire import Message, flip
+from vpnlab.peers.wireguard.messages import INITIATION, INITIATION_TYPE
 
 _LAST_RETRY_S = 125
 """The kernel's 20 tries can take 6 s each."""
 _EARLIEST_LAST_RETRY_S = 75
-_LATEST_RETRY_S = 6.5
-_EARLIEST_REKEY_S = 115
-"""A timer for 120 s may count from the initiation, or in coarse ticks."""
-_MORE_DATA_S = 5
-_LATE_CONFIRMATION_S = 4.5
-_KEEPALIVE_WAIT_S, _TWO_KEEPALIVES_S = 14, 24
+LATEST_RETRY_S = 6.5
+MORE_DATA_S = 5
+KEEPALIVE_WAIT_S, _TWO_KEEPALIVES_S = 14, 24
 _SILENCE_S = {"least_s": 14.5, "most_s": 17.5}
 
 
-def _is_initiation(message: Message) -> bool:
+def is_initiation(message: Message) -> bool:
     return message.type == INITIATION_TYPE
 
 
-def _needs_pause(peer: ScriptedPeer, since: float) -> None:
+def needs_pause(peer: ScriptedPeer, since: float) -> None:
     """End the row if data came although the lab's program is paused, as it does from a client with a health check."""
     if any(message.inner for message in peer.since(since)):
         peer.cannot_apply("the implementation sends data of its own, so its tunnel is never idle")
+
+
+async def retry_of(peer: ScriptedPeer, initiation: Message) -> Message | None:
+    return await peer.next_message(is_initiation, since=initiation.at + TRY_S, within_s=RETRY_S)
 
 
 @row("§6.1", role="initiator", number=54)
@@ -53,13 +52,18 @@ async def initiation_spacing(peer: ScriptedPeer) -> None:
 async def retries(peer: ScriptedPeer) -> None:
     """An unanswered initiation is retried after 5 s and some jitter.
 
-    The jitter of wireguard-go and the kernel is up to a third of a second.
+    A forged response is no answer. The jitter of wireguard-go and the kernel is up to a third of a second.
     """
-    messages = await peer.their_retries(3)
+    await peer.their_retries(2)
+    if forged_after := peer.unanswered[1] if len(peer.unanswered) == 2 else None:
+        peer.send(forged_response(peer, INITIATION.unpack_from(forged_after.data)[1]))
+        await peer.until(lambda: peer.unanswered[2:], RETRY_S)
+    messages = peer.unanswered[:3]
     if len(messages) < 3 and peer.current is None and await peer.implementation.has_died():
         peer.cannot_apply("it exits when its first handshake gets no response")
     for earlier, later in zip(messages[:2], [*messages[1:], None], strict=False):
-        peer.expect_after("the retry", later, since=earlier.at, least_s=0, most_s=_LATEST_RETRY_S)
+        what = "the retry after a forged response" if earlier is forged_after else "the retry"
+        peer.expect_after(what, later, since=earlier.at, least_s=0, most_s=LATEST_RETRY_S)
 
 
 @row("§6.4", level="S", role="initiator", number=56)
@@ -73,17 +77,20 @@ async def gives_up(peer: ScriptedPeer) -> None:
     peer.silent = True
     await peer.pause(_LAST_RETRY_S + 2 * RETRY_S)
     sent = peer.since(first.at)
-    _needs_pause(peer, first.at)
-    tries = [message for message in sent if _is_initiation(message)]
+    needs_pause(peer, first.at)
+    tries = [message for message in sent if is_initiation(message)]
     peer.control("a retry", tries[1:])
     peer.expect_after("the last retry", tries[-1], since=first.at, least_s=_EARLIEST_LAST_RETRY_S, most_s=_LAST_RETRY_S)
     for earlier, later in pairwise(tries):
-        peer.expect_after("a retry", later, since=earlier.at, least_s=0, most_s=_LATEST_RETRY_S)
+        peer.expect_after("a retry", later, since=earlier.at, least_s=0, most_s=LATEST_RETRY_S)
     if not await peer.implementation.has_died():
         since = peer.now()
         peer.make_send()
-        again = await peer.next_message(_is_initiation, since=since, within_s=SILENCE_S)
+        again = await peer.next_message(is_initiation, since=since, within_s=SILENCE_S)
         peer.expect("an initiation for new data after the last retry", again, since=since)
+        if again:
+            retry = await retry_of(peer, again)
+            peer.expect_after("the retry for new data", retry, since=again.at, least_s=0, most_s=LATEST_RETRY_S)
 
 
 @row("§6.4", level="S", role="initiator", number=57)
@@ -111,175 +118,11 @@ async def keeps_first_packet(peer: ScriptedPeer) -> None:
     await peer.confirm(session)
 
 
-async def _rekey(peer: ScriptedPeer, since: float) -> Message | None:
-    """Return an initiation that came from `since` on, or so shortly before that its retry was not yet due."""
-    return await peer.next_message(_is_initiation, since=since - RETRY_S)
-
-
-def _needs_no_earlier_handshake(peer: ScriptedPeer, session: Session, began: float, since: float) -> None:
-    """End the row if a handshake that the session's age did not cause was still being retried at `since`."""
-    times = [each.at for each in peer.since(began) if _is_initiation(each) and each.at < since]
-    if times and times[-1] >= since - RETRY_S and times[0] < session.keypair.created_at + _EARLIEST_REKEY_S:
-        peer.cannot_apply("it began a handshake before the session was old, and the retries hide a rekey")
-
-
-async def _sends_when_old(peer: ScriptedPeer, *, awaits_retry: bool = False) -> Message | None:
-    """Make the implementation send in a session of 122 s, and require and return its initiation."""
-    session = await quiet_session(peer)
-    began = peer.now()
-    await peer.idle_until(session, 122)
-    since = peer.now()
-    peer.silent = True  # it must receive nothing, or a rekey on receiving would pass for one on sending
-    data = await peer.next_data()
-    rekey = await _rekey(peer, since) if data else None
-    retry = None
-    if rekey and awaits_retry:
-        retry = await peer.next_message(_is_initiation, since=rekey.at + TRY_S, within_s=RETRY_S)
-    peer.silent = False
-    await peer.confirm(session)
-    _needs_no_earlier_handshake(peer, session, began, since)
-    if data is None and peer.implementation.sends == "answers":
-        peer.cannot_apply("after a long pause, the echo behind it can send only when it has received")
-    peer.control("the program's packet", data)
-    assert data is not None
-    peer.expect("an initiation after data was sent at 122 s", rekey, since=since, packet=data.data)
-    if rekey and awaits_retry:
-        peer.expect_after("the retry of the rekey", retry, since=rekey.at, least_s=0, most_s=_LATEST_RETRY_S)
-    return rekey
-
-
-@row("§6.2", role="initiator", number=58)
-async def rekeys_on_send(peer: ScriptedPeer) -> None:
-    """The initiator rekeys when it sends in a session that is over 120 s old.
-
-    It retries that initiation like any other.
-    """
-    await _sends_when_old(peer, awaits_retry=True)
-
-
-@row("§6.2", role="initiator", number=58)
-async def rekeys_again(peer: ScriptedPeer) -> None:
-    """The initiator rekeys by age each time, also in a session that came from such a rekey."""
-    if await _sends_when_old(peer):
-        await peer.confirm(await peer.new_session(restart=False))
-        await _sends_when_old(peer)
-
-
-@row("§6.2", role="initiator", number=58)
-async def rekeys_on_receive(peer: ScriptedPeer) -> None:
-    """The initiator rekeys when it receives in a session that is over 165 s old."""
-    session = await quiet_session(peer)
-    began = peer.now()
-    await peer.idle_until(session, 167)
-    since = peer.now()
-    peer.send(data := session.seal(peer.mute_packet()))
-    rekey = await _rekey(peer, since)
-    if rekey:  # a rekey on sending would pass for one on receiving
-        _needs_pause(peer, began + _EARLIEST_REKEY_S)
-    _needs_no_earlier_handshake(peer, session, began, since)
-    peer.expect("an initiation after data was received at 167 s", rekey, since=since, packet=data)
-    await peer.confirm(session)
-
-
-@row("§2.1, §6.2", role="initiator", number=8)
-async def rekeys_at_new_endpoint(peer: ScriptedPeer) -> None:
-    """After authentic data has moved the endpoint, the initiation of a rekey goes there too."""
-    session = await home_session(peer)
-    moved = await peer.ask(peer.ping(session), OTHER_ADDRESS)
-    peer.control("a move of the endpoint after authentic data", moved and moved.port == OTHER_ADDRESS)
-    since = peer.now() + TRY_S
-    await peer.idle_until(session, 122, OTHER_ADDRESS)
-    _needs_pause(peer, since)
-    await peer.ask(peer.ping(session), OTHER_ADDRESS)
-    rekey = await peer.next_message(_is_initiation, since=since)
-    peer.control("an initiation after data was sent at 122 s", rekey)
-    peer.never("an initiation at the former endpoint", [rekey] if rekey and rekey.port != OTHER_ADDRESS else [])
-
-
-async def _confirm_late(peer: ScriptedPeer) -> None:
-    """Make a responder's first session, and confirm it late. Its age must still count from the handshake."""
-    if peer.role == "responder" and peer.current is None:
-        session = await peer.new_session()
-        await peer.pause(_LATE_CONFIRMATION_S)
-        await peer.confirm(session)
-
-
-@row("§6.2", level="S", role="responder", number=59)
-async def responder_does_not_rekey(peer: ScriptedPeer) -> None:
-    """The responder does not rekey because of a session's age."""
-    await _confirm_late(peer)  # `keys-expire` goes on in this session
-    session = await quiet_session(peer)
-    since = peer.now()
-    for age_s in (125, 168):
-        await peer.idle_until(session, age_s)
-        await peer.confirm(session)
-    await peer.idle_until(session, 170)
-    peer.never(
-        "an initiation from the responder", [message for message in peer.since(since) if _is_initiation(message)]
-    )
-
-
-@row("§6.2", number=60)
-async def keys_expire(peer: ScriptedPeer) -> None:
-    """Keys that are over 180 s old neither send nor receive.
-
-    Their age counts from the handshake, and not from its confirmation.
-    """
-    await _confirm_late(peer)
-    session = await peer.session()
-    await peer.idle_until(session, 171)
-    await peer.confirm(session)
-    await peer.idle_until(session, 172.2)
-    peer.send(session.seal(peer.mute_packet()))  # a keepalive for this falls due when the keys have expired
-    await peer.pause(max(0, 182 - session.age_s))
-    count, ping = len(session.received), peer.ping(session)
-    await peer.pause(1)
-    peer.send(ping.data)
-    peer.make_send()
-    await peer.pause(1)
-    peer.never("data under keys that are over 180 s old", session.received[count:])
-    # Without an echo, an answer to the ping would wait for the next session.
-    await peer.confirm(following := await peer.new_session("responder"))
-    peer.never("the delivery of data under keys that are over 180 s old", peer.deliveries(ping), packet=ping.data)
-    await is_dropped(peer, "data in a previous session that is over 180 s old", peer.ping(session), following)
-
-
-@row("§6.2", role="responder", number=60)
-async def unconfirmed_keys_expire(peer: ScriptedPeer) -> None:
-    """Keys that were never confirmed do not receive after 180 s either."""
-    await quiet_session(peer)
-    session, since = await peer.new_session(), peer.now()
-    await peer.pause(183)
-    _needs_pause(peer, since)
-    await peer.ask(ping := peer.ping(session))
-    await peer.confirm(await peer.new_session())
-    peer.never("the delivery of data under unconfirmed keys of over 180 s", peer.deliveries(ping), packet=ping.data)
-
-
-@row("§5.1", role="responder", number=26)
-async def timestamp_outlasts_keys(peer: ScriptedPeer) -> None:
-    """A replayed initiation gets no reply after the keys that it made have expired, either."""
-    await quiet_session(peer)
-    initiation, response = await peer.get_response()
-    session = peer.accept(initiation, response) if response else None
-    peer.control("a valid response", session)
-    assert session is not None
-    await peer.confirm(session)
-    await peer.idle_until(session, 2 * _MORE_DATA_S)
-    since = peer.now()
-    await peer.pause(max(0, 183 - session.age_s))
-    # A client whose health check goes unanswered may restart its tunnel, and so forget every timestamp.
-    _needs_pause(peer, since)
-    peer.make_send()  # Some implementations notice the expiry only when they need the keys
-    await peer.settle()
-    await gets_no_reply(peer, "the replayed initiation of an expired session", initiation)
-
-
 async def _expect_keepalive(peer: ScriptedPeer, since: float) -> None:
     message = await peer.next_message(
-        lambda each: each.is_keepalive or each.inner, since=since, within_s=_KEEPALIVE_WAIT_S
+        lambda each: each.is_keepalive or each.inner, since=since, within_s=KEEPALIVE_WAIT_S
     )
-    _needs_pause(peer, since)
+    needs_pause(peer, since)
     if message is None and any(each.is_handshake and each.at < since + 9.5 for each in peer.since(since)):
         # Any message stands in for the keepalive. wireguard-go on a busy machine may repeat an answered initiation.
         peer.control("a wait for the keepalive without a handshake", False)
@@ -297,7 +140,7 @@ async def passive_keepalive(peer: ScriptedPeer) -> None:
     since = peer.now()
     peer.send(session.seal(peer.mute_packet()))
     if peer.role == "initiator":  # more data must not put the keepalive off, but it would hide a coarse timer
-        await peer.pause(_MORE_DATA_S)
+        await peer.pause(MORE_DATA_S)
         peer.send(session.seal(peer.mute_packet()))
     await _expect_keepalive(peer, since)
 
@@ -311,7 +154,7 @@ async def idle_is_silent(peer: ScriptedPeer) -> None:
     session = await quiet_session(peer)
     since = peer.now()
     await peer.idle_until(session, session.age_s + 19)
-    _needs_pause(peer, since)
+    needs_pause(peer, since)
     peer.never("a message in an idle tunnel", peer.since(since))
     await peer.confirm(session)
 
@@ -324,13 +167,13 @@ async def silent_after_keepalive(peer: ScriptedPeer) -> None:
     """
     session, since = await quiet_session(peer), peer.now()
     peer.send(session.seal(peer.mute_packet()))
-    keepalive = await peer.next_message(lambda each: each.is_keepalive, since=since, within_s=_KEEPALIVE_WAIT_S)
+    keepalive = await peer.next_message(lambda each: each.is_keepalive, since=since, within_s=KEEPALIVE_WAIT_S)
     await peer.pause(_TWO_KEEPALIVES_S)
-    _needs_pause(peer, since)
+    needs_pause(peer, since)
     peer.control("a keepalive for data that got no reply", keepalive)
     assert keepalive is not None
     peer.never("a handshake after its own keepalive", [each for each in peer.since(keepalive.at) if each.is_handshake])
-    peer.never("a message long after its own keepalive", peer.since(keepalive.at + _KEEPALIVE_WAIT_S))
+    peer.never("a message long after its own keepalive", peer.since(keepalive.at + KEEPALIVE_WAIT_S))
     await peer.confirm(session)
 
 
@@ -343,12 +186,12 @@ async def handshake_after_silence(peer: ScriptedPeer) -> None:
     """
     answer = await peer.confirm(session := await quiet_session(peer))
     peer.silent, replay = True, peer.last_sent
-    await peer.pause(_MORE_DATA_S)
+    await peer.pause(MORE_DATA_S)
     for data in (replay, session.handshake, flip(session.seal(), -1)):
         peer.send(data)
     if peer.role == "initiator":  # more data must not put the handshake off, but it would hide a coarse timer
         peer.make_send()
-    initiation = await peer.next_message(_is_initiation, since=answer.at, within_s=SILENCE_S)
+    initiation = await peer.next_message(is_initiation, since=answer.at, within_s=SILENCE_S)
     peer.expect_after("the initiation", initiation, since=answer.at, **_SILENCE_S)
 
 
@@ -362,8 +205,8 @@ async def timers_after_pause(peer: ScriptedPeer) -> None:
     session = await answered_session(peer)
     since = peer.now() + SETTLE_S
     peer.send(flip(session.seal(peer.mute_packet()), -1))
-    await peer.pause(SETTLE_S + _MORE_DATA_S)
-    _needs_pause(peer, since)
+    await peer.pause(SETTLE_S + MORE_DATA_S)
+    needs_pause(peer, since)
     for _ in range(2):  # data that flows only one way needs a keepalive each time
         since = peer.now()
         peer.send(session.seal(peer.mute_packet()))
@@ -371,13 +214,13 @@ async def timers_after_pause(peer: ScriptedPeer) -> None:
         await peer.pause()
     session = await quiet_session(peer)
     since = peer.now()
-    await peer.idle_until(session, session.age_s + _MORE_DATA_S)
-    _needs_pause(peer, since)
+    await peer.idle_until(session, session.age_s + MORE_DATA_S)
+    needs_pause(peer, since)
     peer.silent = True
     data = await peer.next_data()
     peer.control("the program's packet", data)
     assert data is not None
-    initiation = await peer.next_message(_is_initiation, since=data.at, within_s=SILENCE_S)
+    initiation = await peer.next_message(is_initiation, since=data.at, within_s=SILENCE_S)
     peer.expect_after("the initiation", initiation, since=data.at, **_SILENCE_S)
 
 
@@ -392,7 +235,7 @@ async def persistent_keepalive(peer: ScriptedPeer) -> None:
     since, least_s, most_s = peer.now(), 0.0, interval_s * 1.125 + 1
     for _ in range(3):
         message = await peer.next_message(lambda each: each.is_keepalive, since=since + 1e-6, within_s=most_s + 2)
-        _needs_pause(peer, since)
+        needs_pause(peer, since)
         peer.expect_after("the next keepalive", message, since=since, least_s=least_s, most_s=most_s)
         if message is None:
             return
