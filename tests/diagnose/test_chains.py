@@ -4,7 +4,14 @@ from ipaddress import ip_address
 
 import pytest
 
-from vpnlab.diagnose.chains import FirstPacket, destinations_of, dropped_by, iptables_tables, translated_by
+from vpnlab.diagnose.chains import (
+    FirstPacket,
+    destinations_of,
+    dropped_by,
+    either_way_dropped_by,
+    iptables_tables,
+    translated_by,
+)
 from vpnlab.diagnose.read.firewall import nft_tables
 
 PACKET = FirstPacket(
@@ -175,3 +182,20 @@ def test_nat(rule, translates):
 def test_iptables(rule, is_dropped):
     text = f"*filter\n:FORWARD DROP [0:0]\n:own - [0:0]\n-A FORWARD -j own\n{rule}\nCOMMIT\n"
     assert bool(dropped_by(iptables_tables(text, 4), PACKET)) == is_dropped
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_dropped"),
+    [
+        ('oifname "docker0" ct state established,related accept', True),
+        ("ip saddr 10.64.0.0/24 accept", True),
+        ("ct state established,related accept", False),
+        ("ct direction reply accept", False),
+        ("ct status snat accept", False),
+        ('iifname "ens3" oifname "wg0" accept', False),
+        ("ip daddr 10.64.0.0/24 tcp sport 443 accept", False),
+    ],
+)
+def test_the_answers_need_a_rule_too(rule, is_dropped):
+    tables = nft("type filter hook forward priority filter; policy drop;", 'iifname "wg0" accept', rule)
+    assert bool(either_way_dropped_by(tables, PACKET)) == is_dropped

@@ -148,6 +148,11 @@ def ipv6_not_tried(*rules, **keys):
     return seen(ONLY_V4, routes=V6_AROUND, **at(V4), firewall=filtering(*rules, **keys))
 
 
+def fragmented(*download_bytes):
+    downloads = tuple(Download(address=V4, largest_packet_bytes=x, full=False) for x in download_bytes)
+    return {"large": (replace(series(4, 4, 1420), fragment_bytes=1276),), "downloads": downloads}
+
+
 def spare(result, **keys):
     return {"spare_lookups": (lookup(result, name=ROOT, resolver=replace(HOME, **keys)),)}
 
@@ -219,6 +224,7 @@ CASES = {
             downloads=(Download(address=V4, largest_packet_bytes=320, full=False),),
         ),
         "pings are rationed, and one connection is lost": seen(small=(series(40, 5), series(40, 39, kind="TCP"))),
+        "pings come in fragments, and TCP adapts": seen(**fragmented(1280)),
         "two pings lost": seen(small=(series(40, 38),)),
         "split, home resolver": seen(TO_TARGET, **asking("answered", V4, resolver=HOME)),
         "split DNS": seen(ASKS_FOR_DNS, **asking("answered", V4, resolver=HOME), has_split_dns=True),
@@ -232,6 +238,8 @@ CASES = {
     },
     "unknown": {
         "nothing read": Observations(),
+        "pings come in fragments, and TCP cannot be tried": seen(**fragmented()),
+        "pings come in fragments, and only a small TCP packet": seen(**fragmented(320)),
         "no target, so nothing beyond the server": seen(**NO_TARGET),
         "the target is the resolver, so nothing beyond the server": answering(DNS),
         "the target is the endpoint": answering(ENDPOINT),

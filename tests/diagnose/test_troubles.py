@@ -57,6 +57,9 @@ TO_SITE = (
 )
 LAN_IPV6 = "on client ip address add 2001:db8:7::10/64 dev eth0 nodad; on client ip -6 route add default"
 WITH_SITE = f"{TO_CLIENT} allowed-ips 10.64.0.2/32,10.20.0.0/16"
+NARROW_SERVER = "quiet_web 9000; set_on web ipv4/icmp_echo_ignore_all 0; on server ip link set hub mtu 1280"
+ROUTED_BACK = f"{NO_NAT}; on net ip route add 10.64.0.0/24 via 198.51.100.2"
+ONLY_OUTWARD = "on server iptables -P FORWARD DROP; on server iptables -A FORWARD -i hub -j ACCEPT"
 
 TROUBLES = {
     "nothing": (BOTH, "healthy", "unknown client-side"),
@@ -68,7 +71,7 @@ TROUBLES = {
     ),
     "the target is off": (f"on web ip link set eth0 down; {BOTH}", "target-down", "target-down"),
     "a route back in place of NAT": (
-        f"{NO_NAT}; on net ip route add 10.64.0.0/24 via 198.51.100.2; {BOTH}",
+        f"{ROUTED_BACK}; {BOTH}",
         "healthy",
         "unknown client-side",
     ),
@@ -485,6 +488,56 @@ TROUBLES = {
     ),
     "sound: the firewall accepts all that is not invalid": (
         f"rule server filter forward 'ct state ! invalid accept'; rule server filter forward drop; {SERVER}",
+        "unknown client-side",
+    ),
+    "the client's firewall drops TCP from the tunnel, and then all": (
+        f"on client iptables -A INPUT -i vpn -p tcp -j DROP; {CLIENT}; "
+        f"on client iptables -A INPUT -i vpn -j DROP; {CLIENT}",
+        "firewall-blocks-tunnel",
+        "firewall-blocks-tunnel",
+    ),
+    "the client's firewall drops the answers from the one open port": (
+        f"serve web 80 hello; rule client filter input 'tcp sport 80 drop'; {CLIENT}",
+        "firewall-blocks-tunnel",
+    ),
+    "the server's MTU is smaller, and then its ICMP is filtered": (
+        f"{NARROW_SERVER}; {CLIENT}; serve web 22 hello; on web ip route flush cache; "
+        f"rule net filter forward 'icmp type destination-unreachable drop'; {CLIENT}:22",
+        "healthy",
+        "unknown",
+    ),
+    "the server forwards only outward, and then the answers too": (
+        f"{ONLY_OUTWARD}; {SERVER}; "
+        f"on server iptables -A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT; {SERVER}",
+        "server-firewall",
+        "unknown client-side",
+    ),
+    "the client has the server's address": (
+        f"on client ip address add 10.64.0.1/32 dev vpn; on client ip address del 10.64.0.2/24 dev vpn; {CLIENT}",
+        "resolver-dead wrong-address",
+    ),
+    "the LAN has the resolver's range": (
+        "on net ip address add 10.64.0.1/24 dev client; on client ip route del 10.64.0.0/24; "
+        f"on client ip address add 10.64.0.50/24 dev eth0; {CLIENT}",
+        "resolver-dead resolver-overlap",
+    ),
+    "sound: the client's router is a single public host": (
+        "on net ip address add 192.0.2.1/32 dev client; on client ip route add 192.0.2.1 dev eth0; "
+        f"on client ip route replace default via 192.0.2.1; {CLIENT}",
+        "unknown really-local",
+    ),
+    "sound: the target serves only the clients' range": (
+        f"{ROUTED_BACK}; rule web filter input 'ip saddr != 10.64.0.0/24 drop'; {SERVER}",
+        "unknown client-side",
+    ),
+    "sound: a client calls another WireGuard server through this one": (
+        f"{CONNECTED}; on client wireguard-go inner >/dev/null 2>&1; wg set inner private-key <(wg genkey) "
+        'peer $(public "$SPARE") endpoint 203.0.113.80:51820 persistent-keepalive 1; '
+        f"on client ip link set inner up; {SERVER}",
+        "unknown client-side",
+    ),
+    "sound: the server keeps a peer without ranges": (
+        MORE_CONFIG.format('"[Peer]" "PublicKey = $(public "$SPARE")"') + f"; {RELOAD}; {CONNECTED}; {SERVER}",
         "unknown client-side",
     ),
     "sound: a table that drops all is dormant": (

@@ -289,6 +289,12 @@ ALIKES = {
         "dig @{resolver} example.com",
         "gets no answer there either",
     ),
+    "resolver-overlap": Alike(
+        "a resolver behind the tunnel, whose address also belongs to a local network such as the LAN or Docker's",
+        "on the server",
+        "dig @{resolver} example.com",
+        "is answered",
+    ),
     "name-broken": Alike(
         "a fault at the servers of this one name", "here", "dig @{resolver} example.com", "is answered"
     ),

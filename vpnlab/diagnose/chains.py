@@ -6,7 +6,7 @@ false, so a packet can have several possible outcomes, called fates. It is sure 
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -87,6 +87,8 @@ class FirstPacket:
     """Whether this machine sends the packet itself."""
     mark: int | None = None
     state: str = "new"
+    is_answer: bool = False
+    """Whether it is the first packet back on a forwarded connection."""
     protocol: str
     port: int | None
 
@@ -103,6 +105,15 @@ def dropped_by(tables: Iterable[Table], packet: FirstPacket) -> str | None:
     if not packet.is_own and (redirected_by(tables, packet) or _may_come_by_another_port(tables, packet)):
         return None
     return next((drops[-1] for drops in _drops_of_each_chain(tables, packet) if all(drops)), None)
+
+
+def either_way_dropped_by(tables: Sequence[Table], packet: FirstPacket) -> str | None:
+    """Like `dropped_by`, but for a forwarded packet it also follows the answer."""
+    if (rule := dropped_by(tables, packet)) or packet.is_for_server or redirected_by(tables, packet):
+        return rule
+    answer = replace(packet, arrives_by=packet.leaves_by, leaves_by=packet.arrives_by, port=None, is_answer=True)
+    answer = replace(answer, source=packet.destination, destination=packet.source, state="established")
+    return next((f"{x[-1]} (for the answers)" for x in _drops_of_each_chain(tables, answer) if all(x)), None)
 
 
 def redirected_by(tables: Iterable[Table], packet: FirstPacket) -> str | None:
@@ -133,7 +144,9 @@ def _drops_of_each_chain(tables: Iterable[Table], packet: FirstPacket) -> Iterat
     """
     tables = list(tables)
     packets = list(_as_tracked(tables, packet))
-    hooks = ("prerouting", "input") if packet.is_for_server else ("prerouting", "forward", "postrouting")
+    # Before routing, NAT may not yet have given an answer the client's address.
+    forward_hooks = ("forward",) if packet.is_answer else ("prerouting", "forward", "postrouting")
+    hooks = ("prerouting", "input") if packet.is_for_server else forward_hooks
     own_hooks = "output", "postrouting", "egress"
     for table, name, chain in _base_chains(tables, packet, own_hooks if packet.is_own else hooks):
         if not chain.is_nat:
@@ -250,6 +263,8 @@ def _has_value(key: str, values: list[str], packet: FirstPacket) -> bool | None:
     if key.endswith("addr"):
         address = packet.source if key.endswith("saddr") else packet.destination
         return None if address is None else any(address in ip_network(value, strict=False) for value in values)
+    if key == "ct status" and packet.is_answer:
+        return None
     if key == "meta mark":
         return None if packet.mark is None else any(int(value, 0) == packet.mark for value in values)
     if key == "rt type" or (key.endswith("sport") and {*values} <= _DHCP_CLIENT_PORTS):
@@ -261,7 +276,7 @@ def _has_value(key: str, values: list[str], packet: FirstPacket) -> bool | None:
     known = {
         "ct state": packet.state,
         "ct status": "none",
-        "ct direction": "original",
+        "ct direction": "reply" if packet.is_answer else "original",
         "meta nfproto": f"ipv{packet.version}",
         "fib daddr type": "local" if packet.is_for_server else "unicast",
     } | dict.fromkeys(("meta l4proto", "ip protocol", "ip6 nexthdr"), packet.protocol)

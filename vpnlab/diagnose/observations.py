@@ -235,7 +235,7 @@ class Observations:
     bypasses: dict[IPAddress, Route] = field(default_factory=dict)
     """One address, with its route, of each range that belongs in the tunnel but is routed around it or nowhere."""
     public_lans: tuple[IPNetwork, ...] = ()
-    """This machine's own IPv4 subnets that are public, and go around the tunnel. They are not among `bypasses`."""
+    """This machine's own IPv4 subnets and routers that are public, and go around the tunnel. None is in `bypasses`."""
     range_rules: dict[IPNetwork, str] = field(default_factory=dict)
     """The policy rules that select by destination alone."""
     reaches: tuple[Reach, ...] = ()
@@ -260,7 +260,7 @@ class Observations:
     small: tuple[Series, ...] = ()
     large: tuple[Series, ...] = ()
     downloads: tuple[Download, ...] = ()
-    """Downloads are tried only from hosts that did not answer a large ping."""
+    """Downloads are tried only from hosts that did not answer a large ping in one piece."""
     mute: tuple[Reach, ...] = ()
     """The targets that accept a connection, and then act like a proxy that gets nowhere."""
     intercepted: tuple[Reach, ...] = ()

@@ -91,12 +91,15 @@ def _run(probes: list[Probe]) -> list[Series]:
 
 
 def _large(seen: Observations, hosts: list[Reach]) -> tuple[Series, ...]:
-    """Try full-sized packets. A ping tests both directions at once. If it fails, TCP tests each direction alone."""
+    """Try full-sized packets. A ping tests both directions at once. If it fails, TCP tests each direction alone.
+
+    So it does if the answer comes in fragments, because routers may not fragment TCP.
+    """
     mtu = seen.tunnel.mtu
     pinged = list(dict.fromkeys(each.address for each in hosts if each.ping == "answered"))
     pings = [clock.start(_ping, address, [mtu] * _LARGE_PINGS) for address in first_of_each_family(pinged, 1)]
     found = [series for work in pings for series in work.result()]
-    passed = {series.address for series in found if series.answered}
+    passed = {series.address for series in found if series.answered and not series.fragment_bytes}
     if found and all(series.address in passed for series in found):
         # The resolver's answer says nothing of the way to a target that ignores ping.
         shown = {address.version for address in passed if address in seen.addresses}
@@ -109,7 +112,7 @@ def _large(seen: Observations, hosts: list[Reach]) -> tuple[Series, ...]:
         clock.start(download, x.address, x.port, long_queries() if is_resolver else request, _WAIT_S)
         for is_resolver, (x, request) in asked.items()
     ]
-    if pinged := [address for address in pinged if address not in passed]:
+    if pinged := [address for address in pinged if not any(x.address == address and x.answered for x in found)]:
         sizes = [mtu] * _MORE_LARGE_PINGS + [size for size in _SMALLER_BYTES if size < mtu] * 2
         probes.append(partial(_ping, pinged[-1], sizes))
     found += _run(probes)

@@ -50,6 +50,8 @@ class Series:
     answered: int
     size_bytes: int = 0
     """The size of each probe with its headers, where the size matters."""
+    fragment_bytes: int = 0
+    """If answers came in fragments, the size of the largest fragment."""
 
     @property
     def lost(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ipaddress import ip_address
 
 from vpnlab.diagnose import clock
-from vpnlab.diagnose.chains import FirstPacket, Table, dropped_by, redirected_by, translated_by
+from vpnlab.diagnose.chains import FirstPacket, Table, dropped_by, either_way_dropped_by, redirected_by, translated_by
 from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Interface, Observations, Peer
 from vpnlab.diagnose.read.interfaces import read_peers, read_private_key
 from vpnlab.diagnose.read.routes import listed_routes, policy_rules, route_to, rule_range
@@ -84,12 +84,13 @@ def _other_client(seen: Observations, tables: Sequence[Table], packet: FirstPack
 
 def _connections_dropped_by(seen: Observations, tables: Sequence[Table], packet: FirstPacket) -> str | None:
     """Return a rule that drops the connection, if it is sure to be dropped at each of the target's ports."""
-    rules = [dropped_by(tables, replace(packet, port=x)) for x in (seen.target.ports if seen.target else WEB_PORTS)]
+    ports = seen.target.ports if seen.target else WEB_PORTS
+    rules = [either_way_dropped_by(tables, replace(packet, port=x)) for x in ports]
     return rules[0] if all(rules) else None
 
 
 def _passes_ping(tables: Sequence[Table], packet: FirstPacket) -> bool:
-    return not dropped_by(tables, replace(packet, protocol="icmp", port=None))
+    return not either_way_dropped_by(tables, replace(packet, protocol="icmp", port=None))
 
 
 def _client(tunnel: Interface, version: int) -> IPAddress | None:
@@ -141,7 +142,7 @@ def _links_on(seen: Observations, packet: FirstPacket, destination: IPAddress) -
 def _has_other_use(seen: Observations, tables: Sequence[Table], packet: FirstPacket, way: WayOn) -> bool:
     anywhere = replace(packet, destination=None, leaves_by=None, port=None)
     if way.dropped_by:
-        return not dropped_by(tables, anywhere)
+        return not either_way_dropped_by(tables, anywhere)
     if any(translated_by(tables, replace(anywhere, leaves_by=link)) for _, link in socket.if_nameindex()):
         return True
     return len(seen.tunnel.peers or ()) > 1 and not way.nat_rule_elsewhere
@@ -175,8 +176,10 @@ def _way_on(seen: Observations, client: IPAddress, destination: IPAddress) -> Wa
     pinged = clock.start(ping, destination, _ANSWER_S)
     reach = connect(destination, seen.target.ports, _ANSWER_S)
     own = next((each for each in tunnel.addresses if each.version == client.version), None)
-    if reach.answered and own and not way.nat_rule:
-        way = replace(way, answers_tunnel=_answers(connect(destination, [reach.port], _ANSWER_S, source=own)))
+    if own and not way.nat_rule:
+        # A host that ignores the server may still serve the clients' range. Its silence to both says nothing of NAT.
+        answers = _answers(connect(destination, [reach.port] if reach.answered else ports, _ANSWER_S, source=own))
+        way = replace(way, answers_tunnel=answers if answers or reach.answered else None)
     return replace(way, answers_server=pinged.result() == "answered" or _answers(reach))
 
 
@@ -230,7 +233,10 @@ def _listen(tunnel: Interface, wait_s: float) -> ServerView:
                     turns.append(str(peer))
             time.sleep(_POLL_S)
         packets = [packet for watch in watches for packet in watch.read_captured(socket.IPPROTO_UDP)[0]]
-    calls = [x for x in packets if not x.outgoing and x.own_port == tunnel.listen_port][:_MOST_CALLS]
+    calls = [x for x in packets if not x.outgoing and x.own_port == tunnel.listen_port]
+    # A server also passes on handshakes for other servers, from its clients, its LAN and its containers.
+    links = links_to([ip_address(host) for host in {x.own_host for x in calls}])
+    calls = [x for x in calls if links.get(ip_address(x.own_host)) == LOOPBACK][:_MOST_CALLS]
     if calls:
         time.sleep(_FINISH_S)
     peers = read_peers(tunnel.name)

@@ -19,7 +19,7 @@ from dataclasses import replace
 from vpnlab.diagnose.alikes import NOTHING_ANSWERS
 from vpnlab.diagnose.layers import Finding, Layer, fault, listed, untried
 from vpnlab.diagnose.observations import ROOT, Lookup, Observations, Resolver
-from vpnlab.peers.addresses import special_kind
+from vpnlab.peers.addresses import is_private, special_kind
 
 _FAILURES = {"silent": "does not answer", "blocked": "is blocked by the firewall", "no-route": "cannot be reached"}
 _FIX_FOR_FALLBACKS = "List only resolvers behind the tunnel, in /etc/resolv.conf or for the link in systemd-resolved."
@@ -137,9 +137,17 @@ def _failure(seen: Observations, failed: list[Lookup], *, needed: bool) -> Layer
         detail = f"the resolver {resolver.address} is in {network} of the tunnel, but is not routed into it"
         return fault("route-missing", detail, f"the kernel chooses: {route.text}")
     if needed or _belongs_inside(seen):
-        alike = ["lan-overlap"] if resolver.address in seen.tunnel.config_dns else []
+        alike = _why_not_inside(seen, resolver)
         return fault("resolver-dead", detail, f"its route is {resolver.route.text}", alike=alike)
     return untried(f"{detail}, but is no part of the tunnel")
+
+
+def _why_not_inside(seen: Observations, resolver: Resolver) -> list[str]:
+    """Return what may have taken the address of a dead resolver that is meant to be behind the tunnel."""
+    if resolver.address in seen.tunnel.addresses:
+        return ["wrong-address"]
+    may_be_inside = is_private(resolver.address) and seen.tunnel.range_of(resolver.address)
+    return ["resolver-overlap"] if may_be_inside or resolver.address in seen.tunnel.config_dns else []
 
 
 def _failure_inside(seen: Observations, lookup: Lookup, detail: str) -> Layer:

@@ -157,7 +157,7 @@ def _way_on(seen: Observations, way: WayOn) -> Layer:
     if way.dropped_by:
         is_ping_enough = way.passes_ping and is_private(way.destination)
         return _dropped(seen, goal, way.dropped_by, way.other_client, is_ping_enough=is_ping_enough)
-    if way.answers_server is False:
+    if way.answers_server is False and not way.answers_tunnel:
         return _unreached(seen, way)
     if seen.firewall is None:
         return untried("forwarding is on", gap=_NOT_SEEN)

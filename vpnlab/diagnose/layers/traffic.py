@@ -145,6 +145,12 @@ def _counted(series: Series) -> str:
     return f"{series.lost} of {series.sent} {series.kind} probes to {series.address} were lost"
 
 
+def _tcp_fits(seen: Observations, pings: Series) -> bool:
+    """Return whether TCP filled the narrow link that cut the answers to these pings into fragments."""
+    by_that_link = (x for x in seen.downloads if x.address == pings.address or pings.address not in seen.addresses)
+    return any(x.full or x.largest_packet_bytes >= pings.fragment_bytes for x in by_that_link)
+
+
 def size(seen: Observations) -> Layer:
     if not seen.large:
         return untried("not tried", gap=f"Large packets were not tried. {_NAME_A_SERVER}" if seen.heard else None)
@@ -152,6 +158,14 @@ def size(seen: Observations) -> Layer:
     full = [series for series in pings if series.size_bytes >= seen.tunnel.mtu]
     tcp = next((series for series in seen.large if series.kind == "TCP"), None)
     if passed := next((series for series in full if series.answered), None):
+        if cut := next((x for x in full if x.fragment_bytes and not _tcp_fits(seen, x)), None):
+            detail = f"pings of {cut.size_bytes} bytes come back from {cut.address} only in fragments"
+            gap = (
+                f"Downloads may hang: {detail}. TCP must learn of that narrow link by ICMP or a clamped MSS, and was "
+                f"not seen to. Lower the MTU to that link's, which is from {cut.fragment_bytes} to "
+                f"{cut.fragment_bytes + 7}, or name a TARGET that serves HTTPS."
+            )
+            return Layer(detail, gap=gap)
         shown = {*(x.address for x in full if x.answered), *(x.address for x in seen.downloads if x.full)}
         missed = [x.address for x in seen.large if x in (*full, tcp) and not x.answered]
         missed += [x.address for x in seen.downloads if x.hung]

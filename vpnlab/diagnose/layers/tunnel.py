@@ -8,7 +8,8 @@ The evidence for each answer:
   family. The config or wg-quick's rules show which families it was given. One that it never had only gets a note. If
   neither can be read, a family in which connections hang gives `unknown`.
 - `allowed-ips-taken`: A peer's AllowedIPs read `(none)` beside another's, or the config gives it a range that another
-  peer has. A peer to which the config gives no range is no fault while the tunnel works.
+  peer has. A peer to which the config gives no range is no fault while the tunnel works, or on a server while
+  it has no session.
 - `key-on-two-devices`: Data comes from the endpoint that the interface cannot decrypt, although a handshake works. Or
   two interfaces here have the same key and peer. On a server, a peer's endpoint changes and changes back.
 - `no-endpoint`: There is no peer, or it has no endpoint.
@@ -79,7 +80,7 @@ def peers(seen: Observations) -> Layer:
         taker = next(peer for peer in tunnel.peers if robbed.lost_ranges[0] in peer.allowed_ips)
         detail = f"{tunnel.config_path} gives {listed(robbed.lost_ranges)} to {robbed}, but {taker} has taken that"
         return fault("allowed-ips-taken", detail)
-    empty = [peer for peer in tunnel.peers if not peer.allowed_ips and not (peer.is_spare and seen.heard)]
+    empty = [peer for peer in tunnel.peers if not peer.allowed_ips and not _is_unused(seen, peer)]
     if tunnel.allowed_ips and empty:
         detail = f"the AllowedIPs of {empty[0]} read (none), and other peers have {listed(tunnel.allowed_ips)}"
         return fault("allowed-ips-taken", detail, f"that peer: {_last_handshake(empty[0])}", alike=["spare-peer"])
@@ -93,6 +94,11 @@ def peers(seen: Observations) -> Layer:
             "key-on-two-devices", f"{tunnel.name} and {tunnel.twin} have the same private key and the same peer"
         )
     return Layer("no range or key was seen twice")
+
+
+def _is_unused(seen: Observations, peer: Peer) -> bool:
+    """Return whether the config gives a peer no range, and none is missed: the tunnel works, or that client is idle."""
+    return peer.is_spare and (not peer.has_session if seen.server else bool(seen.heard))
 
 
 def endpoint(seen: Observations) -> Layer:

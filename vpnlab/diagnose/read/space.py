@@ -58,7 +58,8 @@ def survey(seen: Observations) -> Survey:
     blocked += [network for network, rule, _ in ranges if rule.get("action") in DEAD_ENDS]
     lost = [x for x in wanted if x not in links and tunnel.range_of(x) and tunnel.has_address(x.version)]
     around = [x for x in wanted if x in links and seen.outside([links[x]])]
-    public_lans = [lan for lan in _ipv4_lans(routes) if any(x in lan and is_public(x) for x in around)]
+    lans = [*_ipv4_lans(routes), *_routers(seen, routes)]
+    public_lans = [lan for lan in lans if any(x in lan and is_public(x) for x in around)]
     around = [x for x in around if not any(x in lan for lan in public_lans)]
     around += [x for x in lost if not any(x in network for network in blocked)]
     bypasses = {x: route_to(x) for x in first_of_each_family(around, _MOST_QUOTED_OF_A_FAMILY)}
@@ -102,14 +103,24 @@ def _private_lans(seen: Observations, routes: Routes) -> list[IPNetwork]:
     A route to a link does not make a range its own. The range must come with an address of the machine, or be a router.
     """
     own = [x[0] for x, route in routes if route.get("type") == "local" and x.num_addresses == 1]
-    routers = {route.get("gateway") for _, route in routes}
+    routers = _routers(seen, routes)
     on_link = (
         network
         for network, route in routes
         if "dev" in route and not route.keys() & {"gateway", "via"} and seen.outside([route["dev"]])
-        if route.get("protocol") in ("kernel", "ra") or route["dst"] in routers or any(x in network for x in own)
+        if route.get("protocol") in ("kernel", "ra") or network in routers or any(x in network for x in own)
     )
     return [x for x in on_link if is_private(x[0]) and is_private(x[-1]) and x not in seen.tunnel.allowed_ips]
+
+
+def _routers(seen: Observations, routes: Routes) -> list[IPNetwork]:
+    """Return the routers that have a route to their one address, as where a provider gives a machine no subnet."""
+    gateways = {route.get("gateway") for _, route in routes}
+    return [
+        network
+        for network, route in routes
+        if route["dst"] in gateways and "gateway" not in route and seen.outside([route.get("dev", LOOPBACK)])
+    ]
 
 
 def _ipv4_lans(routes: Routes) -> list[IPNetwork]:

@@ -38,28 +38,38 @@ def why_not_sent(error: OSError) -> Literal["blocked", "no-route"]:
 
 
 def exchange(
-    sock: socket.socket, messages: Iterable[bytes], take: Callable[[bytes], bool], *, gap_s: float, wait_s: float
+    sock: socket.socket,
+    messages: Iterable[bytes],
+    take: Callable[[bytes], bool],
+    *,
+    gap_s: float,
+    wait_s: float,
+    read: Callable[[], bytes] | None = None,
 ) -> int:
     """Send the messages `gap_s` apart, wait `wait_s` more, and return how many were sent.
 
     Each datagram that arrives is passed to `take`, and the exchange ends when that returns True. A failed send or an
-    ICMP error raises OSError.
+    ICMP error raises OSError. `read` replaces a plain `recv`.
     """
+
+    def take_next() -> bool:
+        return take(read() if read else sock.recv(MOST_BYTES))
+
     sent = 0
     for message in messages:
         sock.send(message)
         sent += 1
-        if _receive(sock, take, gap_s):
+        if _receive(sock, take_next, gap_s):
             return sent
-    _receive(sock, take, wait_s)
+    _receive(sock, take_next, wait_s)
     return sent
 
 
-def _receive(sock: socket.socket, take: Callable[[bytes], bool], wait_s: float) -> bool:
+def _receive(sock: socket.socket, take_next: Callable[[], bool], wait_s: float) -> bool:
     until = time.monotonic() + wait_s
     while select.select([sock], [], [], max(0, until - time.monotonic()))[0]:
         try:
-            if take(sock.recv(MOST_BYTES)):
+            if take_next():
                 return True
         except BlockingIOError:  # its checksum was bad
             pass

@@ -23,7 +23,7 @@ _TRIES = 4
 _PILE_UP_S = 0.3
 _LEAST_TTL = {4: (socket.IPPROTO_IP, 21), 6: (socket.IPPROTO_IPV6, 73)}
 """The options IP_MINTTL and IPV6_MINHOPCOUNT. At 255 a socket drops what arrives, and that needs no privileges."""
-_BEST_FIRST: tuple[ProbeResult, ...] = ("answered", "refused", "blocked-in", "silent", "blocked", "no-route")
+_BEST_FIRST: tuple[ProbeResult, ...] = ("answered", "blocked-in", "refused", "silent", "blocked", "no-route")
 _TCPI_RCV_MSS, _TCPI_TOTAL_RETRANS = 20, 100
 _SYN_ACK, _RESET = 0x12, 0x04
 _HEADER_BYTES = {4: 52, 6: 72}
@@ -77,11 +77,16 @@ def _failure(sock: socket.socket, code: int | None, seen: list[Packet] | None) -
     if not (own := [each for each in seen if each.own_port == sock.getsockname()[1] and each.link != LOOPBACK]):
         return "blocked"
     flags = [each.segment[13] for each in own if not each.outgoing and len(each.segment) > 13]
+    # The capture is outside the firewall, so an answer counts only if the socket got it too.
     if any(each & _RESET for each in flags):  # an ICMP error gives the same code, but may come from any host on the way
-        return "refused"
+        return "refused" if code is not None or _ends_now(sock) else "blocked-in"
     if any(each & _SYN_ACK == _SYN_ACK for each in flags):
-        return "answered" if code is None and select.select([], [sock], [], 0.05)[1] else "blocked-in"
+        return "answered" if code is None and _ends_now(sock) else "blocked-in"
     return "silent"
+
+
+def _ends_now(sock: socket.socket) -> bool:
+    return bool(select.select([], [sock], [], 0.05)[1])
 
 
 def connect_series(address: IPAddress, port: int, count: int, *, gap_s: float, wait_s: float) -> list[Series]:

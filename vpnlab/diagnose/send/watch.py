@@ -34,6 +34,8 @@ _Program = list[tuple[int, int, int, int]]
 class Packet:
     link: str
     outgoing: bool
+    own_host: bytes
+    """The packed address of this end, which is another machine's if the packet is only passed on."""
     own_port: int
     host: bytes
     """The packed address of the other end."""
@@ -75,9 +77,8 @@ class Watch:
             outgoing = way == socket.PACKET_OUTGOING
             both_ports = int.from_bytes(segment[:2]), int.from_bytes(segment[2:4])
             if carried == protocol:
-                found.append(
-                    Packet(link, outgoing, both_ports[not outgoing], ends[outgoing], both_ports[outgoing], segment)
-                )
+                own, other = ((ends[end], both_ports[end]) for end in (not outgoing, outgoing))
+                found.append(Packet(link, outgoing, *own, *other, segment))
         return found, False
 
 
