@@ -11,6 +11,7 @@ from vpnlab.base.errors import InputError
 from vpnlab.base.tables import Place
 from vpnlab.clients.file import client_from_table
 from vpnlab.faults.case import case_from_table
+from vpnlab.recording.addresses import invalid_in_event, invalid_in_plan
 from vpnlab.recording.events import FORMAT, End, Event, Header, Log, tag_of
 from vpnlab.recording.upgrade import upgraded
 
@@ -30,6 +31,9 @@ class Recording:
         self.plan = header.plan
         self.case = case_from_table(header.case, Place(source, "case"))
         self.client = client_from_table(header.client, Place(source, "client"))
+        if header.via not in self.client.vias:
+            vias = ", ".join(self.client.vias)
+            raise InputError(f"{source}: line 1 has the via {header.via!r:.80}, but its client has only {vias}.")
         stored = list(events)
         self.damage = damage or _missing_lines(stored)
         """The reason why the recording is incomplete or damaged, or None if it is whole."""
@@ -86,10 +90,12 @@ def parse_recording(
 ) -> Recording:
     """Read a recording, and give each event to `on_event` as soon as its line has come.
 
-    A bad line counts as damage and raises no error, because the other lines may still show a failure.
+    A bad line counts as damage and raises no error, because the other lines may still show a failure. An
+    invalid address in a well-formed line is no such damage, and is refused.
     """
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     header = _header(next(numbered, (1, b""))[1], source)
+    _refuse(invalid_in_plan(header.plan), source, 1)
     events, damage = [], None
     for number, line in numbered:
         try:
@@ -97,8 +103,17 @@ def parse_recording(
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             damage = damage or f"line {number} of the recording is cut short or damaged"
         else:
+            _refuse(invalid_in_event(events[-1]), source, number)
             on_event(events[-1])
     return Recording(header, events, source=source, damage=damage)
+
+
+def _refuse(invalid: Iterable[str], source: str, number: int) -> None:
+    for text in invalid:
+        raise InputError(
+            f"{source}: line {number} has {text!r:.80}, which is no valid address or range. "
+            "Undo the edit, or run the case again."
+        )
 
 
 def _header(line: bytes, source: str) -> Header:
