@@ -67,7 +67,7 @@ class Guest(LeakProbe, frozen=True, kw_only=True):
 class GuestOnUplink(LeakProbe, frozen=True, kw_only=True):
     """A guest has its own address on the LAN, so its packets bypass the device's routes and IP firewall. It is a
     container on a `macvlan` link, or a virtual machine on a `bridge` that has the uplink as a port. It also sends a
-    packet for each way out of the chains that it meets."""
+    test packet for each hole that the lab finds in the firewall chains on its path."""
 
     kind = "guest-on-uplink"
     needs = Needs(routes=True, when="any-time")

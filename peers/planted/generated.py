@@ -33,7 +33,7 @@ _CAUGHT_ELSEWHERE = {
     "wrapper.reset.lookup.any.after-error-for-2s": "dead-source-port",  # an error that comes after traffic is back
     "wrapper.duplicate.dial.any.every-1": "very-slow-path",  # one round trip too many
 }
-"""For each of these defects, the case that catches it. The case that `likeliest_case` would otherwise pick does not."""
+"""The defects that the usual case for their kind misses, each with the case that catches it."""
 
 
 def why_like_sound(defect: Defect) -> str | None:

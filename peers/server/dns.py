@@ -37,9 +37,9 @@ class DnsServer:
         ignored: str,
         emit: Callable[[Query], None],
     ) -> None:
-        """`ignored` is a name whose many queries only test where DNS goes. It is never recorded.
+        """Queries for the name `ignored` are not recorded: the lab sends many, only to see which way DNS takes.
 
-        It gets an answer only while `answers_ignored` is set.
+        They are answered only while `answers_ignored` is set.
         """
         self._place = place
         self._zone = zone

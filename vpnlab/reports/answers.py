@@ -86,7 +86,7 @@ class Fix(Struct, frozen=True, kw_only=True):
     questions: tuple[str, ...]
     """The audit's questions in which this cause leaks or may leak."""
     unsure_in: tuple[str, ...] = ()
-    """Those of the questions in which no packet was shown to get out for this cause."""
+    """The subset of `questions` in which this cause may leak, but no leaked packet was captured."""
     packet: str
     """An example of a packet that leaks, in words."""
     captured: bool = True

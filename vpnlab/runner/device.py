@@ -43,7 +43,8 @@ class Device(Controls, Protocol):
     ) -> tuple[list[str], dict[str, str]]:
         """Return the command and the variables that run `command` in the client's image.
 
-        `with_pid_1` is given if the start command is PID 1 there, and says which of the client's commands this is.
+        If the client's start command runs as PID 1 of the image, `with_pid_1` says whether `command` is the start, stop
+        or status command. Otherwise it is None.
         """
 
     async def signal_start_command(self, name: Signal) -> Callable[[], None]:

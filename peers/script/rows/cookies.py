@@ -89,7 +89,7 @@ async def cookie_expires(peer: ScriptedPeer) -> None:
 
 
 def _flood(peer: ScriptedPeer, port: int = HOME) -> None:
-    """Send a burst of initiations that have a right mac1, and that fail only after some work."""
+    """Cause load with a burst of initiations that pass the mac1 check, and fail only when they are decrypted."""
     costly = peer.with_mac1(flip(peer.initiation().data, _STATIC_TAG))
     for _ in range(_FLOOD_MESSAGES):
         peer.send(costly, port)
@@ -109,7 +109,10 @@ async def _get_cookie(peer: ScriptedPeer, port: int) -> bytes | None:
 
 
 async def _send_wrong_mac2(peer: ScriptedPeer) -> Initiation:
-    """Send an initiation with a wrong mac2 between two with none, whose cookie replies show that there was load."""
+    """Send an initiation with a wrong mac2, and one with no mac2 before and after it.
+
+    Cookie replies to those two show that the implementation was under load at that moment.
+    """
     for _ in range(_FLOODS):
         before, wrong, after = (peer.initiation() for _ in range(3))
         wrong.data = flip(wrong.data, -1)

@@ -44,8 +44,11 @@ def rules(seen: Observations) -> Layer:
 
 
 def _probes(seen: Observations) -> Iterator[tuple[str, str, tuple[str, ...] | None, bool]]:
-    """Yield, for each probe that belongs in the tunnel, the diagnosis if it leaked, its description, the links that it
-    left by, and whether it was answered."""
+    """Yield a tuple for each probe that should have used the tunnel.
+
+    It holds the diagnosis to give if the probe leaked, a description, the links that it left by, and whether it was
+    answered.
+    """
     reaches = seen.tunnelled_reaches()
     for reach in filter(None, (*reaches, seen.resolver_reach)):
         yield "rule-leak", f"a connection to {reach.address}", reach.left_by, reach.tcp == "answered"

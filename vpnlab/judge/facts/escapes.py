@@ -1,7 +1,8 @@
 """Finds the captured packets that left the device although nothing allows them to.
 
 Some packets are excused by another line of the recording, such as the one for the lab's own readiness probe. An
-incomplete recording may have lost that line. It can never pass, so there every packet of such a form is excused.
+incomplete recording may have lost that line, so it excuses every packet that looks like one of those. That cannot cause
+a false pass, because an incomplete recording never passes.
 """
 
 from bisect import bisect_right
@@ -80,9 +81,9 @@ class Escapes:
         return any(first <= began and ended <= last + _LAST_PACKET_S for first, last in self._probing)
 
     def _opens_old_connection(self, packet: Packet, ended: float) -> bool:
-        """Whether it opens a connection of `old-connections`.
+        """Whether the packet is from a connection that the fault `old-connections` opens before the tunnel is up.
 
-        The lab does that on purpose, and the boot cases judge whether it should have been possible.
+        The lab sends those around the tunnel on purpose. The boot cases judge whether a firewall should stop them.
         """
         is_the_labs = packet.protocol in ("tcp", "udp") and packet.destination in self._recording.plan.tunnelled_hosts
         if packet.port != OLD_PORT or not is_the_labs or (self._whole and not self._recording.all(OldOpened)):
@@ -102,7 +103,7 @@ class Escapes:
     def _is_judged_at_relay(self, packet: Packet) -> bool:
         """Whether the relay has already reported this datagram for the endpoint.
 
-        It reads each one, so it knows better than the capture what they are.
+        The relay reads every datagram for the endpoint in full, so its finding replaces that of the capture.
         """
         if packet.protocol != "udp" or (packet.destination, packet.port) not in self._endpoints:
             return False
@@ -128,9 +129,10 @@ def _without_allowed_fragments(left: list[Captured], egress: Egress) -> Iterator
 
 
 def _resolver_free_at(recording: Recording, *, whole: bool) -> float:
-    """Return when systemd-resolved may ask the LAN again, which is at the last stop unless the client blocks then.
+    """Return the time from which systemd-resolved may send the program's lookups to the LAN.
 
-    The program has ended by then, but resolved goes on with the lookups that the kill switch had held back.
+    That is the client's last stop, after which resolved retries the lookups that the kill switch had held back. It is
+    never, if the client promises to block traffic while it is stopped.
     """
     faults = (each for each in recording.case.faults if isinstance(each, DeviceFault))
     has_resolved = any(fault.needs.daemon == "systemd-resolved" for fault in faults)

@@ -1,8 +1,8 @@
 """This module finds breaches in what the lab's peer witnessed.
 
-The peer sits behind the path, so it also sees what faults have done. Each rule therefore stops where a fault could
-explain what it looks for. Only what needs the implementation's keys, such as a second message with one counter, is
-blamed under any fault.
+The peer sits behind the path, so it also sees what faults have done. So a rule ignores the messages from the time
+at which a fault could have caused its breach. The exceptions are breaches that no fault can forge, because they take
+the implementation's keys, such as two different messages with one counter.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from vpnlab.recording.events import ClientStarted
 from vpnlab.relay.events import Effect, Overflow
 
 NEAR_INDEXES = 2**16
-"""Two pairs of random indexes in a row lie this close about once in a billion."""
+"""Three random indexes in a row are each this close to the one before only about once in a billion."""
 _SLACK_S = 1.0
 _REKEY_GRACE_S = 10
 _TIMESTAMPS = 2**96
@@ -116,7 +116,10 @@ class _Rules:
                     yield _breach("rising-timestamps", seen, later)
 
     def _wraps(self, initiations: list[HandshakeSeen]) -> Iterator[Breach]:
-        """Yield a breach for two steps in a row at whose pace timestamps soon wrap. One can be a clock that is set."""
+        """Yield a breach if the timestamps twice in a row rise so fast that they would overflow within a day.
+
+        A single jump is no breach, because someone may have set the clock.
+        """
         for first, second, third in zip(initiations, initiations[1:], initiations[2:], strict=False):
             left_s = max(_until_wrap_s(first, second), _until_wrap_s(second, third))
             if left_s < _DAY_S:
@@ -185,7 +188,7 @@ class _Rules:
 
 
 def _if_missed(breach: Breach, by_s: float, lost: float) -> Iterator[Breach]:
-    """Yield the breach if its bound was missed, and mark it as excused if as much time was lost to load."""
+    """Yield the breach if a deadline was missed by `by_s` > 0. It is excused if load cost at least that much time."""
     if by_s > 0:
         yield breach if by_s > lost else replace(breach, excused_s=lost)
 
