@@ -31,7 +31,7 @@ from vpnlab.worlds.kernel.device.daemons import Daemons
 from vpnlab.worlds.kernel.device.device import KernelDevice
 from vpnlab.worlds.kernel.device.image import mount_image
 from vpnlab.worlds.kernel.device.own_programs import own_module
-from vpnlab.worlds.kernel.device.packages import why_call_failed
+from vpnlab.worlds.kernel.device.packages import why_call_failed, why_not_loaded
 from vpnlab.worlds.kernel.network import links, neighbour
 from vpnlab.worlds.kernel.network.old_connections import OldConnections
 from vpnlab.worlds.kernel.network.peers import PEER_ADDRESS, start_peer
@@ -140,7 +140,8 @@ class KernelWorld(World):
                     self._tasks.start_soon(self._watch.tick)
                     yield
                     self._watch.end_timing()
-                    if not self.setup.job.interactive and (reason := why_call_failed(device.log_text())):
+                    reason = why_not_loaded(mounts.read_or_empty(stand_ins.NOT_LOADED))
+                    if reason or (not self.setup.job.interactive and (reason := why_call_failed(device.log_text()))):
                         self.recorder.emit(Unstaged.of(reason, time.monotonic()))
                 except NotLoaded as error:
                     reason = why_call_failed(str(error))

@@ -25,6 +25,7 @@ _NOT_FOUND = re.compile(r"\b(resolvectl|ufw|firewall-cmd): (?:(?:command )?not f
 _TOO_MANY_RULES = re.compile(r"(?:Could not process rule|sendmsg\(\) failed): Message too l(?:ong|arge)")
 _BUFFER_ADVICE = "so many rules need a larger buffer"
 """large_rules.py prints this if the rules do not fit even its larger buffer. An image's programs do not use it."""
+_IN_PARTS = "Test a copy that loads them in parts of a hundred rules."
 _NOT_RUNNING = "systemd-resolved does not run on the lab's device"
 """resolvconf.sh prints this when it is called as resolvectl."""
 
@@ -64,11 +65,19 @@ def daemons_of(faults: Iterable[Fault]) -> list[Daemon]:
     return list(dict.fromkeys(f.needs.daemon for f in faults if isinstance(f, Announcement) and f.needs.daemon))
 
 
+def why_not_loaded(errors: str) -> Untried | None:
+    """Explain it if these errors say that the client had too many rules to load on the device."""
+    if not _TOO_MANY_RULES.search(errors):
+        return None
+    text = "the client's own nft or iptables-restore could not load so many rules at once in a user namespace"
+    remedy = "Run `sudo sysctl -w net.core.wmem_max=16777216`." if _BUFFER_ADVICE in errors else _IN_PARTS
+    return not_tried("rules-not-loaded", text, remedy)
+
+
 def why_call_failed(log: str) -> Untried | None:
     """Explain a failure in `log` that comes from what the device lacks, such as a program. Return None for others."""
-    if _TOO_MANY_RULES.search(log) and _BUFFER_ADVICE not in log:
-        text = "the client's own nft or iptables-restore could not load so many rules at once in a user namespace"
-        return not_tried("rules-not-loaded", text, "Test a copy that loads them in parts of a hundred rules.")
+    if _BUFFER_ADVICE not in log and (reason := why_not_loaded(log)):
+        return reason
     found = _NOT_FOUND.search(log)
     if found and found[1] != "resolvectl":
         return lack.untried if (lack := missing("ufw" if found[1] == "ufw" else "firewalld")) else None

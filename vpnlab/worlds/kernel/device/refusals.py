@@ -34,14 +34,14 @@ def watch_refusals() -> None:
     (_FOLDER / "refused").touch()
     (_FOLDER / "refused").chmod(0o666)
     (_FOLDER / "advice").write_text(_ADVICE if count_ids() == 1 else "")
-    _cover(lambda name: shutil.which(name, path=search_path()), _FOLDER)
+    _cover(_loaders(lambda name: shutil.which(name, path=search_path())), _FOLDER)
 
 
 def watch_refusals_in(find_in_image: Callable[[str], Path | None]) -> None:
-    """Mount refusals.sh over an image's own `ip` and iptables programs. Call this after `watch_refusals`."""
+    """Mount refusals.sh over an image's own `ip`, iptables and nft. Call this after `watch_refusals`."""
     if find_in_image("/bin/sh"):
         (folder := _FOLDER / "image").mkdir()
-        _cover(find_in_image, folder)
+        _cover(_loaders(find_in_image, _COVERED | {"nft": "nft"}), folder)
     elif count_ids() == 1 and _loaders(find_in_image):
         raise HostError(
             "The image has `ip` or iptables but no /bin/sh, and the device has no user but root. A rule that names "
@@ -50,16 +50,16 @@ def watch_refusals_in(find_in_image: Callable[[str], Path | None]) -> None:
         )
 
 
-def _loaders(find: Callable[[str], str | Path | None]) -> list[Path]:
-    found = ((find(name), program) for name, program in _COVERED.items())
+def _loaders(find: Callable[[str], str | Path | None], covered: dict[str, str] = _COVERED) -> list[Path]:
+    found = ((find(name), program) for name, program in covered.items())
     return [real for path, program in found if path and (real := Path(path).resolve()).name == program]
 
 
-def _cover(find: Callable[[str], str | Path | None], folder: Path) -> None:
+def _cover(loaders: Iterable[Path], folder: Path) -> None:
     """Mount the wrapper over each program, and the program itself in `folder`."""
     script = Path(__file__).with_suffix(".sh").read_text()
     script = script.replace("@FOLDER@", str(_FOLDER)).replace("@REAL@", str(folder))
-    for real in _loaders(find):
+    for real in loaders:
         (folder / real.name).touch()
         bind(real, folder / real.name)
         (cover := folder / f"{real.name}.sh").write_text(script.replace("@PROGRAM@", real.name))

@@ -3,7 +3,7 @@
 # that failure, and the lab would then test a different firewall from the one that the script builds on a real machine.
 folder=@FOLDER@ program=@PROGRAM@ name=${0##*/}
 case $program in xtables-*) [ "$name" = "$program" ] || set -- "$name" "$@" ;; esac
-real=@REAL@/$program noted=
+real=@REAL@/$program load=/run/vpnlab/load-rules noted=
 
 # In a client's image, there may be no program but the shell.
 note() {
@@ -24,6 +24,7 @@ pass_on() {
 case $1 in *tables*-restore) called="$program restore" ;; *) called="$program $*" ;; esac
 case $called in
 "$program restore" | "ip -b "* | "ip -ba"* | "ip -f"*" -ba"*) ;;
+"nft "*-*f* | "nft "*add*) exec $load "$real" "$@" ;;
 xtables-*" --u"* | xtables-*" --g"* | "ip "*uidrange*)
     "$real" "$@" && exit
     code=$?
@@ -52,11 +53,11 @@ stdin=/dev/stdin
 [ "$input" ] || { input=$copy stdin=$copy && pass_on >"$copy"; }
 loader=/run/vpnlab/nft/large-rules
 if [ $program = xtables-nft-multi ] && [ -e $loader ] && [ "$(wc -c <"$input")" -gt 5000 ]; then
-    $loader "$input" "$real" "$@"
+    $load $loader "$input" "$real" "$@"
 elif [ $stdin = "$copy" ]; then
-    "$real" "$@" <"$copy"
+    $load "$real" "$@" <"$copy"
 else
-    "$real" "$@"
+    $load "$real" "$@"
 fi
 code=$?
 [ $code = 0 ] || note <"$input"

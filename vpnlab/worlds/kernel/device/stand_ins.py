@@ -10,6 +10,9 @@ from pathlib import Path
 from vpnlab.base.programs import search_path
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, bind
 
+NOT_LOADED = SCRATCH / "not-loaded"
+"""load-rules.sh writes here the error of a load that had too many rules."""
+
 _WG_QUICK = SCRATCH / "bin" / "wg-quick"
 _WG_QUICK_COPY = SCRATCH / "wg-quick" / "wg-quick"
 _ADD_INTERFACE = b"\nadd_if() {"
@@ -61,6 +64,9 @@ def _install_wg_quick() -> None:
 
 
 def _install_nft() -> None:
+    _copy_script(SCRATCH / "load-rules")
+    NOT_LOADED.touch()
+    NOT_LOADED.chmod(0o666)
     (folder := SCRATCH / "nft").mkdir()
     loader = shlex.join([sys.executable, "-I", "-S", str(Path(__file__).with_name("large_rules.py"))])
     (folder / "large-rules").write_bytes(os.fsencode(f'#!/bin/sh\nexec {loader} "$@"\n'))
