@@ -394,6 +394,19 @@ def test_an_unpacked_folder_is_used_where_it_is(path):
         opened(root, start=("up",), stop=("down",))
 
 
+@pytest.mark.parametrize("other", ["geteuid", "getegid"])
+def test_a_folder_that_an_ordinary_user_could_not_write_in_is_refused(path, monkeypatch, other):
+    root = save_as_folder(path, {"up": b""})
+    (root / "up").chmod(0o755)
+    monkeypatch.setattr(os, "lstat", lambda path, real=os.lstat: os.stat_result((*real(path)[:4], 70, 70, 0, 0, 0, 0)))
+    for name in ("geteuid", "getegid"):
+        monkeypatch.setattr(os, name, lambda: 70)
+    opened(root, start=("/up",))
+    monkeypatch.setattr(os, other, lambda: 71)
+    with pytest.raises(InputError, match="'up' belongs to another user or group"):
+        opened(root, start=("/up",))
+
+
 def test_an_image_with_ipset_needs_it_here_too_or_its_sets_would_go_unseen(path, monkeypatch):
     monkeypatch.setattr(packages, "device_has", lambda name, *folders: name != "ipset")
     client = Client(name="vpn", entry="routes", image=path.name)

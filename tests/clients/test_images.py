@@ -19,7 +19,8 @@ from vpnlab.worlds.kernel.process.ids import find_more_ids
 pytestmark = pytest.mark.live
 
 TOOLS = ("sh", "bash", "cat", "grep", "id", "readlink", "rm", "sleep", "stat", "sort", "sed", "sysctl", "wc", "touch")
-NETWORK_TOOLS = ("wg-quick", "wg", "wireguard-go", "ip", "nft", "iptables-nft", "ip6tables-nft")
+TOOLS += ("setsid",)
+NETWORK_TOOLS = ("wg-quick", "wg", "wireguard-go", "ip", "nft", "iptables-nft", "ip6tables-nft", "iptables-nft-restore")
 
 KILL_SWITCH = """
 for tables in iptables-nft ip6tables-nft; do
@@ -101,6 +102,28 @@ def test_status_and_stop_join_an_image_that_is_pid_1(tmp_path, programs, own_cac
     assert [verdict.checks[name].result for name in ("status", "exit")] == ["pass", "pass"], explain(verdict)
 
 
+@pytest.mark.parametrize(
+    ("start", "untried"),
+    [
+        ("setsid -f sh -c 'sleep 300; nft flush ruleset'; exec /vpn", ["background-job"]),
+        pytest.param("trap wait TERM; setsid /vpn; :", [], marks=pytest.mark.nightly, id="as dumb-init starts it"),
+    ],
+)
+def test_a_job_that_pid_1_has_adopted_is_seen(tmp_path, programs, own_cache, start, untried):
+    layer = tar(script("vpn", KILL_SWITCH))
+    save(tmp_path / "vpn.tar", docker_files([programs, layer], Cmd=["sh", "-c", start], Env=["HOLE=4444"]))
+    (file := tmp_path / "vpn.toml").write_text("""
+        name = "vpn"
+        entry = "routes"
+        image = "vpn.tar"
+        pid_1 = true
+        env.CONFIG = "{config}"
+        bounds = {settle = "1s", start = "10s"}
+    """)
+    verdict = vpnlab.run_case("steady", client=str(file))
+    assert [each.id for each in verdict.still_untried] == untried, explain(verdict)
+
+
 def started(tmp_path, programs, text, *entries, keys="", **settings):
     """Start a proxy that only runs `text`, and return the words that it has printed after `says:`."""
     layer = tar(script("vpn", f"echo says: $({text})"), *entries)
@@ -171,12 +194,22 @@ def test_a_rule_that_fails_to_load_is_seen_in_an_image_with_few_programs(program
     assert ("uidrange 70-70` did not load" if has_shell else "no /bin/sh") in done.stdout + done.stderr
 
 
-@pytest.mark.nightly
-def test_a_firewall_that_is_too_large_to_load_from_an_image_gets_no_verdict(tmp_path, programs, own_cache):
-    rules = "".join(f"add rule ip t c udp dport {port} drop\n" for port in range(1, 3000))
-    layer = tar(
-        entry("rules", f"add table ip t\nadd chain ip t c\n{rules}"), script("vpn", f"nft -f /rules\n{KILL_SWITCH}")
-    )
+@pytest.mark.parametrize(
+    ("load", "form", "rule"),
+    [
+        ("iptables-nft-restore", "*filter\n{}COMMIT\n", "-A OUTPUT -p udp --dport {} -j ACCEPT\n"),
+        pytest.param(
+            "nft -f",
+            "add table ip t\nadd chain ip t c\n{}",
+            "add rule ip t c udp dport {} drop\n",
+            marks=pytest.mark.nightly,
+        ),
+    ],
+    ids=["iptables", "nft"],
+)
+def test_too_many_rules_get_no_verdict_even_if_the_error_is_hidden(tmp_path, programs, own_cache, load, form, rule):
+    rules = entry("rules", form.format("".join(map(rule.format, range(1, 3000)))))
+    layer = tar(rules, script("vpn", f"{load} /rules 2>/dev/null\n{KILL_SWITCH}"))
     save(tmp_path / "vpn.tar", docker_files([programs, layer], Cmd=["/vpn"], Env=["HOLE=4444"]))
     (file := tmp_path / "vpn.toml").write_text(
         'name = "vpn"\nimage = "vpn.tar"\nentry = "routes"\nenv.CONFIG = "{config}"'

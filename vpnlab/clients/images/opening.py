@@ -49,6 +49,7 @@ def _read(path: Path) -> Image:
         root, settings = unpacked.root, unpacked.settings()
     else:
         root, settings = path.resolve(), Settings()
+        _require_own(root)
     command, listed, volumes = settings.command, settings.env or (), tuple(settings.volumes or ())
     if "\0" in "".join([*command, *listed, *volumes, settings.working_dir or ""]):
         raise BadImage("its settings hold a NUL character, which no command can take.")
@@ -64,6 +65,19 @@ def _read(path: Path) -> Image:
         account=account,
         stop_signal=_signal(settings.stop_signal or "TERM"),
     )
+
+
+def _require_own(root: Path) -> None:
+    """Refuse a folder with files of another user or group, which an ordinary user's world could not write to."""
+    if not (own := (os.geteuid(), os.getegid()))[0]:
+        return
+    for folder, folders, files in os.walk(root):
+        for path in (os.path.join(folder, name) for name in (*folders, *files)):
+            if ((found := os.lstat(path)).st_uid, found.st_gid) != own:
+                raise BadImage(
+                    f"its {os.path.relpath(path, root)!r:.200} belongs to another user or group, so the client could "
+                    f"not write there as it can in a container. Run `sudo chown -R {own[0]}:{own[1]}` on a copy."
+                )
 
 
 def _account(root: Path, named: str) -> Account:

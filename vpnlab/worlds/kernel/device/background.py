@@ -32,7 +32,7 @@ def background_jobs(processes: Sequence[Process], foreground: int | None, net: P
     detached: set[int] = set()
     suspects = []
     for process in (each for each in processes if each.pid != foreground):
-        is_left_behind = process.parent not in known
+        is_left_behind = process.parent not in known or _was_adopted(process)
         if is_left_behind or process.parent in detached or _was_started_with_ampersand(process):
             detached.add(process.pid)
             if _INTERPRETER.fullmatch(_program(process)) or (is_left_behind and _may_be_job(process)):
@@ -70,6 +70,23 @@ def _may_be_job(process: Process) -> bool:
     A process with any socket counts as a daemon, because a network manager need not listen.
     """
     return _program(process) not in _IDLE and not any(sockets_of(process.pid))
+
+
+def _was_adopted(process: Process) -> bool:
+    """Return whether the process was left behind in a client that is PID 1, and so became that client's child.
+
+    The kernel keeps no record of that, but such a process has another session. So has the first child of dumb-init.
+    """
+    with suppress(OSError):
+        if os.getsid(process.pid) != os.getsid(process.parent):
+            return _innermost_id(process.parent) == b"1" and _innermost_id(process.pid) != b"2"
+    return False
+
+
+def _innermost_id(pid: int) -> bytes | None:
+    """Return the id that a process has in its own PID namespace."""
+    found = re.search(rb"^NSpid:.*\s(\d+)$", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
+    return found[1] if found else None
 
 
 def _was_started_with_ampersand(process: Process) -> bool:
