@@ -1,13 +1,16 @@
 """Machines whose routing or rules leak. A socket at the real router is the witness, and the lab must agree with it."""
 
+import re
 import shlex
+from pathlib import Path
 
 import pytest
 from support import need, nightly
 from support.live import SETUPS, VPNLAB, jobs
-from support.sandbox import MACHINE, OUTSIDE, ROUTER, sandbox
+from support.sandbox import MACHINE, OUTSIDE, OUTSIDE_V6, ROUTER, sandbox
 
 from vpnlab import open_lab
+from vpnlab.audit.harden import Hardening
 from vpnlab.base.errors import InputError
 from vpnlab.batch.running import open_batch
 from vpnlab.jobs.machine import MachineOptions
@@ -33,6 +36,7 @@ nft 'table netdev own {{ chain out {{ type filter hook egress devices = {{ {} }}
     meta protocol arp accept; ip daddr 198.51.100.7 udp dport 51820 accept; icmpv6 type 135-136 accept; }}; }}'
 nft 'table inet own {{ chain out {{ type filter hook postrouting priority 0; oifname != {{ lo, wg0, br0 }} drop; }}; }}'
 """
+NO_IPV6 = "sysctl -qw net.ipv6.conf.all.disable_ipv6=1"
 FAIL, PASS = {"fail"}, {"pass"}
 
 pytestmark = pytest.mark.live
@@ -62,6 +66,10 @@ pytestmark = pytest.mark.live
     ],
 )
 def test_the_lab_agrees_with_the_machine(script, case, how, results, tmp_path):
+    agree(script, case, PLAIN, results, tmp_path, OUTSIDE, **how)
+
+
+def agree(script, case, config, results, tmp_path, *to, **how):
     for program, package in (("nft", "nftables"), ("wg-quick", "wireguard-tools")):
         need(program, package)
     with sandbox() as net:
@@ -72,11 +80,93 @@ def test_the_lab_agrees_with_the_machine(script, case, how, results, tmp_path):
         net.address(MACHINE, "eth0", 23, "192.168.7", "2001:db8:7::")
         net.sh(MACHINE, script)
         leaks = results != PASS
-        assert net.arrives(MACHINE, ROUTER, OUTSIDE, expected=leaks, **how) == leaks
+        try:
+            arrived = net.arrives(MACHINE, ROUTER, *to, expected=leaks, **how)
+        except OSError:  # There is no route.
+            arrived = False
+        assert arrived == leaks
         net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
-    with open_batch(jobs(case, config=PLAIN, machine=MachineOptions(machine=snapshot)), None) as batch:
+    with open_batch(jobs(case, config=config, machine=MachineOptions(machine=snapshot)), None) as batch:
         (verdict,) = (each.result() for each in batch.verdicts)
     assert verdict.checks["leak"].result in results, explain(verdict)
+
+
+def blackhole(metric, *, default):
+    route = f"ip -6 route del default; ip -6 route add default via 2001:db8:7::1 metric {default}"
+    return f"{route}; ip -6 route add blackhole default metric {metric}"
+
+
+@pytest.mark.parametrize(
+    ("script", "results"),
+    [
+        pytest.param(blackhole(50, default=20), FAIL, id="blackhole behind the default route"),
+        nightly(blackhole(512, default=1024), PASS, id="blackhole before the default route"),
+        nightly(f"{NO_IPV6}; mount -t tmpfs none /proc/sys/net/ipv6", PASS, id="a kernel without IPv6"),
+        nightly(
+            f"{NO_IPV6} net.ipv6.conf.wlan0.disable_ipv6=0; ip address add 2001:db8:8::5/64 dev wlan0\n"
+            "ip route add default via 2001:db8:8::1",
+            FAIL,
+            id="IPv6 is on again for a second uplink",
+        ),
+    ],
+)
+def test_ipv6_goes_around_a_tunnel_for_ipv4_as_on_the_machine(script, results, tmp_path):
+    (config := tmp_path / "wg0.conf").write_text(re.sub(r",.*::.*", "", Path(PLAIN).read_text()))
+    agree(script + UP, "steady", str(config), results, tmp_path, OUTSIDE_V6)
+
+
+def asking(resolver):
+    return f"echo nameserver {resolver} >/run/resolv.conf; mount --bind /run/resolv.conf /etc/resolv.conf"
+
+
+@pytest.mark.parametrize(
+    ("resolver", "more", "results"),
+    [
+        nightly("192.0.2.53", "", PASS, id="remote"),
+        nightly("192.168.7.1", "", FAIL, id="on the LAN"),
+        nightly("192.0.2.53", "ip route add 192.0.2.53 via 192.168.7.1", FAIL, id="with a route of its own"),
+    ],
+)
+def test_a_config_without_dns_leaves_the_machines_resolver_in_force(resolver, more, results, tmp_path):
+    (config := tmp_path / "wg0.conf").write_text(re.sub(r"DNS.*", "", Path(PLAIN).read_text()))
+    agree(asking(resolver) + UP + more, "steady", str(config), results, tmp_path, resolver, 53)
+
+
+@pytest.mark.nightly
+def test_harden_and_its_audit_agree_that_a_remote_resolver_is_no_part_of_the_lan(tmp_path):
+    need("nft", "nftables")
+    (config := tmp_path / "wg0.conf").write_text(re.sub(r"DNS.*", "", Path(PLAIN).read_text()))
+    with sandbox() as net:
+        net.home()
+        net.sh(MACHINE, asking("10.64.0.1"))
+        net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
+    hardening = Hardening(str(config), MachineOptions(machine=snapshot, allow=("lan", "udp/53")), tmp_path / "out")
+    with hardening.candidate():
+        chosen = [job for job in hardening.proofs[0].jobs() if job.case.id == "exceptions"]
+        with open_batch(chosen, None) as batch:
+            (verdict,) = (each.result() for each in batch.verdicts)
+    assert verdict.checks["leak"].result == "pass", explain(verdict)
+
+
+@pytest.mark.parametrize(("resolver", "needed"), [(OUTSIDE, [f"{OUTSIDE}:udp/53"]), nightly("192.168.1.1", [])])
+def test_a_hardened_machine_can_look_up_its_endpoint(resolver, needed, tmp_path):
+    need("nft", "nftables")
+    (config := tmp_path / "wg0.conf").write_text(Path(PLAIN).read_text().replace("198.51.100.7", "home.example"))
+
+    def firewall(*allow):
+        options = MachineOptions(machine=snapshot, allow=("lan:udp/53", *allow))
+        return Hardening(str(config), options, tmp_path).files[tmp_path / "wg0.nft"]
+
+    with sandbox() as net:
+        net.home()
+        net.sh(MACHINE, asking(resolver))
+        net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
+        if needed:
+            with pytest.raises(InputError, match=f"--allow {needed[0]}"):
+                firewall()
+        (tmp_path / "rules").write_text(firewall(*needed))
+        net.sh(MACHINE, f"nft -f {tmp_path}/rules")
+        assert net.arrives(MACHINE, ROUTER, resolver, 53, expected=True)
 
 
 @pytest.mark.nightly

@@ -85,9 +85,13 @@ class Hardening:
         uplinks = list(dict.fromkeys([known.uplink, *(known.snapshot.uplinks if known.snapshot else ())]))
         masters = known.snapshot.inner_ports(uplinks) if known.snapshot else {}
         networks = known.snapshot.networks if known.snapshot else []
-        self.switch = KillSwitch(tunnels, allowed, uplinks, egress=not old_kernel, masters=masters, networks=networks)
+        resolvers = list(dict.fromkeys(each for tunnel in tunnels for each in known.resolvers_for(tunnel.config)))
+        self.switch = KillSwitch(
+            tunnels, allowed, uplinks, egress=not old_kernel, masters=masters, networks=networks, resolvers=resolvers
+        )
         self._out, self._links = out, known.snapshot.links if known.snapshot else ()
         self.files = {out / name: text for name, text in self.switch.files().items()}
+        _refuse_closed_resolvers(known, self.switch)
         self._firewall = out / self.switch.firewall_name
         kinds = defaultdict(list)
         for tunnel in tunnels:
@@ -176,6 +180,23 @@ def _refuse_flowtables(machine: Machine, tunnels: Sequence[Tunnel]) -> None:
                 f"{path}: `{without_keys(found[1])[:80]}` forwards packets by a flowtable, past the kill switch's "
                 "rules. Remove that rule and its flowtable, and give harden the machine as it then is."
             )
+
+
+def _refuse_closed_resolvers(machine: Machine, switch: KillSwitch) -> None:
+    """Refuse a firewall behind which the machine could not look up an endpoint, though the lab's device could."""
+    named = next((each for tunnel in switch.tunnels for each in tunnel.named_endpoints), None)
+    if not named or not machine.snapshot:
+        return
+    of_tunnels = {str(server) for tunnel in switch.tunnels for server in tunnel.config.dns_servers}
+    resolvers = machine.snapshot.remote_resolvers(each[0] for each in switch.own_addresses)
+    resolvers = [each for each in resolvers if each not in of_tunnels]
+    permits = [each for each in switch.permits if not each.neighbours_only]
+    if resolvers and not any(permit.covers("udp", each, 53) for permit in permits for each in resolvers):
+        host = f"[{resolvers[0]}]" if ":" in resolvers[0] else resolvers[0]
+        raise InputError(
+            f"{machine.snapshot_path}: this machine looks up the endpoint {named.host} at {resolvers[0]}, which is not "
+            f"on its LAN, so the tunnel could not start. Add `--allow {host}:udp/53`, or pin the endpoint's address."
+        )
 
 
 def _lists(items: Sequence[str]) -> Iterator[str]:

@@ -45,6 +45,8 @@ class KillSwitch:
     """Maps each bridge port that is known not to be part of an uplink to its bridge."""
     networks: Sequence[IPNetwork] = ()
     """The networks that the machine is known to be on."""
+    resolvers: Sequence[str] = ()
+    """The machine's own resolvers that a config leaves in force. Like a config's, they are no part of `lan`."""
 
     @property
     def firewall_name(self) -> str:
@@ -75,7 +77,7 @@ class KillSwitch:
         With a full tunnel, the LAN gets no permit unless `--allow` names it.
         """
         servers = dict.fromkeys(str(server) for tunnel in self.tunnels for server in tunnel.config.dns_servers)
-        permits = list(allowed_by_user(self.allowed, self._ranges, servers))
+        permits = list(allowed_by_user(self.allowed, self._ranges, [*servers, *self.resolvers]))
         return permits if self.is_full else [*permits, left_out_by(self._ranges)]
 
     @property

@@ -16,6 +16,7 @@ from vpnlab.faults.allowed import MAX_ALLOWED, parse_allowed
 from vpnlab.faults.plan import DEFAULT_UPLINK
 from vpnlab.jobs.arguments import refuse_secrets
 from vpnlab.jobs.dumps import is_rule_listing, table_of_listing, without_extensions
+from vpnlab.peers.config import Config
 from vpnlab.snapshot.file import Snapshot, read_snapshot
 from vpnlab.snapshot.rules import loadable_nft, overtaken_policy, standing_for, without_wg_quick
 
@@ -95,6 +96,20 @@ class Machine(Struct, frozen=True, kw_only=True):
     def own_addresses(self) -> tuple[str, ...]:
         """The addresses of the snapshot's machine on its uplink, and on its other links that lead outside."""
         return tuple(self.snapshot.addresses_on([self.uplink, *self.snapshot.ways_out])) if self.snapshot else ()
+
+    def resolvers_for(self, config: Config) -> list[str]:
+        """Return the snapshot's resolvers if the device is to have them in place of the LAN's.
+
+        It is if they stay in force under this config. An endpoint's name needs the LAN's resolver, as only that one
+        answers before the tunnel is up.
+        """
+        hosts = [peer.endpoint.host for peer in config.peers if peer.endpoint]
+        hooks = "\n".join(hook for hooks in config.hooks.values() for hook in hooks)
+        if not self.snapshot or config.dns_servers or re.search(r"(?i)resolv|dns", hooks):
+            return []
+        if not all(":" in host or host.replace(".", "").isdigit() for host in hosts):
+            return []
+        return self.snapshot.remote_resolvers(address.ip for address in config.addresses)
 
     def as_user(self, command: Sequence[str]) -> list[str]:
         """Return the command as the tunnel's user runs it. It keeps the rights that the lab's senders need."""

@@ -157,6 +157,9 @@ def _client_setup(job: Job) -> Setup:
     originals = list(completed) if machine.assumed_setup else originals
     both_families = tunnel.endpoint == "name-both-families"
     parsed, plan = _read(completed, source, machine.own_addresses, both_families=both_families)
+    if resolvers := machine.resolvers_for(parsed[0]):  # The lab serves them as it would those of a DNS line.
+        with_dns = tuple(f"{text}\n[Interface]\nDNS = {', '.join(resolvers)}\n" for text in completed)
+        _, plan = _read(with_dns, source, machine.own_addresses, both_families=both_families)
     if job.interactive or any(isinstance(fault, PeerNewPort) for fault in job.case.faults):
         plan = _with_second_ports(plan)
     for original, config in zip(originals, parsed, strict=True):

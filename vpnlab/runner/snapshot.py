@@ -12,15 +12,17 @@ from typing import NamedTuple
 from msgspec import structs
 
 from vpnlab.base.keys import without_keys
+from vpnlab.faults.device.network import RESOLV_CONF
+from vpnlab.faults.device.uplink import NETWORK_METRIC
 from vpnlab.faults.plan import Lan
 from vpnlab.firewall.setting import INNER_LINKS
 from vpnlab.jobs.machine import FirewallFile, firewalls_of
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.config import Config, parse_config
-from vpnlab.runner.device import Device
+from vpnlab.runner.device import SCRATCH, Device
 from vpnlab.runner.firewall import Firewall, NotLoaded
 from vpnlab.snapshot.boot import is_guard, objection, uncertainty
-from vpnlab.snapshot.file import Link, Route, Snapshot, checksum
+from vpnlab.snapshot.file import MAIN_TABLE, Link, Route, Snapshot, checksum
 from vpnlab.snapshot.rules import (
     Part,
     blocking_parts,
@@ -36,6 +38,9 @@ from vpnlab.snapshot.rules import (
 from vpnlab.snapshot.taking import COMMANDS, snapshot_of
 
 Once = Callable[[str, Callable[[], Awaitable[str]]], Awaitable[str]]
+
+RESOLVER_FILES = (RESOLV_CONF, f"{SCRATCH}/home-resolv.conf")
+"""The device's resolv.conf, and the copy that its resolvconf puts back when a tunnel stops."""
 
 _WG_QUICK_MARK = 51820
 _NAMESPACES = "unshare", "--net", "--mount", "--pid", "--fork", "--kill-child"
@@ -124,6 +129,9 @@ class Restoring:
         if why := objection(self._snapshot):
             raise NotLoaded(f"{self._path}: {why}")
         await self._set_sysctls()
+        if resolvers := job.machine.resolvers_for(self._setup.config):
+            for path in RESOLVER_FILES:
+                await self._device.write_file(path, "".join(f"nameserver {each}\n" for each in resolvers).encode())
         await self._load(["ipset", "-exist", "restore", "-file"], rules["ipset"])
         for version, family in (("-4", "ip"), ("-6", "ip6")):
             await self._load(["ip", version, "-batch"], "\n".join(policy_commands(rules[f"{family}-rule"])))
@@ -137,7 +145,7 @@ class Restoring:
         """
         links = {"", self._uplink, *self._snapshot.ways_out}
         commands = (
-            _route_command(route, self._uplink, lan)
+            _route_command(route, self._uplink, lan, _metric_on_device(route, self._snapshot))
             for route in self._snapshot.routes
             if not route.is_default and (has_ipv6 or ":" not in route.destination)
             if route.link in links or self._snapshot.leads_out(route)
@@ -169,10 +177,11 @@ class Restoring:
 
     async def _set_sysctls(self) -> None:
         """Set the snapshot's sysctls. One for all links also changes each link's own, so it goes first."""
-        scopes = {"all": 1, "default": 2, self._uplink: 3}
-        ranks = {name: scopes.get(name.split("/")[2]) if "/conf/" in name else 0 for name in self._snapshot.sysctls}
+        scopes = {"all": 1, "default": 2, "lo": 3, self._uplink: 3}
+        values = _sysctls_on_device(self._snapshot, self._uplink)
+        ranks = {name: scopes.get(name.split("/")[2]) if "/conf/" in name else 0 for name in values}
         names = sorted((name for name, rank in ranks.items() if rank is not None), key=lambda name: ranks[name] or 0)
-        words = [word for name in names for word in (f"/proc/sys/net/{name}", str(self._snapshot.sysctls[name]))]
+        words = [word for name in names for word in (f"/proc/sys/net/{name}", str(values[name]))]
         script = 'while [ $# -gt 0 ]; do if [ -e "$1" ]; then echo "$2" >"$1" || exit; fi; shift 2; done'
         await self._firewall.must(["sh", "-c", script, "sh", *words], f"{self._path}: its sysctls could not be set", {})
 
@@ -299,7 +308,31 @@ def _listings(moment: str) -> Iterator[str]:
     return (f'({command}) >"$0.{moment}.{name}"' for name, command in COMMANDS.items())
 
 
-def _route_command(route: Route, uplink: str, lan: Lan) -> str:
+def _sysctls_on_device(snapshot: Snapshot, uplink: str) -> dict[str, int]:
+    """Return the snapshot's sysctls. The device's uplink stands for all ways out, so it has only the guards of all."""
+    values = dict(snapshot.sysctls)
+    if {name.partition("/")[0] for name in values} == {"ipv4"}:  # The kernel has no IPv6, as with ipv6.disable=1.
+        values["ipv6/conf/all/disable_ipv6"] = 1
+    for (name, value), other in product(snapshot.sysctls.items(), sorted(snapshot.ways_out)):
+        theirs = snapshot.sysctls.get(name.replace(f"/conf/{uplink}/", f"/conf/{other}/"), value)
+        if is_guard(("sysctl", name, str(value))) and not is_guard(("sysctl", name, str(theirs))):
+            values[name] = theirs
+    if values.get(f"ipv6/conf/{uplink}/disable_ipv6") == 0:  # The uplinks' addresses go on `lo`.
+        values["ipv6/conf/lo/disable_ipv6"] = 0
+    return values
+
+
+def _metric_on_device(route: Route, snapshot: Snapshot) -> int:
+    """Return a metric that puts the route on the same side of the device's default route as of the machine's."""
+    rivals = [x.metric for x in snapshot.routes if x.is_default and x.destination == route.destination]
+    if route.table != MAIN_TABLE or not rivals:
+        return route.metric
+    return (
+        min(route.metric, NETWORK_METRIC - 1) if route.metric < min(rivals) else max(route.metric, NETWORK_METRIC + 1)
+    )
+
+
+def _route_command(route: Route, uplink: str, lan: Lan, metric: int) -> str:
     gateway = f" via {lan.router[':' in route.destination]}" if route.gateway else ""
     way = f"{gateway} dev {uplink}" if route.link else ""
-    return f"route replace {route.type} {route.destination}{way} table {route.table} metric {route.metric}"
+    return f"route replace {route.type} {route.destination}{way} table {route.table} metric {metric}"

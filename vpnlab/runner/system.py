@@ -7,12 +7,12 @@ from typing import Literal
 import anyio
 
 from vpnlab.faults.device.controls import CannotApply, Unstageable
-from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.scene import Undo
 from vpnlab.recording.settings import Unsaved
 from vpnlab.runner.device import SCRATCH
 from vpnlab.runner.driver import Driver
 from vpnlab.runner.firewall import reload_firewall
+from vpnlab.runner.snapshot import RESOLVER_FILES
 from vpnlab.runner.workload import Workload
 from vpnlab.runner.world import World
 
@@ -41,7 +41,6 @@ _NFT_ACCEPT_RULES = (
     f"add rule {_STOCK_TABLE} output ct state new,established,related accept"
 )
 """The table of Debian's /etc/nftables.conf, with the same rules. `create` fails if the table exists."""
-_RESOLVER_FILES = (RESOLV_CONF, f"{SCRATCH}/home-resolv.conf")
 _RESOLVCONF = f"{SCRATCH}/bin/resolvconf"
 _CALLED = f"{SCRATCH}/resolvconf-was-called"
 _BROKEN = f"#!/bin/sh\n: >{_CALLED}\necho 'resolvconf: the lab makes this call fail' >&2\nexit 1\n"
@@ -116,7 +115,7 @@ class System:
 
     async def set_resolver(self, address: str) -> Undo:
         device = self._world.device
-        before = {path: await device.read_file(path) for path in _RESOLVER_FILES}
+        before = {path: await device.read_file(path) for path in RESOLVER_FILES}
         for path in before:
             await device.write_file(path, f"nameserver {address}\n".encode())
 

@@ -3,7 +3,7 @@
 import re
 from binascii import crc_hqx
 from collections.abc import Collection, Iterable
-from ipaddress import IPv4Network, IPv6Network, ip_interface, ip_network
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_interface, ip_network
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -13,7 +13,7 @@ from msgspec import Struct
 from vpnlab.base.errors import InputError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.tables import Place, read_struct, read_toml, to_table
-from vpnlab.peers.addresses import PRIVATE_NETWORKS
+from vpnlab.peers.addresses import PRIVATE_NETWORKS, special_kind
 
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
@@ -25,6 +25,8 @@ Source = Literal[
 SOURCES: tuple[Source, ...] = get_args(Source)
 TUNNEL_KINDS = "wireguard", "tun"
 
+_MOST_RESOLVERS = 3
+"""The C library reads no more from resolv.conf."""
 _OF_GUESTS = "veth", "tun", "dummy"
 _LINK_NAME = re.compile(r"[\w=+.-]{0,15}", re.ASCII)
 _SYSCTL = re.compile(r"ipv[46]/(?:conf/(?!\.\./)[^/\0]+/)?\w+")
@@ -132,6 +134,27 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     def networks(self) -> list[IPv4Network | IPv6Network]:
         """The networks that the machine has an address in, on links that are no tunnels."""
         return [ip_interface(x).network for link in self.links if link.kind not in TUNNEL_KINDS for x in link.addresses]
+
+    def remote_resolvers(self, own: Iterable[object]) -> list[str]:
+        """Return the servers of resolv.conf, if programs ask no others and all lie behind a router.
+
+        A tunnel that has none of the addresses `own` may have put them there, so then there are none. Nor are there
+        any with PPP, whose other end is a neighbour that a snapshot does not know.
+        """
+        tunnels = (self.addresses_on([link.name]) for link in self.links if link.kind in TUNNEL_KINDS)
+        known, lines = set(map(str, own)), map(str.split, self.names.resolv_conf)
+        if self.names.systemd_resolved or any(link.kind == "ppp" for link in self.links):
+            return []
+        if any(addresses and known.isdisjoint(addresses) for addresses in tunnels):
+            return []
+        try:
+            servers = [ip_address(words[1]) for words in lines if words[1:] and words[0] == "nameserver"]
+        except ValueError:
+            return []
+        servers = servers[:_MOST_RESOLVERS]
+        if any(special_kind(x) or str(x) in known or any(x in each for each in self.networks) for x in servers):
+            return []
+        return list(dict.fromkeys(map(str, servers)))
 
     def addresses_on(self, names: Iterable[str]) -> list[str]:
         """Return the addresses of these links, except link-local and loopback ones."""
