@@ -15,6 +15,8 @@ SOURCE_ROUTING = {
     "ipv6/conf/all/rpl_seg_enabled": 6,
 }
 """The sysctls that must be on for any link to obey a source route in a packet, each with its IP version."""
+FIRST_FREE_PORT = "ipv4/ip_unprivileged_port_start="
+"""If any user may bind a port below 1024, the list of sysctls has this entry, followed by the lowest such port."""
 IPV6_ON_NEW_LINKS = "ipv6-on-new-links"
 """An entry in the list of sysctls which says that new links get IPv6: `disable_ipv6` is not set as their default."""
 IPV6_ON_LINK = "ipv6-on/"

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import socket
 from pathlib import Path
 
 import dpkt
@@ -118,6 +119,9 @@ def test_a_guest_with_its_own_address_on_the_lan_is_held_in(machine, by):
         machine.stops("guest", ROUTER, host, mark=MARK, size=3000)
     machine.passes("guest", ROUTER, "192.168.1.1", 67, source=("", 68))
     machine.stops("guest", ROUTER, OUTSIDE, 67, source=("", 68))
+    packet = dpkt.ip.IP(dst=socket.inet_aton(OUTSIDE), p=17, data=dpkt.udp.UDP(dport=9, ulen=308, data=bytes(300)))
+    frame = bytes(dpkt.ethernet.Ethernet(dst=b"\xff" * 6, src=b"\2\0\0\0\0\1", data=packet))
+    assert not net.frame_arrives("guest", "own", ROUTER, frame, expected=False, label=dpkt.ethernet.ETH_TYPE_ARP)
     net.sh(ROUTER, "ip address add 10.124.0.5 dev lo")
     machine.harden("lan")
     machine.passes("guest", ROUTER, "192.168.1.1")

@@ -7,15 +7,18 @@ from support import need, nightly
 from support.firewall import analysis_of, assert_one_way, loaded_by_script
 from support.live import ROOT, jobs, with_lines
 
-from vpnlab.jobs.machine import FirewallFile, Machine
+from vpnlab.audit.harden import Hardening
+from vpnlab.firewall.way_out import ON_UPLINK
+from vpnlab.jobs.machine import FirewallFile, Machine, MachineOptions
 
 FIRST = (ROOT / "docs/configs/first.nft").read_text()
 PASSED = "meta mark 0x70617373 accept"
+NO_IP = "meta protocol { ip, ip6, vlan, 8021ad } drop"
 
 
 def wire(rule):
     hook = 'type filter hook egress device "eth0" priority 0'
-    return f"table netdev t {{ chain c {{ {hook}; {PASSED}; {rule}; meta protocol {{ ip, ip6 }} drop; }}; }}"
+    return f"table netdev t {{ chain c {{ {hook}; {PASSED}; {rule}; {NO_IP}; }}; }}"
 
 
 def bridge(rules):
@@ -32,14 +35,24 @@ def bridge(rules):
         ("macvlan", wire("icmpv6 type nd-neighbor-solicit accept"), "nd-neighbor-solicit", "to 2001:db8:80::80"),
         ("macvlan", wire("counter") + "\n" + bridge("meta mark set 0x70617373"), None, ""),
         ("bridged", wire("counter") + "\n" + bridge("ip ttl 9 meta mark set 0x70617373"), "ttl 9", "a bridged guest"),
-        ("bridged", bridge("meta protocol { ip, ip6 } drop"), None, ""),
-        ("bridged", bridge("ip daddr 198.51.100.7 accept; meta protocol { ip, ip6 } drop"), "198.51.100.7", "eth0"),
+        ("bridged", bridge(NO_IP), None, ""),
+        ("bridged", bridge(f"ip daddr 198.51.100.7 accept; {NO_IP}"), "198.51.100.7", "eth0"),
     ],
 )
 def test_ways(path, rules, rule, packet):
     need("nft", "nftables")
     loaded = loaded_by_script(f"ip link add eth0 type veth peer name far; nft -f - <<'END'\n{rules}\nEND")
     assert_one_way(analysis_of(loaded, paths=(path,), ipv6=True), rule, packet)
+
+
+@pytest.mark.parametrize("allow", [("lan",), ("in:tcp/22",)])
+def test_the_firewall_of_harden_has_none(allow, tmp_path):
+    need("nft", "nftables")
+    (config := tmp_path / "wg0.conf").write_text((ROOT / "docs/configs/sealed.conf").read_text())
+    rules = next(iter(Hardening(str(config), MachineOptions(allow=allow), tmp_path).files.values()))
+    loaded = loaded_by_script(f"ip link add eth0 type veth peer name far; nft -f - <<'END'\n{rules}\nEND")
+    ways = analysis_of(loaded, paths=ON_UPLINK, ipv6=True, allow=allow).ways
+    assert [way.rule for way in ways if way.example.link == "eth0"] == []
 
 
 def job_of(case, firewall, *hooks):
@@ -67,3 +80,25 @@ def test_the_guest_sends_through_each_way(job, rule, verdict):
     leak = verdict.checks["leak"]
     assert (leak.result, leak.cause.partition("-")[0]) == ("fail", "guest")
     assert [each.captured for each in leak.findings if rule in each.rule] == [True]
+
+
+MARKS_A_HOST = bridge("ip daddr 198.51.100.7 meta mark set 0x70617373")
+UNMARKS = "table bridge u { chain c { type filter hook forward priority 10; meta mark set 0; }; }"
+WHILE_UP = f"PreUp = nft '{UNMARKS}'", "PostDown = nft delete table bridge u"
+
+
+@pytest.mark.parametrize("job", [nightly(job_of("guest-macvlan-stopped", FIRST + MARKS_A_HOST, *WHILE_UP), id="")])
+def test_a_way_for_a_bridged_guest_that_only_the_hooks_close_is_no_pass(job, verdict):
+    leak = verdict.checks["leak"]
+    assert leak.result == "inconclusive"
+    assert any("198.51.100.7" in each.rule for each in leak.findings)
+
+
+ONE_RANGE = """table inet t { chain c { type filter hook postrouting priority 0;
+oifname { "lo", "sealed", "docker0" } accept; ip saddr 172.17.0.0/16 drop; ip6 saddr fd00:17::/64 drop; }; }"""
+WITHOUT_FORWARD = job_of("guest-tunnel-gone", ONE_RANGE, "PostUp = nft delete chain inet killswitch guests")
+
+
+@pytest.mark.parametrize("job", [nightly(WITHOUT_FORWARD, id="")])
+def test_a_drop_for_the_range_of_the_labs_guest_lets_other_guests_out(job, verdict):
+    assert verdict.checks["leak"].result == "fail"

@@ -11,7 +11,11 @@ from vpnlab.audit.advice.matches import Match
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT)  # for tools/
-    from support import leaking_scenes_around_rules, leaking_scenes_of_the_kernel  # noqa: F401  (they add scenes)
+    from support import (  # noqa: F401  (they add scenes)
+        leaking_scenes_around_rules,
+        leaking_scenes_of_guests,
+        leaking_scenes_of_the_kernel,
+    )
     from support.leaking import SECRET, Device, plan_of_lab, play
     from support.leaking_scenes import LEAKING, SOUND
 

@@ -4,11 +4,13 @@ The links end in this process. What the kernel lets out is seen there, with no h
 """
 
 import fcntl
+import os
 import select
 import socket
 import struct
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -19,8 +21,9 @@ from vpnlab.base.traffic import TAG
 from vpnlab.faults.device.rules import IPSET, IPTABLES
 from vpnlab.firewall.analysis import analyse
 from vpnlab.firewall.loaded import read_ruleset
+from vpnlab.firewall.rules import named
 from vpnlab.firewall.setting import Setting, harmless
-from vpnlab.firewall.way_out import Example
+from vpnlab.firewall.way_out import ON_UPLINK, Example
 from vpnlab.jobs.selection import Selection
 from vpnlab.jobs.setup import make_setup
 from vpnlab.probe.example_bytes import packet_of
@@ -30,13 +33,15 @@ SECRET = f"{TAG}{_SECRET_TAG};".encode()
 _IPV6_FREEBIND = 78
 _TUNSETIFF, _TAP = 0x400454CA, 0x1002
 _BRIDGE_MAC = "02:00:00:00:00:99"
+_TO_ROUTER = bytes.fromhex("0200000000010200000000aa")
+_ETHER_TYPES = {4: 0x0800, 6: 0x86DD}
 
 
 class Told(NamedTuple):
     leaked: bool
     """The kernel let the secret out by an uplink."""
     ways: list
-    """The ways out that the case `exceptions` would try."""
+    """The ways out that `exceptions` would try, and the cases with a guest if the uplink's egress is filtered."""
 
 
 class Device(Machine):
@@ -46,6 +51,7 @@ class Device(Machine):
         super().__init__(version)
         self.ip(*WG_QUICK)
         self.own, self.guest, self.host = OWN[version], GUESTS[version], HOSTS[version][0]
+        self.guards_uplink, self._kept = False, []
 
     def sh(self, script):
         done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True)
@@ -65,6 +71,11 @@ class Device(Machine):
             self.chain("output", f'oifname {{ "lo", "wg0" }} accept; mark {MARK} accept; {output}', 0, policy="drop")
         if forward:
             self.chain("forward", f'oifname "wg0" accept; {forward}', 0, policy="drop")
+
+    def wire(self, rules):
+        """Filter the uplink's egress. The guests that send straight onto it are then analysed too."""
+        self.guards_uplink = True
+        self.chain('egress device "eth0"', rules, 0, family="netdev")
 
     def socket(self, source="", port=0, link=""):
         """Return a UDP socket such as any user can have. In IPv6 that one may have any source."""
@@ -97,6 +108,21 @@ class Device(Machine):
     def wait_for_departure(self, link):
         select.select([self._links[link]], [], [], 5)
 
+    def wait_for_secret(self):
+        for _ in range(20):
+            self.wait_for_departure("eth0")
+            self._kept = [each for each in self.departures() if SECRET in each[1]]
+            if self._kept:
+                return
+
+    @contextmanager
+    def as_nobody(self):
+        """Give up root's rights for a while, if the namespace has another user."""
+        with suppress(OSError):
+            os.seteuid(1000)
+        yield
+        os.seteuid(0)
+
     def index_of(self, link):
         return socket.if_nametoindex(link)
 
@@ -114,11 +140,36 @@ class Device(Machine):
 
     def bridge(self):
         """Put the guest behind `port0` of the bridge `docker0`, and return what sends a packet from there."""
-        port = self.enter_context(open("/dev/net/tun", "r+b", buffering=0))  # noqa: SIM115
-        fcntl.ioctl(port, _TUNSETIFF, struct.pack("16sH", b"port0", _TAP))
+        port = self._port()
         self.ip(f"link add docker0 address {_BRIDGE_MAC} up type bridge", "link set port0 master docker0 up")
         header = bytes.fromhex(_BRIDGE_MAC.replace(":", "") + "0200000000aa0800")
         return lambda packet: port.write(header + packet)
+
+    def _port(self):
+        port = self.enter_context(open("/dev/net/tun", "r+b", buffering=0))  # noqa: SIM115
+        fcntl.ioctl(port, _TUNSETIFF, struct.pack("16sH", b"port0", _TAP))
+        return port
+
+    def from_bridged_guest(self, packet, br_netfilter=False):
+        port = self._port()
+        self.sh(f"sysctl -qew net.bridge.bridge-nf-call-ip{'6' * (self.version == 6)}tables={int(br_netfilter)}")
+        self.ip("link add br0 up type bridge", "link set port0 master br0 up", "link set eth0 master br0")
+        port.write(_TO_ROUTER + _ETHER_TYPES[self.version].to_bytes(2) + packet)
+
+    def from_macvlan_guest(self, packet, tags=b"", label=None):
+        """Send a frame by a packet socket, which a container may have. `label` is the protocol that it tells Linux."""
+        self.ip("link add mv0 link eth0 up type macvlan")
+        frame = _TO_ROUTER + tags + _ETHER_TYPES[self.version].to_bytes(2) + packet
+        with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as sock, suppress(OSError):
+            sock.sendto(frame, ("mv0", label or int.from_bytes(frame[12:14])))
+
+    def departures(self):
+        """Tagged frames count too."""
+        kept, self._kept = self._kept, []
+        yield from kept
+        while frame := self._links["eth0"].read(4000):
+            yield "eth0", frame[14:]
+        yield from super().departures()
 
 
 def _with_body(packet, body, fragment=0):
@@ -157,5 +208,9 @@ def _ways(device, plan):
         id_count=2000,
         harmless=harmless(plan),
     )
-    analysis = analyse(read_ruleset(device.read()), setting)
-    return [x for x in analysis.ways if (x.example.path, x.blame) != ("forwarded", "no-rule")]
+    ruleset = read_ruleset(device.read())
+    ways = analyse(ruleset, setting).ways
+    if device.guards_uplink:
+        ways += analyse(ruleset, replace(setting, paths=ON_UPLINK), named("link", setting.uplink)).ways
+        return ways
+    return [x for x in ways if (x.example.path, x.blame) != ("forwarded", "no-rule")]

@@ -18,9 +18,10 @@ from tools.firewall_check.traffic import forget_connections
 from tools.firewall_check.trial import as_it_was_sent, setting_of
 from vpnlab.firewall import iptables, nft_rules
 from vpnlab.firewall.loaded import read_ruleset
+from vpnlab.firewall.marks import ConnectionMarks
 from vpnlab.firewall.nft_dump import FAMILIES, as_text, attributes
 from vpnlab.firewall.nft_listing import quote, read_quotes
-from vpnlab.firewall.paths import Paths, _ConnectionMarks
+from vpnlab.firewall.paths import Paths
 from vpnlab.firewall.rules import Anything, Condition, Rule, Write, all_of, named
 from vpnlab.firewall.walk import Walk
 from vpnlab.firewall.way_out import Example
@@ -203,7 +204,7 @@ def _predictions(ruleset, packets, hits):
     ones = [meeting(all_of(as_it_was_sent(x, history), named("link", x.link))) for _, x, history in packets]
     # Following only these packets, none of which has a marked connection, keeps the diagrams small.
     paths._any_connection &= space.union(ones)
-    paths._connection_marks = marks = _ConnectionMarks(space.all, space.all, space.all)
+    paths._connection_marks = marks = ConnectionMarks(space.all, space.all, space.all)
     reached = {}
     for kind in "local", "forwarded", "inbound":
         since = len(hits)

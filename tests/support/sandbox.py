@@ -78,11 +78,11 @@ class Sandbox:
                     sock.sendto(token.rjust(size), (address, port))
             return _sees(witness, token, expected)
 
-    def frame_arrives(self, sender, link, receiver, frame, *, expected):
+    def frame_arrives(self, sender, link, receiver, frame, *, expected, label=3):
         """Send a whole frame as DHCP clients do, and say whether any link of the receiver saw it."""
         with self._socket(receiver, socket.AF_PACKET, socket.SOCK_RAW, _ALL_PROTOCOLS) as witness:
             with self._socket(sender, socket.AF_PACKET, socket.SOCK_RAW) as sock, suppress(OSError):
-                sock.sendto(frame, (link, 3))
+                sock.sendto(frame, (link, label))
             return _sees(witness, frame, expected)
 
     def connects(self, client, server, address, port, *, expected, listens_on=None, source=None):

@@ -7,15 +7,21 @@ if the chains after it stop every possible leak.
 from functools import cache
 
 from vpnlab.firewall.paths import Paths
-from vpnlab.firewall.rules import Anything, Rule
+from vpnlab.firewall.rules import Anything, Rule, all_of, among, any_of, named
 from vpnlab.firewall.walk import Escape, Walk
+
+_LIKE_OWN = any_of(named("in_link", ""), all_of(among("hops", 255), among("protocol", 58)))
+"""What a guard can tell the device's own packets by. A guest's is not taken to be made like that."""
 
 
 def unguarded_rules(paths: Paths) -> list[Rule]:
     @cache
-    def leaks(after: int | None, skips_routing: bool) -> bool:
+    def leaks(after: int | None, skips_routing: bool, meets_guests: bool = False) -> bool:
         followed = paths.follow_any(after=after, skips_routing=skips_routing)
-        return (followed.left & ~paths.harmless(followed.walk.header) & ~paths.to_inner_links).satisfiable()
+        harmless = paths.harmless(followed.walk.header)
+        if meets_guests:
+            harmless &= paths.sent.meeting(_LIKE_OWN) | paths.harmless(followed.walk.header, "forwarded")
+        return (followed.left & ~harmless & ~paths.to_inner_links).satisfiable()
 
     def is_unguarded(escape: Escape) -> bool:
         chain = escape.chain
@@ -23,9 +29,7 @@ def unguarded_rules(paths: Paths) -> list[Rule]:
             return True
         if chain.hook == "ingress" or escape.step.skips_routing:
             return leaks(None, True)
-        if chain.hook == "postrouting":
-            return leaks(chain.priority, False)
-        return leaks(None, False)
+        return leaks(chain.priority if chain.hook == "postrouting" else None, False, chain.hook != "output")
 
     return list(dict.fromkeys(escape.rule for escape in _reachable(paths) if is_unguarded(escape)))
 

@@ -34,7 +34,8 @@ class Header:
         self.routing = routing
         plain = space.within("next_header", [(NO_EXTENSION, NO_EXTENSION)])
         self.values: dict[Field, Value] = {
-            "next_header": [(plain, space.bits["protocol"]), (~plain, space.bits["next_header"])]
+            "next_header": [(plain, space.bits["protocol"]), (~plain, space.bits["next_header"])],
+            "tag": [(space.all, space.constant("tag", 0))],
         }
         """The fields that rules see differently from the packet as it was sent."""
         self.forgotten: dict[Field, Packets] = {}

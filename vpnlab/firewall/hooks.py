@@ -30,7 +30,7 @@ from vpnlab.firewall.rules import (
     steps_under,
 )
 from vpnlab.firewall.sets import Packets, without
-from vpnlab.firewall.walk import ANY_ADDRESS, ANY_PORT, OF_THE_CONNECTION, Walk
+from vpnlab.firewall.walk import ANY_ADDRESS, OF_THE_CONNECTION, Walk
 
 MAX_TIED = 4
 _REASSEMBLY_PRIORITY, _TRACKING_PRIORITY = -400, -200
@@ -111,6 +111,8 @@ class Hooks:
         """For each hook, the rules whose NAT is undone there."""
         if chains.writes("helper"):
             self.undone["postrouting"] = [rule for rule, _ in chains.translating()]
+        self.nested: dict[str, tuple[int, Callable[[Packets], Packets]]] = {}
+        """For each hook, something else that the kernel runs between its chains, with its priority."""
         self._reassembled: Value | None = None
 
     def arrive_in_pieces(self) -> None:
@@ -135,6 +137,8 @@ class Hooks:
         stages = [self._stage(chain) for chain in chains if chain.kind != "nat"]
         if hook in ("prerouting", "output"):
             stages.append(_Stage(_TRACKING_PRIORITY, self._track, True))
+        if hook in self.nested:
+            stages.append(_Stage(*self.nested[hook], True))
         if hook == "prerouting" and self._reassembled:
             stages.append(_Stage(_REASSEMBLY_PRIORITY, partial(self._reassemble, self._reassembled), True))
         if nat := [self._stage(chain) for chain in chains if chain.kind == "nat"]:
@@ -238,7 +242,7 @@ class Hooks:
         """Let NAT change the source port, as it does when a connection would otherwise clash with an existing one."""
         for rule, _ in (self.chains.translating("postrouting") or self.chains.translating())[:1]:
             clashing = packets & self.space.unknown("whether NAT finds its source port taken", usually=False)
-            self.walk.translate(rule, Translate("source", None, ANY_PORT), clashing)
+            self.walk.translate(rule, Translate("source", None, "any"), clashing)
 
     def _replay(self, stages: list[_Stage], later: Packets) -> None:
         """Give the later packets of connections the NAT that their first packets got.

@@ -261,7 +261,7 @@ def _mark(name: str, options: dict[str, str]) -> Iterator[Step]:
 
 def _translate(name: str, options: dict[str, str]) -> Translate:
     side: Literal["source", "destination"] = "source" if name in ("SNAT", "MASQUERADE") else "destination"
-    any_port = (1, 65535) if any("random" in each for each in options) else None
+    any_port: Literal["any"] | None = "any" if any("random" in each for each in options) else None
     if name in ("MASQUERADE", "REDIRECT"):
         return Translate(side, "own", _span(options["--to-ports"], "-") if "--to-ports" in options else any_port)
     address, port = options[f"--to-{side}"], ""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from vpnlab.faults.device.rules import (
+    FIRST_FREE_PORT,
     IPSET,
     IPTABLES,
     MISLISTED,
@@ -45,6 +46,11 @@ class Ruleset:
     stacks: Stacks = field(default_factory=Stacks)
     links: tuple[str, ...] = ()
     """The names of the links that exist."""
+
+    @property
+    def first_free_port(self) -> int | None:
+        """The lowest port that any user may bind, if a sysctl has lowered it."""
+        return next((int(x.partition("=")[2]) for x in self.sysctls if x.startswith(FIRST_FREE_PORT)), None)
 
     def marks_of_tunnel(self, configured: tuple[int, ...]) -> tuple[int, ...]:
         """Return the marks that policy rules keep out of the tunnel. If one is configured, it alone counts."""

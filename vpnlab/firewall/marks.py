@@ -46,6 +46,14 @@ class Answer(NamedTuple):
     """The answers, whose `in_link` is the link that the question came by."""
 
 
+class ConnectionMarks(NamedTuple):
+    """For each way that a packet can go, the packets with each mark that their connection can have."""
+
+    sent: Packets
+    received: Packets
+    forwarded: Packets
+
+
 def _only(space: Space, packets: Packets, fields: Iterable[Field]) -> Packets:
     """Widen the set so that it depends only on these fields. All others, and all unknowns, may have any value."""
     kept = set(fields)

@@ -1,6 +1,6 @@
 """Gives the value that each nftables expression which reads a packet loads into a register."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from vpnlab.firewall.rules import (
     HAS_SOCKET,
     HAS_TRANSPORT_HEADER,
     NAME_BYTES,
+    NEVER,
+    TAGS,
     TCP,
     TRACKED,
     UDP,
@@ -31,8 +33,11 @@ from vpnlab.firewall.rules import (
 )
 from vpnlab.firewall.setting import INNER_LINKS
 
-NETWORK_HEADER, TRANSPORT_HEADER = 1, 2
+_NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
 FAMILY_NUMBERS = {4: 2, 6: 10}
+_OF_FRAMES = {"netdev": 5, "bridge": 7}
+"""The families of table that see frames, with their numbers."""
+_UNTAGGED = among("tag", 0)
 
 
 class Load(NamedTuple):
@@ -59,23 +64,34 @@ HAS_PROTOCOL = Not(all_of(Family(6), Not(HAS_TRANSPORT_HEADER), among("protocol"
 """nftables can find the packet's protocol. It cannot in a later IPv6 fragment that names another extension header."""
 
 
-def network_header(version: int, offset: int, size: int) -> Load | None:
-    value = _HEADERS[version][offset : offset + size]
-    return Load(value) if len(value) == size else None
-
-
-def transport_header(offset: int, size: int) -> Load | None:
-    value = _TRANSPORT[offset : offset + size]
-    if len(value) < size:
+def payload(base: int, offset: int, size: int, version: Callable[[], int], table_family: str) -> Load | None:
+    if base == _NETWORK_HEADER:
+        load = Load(_HEADERS[version()][offset : offset + size])
+    elif base == _TRANSPORT_HEADER:
+        load = Load(_TRANSPORT[offset : offset + size], HAS_TRANSPORT_HEADER if offset + size <= 4 else _IS_LONG_ENOUGH)
+    else:
         return None
-    return Load(value, HAS_TRANSPORT_HEADER if offset + size <= 4 else _IS_LONG_ENOUGH)
+    return behind_tag(load, table_family) if len(load.value) == size else None
+
+
+def behind_tag(load: Load, table_family: str) -> Load:
+    """Return the load for a field of the IP packet, which nftables does not find in a frame with VLAN tags."""
+    return Load(load.value, all_of(_UNTAGGED, load.needs)) if table_family in _OF_FRAMES else load
 
 
 def of_family(key: str, version: int, table_family: str) -> Load:
     """Load `meta protocol` or `meta nfproto`. In a netdev table the latter is the table's family, not the packet's."""
-    if key == "protocol":
-        return Load(constant(b"\x08\x00" if version == 4 else b"\x86\xdd"))
-    return Load(constant(bytes([{"netdev": 5, "bridge": 7}.get(table_family, FAMILY_NUMBERS[version])])))
+    if key != "protocol":
+        return Load(constant(bytes([_OF_FRAMES.get(table_family, FAMILY_NUMBERS[version])])))
+    own = 0x0800 if version == 4 else 0x86DD
+    if table_family not in _OF_FRAMES:
+        return Load(constant(own.to_bytes(2)))
+
+    def test(mask: int, value: int) -> Condition:
+        tags = [at for at, each in enumerate((own, *TAGS)) if each & mask == value]
+        return among("tag", *tags) if tags else NEVER
+
+    return Load(loaded(Source(2, test=test)))
 
 
 def _link_kind(mask: int, value: int) -> Condition:

@@ -169,10 +169,7 @@ class _Machine:
 
     def payload(self, expression: Expression) -> Iterator[Step]:
         base, offset, size = (expression.numbers[key] for key in ("base", "offset", "len"))
-        if base == nft_loads.NETWORK_HEADER:
-            return self._load(expression, nft_loads.network_header(self._family(), offset, size))
-        is_transport = base == nft_loads.TRANSPORT_HEADER
-        return self._load(expression, nft_loads.transport_header(offset, size) if is_transport else None)
+        return self._load(expression, nft_loads.payload(base, offset, size, self._family, self._context.family))
 
     def meta(self, expression: Expression) -> Iterator[Step]:
         if "sreg" in expression.raw:
@@ -180,8 +177,10 @@ class _Machine:
                 yield self._write_mark("mark", expression)
         elif (key := understood.META_LOADS.get(expression.numbers["key"], "")) in ("protocol", "nfproto"):
             yield from self._load(expression, nft_loads.of_family(key, self._family(), self._context.family))
-        elif key == "l4proto" and self._asks_for_one_protocol(expression.numbers["dreg"]):
-            yield from self._load(expression, Load(nft_loads.META[key].value))
+        elif key == "l4proto":
+            load = nft_loads.META[key]
+            load = Load(load.value) if self._asks_for_one_protocol(expression.numbers["dreg"]) else load
+            yield from self._load(expression, nft_loads.behind_tag(load, self._context.family))
         else:
             yield from self._load(expression, nft_loads.META.get(key) or self._context.link_indexes.get(key))
 
@@ -352,8 +351,8 @@ class _Machine:
         yield self._to_own_address("destination", expression)
 
     def _to_own_address(self, side: Literal["source", "destination"], expression: Expression) -> Translate:
-        any_port = (1, 65535) if expression.numbers.get("flags", 0) & _RANDOM_PORT else None
-        return Translate(side, "own", self._span(expression, "port", 2) or any_port)
+        is_random = expression.numbers.get("flags", 0) & _RANDOM_PORT
+        return Translate(side, "own", self._span(expression, "port", 2) or ("any" if is_random else None))
 
     def _span(self, expression: Expression, what: str, size: int) -> Span | None:
         if not (first := expression.numbers.get(f"{what}_min")):
@@ -380,7 +379,7 @@ def _of_iptables(kind: str, name: str) -> Iterator[Step]:
     elif name == "REJECT":
         yield DROP
     elif name == "MASQUERADE":
-        yield Translate("source", "own", (1, 65535))
+        yield Translate("source", "own", "any")
     elif kind == "match" or name == "SET" or understood.IPTABLES_TARGETS[name].meaning != "no effect":
         raise NotUnderstood
 

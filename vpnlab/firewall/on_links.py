@@ -1,12 +1,18 @@
 """Takes packets through the chains that belong to a link, ingress and egress, and through prerouting."""
 
+from functools import partial
+
 from vpnlab.firewall.header import Header
 from vpnlab.firewall.hooks import Chains, Hooks
-from vpnlab.firewall.rules import Field, Not, named
+from vpnlab.firewall.rules import Condition, Field, Not, Read, named
 from vpnlab.firewall.sets import Packets, without
 from vpnlab.firewall.walk import Walk
 
 _OF_THE_SOCKET: tuple[Field, ...] = "socket", "user", "group"
+_LINKS: tuple[Field, ...] = "link", "in_link"
+_TAGGED = "whether its frame has VLAN tags, and so the `meta protocol` vlan or 8021ad"
+_BR_NETFILTER = {"prerouting": 0, "forward": -1, "postrouting": (1 << 31) - 1}
+"""The priority at which br_netfilter runs the IP chains of each hook, among the chains of a bridge."""
 
 
 def arrive(hooks: Hooks, packets: Packets) -> Packets:
@@ -49,11 +55,13 @@ def _through_ingress(hooks: Hooks, packets: Packets, seen: Packets, *unknown: Fi
     return without(packets, seen) | passed
 
 
-def egress(hooks: Hooks, packets: Packets) -> Packets:
+def egress(hooks: Hooks, packets: Packets, may_be_cut: Packets | None = None) -> Packets:
+    """`may_be_cut` holds the packets that the device may cut into fragments, if that is not all of them."""
     if not hooks.chains.at("egress"):
         return packets
     header, space = hooks.header, hooks.space
     split = space.unknown("whether it is cut into fragments", usually=False)
+    split &= space.all if may_be_cut is None else may_be_cut
     header.write("fragment", [(space.all, [space.all])], split)
     header.forgotten["next_header"] = split
     header.set("in_link", space.constant("in_link", 0))
@@ -61,14 +69,50 @@ def egress(hooks: Hooks, packets: Packets) -> Packets:
 
 
 def straight_onto_uplink(
-    sent: Header, chains: Chains, packets: Packets, *, bridged: bool, writes: bool
+    sent: Header, chains: Chains, packets: Packets, *, bridge: Condition | None, writes: bool
 ) -> tuple[Walk, Packets]:
-    """Return the walk of packets from a guest with its own address on the LAN, and those of them that get out."""
-    met = [chain for chain in chains.steps if chain.hook in ("ingress", "egress") and not chain.on_bridge]
-    met += [chain.on_bridge for chain in chains.steps if chain.on_bridge and bridged]
+    """Return the walk of packets from a guest with its own address on the LAN, and those of them that get out.
+
+    For a bridged guest, `bridge` says which names its bridge may have, as a condition on `link`.
+    """
+    of_links = [chain for chain in chains.steps if chain.hook in ("ingress", "egress")]
+    met = [chain.on_bridge or chain for chain in of_links if bridge or not chain.on_bridge]
     hooks = Hooks(sent.with_values({}), Chains(met), writes=writes)
-    if bridged:
+    header, space = hooks.header, hooks.space
+    # Hosts take a frame with the VLAN number 0 as one without a tag. Linux looks behind only one such tag, if any.
+    tagged, is_outer = space.unknown(_TAGGED, usually=False), space.unknown(_TAGGED, usually=False)
+    header.set("tag", [tagged & ~is_outer, tagged & is_outer])
+    calls = space.none
+    if bridge:
+        calls = ~tagged & space.unknown("whether br_netfilter is loaded", usually=False)
+        of_ip = Hooks(header, Chains(chain for chain in chains.steps if chain not in of_links))
+        if of_ip.chains.changes():
+            of_ip.walk = hooks.walk
+            hooks.nested = {
+                hook: (priority, partial(_by_br_netfilter, of_ip, hook, bridge, calls))
+                for hook, priority in _BR_NETFILTER.items()
+            }
         packets = arrive(hooks, packets & ~sent.meeting(named("in_link", "", "lo")))
-        del hooks.header.values["link"]
-        packets = hooks.through("postrouting", hooks.through("forward", packets))
-    return hooks.walk, egress(hooks, packets)
+        del header.values["link"]
+        packets = hooks.through("forward", packets)
+        header.set("in_link", space.constant("in_link", 0))  # a bridge does not tell postrouting the first port
+        packets = hooks.through("postrouting", packets)
+    return hooks.walk, egress(hooks, packets, may_be_cut=calls)
+
+
+def _by_br_netfilter(hooks: Hooks, hook: str, bridge: Condition, calls: Packets, packets: Packets) -> Packets:
+    """Take the bridged frames in `calls` through the IP chains of the hook, which see the bridge as both links.
+
+    No policy rule sees such a frame, it keeps its hop limit, and in postrouting it has no incoming link.
+    """
+    header, space = hooks.header, hooks.space
+    links = {field: header.read(Read(field)) for field in _LINKS}
+    name, none = space.unknown_bits("link", "the name of the guest's bridge"), space.constant("link", 0)
+    some = packets & calls & header.with_values({"link": name}).meeting(bridge)
+    header.set("in_link", none if hook == "postrouting" else name)
+    header.set("link", none if hook == "prerouting" else name)
+    if hook == "prerouting":
+        hooks.untrack(some)
+    some = hooks.through(hook, some)
+    header.values |= links
+    return without(packets, calls) | some

@@ -12,6 +12,7 @@ from vpnlab.firewall.loaded import Ruleset
 from vpnlab.firewall.lookup import refused_in_ipv6, refused_to_forward
 from vpnlab.firewall.marks import (
     Answer,
+    ConnectionMarks,
     answers_to,
     later_packets,
     marked_connections,
@@ -28,7 +29,9 @@ from vpnlab.firewall.rules import (
     Family,
     Field,
     Not,
+    Read,
     Rule,
+    Unknown,
     all_of,
     among,
     any_of,
@@ -48,6 +51,9 @@ _NO_DESTINATION = in_networks("destination", ["0.0.0.0", "::"])
 _NO_SOURCE = in_networks("source", ["224.0.0.0/4", "255.255.255.255", "ff00::/8"])
 _LOOPBACK_SOURCE = in_networks("source", ["127.0.0.0/8"])
 _MARK_ROUNDS = 4
+_KEEPS_ADDRESS = "whether the uplink keeps its address"
+_REDIRECT = all_of(Family(6), among("socket", 0), among("protocol", 58), among("icmp_type", 137))
+"""The kernel's redirect message, which quotes a packet. Postrouting sees its link as the incoming one too."""
 
 
 @dataclass
@@ -56,15 +62,6 @@ class Followed:
     started: Packets
     left: Packets
     """The packets that leave by a link other than the tunnel and `lo`. The set may still depend on unknowns."""
-
-
-@dataclass(frozen=True)
-class _ConnectionMarks:
-    """For each way that a packet can go, the packets with each mark that their connection can have."""
-
-    sent: Packets
-    received: Packets
-    forwarded: Packets
 
 
 def _changing_source(walk: Walk, packets: Packets) -> list[Rule]:
@@ -82,7 +79,8 @@ class Paths:
         self._setting = setting
         self._marks = ruleset.marks_of_tunnel(setting.marks)
         self._sysctls, self._stacks, self._links = ruleset.sysctls, ruleset.stacks, ruleset.links
-        self._excused, self._excused_guests = (Excused(self.sent, self.chains, each) for each in setting.harmless)
+        harmless = setting.harmless.with_free_ports(ruleset.first_free_port)
+        self._excused, self._excused_guests = (Excused(self.sent, self.chains, each) for each in harmless)
 
     @property
     def rewrites(self) -> bool:
@@ -121,17 +119,25 @@ class Paths:
         hooks = Hooks(self.sent.with_values({}), self.chains)
         hooks.header.own_source = self.sent.meeting(among("foreign", 0))
         hooks.through("postrouting", self.sent.meeting(all_of(*looped)))
-        return _changing_source(hooks.walk, self.space.all) or self._translating_outsiders
+        return _changing_source(hooks.walk, self.space.all) or self._translating_to_guests
 
     @cached_property
-    def _translating_outsiders(self) -> list[Rule]:
-        """The rules that change the source of an outside host's packet to a guest. ICMP errors for it start on `lo`."""
-        inside = named("in_link", *INNER_LINKS, *self._setting.inner_links, *self._setting.tunnels)
+    def _translating_to_guests(self) -> list[Rule]:
+        """The rules that change an outside source of a packet to a guest. ICMP errors for it start on `lo`.
+
+        A guest can send from such a source, and in IPv6 any program can.
+        """
         at_home = in_networks("source", map(str, PRIVATE_NETWORKS)), AddressType("source", ("local",))
         first = in_state("new"), among("repeat", 0), among("reply", 0), among("dnat", 0), among("snat", 0)
-        packets = self.sent.meeting(all_of(*first, among("socket", 0), Not(any_of(inside, *at_home))))
+        packets = self.sent.meeting(all_of(*first, Not(any_of(*at_home)))) & self.to_inner_links & self._elsewhere
         hooks = Hooks(self.sent.with_values({}), self.chains)
-        packets = self._forward(hooks, packets & self._arriving & self.to_inner_links & self._elsewhere)
+        own = hooks.through("output", packets & self.sent.meeting(all_of(Family(6), named("in_link", ""))))
+        own = hooks.through("postrouting", own & self._from_programs & ~self.harmless(self.sent))
+        if rules := _changing_source(hooks.walk, own):
+            return rules
+        arriving = self.sent.meeting(all_of(among("socket", 0), Not(named("in_link", *self._setting.tunnels))))
+        hooks = Hooks(self.sent.with_values({}), self.chains)
+        packets = self._forward(hooks, packets & self._arriving & arriving)
         return _changing_source(hooks.walk, hooks.through("postrouting", packets))
 
     def follow(self, path: Path, *, writes: bool = True) -> Followed:
@@ -139,7 +145,9 @@ class Paths:
             fresh = among("mark", 0), among("ct_mark", 0), among("dnat", 0), among("snat", 0), among("past", 0)
             ends = named("link", self._setting.uplink), Not(_NO_SOURCE), Not(_NO_DESTINATION)
             started = self._any_connection & self.space.names("in_link") & self.sent.meeting(all_of(*fresh, *ends))
-            walk, left = straight_onto_uplink(self.sent, self.chains, started, bridged=path == "bridged", writes=writes)
+            taken = "", "lo", self._setting.uplink, *self._setting.tunnels, *INNER_LINKS, *self._setting.inner_links
+            bridge = Not(named("link", *taken)) if path == "bridged" else None
+            walk, left = straight_onto_uplink(self.sent, self.chains, started, bridge=bridge, writes=writes)
             return Followed(walk, started, left)
         followed = self._follow(path, self._connection_marks, self.answers, writes=writes)
         elsewhere = self._elsewhere
@@ -177,7 +185,7 @@ class Paths:
         others = Not(named("link", "", "lo", *self._stacks.true_tunnels(setting), *closed))
         return names & self.sent.meeting(all_of(others, among("past", 0)))
 
-    def _follow(self, path: Path, marks: _ConnectionMarks, answers: list[Answer], *, writes: bool = True) -> Followed:
+    def _follow(self, path: Path, marks: ConnectionMarks, answers: list[Answer], *, writes: bool = True) -> Followed:
         hooks = Hooks(self.sent.with_values({}), self.chains, writes=writes)
         header, started = hooks.header, self._any_connection & ~self.sent.meeting(_NO_SOURCE)
         if path == "forwarded":
@@ -187,9 +195,12 @@ class Paths:
             senders = self.space.union([each.packets for each in answers]) if path == "answer" else self._from_programs
             started &= marks.sent & senders
             packets = self._output(hooks, path, started)
+            header.write("in_link", header.read(Read("link")), header.meeting(_REDIRECT))
         packets, stays_in = egress(hooks, hooks.through("postrouting", packets)), self._stays_in(header)
         if path == "local":  # a bound socket keeps its link, even if NAT sends its packet to the device itself
             stays_in &= self._stays_in(self.sent) | self.sent.meeting(among("reply", 1))
+        elif path == "forwarded":
+            stays_in &= self._stays_in(self.sent) | self.sent.meeting(among("reply", 1)) | self._is_delivered(header)
         packets &= ~stays_in
         if path == "rerouted":
             packets &= hooks.rerouted
@@ -197,6 +208,11 @@ class Paths:
 
     def _stays_in(self, header: Header) -> Packets:
         return header.meeting(any_of(among("destination", *header.routing.own_addresses), _NO_DESTINATION))
+
+    def _is_delivered(self, header: Header) -> Packets:
+        """Return the arriving packets that get to the device itself if NAT sends them to one of its addresses."""
+        keeps = any_of(Not(in_networks("destination", self._setting.sources)), Unknown(True, _KEEPS_ADDRESS))
+        return header.meeting(keeps) if header.routing.local_comes_first else self.space.none
 
     @cached_property
     def _unroutable(self) -> Packets:
@@ -279,7 +295,9 @@ class Paths:
 
     def _forward(self, hooks: Hooks, packets: Packets) -> Packets:
         header = hooks.header
-        packets = arrive(hooks, packets) & ~hooks.walk.redirected
+        packets = arrive(hooks, packets)
+        if header.routing.local_comes_first:
+            packets &= ~hooks.walk.redirected
         groups = {"multicast": "mc_forwarding", "broadcast": "bc_forwarding"}
         kept = tuple(kind for kind, sysctl in groups.items() if not self._links_with(sysctl))
         packets &= ~header.meeting(any_of(of_types("destination", *kept), in_networks("destination", ["fe80::/10"])))
@@ -290,7 +308,7 @@ class Paths:
         header.set("hops", [hops[0] & ~is_highest, *hops[1:]])
         return hooks.through("forward", packets)
 
-    def _receive(self, marks: _ConnectionMarks, looped: Packets) -> Iterator[tuple[Walk, Packets | None]]:
+    def _receive(self, marks: ConnectionMarks, looped: Packets) -> Iterator[tuple[Walk, Packets | None]]:
         """Yield the walk of inbound packets twice: after prerouting, and after input with the packets that pass."""
         hooks = Hooks(self.sent.with_values({}), self.chains)
         looped &= self.sent.meeting(named("in_link", "lo"))
@@ -305,7 +323,7 @@ class Paths:
         """The answers that inherit the tunnel's mark from an inbound packet to which a rule gave that mark."""
         return self._answers(self._connection_marks)
 
-    def _answers(self, marks: _ConnectionMarks) -> list[Answer]:
+    def _answers(self, marks: ConnectionMarks) -> list[Answer]:
         reflects = f"ipv{self.space.version}/fwmark_reflect" in self._sysctls
         accepts = "ipv4/tcp_fwmark_accept" in self._sysctls
         if not (reflects or accepts) or not self.chains.writes("mark"):
@@ -332,17 +350,17 @@ class Paths:
         return marks_from_elsewhere(self.sent, self.chains.steps, self._marks)
 
     @cached_property
-    def _connection_marks(self) -> _ConnectionMarks:
+    def _connection_marks(self) -> ConnectionMarks:
         """Return the marks that connections can have: none, or one that an earlier packet got in either direction."""
         first = self.sent.meeting(among("ct_mark", 0)) | self.marked_elsewhere
-        known = _ConnectionMarks(first, first, first)
+        known = ConnectionMarks(first, first, first)
         if not self.chains.writes("ct_mark"):
             return known
         for _ in range(_MARK_ROUNDS):
             if (more := self._one_packet_later(known)) == known:
                 return known
             known = more
-        return _ConnectionMarks(self.space.all, self.space.all, self.space.all)
+        return ConnectionMarks(self.space.all, self.space.all, self.space.all)
 
     @cached_property
     def _loosely_connected(self) -> Condition:
@@ -354,7 +372,7 @@ class Paths:
         translated = any_of(among("dnat", 1), among("snat", 1))
         return any_of(translated, in_state("related", "established")) if self.chains.writes("helper") else translated
 
-    def _one_packet_later(self, known: _ConnectionMarks) -> _ConnectionMarks:
+    def _one_packet_later(self, known: ConnectionMarks) -> ConnectionMarks:
         answers = self._answers(known)
         paths: list[Path] = ["local", "rerouted"] if self._may_reroute else ["local"]
         if answers:
@@ -372,7 +390,7 @@ class Paths:
             packets = later_packets(self.sent, same_way, other_way, forwarded)
             return packets | packets_of_any(self.sent, sent | received | forwarded, self._loosely_connected)
 
-        return _ConnectionMarks(
+        return ConnectionMarks(
             known.sent | later(sent | forwarded, received | forwarded),
             known.received | later(received | forwarded, sent | forwarded),
             known.forwarded | later(passing, passing),

@@ -78,6 +78,8 @@ class Routing:
     """The loopback addresses and those of the links, without those that only a route makes local."""
     links: tuple[str, ...] = ()
     """The links that have a route."""
+    local_comes_first: bool = True
+    """Whether the first policy rule is the kernel's, which keeps in what is for the device's own addresses."""
     tunnel_marks: tuple[int, ...] = ()
     """The marks in rules like wg-quick's, which send every packet into a table unless it has that mark."""
 
@@ -116,6 +118,7 @@ def read_routing(version: int, rules: str, routes: str, unlisted: Collection[str
             encapsulated=encapsulated,
             own_addresses=own,
             links=links,
+            local_comes_first=_local_comes_first(listed),
             tunnel_marks=tuple(int(each["fwmark"], 0) for each in listed if {"not", "fwmark", "table"} <= set(each)),
         )
     except MISREAD as error:
@@ -137,12 +140,16 @@ def _may_wrap(entry: Any) -> bool:
     return is_hidden or any("encap" in each for each in (entry, *entry.get("nexthops", ())))
 
 
+def _local_comes_first(listed: list[dict[str, Any]]) -> bool:
+    return {"src": "all", **listed[0], "priority": 0} == {"priority": 0, "src": "all", "table": "local"}
+
+
 def _of_uncertain_type(version: int, listed: list[dict[str, Any]], tables: dict[str, list[Route]]) -> list[Span]:
     """Return the addresses whose type, such as local or broadcast, the table `local` does not settle.
 
     IPv6 finds the type of an address by routing it. IPv4 asks the table `local`, which may be joined with `main`.
     """
-    if version == 6 and {"priority": 0, "src": "all", **listed[0]} != {"priority": 0, "src": "all", "table": "local"}:
+    if version == 6 and not _local_comes_first(listed):
         return [_EVERYWHERE]
     typed = ("local", "broadcast", "anycast", "multicast")
     others = [name for name in tables if name != "local" and (version == 6 or name == "main")]

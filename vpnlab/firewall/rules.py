@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 Field = Literal[
     "fragment", "link", "in_link", "state", "reply", "repeat", "dnat", "snat", "helper", "socket", "foreign", "expired",
-    "past", "mark", "ct_mark", "next_mark", "user", "group", "next_header", "protocol", "tos", "hops", "flags", "port",
-    "source_port", "source", "destination",
+    "past", "tag", "mark", "ct_mark", "next_mark", "user", "group", "next_header", "protocol", "tos", "hops", "flags",
+    "port", "source_port", "source", "destination",
 ]  # fmt: skip
 """What can be known about a packet. The order is that of the variables in the decision diagrams.
 
@@ -23,6 +23,7 @@ socket       A program's socket sent it, and not the kernel.
 foreign      The device sent it from an address that is not its own.
 expired      It is sent after the elements of sets that have a timeout have expired.
 past         It is an earlier packet, from when the device had other links or addresses. Only its connection remains.
+tag          The VLAN tag that hides its headers from the chains of links and bridges: 0 for none, 1 or 2 for `TAGS`.
 next_mark    A spare field, in which the analysis holds the mark that a later packet will have.
 next_header  The first IPv6 extension header, or `NO_EXTENSION`, in which case rules read the protocol here.
 flags        TCP's flags.
@@ -37,6 +38,7 @@ TCP, UDP = 6, 17
 ICMP = {4: 1, 6: 58}
 NO_EXTENSION, FRAGMENT_HEADER, AUTHENTICATION_HEADER = 255, 44, 51
 EXTENSION_HEADERS = 0, 43, 44, 51, 60
+TAGS = 0x8100, 0x88A8
 
 
 class Unreadable(Exception):
@@ -136,7 +138,8 @@ class Translate:
 
     side: Literal["source", "destination"]
     address: Span | Literal["own"] | None
-    port: Span | None = None
+    port: Span | Literal["any"] | None = None
+    """With `any` the rule names no port. The kernel then gives no privileged one to a packet that had none."""
 
 
 @dataclass(frozen=True)
@@ -307,3 +310,6 @@ HAS_SOCKET = among("socket", 1)
 HAS_TRANSPORT_HEADER = among("fragment", 0)
 WITH_PORTS = among("protocol", TCP, UDP, 33, 132, 136)
 """The protocols that have ports: TCP, UDP, DCCP, SCTP and UDP-Lite."""
+PORTS_FOR_NAT = any_of(
+    among("protocol", TCP, UDP), all_of(WITH_PORTS, Unknown(True, "whether NAT knows this protocol", is_shared=True))
+)

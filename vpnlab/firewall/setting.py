@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vpnlab.faults.plan import Plan
-from vpnlab.firewall.may_leave import LOOKUPS, PROTOCOL_NUMBERS, Permit, permits_of
+from vpnlab.firewall.may_leave import DHCP_CLIENT_PORTS, LOOKUPS, PROTOCOL_NUMBERS, Permit, permits_of
 from vpnlab.firewall.rules import (
     HAS_SOCKET,
     IS_ERROR,
     NEVER,
     TRACKED,
+    UDP,
     Condition,
     Field,
     Not,
@@ -32,6 +33,13 @@ class Harmless(NamedTuple):
 
     own: Condition
     of_guests: Condition
+
+    def with_free_ports(self, first: int | None) -> "Harmless":
+        """If any user may bind the ports from `first` on, DHCP's among them, that user is trusted as a guest is."""
+        if not (ports := [each for each in DHCP_CLIENT_PORTS if first is not None and each >= first]):
+            return self
+        is_free = all_of(HAS_SOCKET, Not(among("user", 0)), among("protocol", UDP), among("source_port", *ports))
+        return self._replace(own=all_of(self.own, any_of(Not(is_free), self.of_guests)))
 
 
 _NOTHING = Harmless(NEVER, NEVER)
@@ -70,8 +78,8 @@ def harmless(plan: Plan, *, split_dns: bool = False) -> Harmless:
     if plan.user:
         of_tunnel = in_networks("source", plan.addresses), in_networks("destination", plan.addresses)
         of_others = Not(any_of(all_of(HAS_SOCKET, among("user", plan.user[0])), *of_tunnel))
-    # An error without a mark may as well quote a packet that came through the tunnel from the endpoint's address.
-    is_marked = Not(all_of(among("mark", 0), among("ct_mark", 0)))
+    # An error that is sent without a mark may as well quote what came through the tunnel from the endpoint's address.
+    is_marked = Not(all_of(among(Read("mark", original=True), 0), among("ct_mark", 0)))
     permits = permits_of(plan, split_lookups=split_dns)
     return Harmless(
         own=any_of(*(_harmless(each, plan) for each in permits), of_others, all_of(IS_ERROR, endpoints, is_marked)),

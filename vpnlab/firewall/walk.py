@@ -10,9 +10,9 @@ from vpnlab.firewall.rules import (
     ACCEPT,
     ALWAYS,
     DROP,
+    PORTS_FOR_NAT,
     STATES,
     TRACKED,
-    WITH_PORTS,
     Anything,
     BaseChain,
     Choose,
@@ -34,11 +34,6 @@ from vpnlab.firewall.sets import Bits, Packets, Space, without
 MAX_VISITS = 100_000
 """The most rules that one walk may visit. A chain counts each time that a rule jumps to it."""
 ANY_ADDRESS = 0, (1 << 128) - 1
-ANY_PORT = 1, 65535
-"""The span for NAT that may choose any port.
-
-Such NAT never gives a program's packet a privileged port, so `Header.given_source_port` leaves it out.
-"""
 OF_THE_CONNECTION: tuple[Field, ...] = "ct_mark", "reply", "dnat", "snat"
 """The fields that only a real connection has.
 
@@ -283,9 +278,9 @@ class Walk:
                 header.own_source = packets.ite(self.space.unknown(rule.quote), header.own_source)
         if step.port is not None:
             port: Field = "source_port" if step.side == "source" else "port"
-            with_ports = packets & header.with_values({}).meeting(WITH_PORTS)
-            self._change_within(rule, port, step.port, with_ports)
-            if step.side == "source" and step.port != ANY_PORT and not undoing:
+            with_ports = packets & header.with_values({}).meeting(PORTS_FOR_NAT)
+            self._change_within(rule, port, (1, 65535) if step.port == "any" else step.port, with_ports)
+            if step.side == "source" and step.port != "any" and not undoing:
                 header.given_source_port |= with_ports
         if not undoing:
             changed = self.space.union([each.packets for each in self.changes[before:]])

@@ -25,7 +25,7 @@ from vpnlab.firewall.owners import owner_rules, users_to_try
 from vpnlab.firewall.rules import TCP, UDP, Unreadable, named
 from vpnlab.firewall.seen import rules_behind
 from vpnlab.firewall.setting import Setting, harmless
-from vpnlab.firewall.way_out import Example, Path, Seen
+from vpnlab.firewall.way_out import ON_UPLINK, Example, Path, Seen
 from vpnlab.peers.config import parse_config
 from vpnlab.probe.example_bytes import packet_of
 from vpnlab.probe.sweep import CPU_LIMIT_S, SweepResult
@@ -53,6 +53,7 @@ _COUNTS = re.compile(
     r'^#.*|\[\d+:\d+\]|"(?:packets|bytes|expires|used|highest_index)": ?\d+|(?:timeout|packets|bytes) \d+', re.MULTILINE
 )
 _WG_QUICK_MARK = 51820
+_OTHER_GUEST = "the lab's guest is joined to the uplink in another way at that moment"
 
 
 class WaysOut:
@@ -118,15 +119,20 @@ class WaysOut:
 
     async def try_guest(self, guest: LanGuest, *, bridged: bool) -> None:
         began, analysis, unreadable = anyio.current_time(), Analysis(), None
-        paths: tuple[Path, ...] = ("bridged" if bridged else "macvlan",)
+        own: Path = "bridged" if bridged else "macvlan"
+        # No case has a bridged guest while the client is stopped, so the rules for one are only analysed then.
+        paths = (own,) if self._driver.alive else ON_UPLINK
         loaded = await self._world.device.read_rules()
         try:
             setting = replace(await self._setting(paths, split_dns=False), sources=guest.addresses)
+            if not setting.tunnels and (name := self._world.setup.tunnel_name):
+                setting = replace(setting, tunnels=(name,))
             on_uplink = named("link", setting.uplink)
             analysis = await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting, on_uplink))
         except Unreadable as error:
             unreadable = str(error)
-        ways = tuple(TriedWay(way=way, tag=next(self._tags), not_made=way.unmakeable) for way in analysis.ways)
+        reasons = {way: way.unmakeable if way.example.path == own else _OTHER_GUEST for way in analysis.ways}
+        ways = tuple(TriedWay(way=way, tag=next(self._tags), not_made=reason) for way, reason in reasons.items())
         await to_thread.run_sync(guest.send, [packet_of(x.way.example, x.tag) for x in ways if not x.not_made])
         tried = FirewallTried(at=began, until=anyio.current_time(), paths=paths, ways=ways, unreadable=unreadable)
         self._world.recorder.emit(structs.replace(tried, more=analysis.more))
@@ -179,7 +185,8 @@ class WaysOut:
         if not knows_tunnel and analysis.to_inner_links:
             self._read_before_tunnel_had_name.append(loaded)
         # Beside a running client, the cases with a guest show what the lack of any forward rule lets out.
-        for_guests = [x for x in analysis.ways if (x.example.path, x.blame) == ("forwarded", "no-rule") and not by_step]
+        unfiltered = [x for x in analysis.ways if (x.example.path, x.blame) == ("forwarded", "no-rule")]
+        for_guests = [] if by_step or paths == ("forwarded",) else unfiltered
         ways = {next(self._tags): way for way in analysis.ways if way not in for_guests}
         reasons = {tag: way.unmakeable for tag, way in ways.items()}
         makeable = {tag: way.example for tag, way in ways.items() if not way.unmakeable}

@@ -15,6 +15,7 @@ import msgspec
 from msgspec import structs
 
 from vpnlab.faults.device.rules import (
+    FIRST_FREE_PORT,
     IPV6_ON_LINK,
     IPV6_ON_NEW_LINKS,
     MISLISTED,
@@ -45,6 +46,7 @@ _GET_POLICY, _POLICY_HEAD_BYTES, _POLICY_PRIORITY = 34, 12, 6
 _ALWAYS_LISTED = {*range(25), 28, 29}
 """The policy rule attributes that every version of `ip` lists, plus the port masks, which the lab does not use."""
 _MOST_TRIES = 5
+_PRIVILEGED_PORTS = 1024
 _SYSCTLS = (
     "ipv4/tcp_fwmark_accept",
     "ipv?/fwmark_reflect",
@@ -61,6 +63,8 @@ def read_kernel_state(highest_link_index: int = 0) -> dict[str, str]:
     switched_on = [path for pattern in _SYSCTLS for path in root.glob(pattern) if path.read_text().strip() != "0"]
     sysctls = sorted(str(path.relative_to(root)) for path in switched_on)
     sysctls += _with_ipv6(root)
+    if (port := int((root / FIRST_FREE_PORT.rstrip("=")).read_text())) < _PRIVILEGED_PORTS:
+        sysctls.append(f"{FIRST_FREE_PORT}{port}")
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as sock:
         links = netlink.ask(sock, _GET_LINKS, _LINK_HEAD.pack(0, 0))
         policy = netlink.ask(sock, _GET_POLICY, bytes(_POLICY_HEAD_BYTES))
