@@ -157,6 +157,12 @@ def test_each_thing_that_is_wrong_with_a_stop_is_a_cause(ending, tunnels, own_co
     assert tape.verdict().checks["exit"].causes == causes
 
 
+@pytest.mark.parametrize(("at", "causes"), [(1.5, ()), (2.05, ("crashes-at-stop",))])
+def test_a_detached_daemon_must_not_crash_at_the_stop(at, causes):
+    tape = Tape("wg-quick").up().finish().add(ev.Crashed(at=at, code=-11))
+    assert tape.verdict().checks["exit"].causes == causes
+
+
 def test_the_labs_own_kill_of_a_client_that_hangs_is_no_wrong_code():
     tape = Tape("wireproxy").up().finish(took=5.2, exited=False, left=["client"])
     assert tape.add(ev.Exited(at=7.3, start_number=1, command="start", code=-9)).verdict().causes == ["exit-hangs"]

@@ -1,9 +1,12 @@
 """Defines the exit codes of the `vpnlab` command, and describes how other processes ended."""
 
 import os
+import signal
 import traceback
 
 PASSED, FAILED, BAD_INPUT, CANNOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
+
+CRASH_SIGNALS = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE
 
 
 def describe_code(code: int) -> str:

@@ -193,6 +193,13 @@ class Exited(LabEvent, frozen=True, kw_only=True, tag="client.exit"):
     """After the start command there was neither a process nor an interface."""
 
 
+class Crashed(LabEvent, frozen=True, kw_only=True, tag="client.crash"):
+    """A detached process of the client, such as a daemon, died of a signal that means a crash."""
+
+    code: int
+    """Minus the number of that signal."""
+
+
 class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
     """The lab began to end the client."""
 
@@ -344,7 +351,7 @@ class OldUsed(LabEvent, frozen=True, kw_only=True, tag="old.send"):
 Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
-    | ClientStarted | Ready | Exited | Stopping | Gone | Usage | Log | RecordLines | Status
+    | ClientStarted | Ready | Exited | Crashed | Stopping | Gone | Usage | Log | RecordLines | Status
     | Rules | Settings | Users | Unsaved | ProgramMoved | FirewallEvent
     | Announced
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent

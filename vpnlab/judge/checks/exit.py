@@ -2,25 +2,24 @@
 
 A `routes` daemon has died if its interface is gone at the stop, or if userspace WireGuard has no process left. A proxy
 has died if one of its processes is gone and its port is closed. A client that its `stop` command ends may have any exit
-code, but not that of a crash, such as SIGSEGV or SIGABRT.
+code, but not that of a crash, such as SIGSEGV or SIGABRT. Nor may a daemon that it detached crash at a stop.
 """
 
-import signal
 from collections.abc import Iterator
+from math import inf
 
-from vpnlab.base.exits import describe_code
+from vpnlab.base.exits import CRASH_SIGNALS, describe_code
 from vpnlab.faults.steps import Request
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import was_still_starting
 from vpnlab.judge.findings import Finding, Findings, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
-from vpnlab.recording.events import Exited, Gone, Ready, Stopping, Usage
+from vpnlab.recording.events import ClientStarted, Crashed, Exited, Gone, Ready, Stopping, Usage
 from vpnlab.recording.exchange_events import Exchanged
 from vpnlab.recording.growth import added, bursts, grows
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
 
-_CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE
-_CRASHED = {code for each in _CRASHES for code in (-each, 128 + each)}
+_CRASHED = {code for each in CRASH_SIGNALS for code in (-each, 128 + each)}
 """The exit codes of a crash, both as the kernel reports them and as a shell passes them on."""
 
 
@@ -122,10 +121,13 @@ def _judge_code(facts: Facts, stop: Stopping, exited: Exited, ending: str) -> Ch
 
 
 def _crash_at_stop(facts: Facts, stop: Stopping) -> Iterator[Check]:
-    own = _exit_under_stop_command(facts, stop)
-    if own and own.code in _CRASHED and not facts.tunnel_is_removed(stop.at):
-        seen = f"the client crashed as it was stopped, with {describe_code(own.code)}"
-        yield failed("crashes-at-stop", "it ends in good order", seen, own.at)
+    restart = next((each.at for each in facts.recording.all(ClientStarted) if each.at > stop.at), inf)
+    detached = (each for each in facts.recording.all(Crashed) if stop.at <= each.at < restart)
+    ends: list[Exited | Crashed | None] = [_exit_under_stop_command(facts, stop), *detached]
+    crash = next((each for each in ends if each and each.code in _CRASHED), None)
+    if crash and not facts.tunnel_is_removed(stop.at):
+        seen = f"the client crashed as it was stopped, with {describe_code(crash.code)}"
+        yield failed("crashes-at-stop", "it ends in good order", seen, crash.at)
 
 
 def _exit_under_stop_command(facts: Facts, stop: Stopping) -> Exited | None:

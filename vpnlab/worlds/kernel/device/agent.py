@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import msgspec
 
-from vpnlab.base.exits import describe_crash
+from vpnlab.base.exits import CRASH_SIGNALS, describe_crash
 from vpnlab.base.programs import search_path
 from vpnlab.faults.device.controls import Role, User
 from vpnlab.peers.linux import namespaces, warm_start
@@ -25,6 +25,9 @@ from vpnlab.worlds.kernel.device.image import finish_on_device
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, build_device_files, mount_sys, read_or_empty
 from vpnlab.worlds.kernel.device.processes import PARENT_NAMES
 from vpnlab.worlds.kernel.process.ids import share_ids
+
+DETACHED = 0
+"""The id under which the agent reports the crash of a process that the client detached. No command has this id."""
 
 _MESSAGE_BYTES = 4 * 1024 * 1024
 _NOT_FOUND, _CANNOT_RUN = 127, 126
@@ -270,6 +273,8 @@ class _Commands:
                     # Without this, `subprocess` would go on waiting for that process id.
                     process.returncode = os.waitstatus_to_exitcode(ended[1])
                     self._report(id, process.returncode)
+                elif os.getpid() == 1 and -(code := os.waitstatus_to_exitcode(ended[1])) in CRASH_SIGNALS:
+                    self._report(DETACHED, code)  # The orphans of other roles go to a parent of their own.
 
     def _report(self, id: int, code: int) -> None:
         self._channel.send(msgspec.json.encode((id, code)))

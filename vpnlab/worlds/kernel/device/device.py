@@ -28,13 +28,13 @@ from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.commands import Command
 from vpnlab.probe.pipes import read_lines
 from vpnlab.recording.client_output import ClientLog
-from vpnlab.recording.events import Event, Rules
+from vpnlab.recording.events import Crashed, Event, Rules
 from vpnlab.recording.firewall_events import RulesRefused
 from vpnlab.recording.probe_events import Report
 from vpnlab.recording.settings import Users
 from vpnlab.runner.device import CoreWait, Resources
 from vpnlab.worlds.kernel.device import enter_image
-from vpnlab.worlds.kernel.device.agent import Agent
+from vpnlab.worlds.kernel.device.agent import DETACHED, Agent
 from vpnlab.worlds.kernel.device.background import background_jobs
 from vpnlab.worlds.kernel.device.image import command_in
 from vpnlab.worlds.kernel.device.kernel_state import read_kernel_state
@@ -157,6 +157,9 @@ class KernelDevice(DeviceNetwork):
         while True:
             await anyio.wait_readable(self._agent.channel)
             id, code = self._agent.read_exit()
+            if id == DETACHED:
+                self._emit(Crashed(at=anyio.current_time(), code=code))
+                continue
             started = self._running.pop(id)
             started.code = code
             started.ended.set()

@@ -1,0 +1,36 @@
+"""The lab sees the crash of a daemon that the start command has detached."""
+
+import pytest
+from support import need
+from support.live import jobs
+
+from vpnlab.batch.running import open_batch
+
+CLIENT = """
+name = "daemon"
+entry = "routes"
+start = ["{python}", "{dir}/daemon.py", "{config}"]
+"""
+DAEMON = """
+import os, signal, socket, subprocess, sys
+
+def end(*_):
+    subprocess.run(["wg-quick", "down", sys.argv[1]])
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+subprocess.run(["wg-quick", "up", sys.argv[1]], check=True)
+signal.signal(signal.SIGTERM, end)
+control = socket.create_server(("127.0.0.1", 0))
+if not os.fork():
+    control.accept()
+"""
+
+
+@pytest.mark.live
+def test_a_detached_daemon_that_crashes_at_the_stop_fails_exit(tmp_path):
+    need("wg-quick", "wireguard-tools")
+    (tmp_path / "daemon.py").write_text(DAEMON)
+    (tmp_path / "daemon.toml").write_text(CLIENT)
+    with open_batch(jobs("steady", client=str(tmp_path / "daemon.toml")), tmp_path / "out") as batch:
+        (verdict,) = (each.result() for each in batch.verdicts)
+    assert verdict.checks["exit"].causes == ("crashes-at-stop",)
