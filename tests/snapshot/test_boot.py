@@ -34,6 +34,7 @@ SAVE_IPTABLES = "iptables-save >/etc/iptables/rules.v4"
 UFW = "for x in user reject; do iptables -N ufw-$x-output; iptables -A OUTPUT -j ufw-$x-output; done"
 UFW += "; iptables -P OUTPUT DROP"
 DOCKER = "iptables -N DOCKER; iptables -N DOCKER-USER; iptables -P FORWARD DROP; iptables -A FORWARD -j DOCKER-USER"
+NO_TRACING = "setpriv", "--bounding-set=-sys_ptrace"
 BESIDE_PID_1 = "unshare", "-pnf", "--mount-proc", "timeout", "60", "nsenter", f"--net=/run/netns/{MACHINE}"
 
 
@@ -98,8 +99,13 @@ def test_a_bare_container_is_not_told_to_reboot(tmp_path):
     assert snapshot.doubts == () and "-j REJECT" in uncertainty(snapshot, "eth0")
 
 
-def test_the_rules_of_a_network_namespace_count_as_given_files_do(tmp_path):
-    snapshot = read_snapshot(taken(tmp_path, BLOCK, CONFIG, under=BESIDE_PID_1))
+def test_a_machine_is_one_even_if_root_may_not_trace_its_pid_1(tmp_path):
+    assert "-j REJECT" in (uncertainty(read_snapshot(taken(tmp_path, BLOCK, under=NO_TRACING)), "eth0") or "")
+
+
+@pytest.mark.parametrize("rights", [(), nightly(NO_TRACING)])
+def test_the_rules_of_a_network_namespace_count_as_given_files_do(rights, tmp_path):
+    snapshot = read_snapshot(taken(tmp_path, BLOCK, CONFIG, under=(*BESIDE_PID_1, *rights)))
     assert snapshot.doubts == () and uncertainty(snapshot, "eth0") is None
 
 

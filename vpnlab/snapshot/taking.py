@@ -90,7 +90,8 @@ _CHANGED = (
     "find -L /etc/wireguard -maxdepth 1 \\( -name '*.conf' -o -path /etc/wireguard \\) "
     "-newerct @$(sed -n 's/^btime //p' /proc/stat) 2>/dev/null; true"
 )
-_IS_A_MACHINE = "if [ /proc/1/ns/net -ef /proc/self/ns/net ]; then echo yes; fi"
+# Each namespace's files in /proc have inodes of their own. Unlike /proc/1/ns, they need no right to trace PID 1.
+_IS_A_MACHINE = "if [ ! -e /proc/1/net/dev ] || [ /proc/1/net/dev -ef /proc/self/net/dev ]; then echo yes; fi"
 # In a container without systemd, all rules are newer than the boot, so its time tells nothing.
 _HAS_BOOTED = "if [ -d /run/systemd/system ] || grep -qsx kthreadd /proc/2/comm; then echo yes; fi"
 # A masked unit keeps its links.
