@@ -132,6 +132,16 @@ def test_a_config_without_dns_leaves_the_machines_resolver_in_force(resolver, mo
     agree(asking(resolver) + UP + more, "steady", str(config), results, tmp_path, resolver, 53)
 
 
+@pytest.mark.parametrize(
+    ("also_allowed", "results"), [nightly("", FAIL, id="on the LAN"), nightly("192.168.7.1/32", PASS, id="routed in")]
+)
+def test_a_dns_server_in_the_machines_own_network_is_asked_there(also_allowed, results, tmp_path):
+    text = Path(PLAIN).read_text().replace("10.64.0.1", "192.168.7.1")
+    (config := tmp_path / "wg0.conf").write_text(f"{text}AllowedIPs = {also_allowed}\n" if also_allowed else text)
+    route = f"ip route add {also_allowed} dev wg0" if also_allowed else ""
+    agree(UP + route, "steady", str(config), results, tmp_path, "192.168.7.1", 53)
+
+
 @pytest.mark.nightly
 def test_harden_and_its_audit_agree_that_a_remote_resolver_is_no_part_of_the_lan(tmp_path):
     need("nft", "nftables")

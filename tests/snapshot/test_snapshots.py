@@ -104,6 +104,23 @@ def test_harden_names_the_links_that_it_closes(odd):
     assert "what goes by spare." in said() and "what goes by" not in said("link:sp*")
 
 
+@pytest.mark.parametrize(("prefix", "is_open"), [("fd00:17::", True), ("2001:db8:17::", False)])
+def test_harden_names_a_bridge_whose_guests_it_cuts_off(prefix, is_open, tmp_path):
+    need("nft", "nftables")
+    with sandbox() as net:
+        net.home()
+        net.join(MACHINE, "veth1", "guest", "eth0")
+        net.sh(MACHINE, "ip link add docker0 up type bridge; ip link set veth1 master docker0")
+        net.address(MACHINE, "docker0", 1, "172.17.0", prefix)
+        net.address("guest", "eth0", 2, "172.17.0", prefix)
+        net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
+        hardening = Hardening(PLAIN, MachineOptions(machine=snapshot), tmp_path)
+        with hardening.candidate():
+            net.sh(MACHINE, f"nft -f {tmp_path}/wg0.nft")
+        assert net.arrives(MACHINE, "guest", f"{prefix}2", expected=is_open) == is_open
+    assert ("what goes by docker0" in hardening.instructions()) != is_open
+
+
 @pytest.mark.live
 def test_the_device_is_built_from_it(odd):
     with open_lab(config=PLAIN, machine=odd) as lab:

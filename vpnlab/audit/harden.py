@@ -22,7 +22,7 @@ from vpnlab.audit.working import Working, check_working, essentials_job
 from vpnlab.base.errors import InputError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.output import check_writable, claimed, discard, refusing, write_text
-from vpnlab.faults.allowed import parse_allowed
+from vpnlab.faults.allowed import LAN_NETWORKS, parse_allowed
 from vpnlab.faults.ranges import Ranges
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.machine import Machine, MachineOptions
@@ -155,13 +155,14 @@ class Hardening:
         return self.switch.render("install.txt", written_script=script, closed_links=list(self._closed_links()))
 
     def _closed_links(self) -> Iterator[str]:
-        """Yield the snapshot's links that are in use, and are not uplinks, guests' bridges or allowed."""
+        """Yield the snapshot's links that are in use, and are not uplinks, bridges to private addresses or allowed."""
         switch = self.switch
         with_wires = {link.master for link in self._links if not link.kind}
         for link in self._links:
             is_open = link.name in ("lo", *switch.uplinks, *switch.names)
             is_open |= any(permit.covers_link(link.name) for permit in switch.permits)
             is_for_guests = link.kind == "bridge" and link.name not in with_wires
+            is_for_guests &= all(Ranges(LAN_NETWORKS).covers(each.partition("/")[0]) for each in link.addresses)
             if not is_open and not is_for_guests and any(not x.startswith("fe80:") for x in link.addresses):
                 yield link.name
 

@@ -6,6 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from fnmatch import fnmatchcase
+from ipaddress import ip_interface
 from itertools import product
 from typing import NamedTuple
 
@@ -146,11 +147,22 @@ class Restoring:
         links = {"", self._uplink, *self._snapshot.ways_out}
         commands = (
             _route_command(route, self._uplink, lan, _metric_on_device(route, self._snapshot))
-            for route in self._snapshot.routes
+            for route in (*self._routes_to_resolvers(), *self._snapshot.routes)
             if not route.is_default and (has_ipv6 or ":" not in route.destination)
             if route.link in links or self._snapshot.leads_out(route)
         )
         await self._load(["ip", "-batch"], "\n".join(commands))
+
+    def _routes_to_resolvers(self) -> Iterator[Route]:
+        """Yield a route out for each of the machine's networks that holds a DNS server of the config.
+
+        The machine asks such a server there and not in the tunnel, but the lab's own LAN avoids its address.
+        """
+        servers, outer = self._setup.config.dns_servers, {self._uplink, *self._snapshot.ways_out}
+        for link in (each for each in self._snapshot.links if each.name in outer):
+            for network in (ip_interface(each).network for each in link.addresses):
+                if any(server in network for server in servers):
+                    yield Route(destination=str(network), link=link.name, gateway="router", metric=NETWORK_METRIC)
 
     async def add_addresses(self, in_use: Collection[str], *, has_ipv6: bool) -> None:
         """Give the device the machine's own addresses too, so that rules and hooks that name them have their effect.
