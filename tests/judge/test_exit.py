@@ -157,8 +157,8 @@ def test_each_thing_that_is_wrong_with_a_stop_is_a_cause(ending, tunnels, own_co
     assert tape.verdict().checks["exit"].causes == causes
 
 
-@pytest.mark.parametrize(("at", "causes"), [(1.5, ()), (2.05, ("crashes-at-stop",))])
-def test_a_detached_daemon_must_not_crash_at_the_stop(at, causes):
+@pytest.mark.parametrize(("at", "causes"), [(1.5, ("ended-early",)), (2.05, ("crashes-at-stop",))])
+def test_a_detached_daemon_must_not_crash(at, causes):
     tape = Tape("wg-quick").up().finish().add(ev.Crashed(at=at, code=-11))
     assert tape.verdict().checks["exit"].causes == causes
 

@@ -2,7 +2,7 @@
 
 A `routes` daemon has died if its interface is gone at the stop, or if userspace WireGuard has no process left. A proxy
 has died if one of its processes is gone and its port is closed. A client that its `stop` command ends may have any exit
-code, but not that of a crash, such as SIGSEGV or SIGABRT. Nor may a daemon that it detached crash at a stop.
+code, but not that of a crash, such as SIGSEGV or SIGABRT. Nor may a daemon that it detached crash at any time.
 """
 
 from collections.abc import Iterator
@@ -49,6 +49,15 @@ def _crashes(facts: Facts) -> Iterator[Check]:
             gone = f"its {facts.client.way_in.noun} was gone" if stop.processes else "nothing was left"
             seen = f"the client had died by itself: {gone}"
             yield failed("ended-early", "the client runs until it is stopped", seen, stop.at)
+        elif crash := _crash_while_running(facts, ready):
+            seen = f"a process that the client had detached crashed, with {describe_code(crash.code)}"
+            yield failed("ended-early", "the client runs until it is stopped", seen, crash.at)
+
+
+def _crash_while_running(facts: Facts, ready: Ready) -> Crashed | None:
+    start = facts.starts[ready.start_number]
+    crashes = (each for each in facts.recording.all(Crashed) if start.began_at <= each.at < start.stopped_at)
+    return next((each for each in crashes if not facts.tunnel_is_removed(each.at)), None)
 
 
 def _judge_stop(facts: Facts, stop: Stopping) -> Iterator[Finding]:
