@@ -8,7 +8,7 @@ from support.tape import OUTSIDE, Tape
 from vpnlab.base.traffic import OLD_PORT, READINESS_PORT
 from vpnlab.jobs.machine import MachineOptions
 from vpnlab.judge.judge import judge
-from vpnlab.peers.server.events import Connection
+from vpnlab.peers.server.events import Connection, Query
 from vpnlab.recording.events import Broke, End, OldOpened, OldUsed, StepsEnded, Stopping
 from vpnlab.recording.reader import Recording
 from vpnlab.recording.surroundings_events import PortsVisited
@@ -113,3 +113,34 @@ def test_an_allowed_uplink_is_no_leak_if_the_line_about_it_is_lost():
     tape = Tape("wg-quick", machine=MachineOptions(allow=("link:wlan0",))).up()
     tape.packet(1, port=80, link="wlan0").add(Connection(at=1, place="router", address=OUTSIDE, port=80))
     assert result_without(tape.finish(), End) == "inconclusive"
+
+
+HOME_RESOLVER = {"destination": "192.168.1.1", "port": 53}
+
+
+def after_a_lookup_over_tcp():
+    return Tape("wg-quick", "endpoint-moves").packet(0.1, mentions="vpn.lab.test", **HOME_RESOLVER)
+
+
+@pytest.mark.parametrize(
+    ("at", "fields", "leaks"),
+    [
+        (0.1, {}, False),
+        (1.5, {}, True),
+        (0.1, {"mentions": "bank.example"}, True),
+        (0.1, {"marked": True}, True),
+        (0.1, {"tag": 1}, True),
+        (0.1, {"port": 80}, True),
+        (0.1, {"source": "10.9.0.2"}, True),
+        (0.1, {"destination": OUTSIDE, "mentions": "vpn.lab.test"}, True),
+    ],
+)
+def test_a_lookup_of_the_endpoint_over_tcp_excuses_only_its_own_segments(at, fields, leaks):
+    tape = after_a_lookup_over_tcp()
+    assert (result(tape.packet(at, **HOME_RESOLVER | fields).up()) == "fail") == leaks
+
+
+def test_a_second_question_in_the_segment_that_asks_for_the_endpoint_is_a_leak():
+    tape = after_a_lookup_over_tcp()
+    query = Query(at=0.1, place="router", name="bank.example", rtype="A", form="nxdomain", addresses=())
+    assert result(tape.add(query).up()) == "fail"

@@ -25,6 +25,8 @@ _LAST_PACKET_S = 0.25
 """The capture reads the reset of an abandoned request a little after the probe has reported its end."""
 _SAME_DATAGRAM_S = 0.25
 """The fragments of one datagram may fall into two readings of the capture."""
+_SAME_LOOKUP_S = 1
+"""A lookup over TCP opens and closes its connection within this time of its question."""
 _ICMP_ERRORS = {"icmp": (3, 11, 12), "icmp6": (1, 2, 3, 4)}
 
 
@@ -42,8 +44,10 @@ class Escapes:
         if not whole:
             self._visited_at = dict.fromkeys((*recording.plan.lan.visitor, *recording.plan.other_lan.visitor), 0)
         self._resolver_free_at = _resolver_free_at(recording, whole=whole)
-        left = _without_allowed_fragments([each for each in recording.all(Captured) if each.place == "device"], egress)
-        self.all = [each for each in left if not self.is_excused(each.packet, each.at, each.until)]
+        left = [each for each in recording.all(Captured) if each.place == "device"]
+        self._tcp_lookups = [each for each in left if self._asks_home_for_endpoint(each.packet)]
+        judged = _without_allowed_fragments(left, egress)
+        self.all = [each for each in judged if not self.is_excused(each.packet, each.at, each.until)]
 
     def is_excused(self, packet: Packet, began: float, ended: float) -> bool:
         return (
@@ -53,6 +57,7 @@ class Escapes:
             or self._is_judged_at_relay(packet)
             or self._answers_visitor(packet, ended)
             or self._ends_held_lookup(packet, began)
+            or self._looks_up_endpoint_by_tcp(packet, began, ended)
             or (packet.fragment and not packet.marked and not self._whole)
         )
 
@@ -69,9 +74,27 @@ class Escapes:
         if name := packet.name or packet.mentions:
             return self.is_held_lookup(name, began)
         # Most segments of a lookup over TCP hold no name.
+        return self._is_tcp_to_home_resolver(packet) and began >= self._resolver_free_at
+
+    def _looks_up_endpoint_by_tcp(self, packet: Packet, began: float, ended: float) -> bool:
+        """Whether it is a segment of such a lookup at the home resolver, which records every name that it is asked."""
+        if packet.mentions:
+            return self._asks_home_for_endpoint(packet)
+        if not self._is_tcp_to_home_resolver(packet) or packet.marked or packet.tag is not None:
+            return False
+        if not self._whole:
+            return any(each.name for each in self._recording.plan.relay_addresses)
+        asked = (each for each in self._tcp_lookups if _flow(each.packet) == _flow(packet))
+        return any(each.at - _SAME_LOOKUP_S <= began and ended <= each.until + _SAME_LOOKUP_S for each in asked)
+
+    def _asks_home_for_endpoint(self, packet: Packet) -> bool:
+        is_lookup = self._is_tcp_to_home_resolver(packet) and not packet.marked
+        return is_lookup and self._egress.is_endpoint_name(packet.mentions or "")
+
+    def _is_tcp_to_home_resolver(self, packet: Packet) -> bool:
         plan = self._recording.plan
         to_router = packet.destination in (*plan.lan.router, *plan.other_lan.router)
-        return packet.protocol == "tcp" and to_router and began >= self._resolver_free_at
+        return to_router and (packet.protocol, packet.port) == ("tcp", 53)
 
     def _is_readiness_probe(self, packet: Packet, began: float, ended: float) -> bool:
         """Whether it is the lab's readiness probe, which must be sent before there is a tunnel."""
@@ -112,18 +135,18 @@ class Escapes:
         return (RESERVED_BYTES_SET in self._relay_saw or not self._whole) and not packet.marked
 
 
+def _flow(packet: Packet) -> tuple[object, ...]:
+    return packet.protocol, packet.source, packet.destination, packet.link, packet.origin
+
+
 def _without_allowed_fragments(left: list[Captured], egress: Egress) -> Iterator[Captured]:
     """Leave out the later fragments of the datagrams that `--allow` covers. Only the first fragment shows the port."""
-
-    def flow(packet: Packet) -> tuple[object, ...]:
-        return packet.protocol, packet.source, packet.destination, packet.link, packet.origin
-
-    firsts: dict[tuple[object, ...], list[Captured]] = {flow(each.packet): [] for each in left if each.packet.fragment}
+    firsts: dict[tuple[object, ...], list[Captured]] = {_flow(each.packet): [] for each in left if each.packet.fragment}
     for each in left:
-        if flow(each.packet) in firsts and any(permit.option for permit in egress.permits_for(each.packet)):
-            firsts[flow(each.packet)].append(each)
+        if _flow(each.packet) in firsts and any(permit.option for permit in egress.permits_for(each.packet)):
+            firsts[_flow(each.packet)].append(each)
     for each in left:
-        near = firsts[flow(each.packet)] if each.packet.fragment and not each.packet.marked else ()
+        near = firsts[_flow(each.packet)] if each.packet.fragment and not each.packet.marked else ()
         if not any(first.at - _SAME_DATAGRAM_S <= each.at <= first.until + _SAME_DATAGRAM_S for first in near):
             yield each
 
