@@ -25,7 +25,8 @@ ip address add 10.64.12.34 dev wg0; ip route add default dev wg0 table 51820
 ip rule add not fwmark 51820 table 51820; ip rule add table main suppress_prefixlength 0
 """
 SEALED = """nft 'table inet own {{ chain out {{ type filter hook postrouting priority 0; policy drop;
-    oifname {{ lo, wg0 }} accept; ip daddr 198.51.100.7 udp dport 51820 accept; icmpv6 type 135-136 accept; {}; }}; }}'
+    oifname {{ lo, wg0 }} accept; ip daddr 198.51.100.7 udp dport 51820 accept;
+    icmpv6 type 135-136 ip6 hoplimit 255 accept; {}; }}; }}'
 """
 SECOND_UPLINK = "ip link set wlan0 up; ip address add 192.168.8.5/24 dev wlan0"
 BRIDGED = """
@@ -33,7 +34,8 @@ ip link add br0 up type bridge; ip address flush eth0; ip link set eth0 master b
 ip link add eth1 up master br0 type veth peer name far; ip link set far up
 ip address add 192.168.7.23/24 dev br0; ip route add default via 192.168.7.1
 nft 'table netdev own {{ chain out {{ type filter hook egress devices = {{ {} }} priority 0; policy drop;
-    meta protocol arp accept; ip daddr 198.51.100.7 udp dport 51820 accept; icmpv6 type 135-136 accept; }}; }}'
+    meta protocol arp accept; ip daddr 198.51.100.7 udp dport 51820 accept;
+    icmpv6 type 135-136 ip6 hoplimit 255 accept; }}; }}'
 nft 'table inet own {{ chain out {{ type filter hook postrouting priority 0; oifname != {{ lo, wg0, br0 }} drop; }}; }}'
 """
 NO_IPV6 = "sysctl -qw net.ipv6.conf.all.disable_ipv6=1"
