@@ -86,8 +86,16 @@ class Hardening:
         masters = known.snapshot.inner_ports(uplinks) if known.snapshot else {}
         networks = known.snapshot.networks if known.snapshot else []
         resolvers = list(dict.fromkeys(each for tunnel in tunnels for each in known.resolvers_for(tunnel.config)))
+        sysctls = known.snapshot.sysctls if known.snapshot else {}
         self.switch = KillSwitch(
-            tunnels, allowed, uplinks, egress=not old_kernel, masters=masters, networks=networks, resolvers=resolvers
+            tunnels,
+            allowed,
+            uplinks,
+            egress=not old_kernel,
+            masters=masters,
+            networks=networks,
+            resolvers=resolvers,
+            first_free_port=sysctls.get("ipv4/ip_unprivileged_port_start", KillSwitch.first_free_port),
         )
         self._out, self._links = out, known.snapshot.links if known.snapshot else ()
         self.files = {out / name: text for name, text in self.switch.files().items()}

@@ -47,6 +47,8 @@ class KillSwitch:
     """The networks that the machine is known to be on."""
     resolvers: Sequence[str] = ()
     """The machine's own resolvers that a config leaves in force. Like a config's, they are no part of `lan`."""
+    first_free_port: int = 1024
+    """Every user may bind the ports from this one on."""
 
     @property
     def firewall_name(self) -> str:

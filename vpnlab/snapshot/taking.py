@@ -24,6 +24,7 @@ from vpnlab.snapshot.rules import IPTABLES_TABLE, NFT_TABLE, Part, fixed_sets, l
 _WAIT_S = 120
 _SYSCTLS = (
     *("ipv4/ip_forward", "ipv4/ip_nonlocal_bind", "ipv4/tcp_fwmark_accept", "ipv[46]/fwmark_reflect"),
+    "ipv4/ip_unprivileged_port_start",
     *(f"ipv4/conf/*/{name}" for name in ("forwarding", "bc_forwarding", "rp_filter", "src_valid_mark", "proxy_arp")),
     *(f"ipv4/conf/*/{name}" for name in ("arp_ignore", "arp_announce", "arp_filter", "route_localnet", "accept_local")),
     *(f"ipv6/conf/*/{name}" for name in ("forwarding", "disable_ipv6", "proxy_ndp")),
