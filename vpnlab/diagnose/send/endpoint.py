@@ -16,9 +16,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+from vpnlab.base.checksum import checksum
 from vpnlab.diagnose.read.interfaces import Keys
 from vpnlab.diagnose.results import HandshakeResult, PortCheckResult
-from vpnlab.diagnose.send.sockets import checksum, exchange, open_socket, without_ip_header
+from vpnlab.diagnose.send.sockets import exchange, open_socket, without_ip_header
 from vpnlab.diagnose.send.watch import DESTINATION_PORT, UDP_HEADER_BYTES, UDP_LENGTH, watching
 from vpnlab.peers.addresses import IPAddress
 from vpnlab.peers.wireguard.cookies import MacChecker, MacWriter

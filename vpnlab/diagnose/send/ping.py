@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from vpnlab.base.checksum import checksum
 from vpnlab.diagnose.results import ProbeResult, Series
-from vpnlab.diagnose.send.sockets import MOST_BYTES, checksum, exchange, open_socket, why_not_sent, without_ip_header
+from vpnlab.diagnose.send.sockets import MOST_BYTES, exchange, open_socket, why_not_sent, without_ip_header
 from vpnlab.peers.addresses import IPAddress
 
 SMALL_BYTES = 84

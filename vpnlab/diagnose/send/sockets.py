@@ -81,8 +81,3 @@ def _receive(sock: socket.socket, take_next: Callable[[], bool], wait_s: float) 
 def without_ip_header(sock: socket.socket, data: bytes) -> bytes:
     """Strip the IP header, which only a raw IPv4 socket receives."""
     return data[(data[0] & 0xF) * 4 :] if (sock.family, sock.type) == (socket.AF_INET, socket.SOCK_RAW) else data
-
-
-def checksum(data: bytes) -> bytes:
-    """Return the internet checksum. Adding 16-bit words with their carries gives the remainder modulo 0xFFFF."""
-    return (0xFFFF - int.from_bytes(data + bytes(len(data) % 2)) % 0xFFFF).to_bytes(2)
