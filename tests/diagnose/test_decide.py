@@ -238,6 +238,9 @@ CASES = {
     },
     "unknown": {
         "nothing read": Observations(),
+        "a loop that has not yet closed": seen(endpoint_route=INSIDE),
+        "silence, and no probe can get to the endpoint": dead(changes={"endpoint_route": None, "silence": None}),
+        "one web port refuses, and the other is silent": seen(reaches=(reach("answered", "refused", lost_port=80),)),
         "pings come in fragments, and TCP cannot be tried": seen(**fragmented()),
         "pings come in fragments, and only a small TCP packet": seen(**fragmented(320)),
         "no target, so nothing beyond the server": seen(**NO_TARGET),

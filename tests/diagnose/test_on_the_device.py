@@ -120,10 +120,10 @@ IGNORE_PING = firewall("input", "iifname wg0 meta l4proto { icmp, icmpv6 } drop"
 MASQUERADE = firewall("postrouting", "oifname eth0 masquerade", "nat")
 NO_PING_OUT = firewall("output", "oifname wg0 meta l4proto { icmp, icmpv6 } drop")
 DNS_TO_ROUTER = firewall("output", "udp dport 53 dnat ip to 192.168.1.1", "nat")
-# wireguard-go keeps to the link on which it last heard the peer, so it must hear nothing while the route changes.
+# wireguard-go keeps to the link on which it last heard the peer, whatever the routes say. One late datagram, such as a
+# resent answer to the lab's probe, would end the loop. So the peer must not be heard again.
 LOOP = firewall("input", "udp sport 51820 drop") + (
-    f"ip route add {ENDPOINT} dev wg0; wg set wg0 peer $(wg show wg0 peers) endpoint {ENDPOINT}:51820;"
-    "nft delete table inet f"
+    f"ip route add {ENDPOINT} dev wg0; wg set wg0 peer $(wg show wg0 peers) endpoint {ENDPOINT}:51820"
 )
 FURTHER = {
     "TCP by rule": ("rule-leak", None, "ip rule add ipproto tcp lookup main pref 10", NAME),

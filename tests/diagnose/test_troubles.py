@@ -60,6 +60,13 @@ WITH_SITE = f"{TO_CLIENT} allowed-ips 10.64.0.2/32,10.20.0.0/16"
 NARROW_SERVER = "quiet_web 9000; set_on web ipv4/icmp_echo_ignore_all 0; on server ip link set hub mtu 1280"
 ROUTED_BACK = f"{NO_NAT}; on net ip route add 10.64.0.0/24 via 198.51.100.2"
 ONLY_OUTWARD = "on server iptables -P FORWARD DROP; on server iptables -A FORWARD -i hub -j ACCEPT"
+LOOP = "on client ip route add 198.51.100.2 dev vpn"
+MOVED = (
+    "ip netns add app; on client ip link set vpn netns app; on app ip link set lo up; "
+    "on app ip address add 10.64.0.2/24 dev vpn; on app ip link set vpn up; on app ip route add default dev vpn"
+)
+BY_PORT = "wg set vpn fwmark 0 listen-port 40000; on client ip rule add ipproto udp sport 40000 lookup main pref 5"
+SERVER_OFF = "on server ip link set eth0 down"
 
 TROUBLES = {
     "nothing": (BOTH, "healthy", "unknown client-side"),
@@ -539,6 +546,31 @@ TROUBLES = {
     "sound: the server keeps a peer without ranges": (
         MORE_CONFIG.format('"[Peer]" "PublicKey = $(public "$SPARE")"') + f"; {RELOAD}; {CONNECTED}; {SERVER}",
         "unknown client-side",
+    ),
+    "a loop from the start": (f"{LOOP}; {CLIENT}", "endpoint-in-tunnel"),
+    "a loop that the server's keepalives hold off": (
+        f"{CONNECTED}; {LOOP}; {TO_CLIENT} persistent-keepalive 1; {CLIENT}",
+        "unknown",
+    ),
+    "the interface was moved to a namespace, and then the server is off": (
+        f"{MOVED}; ask app 203.0.113.80; {SERVER_OFF}; ask app 203.0.113.80",
+        "healthy",
+        "unknown server-off",
+    ),
+    "a rule for the tunnel's port in place of a mark, and then the server is off": (
+        f"{BY_PORT}; {CLIENT}; {SERVER_OFF}; {CLIENT}",
+        "healthy",
+        "unknown server-off",
+    ),
+    "the one open port is dropped on the way": (
+        f"serve web 80 hello; {TO_WEB.format('tcp dport 80')}; {CLIENT}",
+        "unknown port-filtered",
+    ),
+    "the client stops HTTP, and then HTTPS in its place": (
+        f"serve web 80 hello; serve web 443 hello; on client iptables -A OUTPUT -p tcp --dport 80 -j DROP; {CLIENT}; "
+        f"on client iptables -R OUTPUT 1 -p tcp --dport 443 -j DROP; {CLIENT}",
+        "healthy",
+        "unknown port-filtered",
     ),
     "sound: a table that drops all is dormant": (
         f"rule server filter forward drop; on server nft 'add table ip filter {{ flags dormant; }}'; {SERVER}",

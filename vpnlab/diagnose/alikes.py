@@ -255,6 +255,12 @@ ALIKES = {
         "curl -4 -m 5 {target}; curl -6 -m 5 {target}",
         "fails in that version too",
     ),
+    "port-filtered": Alike(
+        "a firewall that stops one web port: here, beyond the server or at the target",
+        "here",
+        "vpnlab diagnose https://{target}; vpnlab diagnose http://{target}",
+        "finds a fault for one of the two",
+    ),
     "own-firewall": Alike(
         "this machine's own firewall, whose effect on TCP could not be observed",
         "here",

@@ -26,7 +26,7 @@ from vpnlab.diagnose.read import dns
 from vpnlab.diagnose.read.detours import detours
 from vpnlab.diagnose.read.firewall import read_firewall
 from vpnlab.diagnose.read.hooks import read_hooks
-from vpnlab.diagnose.read.interfaces import read_interfaces, read_keys, read_peer
+from vpnlab.diagnose.read.interfaces import read_interfaces, read_keys, read_peer, route_to_endpoint
 from vpnlab.diagnose.read.routes import reverse_path_drops, route_to, strict_links
 from vpnlab.diagnose.read.space import MOST_PARTS, survey
 from vpnlab.diagnose.read.system import Unreadable, lines_of
@@ -246,7 +246,7 @@ class _Gathering:
         seen.interface = choose_interface(seen)
         seen.peer = choose_peer(seen)
         if seen.interface and seen.peer and seen.peer.endpoint:
-            seen.endpoint_route = route_to(seen.peer.endpoint[0], mark=seen.interface.fwmark)
+            seen.endpoint_route = route_to_endpoint(seen.interface, *seen.peer.endpoint)
 
     def _reach(self, address: IPAddress, ports: Sequence[int]) -> Reach:
         pinged = clock.start(ping, address, _ANSWER_S)

@@ -18,6 +18,8 @@ class Reach:
     ping: ProbeResult = "not-sent"
     tcp: ProbeResult = "not-sent"
     port: int = 0
+    lost_port: int | None = None
+    """A port that gave no answer while another refused, or the first port if this machine stopped it."""
     watched: bool = True
     """Whether packets were captured, so that it is known whether the connection left the machine."""
     left_by: tuple[str, ...] | None = None

@@ -57,14 +57,21 @@ def _target(seen: Observations, target: Target) -> Layer:
             detail = f"{_describe(seen.mute[0])}, but then sends nothing, or only a gateway's error"
             gap = f"The target may not have been reached: {detail}. Try another TARGET."
             return Layer(detail, gap=gap, alike=("proxy-broken",), notes=notes)
+        if partly := next((x for x in served if x.lost_port and not _resolves(seen, x)), None):
+            detail = f"{_describe(partly)}, but gives no answer at port {partly.lost_port}"
+            gap = f"{detail}. A firewall may stop that port. Name the one that you need, as HOST:PORT."
+            return Layer(detail, gap=gap, alike=("server-firewall", "port-filtered"), notes=notes)
         return Layer(_describe(best), gap=None if best.was_reached else gap, notes=notes)
     return _target_failure(seen, target, reaches)
 
 
+def _resolves(seen: Observations, reach: Reach) -> bool:
+    return any(lookup.worked and lookup.resolver.address == reach.address for lookup in seen.lookups)
+
+
 def _only_pinged(seen: Observations, served: list[Reach]) -> Reach | None:
     """Return a probe of an IP version in which nothing but ping was answered. Each version has its own firewall."""
-    resolvers = {lookup.resolver.address for lookup in seen.lookups if lookup.worked}
-    shown = {each.address.version for each in served if each.tcp != "silent" or each.address in resolvers}
+    shown = {each.address.version for each in served if each.tcp != "silent" or _resolves(seen, each)}
     return next((each for each in served if each.address.version not in shown), None)
 
 

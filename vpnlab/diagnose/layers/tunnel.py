@@ -14,7 +14,8 @@ The evidence for each answer:
   two interfaces here have the same key and peer. On a server, a peer's endpoint changes and changes back.
 - `no-endpoint`: There is no peer, or it has no endpoint.
 - `no-route-to-endpoint`: The kernel has no route to the endpoint, for packets with the interface's mark.
-- `endpoint-in-tunnel`: That route leads into the interface.
+- `endpoint-in-tunnel`: That route leads into the interface. If the peer is heard all the same, the answer is
+  `unknown`: wireguard-go keeps to the link on which it last heard the peer, until that falls silent.
 - `endpoint-moved`: The address in use is dead, and the name in the config no longer resolves to it.
 - `port-closed`: The endpoint answers with ICMP port unreachable.
 - `wrong-preshared-key`: A handshake is answered, and the answer has a sound MAC but does not decrypt.
@@ -115,11 +116,21 @@ def endpoint(seen: Observations) -> Layer:
             "no-endpoint", f"the peer for {listed(peer.allowed_ips) or 'no range'} has no endpoint", alike=alike
         )
     if peer.endpoint is None or route is None:
-        return untried("not seen")
+        gap = (
+            f"No probe can follow the tunnel's datagrams to {peer}. They leave from another network namespace, or by a "
+            "rule for their ports."
+        )
+        return untried("not seen") if seen.heard else Layer("not seen", gap=gap, alike=_SILENT_ALIKE)
     shown = f"{peer} ({peer.endpoint_name})" if peer.endpoint_name else str(peer)
     if seen.heard:
         layer = Layer(f"{shown} by {route.link}")
-        if seen.is_tunnel(route.link):
+        if route.link == seen.tunnel.name:
+            layer.gap = (
+                f"{shown} is routed into the tunnel: {route.text}. Unless a firewall's mark leads around that, the "
+                "tunnel works only while it keeps to the link on which it last heard the peer, and will then loop. "
+                "Add a route to the endpoint through the physical link."
+            )
+        elif seen.is_tunnel(route.link):
             layer.notes.append(
                 f"This tunnel runs inside {route.link}. If that is not meant, give both the same FwMark."
             )

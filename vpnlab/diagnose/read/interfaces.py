@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from ipaddress import ip_address, ip_network
 from typing import Any
 
-from vpnlab.diagnose.observations import Interface, Peer
+from vpnlab.diagnose.observations import Interface, Peer, Route
 from vpnlab.diagnose.read.configs import ConfigFile, find_config
-from vpnlab.diagnose.read.routes import routed_into
-from vpnlab.diagnose.read.system import Refused, Unreadable, ip, output_of
+from vpnlab.diagnose.read.routes import route_to, routed_into
+from vpnlab.diagnose.read.system import Refused, Unreadable, ip, lines_of, output_of
+from vpnlab.peers.addresses import IPAddress
 
 _SOCKETS = "/var/run/wireguard"
 _NONE = "(none)"
@@ -76,6 +77,22 @@ def read_keys(interface: Interface, peer: Peer) -> Keys:
     public, preshared, *_ = _row(_dump(interface.name), peer)
     preshared_key = bytes(32) if preshared == _NONE else base64.b64decode(preshared)
     return Keys(read_private_key(interface), base64.b64decode(public), preshared_key)
+
+
+def route_to_endpoint(interface: Interface, address: IPAddress, port: int) -> Route | None:
+    """Return the route of the interface's datagrams, or None if they escape a loop by a way that no probe can take.
+
+    A rule for their ports is one such way. Another is a socket in the namespace that the interface was moved from.
+    """
+    route = route_to(address, mark=interface.fwmark)
+    if route.link != interface.name:
+        return route
+    flow = "ipproto", "udp", "sport", str(interface.listen_port), "dport", str(port)
+    if route_to(address, mark=interface.fwmark, flow=flow).link not in (None, interface.name):
+        return None
+    sockets = [*lines_of("/proc/net/udp"), *lines_of("/proc/net/udp6")]
+    is_here = any(line.split()[1].endswith(f":{interface.listen_port:04X}") for line in sockets if line.strip())
+    return route if is_here or not sockets else None
 
 
 def _is_wireguard(link: dict[str, Any], wanted: str | None) -> bool:

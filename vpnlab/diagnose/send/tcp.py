@@ -54,13 +54,19 @@ def connect(address: IPAddress, ports: Sequence[int], wait_s: float, source: IPA
                     break
                 errors.update({sock: sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for sock in ended})
             if opened := [tries[sock] for sock, code in errors.items() if code == 0]:
-                left_by = links_left_by(watch.read(socket.IPPROTO_TCP, ports), own_ports)
-                return Reach(address=address, tcp="answered", port=opened[0], left_by=left_by)
+                seen = watch.read(socket.IPPROTO_TCP, ports)
+                # Many sound hosts drop what comes to a port that they do not serve, so only a local drop counts.
+                first = next(iter(tries))
+                is_held = ports[0] not in opened and _failure(first, errors.get(first), seen) == "blocked"
+                lost_port, left_by = ports[0] if is_held else None, links_left_by(seen, own_ports)
+                return Reach(address=address, tcp="answered", port=opened[0], lost_port=lost_port, left_by=left_by)
         seen = watch.read(socket.IPPROTO_TCP, ports)
         results = [(_failure(sock, errors.get(sock), seen), port) for sock, port in tries.items()]
     result, port = min(results, key=lambda each: _BEST_FIRST.index(each[0]))
+    refusing = {x for each, x in results if each == "refused"}
+    lost_port = next((x for x in ports if x not in refusing), None) if result == "refused" else None
     left_by = links_left_by(seen, own_ports)
-    return Reach(address=address, tcp=result, port=port, watched=seen is not None, left_by=left_by)
+    return Reach(address=address, tcp=result, port=port, lost_port=lost_port, watched=seen is not None, left_by=left_by)
 
 
 def _bound(address: IPAddress, source: IPAddress | None) -> socket.socket:
