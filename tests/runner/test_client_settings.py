@@ -67,6 +67,24 @@ def test_a_file_of_an_image_is_read_there(tmp_path, command, variables):
     assert 12345 in ports(tmp_path, {"image": "vpn.tar", "start": ()}, image=image)
 
 
+@pytest.mark.parametrize(
+    ("script", "command", "env"),
+    [
+        ("usr/bin/up", ("up",), {}),
+        ("usr/bin/up", ("tini", "--", "up"), {}),
+        ("usr/src/app/up", ("/usr/src/app/up",), {}),
+        ("opt/up", ("up",), {"PATH": "/opt"}),
+    ],
+)
+def test_the_entry_script_of_an_image_is_read_wherever_it_lies(tmp_path, script, command, env):
+    for name, text in {script: "exec proxy -c /usr/share/vpn/rules.json", "usr/share/vpn/rules.json": RULE}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch(0o755)
+        (tmp_path / name).write_text(text)
+    image = Image(root=str(tmp_path), command=command, variables={"PATH": "/usr/bin"})
+    assert 12345 in ports(tmp_path, {"image": "vpn.tar", "start": (), "env": env}, image=image)
+
+
 def test_the_scripts_of_a_hook_and_of_the_machine_are_read(tmp_path):
     (tmp_path / "up.sh").write_text(f"#!/usr/bin/env bash\n{RULE}")
     assert 12345 in ports(tmp_path, config_text=f"PostUp = {tmp_path}/up.sh %i")

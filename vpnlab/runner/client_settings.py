@@ -24,10 +24,13 @@ _PATH = re.compile(r"(?<![\w/:}])(?:\{dir\}|\.{1,2})?(?:/[\w.@+-]+)+|\{dir\}")
 _ENDINGS = "json|jsonc|yaml|yml|toml|ini|conf|cfg|txt|list|acl|rules|nft|sh"
 _SETTINGS_FILE = re.compile(rf"(?<![\w./@+-])[\w./@+-]+\.(?:{_ENDINGS})(?![\w.-])")
 _SHARED_FOLDER = re.compile(
-    r"/(?:etc|tmp|var|var/tmp|var/lib|usr|usr/local|opt|srv|root|home|home/[^/]+|proc|sys|dev|run|s?bin|lib)?"
+    r"/(?:etc|tmp|var|var/tmp|var/lib|usr|usr/local|usr/share|opt|srv|root|home|home/[^/]+|proc|sys|dev|run"
+    r"|(?:usr/)?(?:s?bin|lib))?"
 )
 """These folders belong to no one client."""
-_SYSTEM_FILE = re.compile(r"/(?:proc|sys|dev|run|var/log|s?bin|lib|usr(?!/local))/")
+_RUNTIME_FILE = re.compile(r"/(?:proc|sys|dev|run|var/log)/")
+_SYSTEM_FILE = re.compile(r"/(?:s?bin|lib|usr(?!/local))/")
+"""These files belong to the host's packages. In an image they may be the client's own."""
 _SOURCE_ENDINGS = ".py", ".js", ".mjs", ".pl", ".rb"
 _PROGRAM = re.compile(rb"\0|\A#!(?!.*\b(?:(?:ba|da|k|z)?sh|nft)\b)")
 """Matches a binary file, and a script for anything but a shell or nft."""
@@ -119,8 +122,10 @@ def _files_named_by(job: Job, file: str, text: str) -> Iterator[str]:
 def _locate(job: Job, path: str) -> Iterator[str]:
     """Yield where the lab finds what this path names for the client, if it may hold rules."""
     if job.image and not path.startswith("{dir}"):
-        yield from _in_image(job.image, path, is_program=path == job.start[0])
-    elif _may_hold_rules(path):
+        # Any word of the command may be the program, as in `tini -- vpn`.
+        search_path = job.client.env.get("PATH", job.image.variables["PATH"]) if path in job.start else None
+        yield from _in_image(job.image, path, search_path)
+    elif _may_hold_rules(path) and not _SYSTEM_FILE.match(path):
         yield path.replace("{dir}", job.client_dir)
 
 
@@ -128,20 +133,20 @@ def _confined(job: Job, files: Iterable[str]) -> Iterator[str]:
     """Resolve each file that is in the client's image within that image, so that no link leads to the host's files."""
     for file in files:
         if job.image and file.startswith(f"{job.image.root}/"):
-            yield from _in_image(job.image, file.removeprefix(job.image.root), is_program=False)
+            yield from _in_image(job.image, file.removeprefix(job.image.root))
         else:
             yield file
 
 
-def _in_image(image: Image, path: str, *, is_program: bool) -> Iterator[str]:
-    """Yield where the lab finds the file that this path names in the image, if it may hold rules."""
+def _in_image(image: Image, path: str, search_path: str | None = None) -> Iterator[str]:
+    """Yield where the lab finds the file or the program that this path names in the image, if it may hold rules."""
     root = Path(image.root)
     with suppress(OSError):
-        program = find_program(root, path, image.variables["PATH"], image.working_folder) if is_program else None
-        file = program or inside(root, os.path.join(image.working_folder, path))
-        if _may_hold_rules(f"/{file.relative_to(root)}"):
-            yield str(file)
+        program = find_program(root, path, search_path, image.working_folder) if search_path else None
+        for file in filter(None, (program, inside(root, os.path.join(image.working_folder, path)))):
+            if _may_hold_rules(f"/{file.relative_to(root)}"):
+                yield str(file)
 
 
 def _may_hold_rules(path: str) -> bool:
-    return not (path == RUNNER or path.endswith(_SOURCE_ENDINGS) or _SYSTEM_FILE.match(path))
+    return not (path == RUNNER or path.endswith(_SOURCE_ENDINGS) or _RUNTIME_FILE.match(path))
