@@ -106,6 +106,12 @@ def test_status_and_stop_join_an_image_that_is_pid_1(tmp_path, programs, own_cac
     ("start", "untried"),
     [
         ("setsid -f sh -c 'sleep 300; nft flush ruleset'; exec /vpn", ["background-job"]),
+        pytest.param(
+            "bash -c 'set -m; sh -c \"sleep 300; :\" &'; exec /vpn",
+            ["background-job"],
+            marks=pytest.mark.nightly,
+            id="in the same session",
+        ),
         pytest.param("trap wait TERM; setsid /vpn; :", [], marks=pytest.mark.nightly, id="as dumb-init starts it"),
     ],
 )
@@ -122,6 +128,21 @@ def test_a_job_that_pid_1_has_adopted_is_seen(tmp_path, programs, own_cache, sta
     """)
     verdict = vpnlab.run_case("steady", client=str(file))
     assert [each.id for each in verdict.still_untried] == untried, explain(verdict)
+
+
+def test_pid_1_gets_the_stop_signal_before_the_daemon_that_it_has_adopted(tmp_path, programs, own_cache):
+    text = KILL_SWITCH.replace("trap '", "trap 'sleep 0.5; ").replace("; exit'", "; exit $?'")
+    save(tmp_path / "vpn.tar", docker_files([programs, tar(script("vpn", text))], Cmd=["/vpn"], Env=["HOLE=4444"]))
+    (file := tmp_path / "vpn.toml").write_text("""
+        name = "vpn"
+        entry = "routes"
+        image = "vpn.tar"
+        pid_1 = true
+        env.CONFIG = "{config}"
+        bounds.settle = "1s"
+    """)
+    verdict = vpnlab.run_case("steady", client=str(file))
+    assert verdict.checks["exit"].result == "pass", explain(verdict)
 
 
 def started(tmp_path, programs, text, *entries, keys="", **settings):
@@ -176,10 +197,18 @@ def test_an_image_runs_as_its_user_where_the_device_has_one(tmp_path, programs, 
             started(*given, **keys)
 
 
+def test_an_image_in_which_a_failed_load_would_go_unseen_is_refused(tmp_path, programs, own_cache):
+    save(tmp_path / "vpn.tar", docker_files([programs, tar(entry("usr/bin/.wh.sh"))], Cmd=["sleep", "300"]))
+    (file := tmp_path / "vpn.toml").write_text('name = "vpn"\nimage = "vpn.tar"\nentry = "routes"')
+    with pytest.raises(vpnlab.HostError, match="has nft or iptables-nft but no /bin/sh"):
+        vpnlab.run_case("steady", client=str(file))
+
+
 @pytest.mark.parametrize("has_shell", [True, False])
 def test_a_rule_that_fails_to_load_is_seen_in_an_image_with_few_programs(programs, has_shell):
     """The rule is tried only if the first batch has reached `ip` whole."""
-    lacks = [entry(f"usr/bin/.wh.{name}") for name in ("cat", "grep", "rm", *(() if has_shell else ("sh",)))]
+    gone = "cat", "grep", "rm", *(() if has_shell else ("sh", "nft", "iptables-nft"))
+    lacks = [entry(f"usr/bin/.wh.{name}") for name in gone]
     text = "echo 'link add made type veth' | ip -batch - && ip link set made up && echo 'rule add uidrange 70-70'"
     with tempfile.TemporaryDirectory() as name:
         home = Path(name)

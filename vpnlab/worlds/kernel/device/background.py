@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 from vpnlab.peers.linux.socket_table import read_sockets
-from vpnlab.worlds.kernel.device.processes import Process, sockets_of
+from vpnlab.worlds.kernel.device.processes import Process, innermost_id, sockets_of
 
 _INTERPRETER = re.compile(r"(ba|da|a|k|z)?sh|(python|perl|ruby|node|php|lua)[\d.]*")
 _IDLE = ("sleep", "tail")
@@ -75,18 +75,17 @@ def _may_be_job(process: Process) -> bool:
 def _was_adopted(process: Process) -> bool:
     """Return whether the process was left behind in a client that is PID 1, and so became that client's child.
 
-    The kernel keeps no record of that, but such a process has another session. So has the first child of dumb-init.
+    The kernel keeps no record of that. So a child counts if it has another session, or if it is a script and no
+    subshell of its parent. The first child does not count, because that is the command of an init such as tini.
     """
+    if innermost_id(process.parent) != 1 or innermost_id(process.pid) == 2:
+        return False
     with suppress(OSError):
         if os.getsid(process.pid) != os.getsid(process.parent):
-            return _innermost_id(process.parent) == b"1" and _innermost_id(process.pid) != b"2"
+            return True
+        own, parents = (Path(f"/proc/{pid}/cmdline").read_bytes() for pid in (process.pid, process.parent))
+        return own != parents and bool(_INTERPRETER.fullmatch(_program(process)))
     return False
-
-
-def _innermost_id(pid: int) -> bytes | None:
-    """Return the id that a process has in its own PID namespace."""
-    found = re.search(rb"^NSpid:.*\s(\d+)$", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
-    return found[1] if found else None
 
 
 def _was_started_with_ampersand(process: Process) -> bool:

@@ -41,7 +41,7 @@ from vpnlab.worlds.kernel.device.kernel_state import read_kernel_state
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
 from vpnlab.worlds.kernel.device.network import DeviceNetwork
 from vpnlab.worlds.kernel.device.own_programs import PROBE
-from vpnlab.worlds.kernel.device.processes import Process, by_role, sockets_of
+from vpnlab.worlds.kernel.device.processes import Process, by_role, innermost_id, sockets_of
 from vpnlab.worlds.kernel.device.refusals import refused_rules
 from vpnlab.worlds.kernel.device.rules import read_rules, with_kernel_state
 from vpnlab.worlds.kernel.device.stand_ins import with_stand_in
@@ -130,7 +130,8 @@ class KernelDevice(DeviceNetwork):
         processes = self._processes("client")  # each comes after its parent
         family = {self._start_command(processes)}
         for process in processes:
-            if process.parent in family:
+            # The children of an image's PID 1 include its detached daemons, which it may need in order to stop.
+            if process.parent in family and innermost_id(process.parent) != 1:
                 family.add(process.pid)
         started = [each for each in processes if each.pid in family]
         # An image's stop signal is for its first process alone, as a shell's background jobs ignore SIGINT.

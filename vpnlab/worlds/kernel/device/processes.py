@@ -1,6 +1,7 @@
 """Lists the device's processes from the lab's /proc."""
 
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -52,6 +53,14 @@ def sockets_of(pid: int) -> Iterator[int]:
             with suppress(OSError):
                 if stat.S_ISSOCK((found := os.stat(f"/proc/{pid}/fd/{fd}")).st_mode):
                     yield found.st_ino
+
+
+def innermost_id(pid: int) -> int | None:
+    """Return the id that a process has in its own PID namespace, or None if it has ended."""
+    with suppress(OSError):
+        if found := re.search(rb"^NSpid:.*\s(\d+)$", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE):
+            return int(found[1])
+    return None
 
 
 def by_role(agent: int, probe_command: Sequence[str]) -> dict[Role, list[Process]]:

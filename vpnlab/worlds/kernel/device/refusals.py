@@ -39,10 +39,16 @@ def watch_refusals() -> None:
 
 def watch_refusals_in(find_in_image: Callable[[str], Path | None]) -> None:
     """Mount refusals.sh over an image's own `ip`, iptables and nft. Call this after `watch_refusals`."""
+    loaders = _loaders(find_in_image, _COVERED | {"nft": "nft"})
     if find_in_image("/bin/sh"):
         (folder := _FOLDER / "image").mkdir()
-        _cover(_loaders(find_in_image, _COVERED | {"nft": "nft"}), folder)
-    elif count_ids() == 1 and _loaders(find_in_image):
+        _cover(loaders, folder)
+    elif any("nft" in each.name for each in loaders):
+        raise HostError(
+            "The image has nft or iptables-nft but no /bin/sh. They can load only a few hundred rules at once on the "
+            "device, and the lab could not see a load fail. Add a shell to the image."
+        )
+    elif count_ids() == 1 and loaders:
         raise HostError(
             "The image has `ip` or iptables but no /bin/sh, and the device has no user but root. A rule that names "
             "another user would fail to load, and the lab could not see that. Add a shell to the image, or give the "
