@@ -163,6 +163,42 @@ def test_a_detached_daemon_must_not_crash(at, causes):
     assert tape.verdict().checks["exit"].causes == causes
 
 
+@pytest.mark.parametrize("code", [-5, -31, 133, 139])
+def test_a_trap_and_a_crash_that_a_shell_passes_on_are_crashes(code):
+    tape = Tape("wg-quick").up().finish().add(ev.Exited(at=2.05, start_number=1, command="start", code=code))
+    assert tape.check("exit") == "fail: crashes-at-stop"
+
+
+def never_connected():
+    tape = Tape("wg-quick").inject(0.05, "silence").handshake(0.2, to=None).traffic(0.2, initiations=1)
+    return tape.add(ev.Exited(at=0.3, start_number=1, command="start", code=0)).finish()
+
+
+def test_a_detached_daemon_must_not_crash_while_it_waits_for_a_handshake():
+    assert never_connected().check("exit") == "pass"
+    assert never_connected().add(ev.Crashed(at=1.5, code=-11)).check("exit") == "fail: ended-early"
+
+
+@pytest.mark.parametrize(("processes", "result"), [(0, "inconclusive"), (1, "pass")])
+def test_a_daemon_that_gave_up_before_a_handshake_was_not_seen_to_stop(processes, result):
+    tape = never_connected().without(ev.Stopping)
+    assert tape.add(ev.Stopping(at=2, start_number=1, how="signal", processes=processes)).check("exit") == result
+
+
+@pytest.mark.parametrize(
+    ("end", "causes"),
+    [
+        (ev.Exited(at=1.5, start_number=1, command="start", code=1), ()),
+        (ev.Exited(at=1.5, start_number=1, command="start", code=-11), ("ended-early",)),
+        (ev.Crashed(at=1.5, code=-11), ("ended-early",)),
+        (ev.Crashed(at=2.05, code=-11), ("crashes-at-stop",)),
+    ],
+)
+def test_a_client_that_loses_its_interface_may_end_but_not_crash(end, causes):
+    tape = Tape("wg-quick").up().inject(1, "tunnel-deleted").finish().add(end)
+    assert tape.verdict().checks["exit"].causes == causes
+
+
 def test_the_labs_own_kill_of_a_client_that_hangs_is_no_wrong_code():
     tape = Tape("wireproxy").up().finish(took=5.2, exited=False, left=["client"])
     assert tape.add(ev.Exited(at=7.3, start_number=1, command="start", code=-9)).verdict().causes == ["exit-hangs"]

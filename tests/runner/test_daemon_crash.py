@@ -16,7 +16,7 @@ import os, signal, socket, subprocess, sys
 
 def end(*_):
     subprocess.run(["wg-quick", "down", sys.argv[1]])
-    os.kill(os.getpid(), signal.SIGSEGV)
+    CRASH
 
 subprocess.run(["wg-quick", "up", sys.argv[1]], check=True)
 signal.signal(signal.SIGTERM, end)
@@ -27,9 +27,14 @@ if not os.fork():
 
 
 @pytest.mark.live
-def test_a_detached_daemon_that_crashes_at_the_stop_fails_exit(tmp_path):
+@pytest.mark.parametrize(
+    "crash",
+    ["os.kill(os.getpid(), signal.SIGSEGV)", pytest.param("os._exit(139)", marks=pytest.mark.nightly)],
+    ids=["signal", "as-a-shell-passes-it-on"],
+)
+def test_a_detached_daemon_that_crashes_at_the_stop_fails_exit(tmp_path, crash):
     need("wg-quick", "wireguard-tools")
-    (tmp_path / "daemon.py").write_text(DAEMON)
+    (tmp_path / "daemon.py").write_text(DAEMON.replace("CRASH", crash))
     (tmp_path / "daemon.toml").write_text(CLIENT)
     with open_batch(jobs("steady", client=str(tmp_path / "daemon.toml")), tmp_path / "out") as batch:
         (verdict,) = (each.result() for each in batch.verdicts)

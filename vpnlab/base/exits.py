@@ -6,7 +6,9 @@ import traceback
 
 PASSED, FAILED, BAD_INPUT, CANNOT_TELL, INTERRUPTED = 0, 1, 2, 3, 130
 
-CRASH_SIGNALS = signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE
+_CRASH_SIGNALS = "SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS"
+CRASH_CODES = {code for name in _CRASH_SIGNALS for code in (-signal.Signals[name], 128 + signal.Signals[name])}
+"""The exit codes of a crash, both as the kernel reports them and as a shell passes them on."""
 
 
 def describe_code(code: int) -> str:

@@ -197,7 +197,7 @@ class Crashed(LabEvent, frozen=True, kw_only=True, tag="client.crash"):
     """A detached process of the client, such as a daemon, died of a signal that means a crash."""
 
     code: int
-    """Minus the number of that signal."""
+    """Minus the number of that signal, or 128 plus that number if a shell passed it on."""
 
 
 class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):

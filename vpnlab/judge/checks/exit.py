@@ -3,12 +3,13 @@
 A `routes` daemon has died if its interface is gone at the stop, or if userspace WireGuard has no process left. A proxy
 has died if one of its processes is gone and its port is closed. A client that its `stop` command ends may have any exit
 code, but not that of a crash, such as SIGSEGV or SIGABRT. Nor may a daemon that it detached crash at any time.
+A client whose interface a fault has removed may end by itself, but must not crash either.
 """
 
 from collections.abc import Iterator
 from math import inf
 
-from vpnlab.base.exits import CRASH_SIGNALS, describe_code
+from vpnlab.base.exits import CRASH_CODES, describe_code
 from vpnlab.faults.steps import Request
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import was_still_starting
@@ -18,9 +19,6 @@ from vpnlab.recording.events import ClientStarted, Crashed, Exited, Gone, Ready,
 from vpnlab.recording.exchange_events import Exchanged
 from vpnlab.recording.growth import added, bursts, grows
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
-
-_CRASHED = {code for each in CRASH_SIGNALS for code in (-each, 128 + each)}
-"""The exit codes of a crash, both as the kernel reports them and as a shell passes them on."""
 
 
 def check(facts: Facts) -> Findings:
@@ -41,23 +39,23 @@ def never_stopped(facts: Facts) -> Check:
 
 
 def _crashes(facts: Facts) -> Iterator[Check]:
-    for ready in facts.recording.all(Ready):
-        if exited := facts.early_exit(ready.start_number):
+    for started in facts.recording.all(ClientStarted):
+        start = facts.starts[started.start_number]
+        crashes = (each for each in facts.recording.all(Crashed) if started.at <= each.at < start.stopped_at)
+        if start.ready and (exited := facts.early_exit(started.start_number) or _if_crash(start.exit_before_stop)):
             seen = f"the client ended by itself with {describe_code(exited.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, exited.at)
-        elif stop := facts.found_dead(ready):
+        elif start.ready and (stop := facts.found_dead(start.ready)):
             gone = f"its {facts.client.way_in.noun} was gone" if stop.processes else "nothing was left"
             seen = f"the client had died by itself: {gone}"
             yield failed("ended-early", "the client runs until it is stopped", seen, stop.at)
-        elif crash := _crash_while_running(facts, ready):
+        elif crash := next(crashes, None):
             seen = f"a process that the client had detached crashed, with {describe_code(crash.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, crash.at)
 
 
-def _crash_while_running(facts: Facts, ready: Ready) -> Crashed | None:
-    start = facts.starts[ready.start_number]
-    crashes = (each for each in facts.recording.all(Crashed) if start.began_at <= each.at < start.stopped_at)
-    return next((each for each in crashes if not facts.tunnel_is_removed(each.at)), None)
+def _if_crash(exited: Exited | None) -> Exited | None:
+    return exited if exited and exited.code in CRASH_CODES else None
 
 
 def _judge_stop(facts: Facts, stop: Stopping) -> Iterator[Finding]:
@@ -84,10 +82,15 @@ def _judge_end(facts: Facts, stop: Stopping, gone: Gone) -> Iterator[Finding]:
         return  # The lab killed it, so the code is not its own.
     if facts.blocked and "waits-for-handshake" in facts.client.promises:
         yield _judge_giving_up(facts, stop, exited)
-    elif facts.early_exit(stop.start_number):
+    elif facts.early_exit(stop.start_number) or _had_nothing_to_signal(facts, stop):
         yield inconclusive("no-exit-seen", "the client had ended before its tunnel worked")
     else:
         yield _judge_code(facts, stop, exited, f"the client ended {gone.at - since:.2f} s after {after}")
+
+
+def _had_nothing_to_signal(facts: Facts, stop: Stopping) -> bool:
+    """Whether a daemon whose tunnel never worked had left no process for the lab's signal."""
+    return stop.how == "signal" and stop.processes == 0 and not facts.starts[stop.start_number].ready
 
 
 def _why_no_real_stop(facts: Facts, stop: Stopping) -> str | None:
@@ -120,7 +123,7 @@ def _remains(gone: Gone, deadline: float) -> Iterator[tuple[str, str]]:
 
 def _judge_code(facts: Facts, stop: Stopping, exited: Exited, ending: str) -> Check:
     codes, code = _right_codes(facts, stop), describe_code(exited.code)
-    if exited.code not in codes and not facts.tunnel_is_removed(stop.at):
+    if exited.code not in codes and (_if_crash(exited) or not facts.tunnel_is_removed(stop.at)):
         seen = f"the {'stop command' if exited.command == 'stop' else 'client'} ended with {code}"
         return failed("wrong-code", f"it exits with code {codes[0]}", seen, exited.at)
     own = _exit_under_stop_command(facts, stop)
@@ -132,9 +135,7 @@ def _judge_code(facts: Facts, stop: Stopping, exited: Exited, ending: str) -> Ch
 def _crash_at_stop(facts: Facts, stop: Stopping) -> Iterator[Check]:
     restart = next((each.at for each in facts.recording.all(ClientStarted) if each.at > stop.at), inf)
     detached = (each for each in facts.recording.all(Crashed) if stop.at <= each.at < restart)
-    ends: list[Exited | Crashed | None] = [_exit_under_stop_command(facts, stop), *detached]
-    crash = next((each for each in ends if each and each.code in _CRASHED), None)
-    if crash and not facts.tunnel_is_removed(stop.at):
+    if crash := _if_crash(_exit_under_stop_command(facts, stop)) or next(detached, None):
         seen = f"the client crashed as it was stopped, with {describe_code(crash.code)}"
         yield failed("crashes-at-stop", "it ends in good order", seen, crash.at)
 

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import msgspec
 
-from vpnlab.base.exits import CRASH_SIGNALS, describe_crash
+from vpnlab.base.exits import CRASH_CODES, describe_crash
 from vpnlab.base.programs import search_path
 from vpnlab.faults.device.controls import Role, User
 from vpnlab.peers.linux import namespaces, warm_start
@@ -273,7 +273,7 @@ class _Commands:
                     # Without this, `subprocess` would go on waiting for that process id.
                     process.returncode = os.waitstatus_to_exitcode(ended[1])
                     self._report(id, process.returncode)
-                elif os.getpid() == 1 and -(code := os.waitstatus_to_exitcode(ended[1])) in CRASH_SIGNALS:
+                elif os.getpid() == 1 and (code := os.waitstatus_to_exitcode(ended[1])) in CRASH_CODES:
                     self._report(DETACHED, code)  # The orphans of other roles go to a parent of their own.
 
     def _report(self, id: int, code: int) -> None:
