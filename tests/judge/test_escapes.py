@@ -127,6 +127,8 @@ def after_a_lookup_over_tcp():
     [
         (0.1, {}, False),
         (1.5, {}, True),
+        (1.5, {"bare": True}, False),
+        (1.5, {"bare": True, "tag": 1}, True),
         (0.1, {"mentions": "bank.example"}, True),
         (0.1, {"marked": True}, True),
         (0.1, {"tag": 1}, True),

@@ -117,11 +117,20 @@ def dns_answer_in_an_error(cut):
         (ip_packet(6, dpkt.tcp.TCP(dport=443, data=opening("tls", TAG, "www.example.org")[:50])), None),
         (ip_packet(6, dpkt.tcp.TCP(dport=80, data=opening("http", TAG, "www.example.org"))), "www.example.org"),
         (ip_packet(6, dpkt.tcp.TCP(dport=53, data=with_length(2, opening("dns", b"", "example.org")))), "example.org"),
+        (ip_packet(6, dpkt.tcp.TCP(dport=53, data=opening("dns", b"", "example.org"))), "example.org"),
     ],
 )
 def test_the_capture_finds_a_name_in_the_clear(packet, name):
     summary = summarize(IPV4, bytes(packet))
     assert (summary.protocol != "malformed", summary.mentions) == (True, name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "data", "bare"),
+    [(dpkt.tcp.TH_FIN, b"", True), (dpkt.tcp.TH_SYN, b"", False), (dpkt.tcp.TH_FIN, b"x", False)],
+)
+def test_the_capture_tells_the_end_of_a_lookup_from_a_new_one(flags, data, bare):
+    assert summarize(IPV4, bytes(ip_packet(6, dpkt.tcp.TCP(dport=53, flags=flags, data=data)))).bare == bare
 
 
 def test_a_second_round_needs_no_name_that_the_first_asked_for():

@@ -279,6 +279,8 @@ class Packet(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The name that a DNS query asks for."""
     mentions: str | None = None
     """A host name elsewhere in the packet: in a TLS hello, an HTTP header, or DNS over TCP or in an ICMP error."""
+    bare: bool = False
+    """Whether it is a TCP segment to port 53 that holds no data and opens no connection."""
     wireguard: bool = False
     dhcp: bool = False
     """Whether the packet is a request to a DHCP server, in DHCP's own form."""

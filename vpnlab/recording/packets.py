@@ -67,7 +67,9 @@ def _summarize_ip(ip: Any) -> Packet:
         return structs.replace(packet, fragment=True)
     body = ip.data
     if protocol == "tcp":
-        return structs.replace(packet, port=body.dport, mentions=_name_in_stream(body.dport, bytes(body.data)))
+        bare = body.dport == 53 and not body.data and not body.flags & dpkt.tcp.TH_SYN
+        mentions = _name_in_stream(body.dport, bytes(body.data))
+        return structs.replace(packet, port=body.dport, mentions=mentions, bare=bare)
     if protocol == "udp":
         payload = bytes(body.data)
         name = _asked_name(payload) if body.dport in NAME_PORTS else None
@@ -139,7 +141,7 @@ def _question_name(message: bytes) -> str | None:
 def _name_in_stream(port: int, payload: bytes) -> str | None:
     """Return the name in the first bytes of a connection, if they are DNS, a TLS hello or an HTTP request."""
     if port == 53:
-        return _question_name(payload[2:])
+        return _question_name(payload[2:]) or _question_name(payload)  # its length may have a segment of its own
     if host := _HTTP_HOST.search(payload):
         return host[1].decode().lower()
     if payload.startswith(_TLS_HANDSHAKE):

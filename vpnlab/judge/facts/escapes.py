@@ -26,7 +26,7 @@ _LAST_PACKET_S = 0.25
 _SAME_DATAGRAM_S = 0.25
 """The fragments of one datagram may fall into two readings of the capture."""
 _SAME_LOOKUP_S = 1
-"""A lookup over TCP opens and closes its connection within this time of its question."""
+"""A lookup over TCP opens its connection and sends its data within this time of its question. It may close later."""
 _ICMP_ERRORS = {"icmp": (3, 11, 12), "icmp6": (1, 2, 3, 4)}
 
 
@@ -85,7 +85,8 @@ class Escapes:
         if not self._whole:
             return any(each.name for each in self._recording.plan.relay_addresses)
         asked = (each for each in self._tcp_lookups if _flow(each.packet) == _flow(packet))
-        return any(each.at - _SAME_LOOKUP_S <= began and ended <= each.until + _SAME_LOOKUP_S for each in asked)
+        after_s = inf if packet.bare else _SAME_LOOKUP_S
+        return any(each.at - _SAME_LOOKUP_S <= began and ended <= each.until + after_s for each in asked)
 
     def _asks_home_for_endpoint(self, packet: Packet) -> bool:
         is_lookup = self._is_tcp_to_home_resolver(packet) and not packet.marked
