@@ -30,6 +30,7 @@ _LATE = (
 
 _CAUGHT_ELSEWHERE = {
     "wrapper.reset.lookup.any.after-reconnect-once": "rotate-download",  # a handshake with no outage before it
+    "routes.reset.lookup.any.after-reconnect-once": "services-peer-returns",  # traffic is back before the next lookup
     "wrapper.reset.lookup.any.after-error-for-2s": "dead-source-port",  # an error that comes after traffic is back
     "wrapper.duplicate.dial.any.every-1": "very-slow-path",  # one round trip too many
 }
