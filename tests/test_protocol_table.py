@@ -83,6 +83,14 @@ def test_a_finding_that_the_runs_do_not_show_is_stale():
     assert len(list(stale_findings(mended.plan, mended.results))) == 1
 
 
+def test_a_finding_can_name_more_rows_for_one_column():
+    finding = Finding(title="", columns=(), rows=("counters",), also={"mine": ("padding",)}, source="")
+    breached, mended = (page(verdict(initiator=each), findings=(finding,)) for each in ("fail", "pass"))
+    assert breached.cell(MINE, "padding") == "[**fail** (I)](#finding-1)"
+    assert not list(stale_findings(breached.plan, breached.results))
+    assert len(list(stale_findings(mended.plan, mended.results))) == 1
+
+
 def test_a_failed_case_with_an_open_row_is_run_again():
     assert is_settled(verdict(result="fail", initiator="fail"))
     assert not is_settled(verdict(result="fail", initiator="fail", responder="inconclusive"))
@@ -94,5 +102,5 @@ def test_the_plan_names_real_rows_and_client_files_of_the_right_role(monkeypatch
     for column in plan.columns:
         assert find_client(column.client).client.way_in.serves == (column.role == "server")
     for finding in plan.findings:
-        assert set(finding.rows) <= set(ROWS)
-        assert set(finding.columns) <= {column.id for column in plan.columns}
+        assert {row for _, row in finding.breaches()} <= set(ROWS)
+        assert {column for column, _ in finding.breaches()} <= {column.id for column in plan.columns}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -31,6 +32,13 @@ class Finding(Struct, frozen=True, kw_only=True):
     rows: tuple[str, ...]
     source: str
     """Where and how the implementation's source code shows the cause."""
+    also: dict[str, tuple[str, ...]] = {}
+    """More breaches with this cause, as rows by column, for a column that differs from the others."""
+
+    def breaches(self) -> list[tuple[str, str]]:
+        """Return the column and the row of each breach."""
+        more = [(column, row) for column, rows in self.also.items() for row in rows]
+        return [*product(self.columns, self.rows), *more]
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -38,7 +46,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
 
     def explaining(self, column: str, row: str) -> Finding | None:
-        return next((each for each in self.findings if column in each.columns and row in each.rows), None)
+        return next((each for each in self.findings if (column, row) in each.breaches()), None)
 
 
 @dataclass(frozen=True)
@@ -91,8 +99,8 @@ def is_settled(verdict: Verdict | None) -> bool:
 def stale_findings(plan: Plan, results: Mapping[str, ColumnResults]) -> Iterator[str]:
     """Yield a sentence for each breach that a finding claims and that the runs do not show."""
     for finding in plan.findings:
-        for column in (each for each in finding.columns if not results[each].why_not_run):
-            for row in (each for each in finding.rows if not results[column].breach_of(each)):
+        for column, row in finding.breaches():
+            if not results[column].why_not_run and not results[column].breach_of(row):
                 yield f"The finding {finding.title!r} says that {column} breaches {row}, and it did not."
 
 
