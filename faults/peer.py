@@ -52,23 +52,27 @@ class PeerFault(Fault, frozen=True, kw_only=True):
         await peers.reconfigure()
 
 
-class PeerRestart(PeerFault, frozen=True, kw_only=True):
+class SessionFault(PeerFault, frozen=True, kw_only=True):
+    """A fault that acts once, on the session that the peer has. Without a session it does nothing."""
+
+    impact = Impact.NEEDS_ADAPTING
+
+
+class PeerRestart(SessionFault, frozen=True, kw_only=True):
     """The peer forgets its sessions, as after a reboot, and waits for a new handshake."""
 
     kind = "peer-restart"
-    impact = Impact.NEEDS_ADAPTING
 
     async def inject(self, peers: PeerControl) -> None:
         await peers.restart()
 
 
-class KeyOnTwoDevices(PeerFault, frozen=True, kw_only=True):
+class KeyOnTwoDevices(SessionFault, frozen=True, kw_only=True):
     """A second device with the client's key takes over the session, once. The peer still accepts the client's packets,
     but answers with keys that the client lacks, until the client's next handshake."""
 
     kind = "key-on-two-devices"
     builtin_only = "wireguard-go takes a new session only from a real handshake"
-    impact = Impact.NEEDS_ADAPTING
 
     async def inject(self, peers: PeerControl) -> None:
         peers.replace_session()

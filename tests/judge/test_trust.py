@@ -8,6 +8,7 @@ from support.tape import Tape, never_started, silence
 from vpnlab.base.errors import InputError
 from vpnlab.judge.judge import judge
 from vpnlab.recording import events as ev
+from vpnlab.recording.probe_events import ProgramStarted
 from vpnlab.recording.reader import Recording, parse_recording
 
 
@@ -132,3 +133,26 @@ def test_lateness_is_not_blamed_on_a_client_that_waited_for_a_core(waited_s, res
 def test_a_failure_that_does_not_rest_on_time_stands_on_a_swamped_machine():
     tape = Tape().up().request(1, "timeout").request(4.5, "error").add(ev.Waited(at=1, until=5, seconds=4)).finish(5)
     assert tape.check("notice") == "fail: failed-without-fault"
+
+
+@pytest.mark.parametrize("kind", ["peer-restart", "key-on-two-devices"])
+@pytest.mark.parametrize(
+    ("before", "result"),
+    [
+        (lambda tape: tape.up(), "pass"),
+        (lambda tape: tape, "inconclusive"),
+        (lambda tape: tape.handshake(0.2).handshake(0.21, "response", to=None), "inconclusive"),
+        (lambda tape: tape.up().inject(0.8, "peer-restart", action=None), "inconclusive"),
+        (lambda tape: tape.up().inject(0.7, "key-revoked", action=None).traffic(0.75).lift(0.9), "inconclusive"),
+        (lambda tape: tape.up().inject(0.7, "peer-restart", action=None).handshake(0.8, "response"), "pass"),
+    ],
+    ids=["session", "no handshake", "answer lost", "restarted", "revoked", "new session"],
+)
+def test_a_fault_that_ends_a_session_needs_one(kind, before, result):
+    tape = before(Tape()).inject(1, kind, action=None).handshake(1.2).handshake(1.21, "response").traffic(1.2)
+    if not any(isinstance(each, ev.Ready) for each in tape.events):
+        tape.add(ProgramStarted(at=1.3, mode="socks5"), ev.Ready(at=1.3, start_number=1, wireguard="userspace"))
+        tape.packet(1.5, "peer", port=80)
+    verdict = tape.request(1.5).finish(3).verdict()
+    assert verdict.result == result
+    assert (f"{kind} met no traffic" in verdict.happened) == (result == "inconclusive")

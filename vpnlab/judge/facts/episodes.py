@@ -87,14 +87,25 @@ class Episode:
 def read_episodes(recording: Recording) -> list[Episode]:
     lifts = {lifted.id: (lifted.at, lifted.until) for lifted in recording.all(Lifted)}
     lifts |= {spent.fault: (spent.at, spent.at) for spent in recording.all(Spent)}
-    episodes = []
+    episodes: list[Episode] = []
     for injected in recording.all(Injected):
         fault, (lifting, off) = parse_spec(injected.spec), lifts.get(injected.id, (inf, inf))
         effects = [effect for effect in recording.all(Effect) if effect.fault == injected.id]
         met = sum(effect.packets for effect in effects) or _met(recording, fault, injected, lifting)
+        if isinstance(fault, peer.SessionFault) and not _has_session(recording, episodes, injected):
+            met = 0
         spared = _spared_targets(recording, fault)
         episodes.append(Episode(injected.id, fault, injected.at, injected.until, lifting, off, met, effects, spared))
     return episodes
+
+
+def _has_session(recording: Recording, earlier: list[Episode], injected: Injected) -> bool:
+    """Whether a peer had a session at this injection: one had begun, and no earlier fault had ended it."""
+    restarts = (each.on for each in earlier if isinstance(each.fault, peer.PeerRestart))
+    key_changes = (each.lifting for each in earlier if isinstance(each.fault, peer.KeyFault))
+    since = max((0, *restarts, *key_changes))
+    responses = (each for each in recording.all(Handshake) if each.message == "response")
+    return any(since <= each.at <= injected.until and each.delivered_to in recording.plan.peers for each in responses)
 
 
 def _spared_targets(recording: Recording, fault: Fault) -> frozenset[str]:
