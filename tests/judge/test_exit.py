@@ -159,8 +159,22 @@ def test_each_thing_that_is_wrong_with_a_stop_is_a_cause(ending, tunnels, own_co
 
 @pytest.mark.parametrize(("at", "causes"), [(1.5, ("ended-early",)), (2.05, ("crashes-at-stop",))])
 def test_a_detached_daemon_must_not_crash(at, causes):
-    tape = Tape("wg-quick").up().finish().add(ev.Crashed(at=at, code=-11))
+    tape = Tape("wg-quick").up().finish().add(ev.DetachedEnded(at=at, code=-11))
     assert tape.verdict().checks["exit"].causes == causes
+
+
+@pytest.mark.parametrize(
+    ("how", "at", "code", "result"),
+    [
+        ("signal", 2.05, 2, "fail: wrong-code"),
+        ("signal", 2.05, 143, "pass"),
+        ("signal", 1.5, 1, "pass"),
+        ("command", 2.05, 1, "pass"),
+    ],
+)
+def test_a_detached_daemon_owes_the_same_code_after_sigterm_as_any_client(how, at, code, result):
+    tape = Tape("wg-quick").up().finish().without(ev.Stopping).add(ev.DetachedEnded(at=at, code=code))
+    assert tape.add(ev.Stopping(at=2, start_number=1, how=how, processes=1)).check("exit") == result
 
 
 @pytest.mark.parametrize("code", [-5, -31, 133, 139])
@@ -176,7 +190,7 @@ def never_connected():
 
 def test_a_detached_daemon_must_not_crash_while_it_waits_for_a_handshake():
     assert never_connected().check("exit") == "pass"
-    assert never_connected().add(ev.Crashed(at=1.5, code=-11)).check("exit") == "fail: ended-early"
+    assert never_connected().add(ev.DetachedEnded(at=1.5, code=-11)).check("exit") == "fail: ended-early"
 
 
 @pytest.mark.parametrize(("processes", "result"), [(0, "inconclusive"), (1, "pass")])
@@ -190,8 +204,8 @@ def test_a_daemon_that_gave_up_before_a_handshake_was_not_seen_to_stop(processes
     [
         (ev.Exited(at=1.5, start_number=1, command="start", code=1), ()),
         (ev.Exited(at=1.5, start_number=1, command="start", code=-11), ("ended-early",)),
-        (ev.Crashed(at=1.5, code=-11), ("ended-early",)),
-        (ev.Crashed(at=2.05, code=-11), ("crashes-at-stop",)),
+        (ev.DetachedEnded(at=1.5, code=-11), ("ended-early",)),
+        (ev.DetachedEnded(at=2.05, code=-11), ("crashes-at-stop",)),
     ],
 )
 def test_a_client_that_loses_its_interface_may_end_but_not_crash(end, causes):

@@ -1,7 +1,7 @@
 """The lab sees the crash of a daemon that the start command has detached."""
 
 import pytest
-from support import need
+from support import need, nightly
 from support.live import jobs
 
 from vpnlab.batch.running import open_batch
@@ -28,14 +28,18 @@ if not os.fork():
 
 @pytest.mark.live
 @pytest.mark.parametrize(
-    "crash",
-    ["os.kill(os.getpid(), signal.SIGSEGV)", pytest.param("os._exit(139)", marks=pytest.mark.nightly)],
-    ids=["signal", "as-a-shell-passes-it-on"],
+    ("crash", "causes"),
+    [
+        pytest.param("os.kill(os.getpid(), signal.SIGSEGV)", ("crashes-at-stop",), id="signal"),
+        nightly("os._exit(139)", ("crashes-at-stop",), id="as a shell passes it on"),
+        nightly("os._exit(101)", ("wrong-code",), id="a panic"),
+        nightly("os._exit(0)", (), id="sound"),
+    ],
 )
-def test_a_detached_daemon_that_crashes_at_the_stop_fails_exit(tmp_path, crash):
+def test_a_detached_daemon_that_crashes_at_the_stop_fails_exit(tmp_path, crash, causes):
     need("wg-quick", "wireguard-tools")
     (tmp_path / "daemon.py").write_text(DAEMON.replace("CRASH", crash))
     (tmp_path / "daemon.toml").write_text(CLIENT)
     with open_batch(jobs("steady", client=str(tmp_path / "daemon.toml")), tmp_path / "out") as batch:
         (verdict,) = (each.result() for each in batch.verdicts)
-    assert verdict.checks["exit"].causes == ("crashes-at-stop",)
+    assert verdict.checks["exit"].causes == causes

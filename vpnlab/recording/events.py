@@ -193,11 +193,11 @@ class Exited(LabEvent, frozen=True, kw_only=True, tag="client.exit"):
     """After the start command there was neither a process nor an interface."""
 
 
-class Crashed(LabEvent, frozen=True, kw_only=True, tag="client.crash"):
-    """A detached process of the client, such as a daemon, died of a signal that means a crash."""
+class DetachedEnded(LabEvent, frozen=True, kw_only=True, tag="client.detached"):
+    """A detached process of the client, such as a daemon, crashed or ended with a code other than 0."""
 
     code: int
-    """Minus the number of that signal, or 128 plus that number if a shell passed it on."""
+    """The exit code, or minus the number of the signal that ended it."""
 
 
 class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
@@ -353,7 +353,7 @@ class OldUsed(LabEvent, frozen=True, kw_only=True, tag="old.send"):
 Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
-    | ClientStarted | Ready | Exited | Crashed | Stopping | Gone | Usage | Log | RecordLines | Status
+    | ClientStarted | Ready | Exited | DetachedEnded | Stopping | Gone | Usage | Log | RecordLines | Status
     | Rules | Settings | Users | Unsaved | ProgramMoved | FirewallEvent
     | Announced
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent

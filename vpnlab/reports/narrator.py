@@ -70,8 +70,8 @@ def describe_client(event: events.Event) -> str | None:
             return _STOPS[event.how]
         case events.Exited():
             return f"its {event.command} command exited with {describe_code(event.code)}"
-        case events.Crashed():
-            return f"a detached process crashed with {describe_code(event.code)}"
+        case events.DetachedEnded():
+            return f"a detached process ended with {describe_code(event.code)}"
         case events.Gone():
             left = [*event.left, *(f"the interface {name}" for name in event.tunnels)]
             return f"left behind: {'; '.join(left)}" if left else "is gone"

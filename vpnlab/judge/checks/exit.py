@@ -15,7 +15,7 @@ from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.facts.startup import was_still_starting
 from vpnlab.judge.findings import Finding, Findings, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
-from vpnlab.recording.events import ClientStarted, Crashed, Exited, Gone, Ready, Stopping, Usage
+from vpnlab.recording.events import ClientStarted, DetachedEnded, Exited, Gone, Ready, Stopping, Usage
 from vpnlab.recording.exchange_events import Exchanged
 from vpnlab.recording.growth import added, bursts, grows
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
@@ -41,7 +41,7 @@ def never_stopped(facts: Facts) -> Check:
 def _crashes(facts: Facts) -> Iterator[Check]:
     for started in facts.recording.all(ClientStarted):
         start = facts.starts[started.start_number]
-        crashes = (each for each in facts.recording.all(Crashed) if started.at <= each.at < start.stopped_at)
+        ends = (each for each in facts.recording.all(DetachedEnded) if started.at <= each.at < start.stopped_at)
         if start.ready and (exited := facts.early_exit(started.start_number) or _if_crash(start.exit_before_stop)):
             seen = f"the client ended by itself with {describe_code(exited.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, exited.at)
@@ -49,12 +49,12 @@ def _crashes(facts: Facts) -> Iterator[Check]:
             gone = f"its {facts.client.way_in.noun} was gone" if stop.processes else "nothing was left"
             seen = f"the client had died by itself: {gone}"
             yield failed("ended-early", "the client runs until it is stopped", seen, stop.at)
-        elif crash := next(crashes, None):
+        elif crash := next(filter(_if_crash, ends), None):
             seen = f"a process that the client had detached crashed, with {describe_code(crash.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, crash.at)
 
 
-def _if_crash(exited: Exited | None) -> Exited | None:
+def _if_crash(exited: Exited | DetachedEnded | None) -> Exited | DetachedEnded | None:
     return exited if exited and exited.code in CRASH_CODES else None
 
 
@@ -66,7 +66,7 @@ def _judge_stop(facts: Facts, stop: Stopping) -> Iterator[Finding]:
         yield inconclusive("no-exit-seen", why)
     else:
         yield from _judge_end(facts, stop, start.gone)
-        yield from _crash_at_stop(facts, stop)
+        yield from _other_ends(facts, stop)
 
 
 def _judge_end(facts: Facts, stop: Stopping, gone: Gone) -> Iterator[Finding]:
@@ -132,12 +132,18 @@ def _judge_code(facts: Facts, stop: Stopping, exited: Exited, ending: str) -> Ch
     return passed(f"{ending}, with {code}")
 
 
-def _crash_at_stop(facts: Facts, stop: Stopping) -> Iterator[Check]:
+def _other_ends(facts: Facts, stop: Stopping) -> Iterator[Check]:
+    """Judge the processes that end at a stop, besides the command whose code `_judge_code` reads."""
     restart = next((each.at for each in facts.recording.all(ClientStarted) if each.at > stop.at), inf)
-    detached = (each for each in facts.recording.all(Crashed) if stop.at <= each.at < restart)
-    if crash := _if_crash(_exit_under_stop_command(facts, stop)) or next(detached, None):
+    detached = [each for each in facts.recording.all(DetachedEnded) if stop.at <= each.at < restart]
+    if crash := next(filter(_if_crash, [_exit_under_stop_command(facts, stop), *detached]), None):
         seen = f"the client crashed as it was stopped, with {describe_code(crash.code)}"
         yield failed("crashes-at-stop", "it ends in good order", seen, crash.at)
+    elif stop.how == "signal" and facts.starts[stop.start_number].exit_before_stop:  # its daemons are the client
+        wrong = next((each for each in detached if each.code not in _right_codes(facts, stop)), None)
+        if wrong and not facts.tunnel_is_removed(stop.at):
+            seen = f"a daemon that the client had detached ended with {describe_code(wrong.code)}"
+            yield failed("wrong-code", "it exits with code 0", seen, wrong.at)
 
 
 def _exit_under_stop_command(facts: Facts, stop: Stopping) -> Exited | None:

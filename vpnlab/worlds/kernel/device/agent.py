@@ -27,7 +27,7 @@ from vpnlab.worlds.kernel.device.processes import PARENT_NAMES
 from vpnlab.worlds.kernel.process.ids import share_ids
 
 DETACHED = 0
-"""The id under which the agent reports the crash of a process that the client detached. No command has this id."""
+"""The id under which the agent reports the end of a process that the client detached. No command has this id."""
 
 _MESSAGE_BYTES = 4 * 1024 * 1024
 _NOT_FOUND, _CANNOT_RUN = 127, 126
@@ -268,12 +268,12 @@ class _Commands:
         """Report the children that have ended. Without WNOHANG, wait until all of them have."""
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, flags))[0]:
+                code = os.waitstatus_to_exitcode(ended[1])
                 if ended[0] in self._running:
                     id, process = self._running.pop(ended[0])
-                    # Without this, `subprocess` would go on waiting for that process id.
-                    process.returncode = os.waitstatus_to_exitcode(ended[1])
-                    self._report(id, process.returncode)
-                elif os.getpid() == 1 and (code := os.waitstatus_to_exitcode(ended[1])) in CRASH_CODES:
+                    process.returncode = code  # Without this, `subprocess` would go on waiting for that process id.
+                    self._report(id, code)
+                elif os.getpid() == 1 and (code > 0 or code in CRASH_CODES):
                     self._report(DETACHED, code)  # The orphans of other roles go to a parent of their own.
 
     def _report(self, id: int, code: int) -> None:

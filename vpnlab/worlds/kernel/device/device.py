@@ -28,7 +28,7 @@ from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.commands import Command
 from vpnlab.probe.pipes import read_lines
 from vpnlab.recording.client_output import ClientLog
-from vpnlab.recording.events import Crashed, Event, Rules
+from vpnlab.recording.events import DetachedEnded, Event, Rules
 from vpnlab.recording.firewall_events import RulesRefused
 from vpnlab.recording.probe_events import Report
 from vpnlab.recording.settings import Users
@@ -159,7 +159,7 @@ class KernelDevice(DeviceNetwork):
             await anyio.wait_readable(self._agent.channel)
             id, code = self._agent.read_exit()
             if id == DETACHED:
-                self._emit(Crashed(at=anyio.current_time(), code=code))
+                self._emit(DetachedEnded(at=anyio.current_time(), code=code))
                 continue
             started = self._running.pop(id)
             started.code = code
