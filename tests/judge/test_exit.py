@@ -177,6 +177,24 @@ def test_a_detached_daemon_owes_the_same_code_after_sigterm_as_any_client(how, a
     assert tape.add(ev.Stopping(at=2, start_number=1, how=how, processes=1)).check("exit") == result
 
 
+@pytest.mark.parametrize(
+    ("at", "left", "background", "stop", "causes"),
+    [
+        (1.5, 1, (), False, ("ended-early",)),
+        (1.5, 2, (), False, ()),
+        (0.35, 1, (), False, ()),
+        (1.5, 1, ("sh job",), False, ()),
+        (1.5, 1, (), True, ()),
+    ],
+    ids=["the daemon", "a passing helper", "a step of the start", "a job", "a hook's command"],
+)
+def test_a_detached_daemon_must_not_end_with_an_error_while_the_tunnel_is_up(at, left, background, stop, causes):
+    tape = Tape("wg-quick").up().finish().without(ev.Stopping).without(ev.Ready)
+    tape.add(ev.Ready(at=0.4, start_number=1, wireguard="userspace", processes=2, background=background))
+    tape.add(ev.Stopping(at=2, start_number=1, how="command" if stop else "signal", processes=left))
+    assert tape.add(ev.DetachedEnded(at=at, code=2)).verdict().checks["exit"].causes == causes
+
+
 @pytest.mark.parametrize("code", [-5, -31, 133, 139])
 def test_a_trap_and_a_crash_that_a_shell_passes_on_are_crashes(code):
     tape = Tape("wg-quick").up().finish().add(ev.Exited(at=2.05, start_number=1, command="start", code=code))

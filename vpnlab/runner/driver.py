@@ -136,13 +136,14 @@ class Driver:
 
     async def _terminate(self) -> None:
         """Send SIGTERM, and last to detached daemons, because a supervisor needs them to take its tunnel down."""
+        wait_s = _DAEMONS_WAIT * self._client.bounds.exit_s
 
         async def signal_daemons() -> None:
-            await self._recorder.until(lambda: self.exited, _DAEMONS_WAIT * self._client.bounds.exit_s)
+            await self._recorder.until(lambda: self.exited, wait_s)
             signal_others()
 
         if self.exited:
-            await self._device.signal("client", "SIGTERM")
+            self._tasks.start_soon(self._device.signal_daemons, "SIGTERM", wait_s)
         else:
             signal_others = await self._device.signal_start_command("SIGTERM")
             self._tasks.start_soon(signal_daemons)

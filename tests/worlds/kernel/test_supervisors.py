@@ -27,6 +27,20 @@ BEYOND_AN_OUTPUT_CHAIN = [
 """A client fails these if its kill switch is only an output chain that it loads before it looks up the endpoint."""
 
 
+DETACHING = """
+import os, signal, socket, subprocess, sys
+subprocess.run(["wg-quick", "up", sys.argv[1]], check=True)
+if not os.fork():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(subprocess.call(["wg-quick", "down", sys.argv[1]])))
+    socket.create_server(("127.0.0.1", 0)).accept()
+"""
+
+
+def detaching():
+    (job,) = jobs("steady", client="wg-quick")
+    return replace(job, client=structs.replace(job.client, start=("{python}", "-c", DETACHING, "{config}"), stop=()))
+
+
 def supervisor(defect, case, *promises):
     (job,) = jobs(case, client=str(SETUPS / "supervisor.toml"), promises=promises)
     start = tuple(defect if word == "none" else word for word in job.client.start)
@@ -60,6 +74,11 @@ def test_a_default_case_fails_each_defect_with_the_right_advice(job, check, fix,
     ],
 )
 def test_the_sound_supervisor_passes(job, verdict):
+    assert_passed(verdict)
+
+
+@pytest.mark.parametrize("job", [param(detaching(), nightly=True)])
+def test_a_detached_supervisor_is_stopped_before_the_tunnel_that_it_takes_down(job, verdict):
     assert_passed(verdict)
 
 

@@ -12,6 +12,7 @@ from math import inf
 from vpnlab.base.exits import CRASH_CODES, describe_code
 from vpnlab.faults.steps import Request
 from vpnlab.judge.facts.facts import Facts
+from vpnlab.judge.facts.starts import Start
 from vpnlab.judge.facts.startup import was_still_starting
 from vpnlab.judge.findings import Finding, Findings, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
@@ -41,7 +42,7 @@ def never_stopped(facts: Facts) -> Check:
 def _crashes(facts: Facts) -> Iterator[Check]:
     for started in facts.recording.all(ClientStarted):
         start = facts.starts[started.start_number]
-        ends = (each for each in facts.recording.all(DetachedEnded) if started.at <= each.at < start.stopped_at)
+        ends = [each for each in facts.recording.all(DetachedEnded) if started.at <= each.at < start.stopped_at]
         if start.ready and (exited := facts.early_exit(started.start_number) or _if_crash(start.exit_before_stop)):
             seen = f"the client ended by itself with {describe_code(exited.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, exited.at)
@@ -52,6 +53,20 @@ def _crashes(facts: Facts) -> Iterator[Check]:
         elif crash := next(filter(_if_crash, ends), None):
             seen = f"a process that the client had detached crashed, with {describe_code(crash.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, crash.at)
+        elif end := next((each for each in ends if _was_the_client(facts, start, each)), None):
+            seen = f"a daemon that the client had detached ended by itself with {describe_code(end.code)}"
+            yield failed("ended-early", "the client runs until it is stopped", seen, end.at)
+
+
+def _was_the_client(facts: Facts, start: Start, end: DetachedEnded) -> bool:
+    """Whether a process that ended with an error was one of the daemons that are all there is to the client.
+
+    A job is not, and nor is a helper that came and went.
+    """
+    ready, stop = start.ready, start.stop
+    if not (ready and stop and stop.how == "signal" and start.exit_before_stop) or ready.background:
+        return False
+    return ready.at < end.at and stop.processes < ready.processes and not facts.client_was_ended(ready.at, end.at)
 
 
 def _if_crash(exited: Exited | DetachedEnded | None) -> Exited | DetachedEnded | None:

@@ -205,6 +205,9 @@ class ModelDevice(ModelUplink):
         await self.signal("client", name)
         return lambda: None
 
+    async def signal_daemons(self, name: Signal, wait_s: float) -> None:
+        await self.signal("client", name)
+
     async def new_probe(self) -> list[str]:
         self._commands = Inbox()
         return list(_PROBE)

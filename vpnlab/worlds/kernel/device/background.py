@@ -41,7 +41,7 @@ def background_jobs(processes: Sequence[Process], foreground: int | None, net: P
         return []
     listening, daemons = set(_listening_sockets(net)), set[int]()
     for process in reversed(processes):
-        if process.pid in daemons or _holds_tun(process) or not listening.isdisjoint(sockets_of(process.pid)):
+        if process.pid in daemons or holds_tun(process) or not listening.isdisjoint(sockets_of(process.pid)):
             daemons |= {process.pid, process.parent}
     readers = _log_readers(processes, daemons)
     return [process for process in suspects if process.pid not in daemons | readers]
@@ -99,7 +99,7 @@ def _was_started_with_ampersand(process: Process) -> bool:
     return not output.startswith("pipe:") or output == _target(process.parent, "1")
 
 
-def _holds_tun(process: Process) -> bool:
+def holds_tun(process: Process) -> bool:
     with suppress(OSError):
         return any(_target(process.pid, fd).endswith("/net/tun") for fd in os.listdir(f"/proc/{process.pid}/fd"))
     return False
