@@ -51,7 +51,10 @@ class Device(Controls, Protocol):
         """Signal the running start command and its descendants. Return a function that signals the client's others."""
 
     async def signal_daemons(self, name: Signal, wait_s: float) -> None:
-        """Signal all of the client. Daemons that hold a TUN go last, once the others have ended or after `wait_s`."""
+        """Signal all of the client. Daemons that hold a TUN go after the others, and readers of logs go last.
+
+        Each group gets the signal once the one before it has ended, and all have it after `wait_s`.
+        """
 
     async def background_jobs(self, *, start_runs: bool) -> list[str]:
         """Return the commands that the client or the `--before` script has running in the background, but no daemon."""

@@ -27,18 +27,23 @@ BEYOND_AN_OUTPUT_CHAIN = [
 """A client fails these if its kill switch is only an output chain that it loads before it looks up the endpoint."""
 
 
-DETACHING = """
-import os, signal, socket, subprocess, sys
+DETACHED = """
+import ctypes, signal, socket, subprocess, sys
+def stop(*_):
+    code = subprocess.call(["wg-quick", "down", sys.argv[1]])
+    print("stopped", flush=True)
+    sys.exit(code)
+signal.signal(signal.SIGTERM, stop)
+ctypes.CDLL(None).prctl(36, int(sys.argv[2]), 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
 subprocess.run(["wg-quick", "up", sys.argv[1]], check=True)
-if not os.fork():
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(subprocess.call(["wg-quick", "down", sys.argv[1]])))
-    socket.create_server(("127.0.0.1", 0)).accept()
+socket.create_server(("127.0.0.1", 0)).accept()
 """
 
 
-def detaching():
+def detaching(*, adopts_daemon):
     (job,) = jobs("steady", client="wg-quick")
-    return replace(job, client=structs.replace(job.client, start=("{python}", "-c", DETACHING, "{config}"), stop=()))
+    start = "sh", "-c", '"$@" | cat &', "sh", "{python}", "-c", DETACHED, "{config}", str(int(adopts_daemon))
+    return replace(job, client=structs.replace(job.client, start=start, stop=()))
 
 
 def supervisor(defect, case, *promises):
@@ -77,8 +82,8 @@ def test_the_sound_supervisor_passes(job, verdict):
     assert_passed(verdict)
 
 
-@pytest.mark.parametrize("job", [param(detaching(), nightly=True)])
-def test_a_detached_supervisor_is_stopped_before_the_tunnel_that_it_takes_down(job, verdict):
+@pytest.mark.parametrize("job", [param(detaching(adopts_daemon=each), nightly=True) for each in (False, True)])
+def test_a_detached_supervisor_is_stopped_before_its_tunnel_and_the_reader_of_its_log(job, verdict):
     assert_passed(verdict)
 
 

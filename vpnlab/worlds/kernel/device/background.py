@@ -41,10 +41,26 @@ def background_jobs(processes: Sequence[Process], foreground: int | None, net: P
         return []
     listening, daemons = set(_listening_sockets(net)), set[int]()
     for process in reversed(processes):
-        if process.pid in daemons or holds_tun(process) or not listening.isdisjoint(sockets_of(process.pid)):
+        if process.pid in daemons or _holds_tun(process) or not listening.isdisjoint(sockets_of(process.pid)):
             daemons |= {process.pid, process.parent}
     readers = _log_readers(processes, daemons)
     return [process for process in suspects if process.pid not in daemons | readers]
+
+
+def stop_order(processes: Sequence[Process], number: int) -> list[list[Process]]:
+    """Return the groups in which to send this signal, so that no process loses what it needs to end in good order.
+
+    A supervisor needs the daemons that hold a TUN, and whatever handles the signal needs the readers of its output.
+    The processes must each come after their parent.
+    """
+    tunnels: set[int] = set()
+    for process in processes:
+        if process.parent in tunnels or _holds_tun(process):
+            tunnels.add(process.pid)
+    handlers = {each.pid for each in processes if each.caught_signals >> number - 1 & 1}
+    readers = _log_readers(processes, handlers) - tunnels
+    first = {each.pid for each in processes} - tunnels - readers
+    return [[each for each in processes if each.pid in group] for group in (first, tunnels, readers) if group]
 
 
 def _log_readers(processes: Sequence[Process], daemons: set[int]) -> set[int]:
@@ -99,7 +115,7 @@ def _was_started_with_ampersand(process: Process) -> bool:
     return not output.startswith("pipe:") or output == _target(process.parent, "1")
 
 
-def holds_tun(process: Process) -> bool:
+def _holds_tun(process: Process) -> bool:
     with suppress(OSError):
         return any(_target(process.pid, fd).endswith("/net/tun") for fd in os.listdir(f"/proc/{process.pid}/fd"))
     return False

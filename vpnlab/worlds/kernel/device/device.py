@@ -35,7 +35,7 @@ from vpnlab.recording.settings import Users
 from vpnlab.runner.device import CoreWait, Resources
 from vpnlab.worlds.kernel.device import enter_image
 from vpnlab.worlds.kernel.device.agent import DETACHED, Agent
-from vpnlab.worlds.kernel.device.background import background_jobs, holds_tun
+from vpnlab.worlds.kernel.device.background import background_jobs, stop_order
 from vpnlab.worlds.kernel.device.image import command_in
 from vpnlab.worlds.kernel.device.kernel_state import read_kernel_state
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
@@ -141,16 +141,13 @@ class KernelDevice(DeviceNetwork):
         return lambda: _send(signal.Signals[name], [each for each in processes if each.pid not in family])
 
     async def signal_daemons(self, name: Signal, wait_s: float) -> None:
-        processes, roots = self._processes("client"), dict[int, int]()
-        for process in processes:  # each comes after its parent
-            roots[process.pid] = roots.get(process.parent, process.pid)
-        tunnels = {roots[each.pid] for each in processes if holds_tun(each)}
-        first = {pid for pid, root in roots.items() if root not in tunnels}
-        _send(signal.Signals[name], [each for each in processes if each.pid in first])
-        with anyio.move_on_after(wait_s if tunnels else 0):
-            while any(each.pid in first for each in self._processes("client")):
+        number, deadline = signal.Signals[name], anyio.current_time() + wait_s
+        signalled: set[int] = set()
+        for group in stop_order(self._processes("client"), number):
+            while anyio.current_time() < deadline and any(each.pid in signalled for each in self._processes("client")):
                 await anyio.sleep(0.02)
-        _send(signal.Signals[name], [each for each in processes if each.pid not in first])
+            _send(number, group)
+            signalled = {each.pid for each in group}
 
     def _start_command(self, processes: Sequence[Process]) -> int:
         """Return the process id of a start command that still runs. It is the oldest of the client's."""

@@ -29,6 +29,8 @@ class Process:
     """It runs the program of the process that forked it, as a subshell does."""
     ignored_signals: int = 0
     """A mask in which the lowest bit stands for signal 1."""
+    caught_signals: int = 0
+    """The same kind of mask, for the signals that it has a handler for."""
 
     def usage(self) -> tuple[int, int]:
         """Return the resident memory in bytes and the number of open descriptors, or zeros if the process has ended."""
@@ -92,5 +94,5 @@ def _living(agent: int) -> Iterator[Process]:
             (state, parent, *rest), title = tail.split(), head.partition("(")[2]
             if state != "Z" or int(rest[15]) > 1:  # a dead first thread may leave others running
                 line = read_start(f"/proc/{name}/cmdline").decode(errors="replace").rstrip("\0") or title
-                is_fork, ignored_signals = bool(int(rest[4]) & _FORKED_WITHOUT_EXEC), int(rest[28])
-                yield Process(int(name), int(parent), title, tuple(line.split("\0")), is_fork, ignored_signals)
+                is_fork, signal_masks = bool(int(rest[4]) & _FORKED_WITHOUT_EXEC), map(int, rest[28:30])
+                yield Process(int(name), int(parent), title, tuple(line.split("\0")), is_fork, *signal_masks)
