@@ -190,9 +190,16 @@ def test_a_detached_daemon_owes_the_same_code_after_sigterm_as_any_client(how, a
 )
 def test_a_detached_daemon_must_not_end_with_an_error_while_the_tunnel_is_up(at, left, background, stop, causes):
     tape = Tape("wg-quick").up().finish().without(ev.Stopping).without(ev.Ready)
-    tape.add(ev.Ready(at=0.4, start_number=1, wireguard="userspace", processes=2, background=background))
-    tape.add(ev.Stopping(at=2, start_number=1, how="command" if stop else "signal", processes=left))
+    tape.add(ev.Ready(at=0.4, start_number=1, wireguard="userspace", processes=2, daemons=2, background=background))
+    tape.add(ev.Stopping(at=2, start_number=1, how="command" if stop else "signal", processes=left, daemons=left))
     assert tape.add(ev.DetachedEnded(at=at, code=2)).verdict().checks["exit"].causes == causes
+
+
+def test_the_error_of_a_detached_process_that_was_no_daemon_neither_fails_nor_passes():
+    tape = Tape("wg-quick").up().finish().without(ev.Stopping).without(ev.Ready)
+    tape.add(ev.Ready(at=0.4, start_number=1, wireguard="userspace", processes=2, daemons=1))
+    tape.add(ev.Stopping(at=2, start_number=1, how="signal", processes=1, daemons=1))
+    assert tape.add(ev.DetachedEnded(at=1.5, code=28)).check("exit") == "inconclusive"
 
 
 @pytest.mark.parametrize("code", [-5, -31, 133, 139])

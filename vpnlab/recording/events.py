@@ -176,6 +176,8 @@ class Ready(LabEvent, frozen=True, kw_only=True, tag="client.ready"):
     start_number: int = field(name="life")
     wireguard: Literal["kernel", "userspace"]
     processes: int = 0
+    daemons: int = 0
+    """How many of the processes hold a TUN or listen."""
     tunnel_addresses: tuple[str, ...] = ()
     """The addresses of the client's own interfaces, which need not be those of its config."""
     background: tuple[str, ...] = ()
@@ -207,6 +209,8 @@ class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
     how: Literal["program", "command", "signal", "killed"]
     """The lab ended the `program` that it wraps, ran its stop `command` or sent a `signal`, or a fault `killed` it."""
     processes: int
+    daemons: int = 0
+    """How many of the processes hold a TUN or listen."""
     tunnel_gone: bool = False
     """The client's tunnel interface was already gone."""
     signal: int = 15

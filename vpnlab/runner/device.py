@@ -59,6 +59,9 @@ class Device(Controls, Protocol):
     async def background_jobs(self, *, start_runs: bool) -> list[str]:
         """Return the commands that the client or the `--before` script has running in the background, but no daemon."""
 
+    async def count_daemons(self) -> int:
+        """Return how many of the client's processes hold a TUN or listen."""
+
     async def resources(self, role: Role) -> Resources:
         """Return what the role's processes use together. Both numbers are 0 if a process cannot be read."""
 

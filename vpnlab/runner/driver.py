@@ -198,7 +198,7 @@ class Driver:
             wireguard: Literal["kernel", "userspace"] = "userspace"
             if any(tunnel.kind == "wireguard" for tunnel in tunnels):
                 wireguard = "kernel"
-            processes = len(await self._device.processes("client"))
+            processes, daemons = len(await self._device.processes("client")), await self._device.count_daemons()
             self._workload.fast.end("start")
             self.ready = self._workload.running = True
             self._workload.aim_spray()
@@ -208,6 +208,7 @@ class Driver:
                     start_number=self.start_number,
                     wireguard=wireguard,
                     processes=processes,
+                    daemons=daemons,
                     tunnel_addresses=tuple(each.partition("/")[0] for tunnel in tunnels for each in tunnel.addresses),
                     background=background,
                 )
@@ -293,12 +294,18 @@ class Driver:
         self._starting.cancel()
         self._workload.fast.end("start")
         self.alive = self.ready = False
-        processes = len(await self._device.processes("client"))
+        processes, daemons = len(await self._device.processes("client")), await self._device.count_daemons()
         gone = self._had_tunnel and not await self._tunnels()
         at, number = anyio.current_time(), self._world.setup.job.stop_signal
         self._recorder.emit(
             Stopping(
-                at=at, start_number=self.start_number, how=how, processes=processes, tunnel_gone=gone, signal=number
+                at=at,
+                start_number=self.start_number,
+                how=how,
+                processes=processes,
+                daemons=daemons,
+                tunnel_gone=gone,
+                signal=number,
             )
         )
 

@@ -53,13 +53,20 @@ def _crashes(facts: Facts) -> Iterator[Check]:
         elif crash := next(filter(_if_crash, ends), None):
             seen = f"a process that the client had detached crashed, with {describe_code(crash.code)}"
             yield failed("ended-early", "the client runs until it is stopped", seen, crash.at)
-        elif end := next((each for each in ends if _was_the_client(facts, start, each)), None):
-            seen = f"a daemon that the client had detached ended by itself with {describe_code(end.code)}"
-            yield failed("ended-early", "the client runs until it is stopped", seen, end.at)
+        elif end := next((each for each in ends if _may_be_the_client(facts, start, each)), None):
+            yield _judge_detached_error(start, end)
 
 
-def _was_the_client(facts: Facts, start: Start, end: DetachedEnded) -> bool:
-    """Whether a process that ended with an error was one of the daemons that are all there is to the client.
+def _judge_detached_error(start: Start, end: DetachedEnded) -> Check:
+    """Fail only if a daemon is missing. Another process may be a helper, such as a `ping` that got no answer."""
+    ended = f"that the client had detached ended by itself with {describe_code(end.code)}"
+    if start.ready and start.stop and start.stop.daemons < start.ready.daemons:
+        return failed("ended-early", "the client runs until it is stopped", f"a daemon {ended}", end.at)
+    return inconclusive("background-job", f"a process {ended}, and the lab cannot tell whether it was only a helper")
+
+
+def _may_be_the_client(facts: Facts, start: Start, end: DetachedEnded) -> bool:
+    """Whether a process that ended with an error was one of those that are all there is to the client.
 
     A job is not, and nor is a helper that came and went.
     """

@@ -164,6 +164,9 @@ class ModelDevice(ModelUplink):
     async def background_jobs(self, *, start_runs: bool) -> list[str]:
         return []  # the model runs no script
 
+    async def count_daemons(self) -> int:
+        return 0  # the model detaches nothing
+
     async def refused_rules(self) -> list[str]:
         raise CannotApply("the model has no firewall")
 

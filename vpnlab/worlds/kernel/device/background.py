@@ -39,12 +39,18 @@ def background_jobs(processes: Sequence[Process], foreground: int | None, net: P
                 suspects.append(process)
     if not suspects:
         return []
-    listening, daemons = set(_listening_sockets(net)), set[int]()
+    daemons = daemon_ids(processes, net)
     for process in reversed(processes):
-        if process.pid in daemons or _holds_tun(process) or not listening.isdisjoint(sockets_of(process.pid)):
-            daemons |= {process.pid, process.parent}
+        if process.pid in daemons:
+            daemons.add(process.parent)
     readers = _log_readers(processes, daemons)
     return [process for process in suspects if process.pid not in daemons | readers]
+
+
+def daemon_ids(processes: Sequence[Process], net: Path) -> set[int]:
+    """Return the ids of the processes that hold a TUN or listen."""
+    listening = set(_listening_sockets(net))
+    return {each.pid for each in processes if _holds_tun(each) or not listening.isdisjoint(sockets_of(each.pid))}
 
 
 def stop_order(processes: Sequence[Process], number: int) -> list[list[Process]]:

@@ -35,7 +35,7 @@ from vpnlab.recording.settings import Users
 from vpnlab.runner.device import CoreWait, Resources
 from vpnlab.worlds.kernel.device import enter_image
 from vpnlab.worlds.kernel.device.agent import DETACHED, Agent
-from vpnlab.worlds.kernel.device.background import background_jobs, stop_order
+from vpnlab.worlds.kernel.device.background import background_jobs, daemon_ids, stop_order
 from vpnlab.worlds.kernel.device.image import command_in
 from vpnlab.worlds.kernel.device.kernel_state import read_kernel_state
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
@@ -111,6 +111,9 @@ class KernelDevice(DeviceNetwork):
         foreground = self._start_command(found["client"]) if start_runs else None
         jobs = background_jobs([*found["script"], *found["client"]], foreground, self._net)
         return list(map(_command_line, jobs))
+
+    async def count_daemons(self) -> int:
+        return len(daemon_ids(self._processes("client"), self._net))
 
     async def resources(self, role: Role) -> Resources:
         try:
