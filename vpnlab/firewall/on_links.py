@@ -108,7 +108,8 @@ def _by_br_netfilter(hooks: Hooks, hook: str, bridge: Condition, calls: Packets,
     header, space = hooks.header, hooks.space
     links = {field: header.read(Read(field)) for field in _LINKS}
     name, none = space.unknown_bits("link", "the name of the guest's bridge"), space.constant("link", 0)
-    some = packets & calls & header.with_values({"link": name}).meeting(bridge)
+    on_bridge = header.with_values({"link": name})
+    some = packets & calls & on_bridge.meeting(bridge) & on_bridge.as_it_is(space.names("link"), ["link"])
     header.set("in_link", none if hook == "postrouting" else name)
     header.set("link", none if hook == "prerouting" else name)
     if hook == "prerouting":

@@ -84,6 +84,7 @@ class Placing:
         mark is one bit, and is taken off again, because the user's own egress rules may read the others.
 
         With br_netfilter a bridged guest's frames pass the guard, where they look like the device's own housekeeping.
+        NAT may give them any source port.
         """
         inside = ", ".join(f'"{name}"' for name in ("lo", *self._guard.tunnels))
         inner = "".join(f'oifname != "{name}" ' for name in self._guard.lines[0].match.links if name != "lo")
@@ -91,7 +92,7 @@ class Placing:
             f"table inet {self._name} {{ chain passed {{ type filter hook postrouting priority 310;",
             f"    oifname != {{ {inside} }} meta mark set meta mark | {_PASSED}; }};",
             f"    chain bridged {{ type filter hook forward priority 310; {inner}ip6 hoplimit 255 drop;",
-            f"    {inner}udp sport {{ 68, 546 }} udp dport {{ 67, 547 }} drop; }}; }}",
+            f"    {inner}udp dport {{ 67, 547 }} drop; }}; }}",
             f'table netdev {self._name} {{ chain uplink {{ type filter hook egress device "{self._guard.plan.uplink}" '
             "priority -500;",
             f"    meta mark & {_PASSED} != 0 meta mark set meta mark & {_OTHER_BITS} accept",
