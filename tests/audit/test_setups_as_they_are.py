@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 from support import nightly
-from support.live import SETUPS, jobs
+from support.live import SETUPS, jobs, with_lines
 
 from vpnlab.audit.audit import AuditPlan
 from vpnlab.base.errors import InputError
@@ -146,7 +146,11 @@ sudo -E ip6tables -A OUTPUT -o eth0 -j DROP
         pytest.param(job_of("firewall-reload", before="ufw.sh"), "fail", id="ufw"),
         nightly(job_of("stopped", "setconf.conf", client=SCRIPT), "fail", id="script, no kill switch"),
         nightly(job_of("steady", "setconf.conf"), "inconclusive", id="no script"),
-        nightly(job_of("stopped", "peruser.conf", user="1002"), "fail", id="one user, no kill switch"),
+        nightly(
+            with_lines(job_of("stopped", "peruser.conf", user="1002"), "DNS = 10.64.0.1"),
+            "fail",
+            id="one user, no kill switch",
+        ),
         nightly(job_of("steady", "wg0.conf", "machine.nft"), "pass", id="xt"),
     ],
 )
