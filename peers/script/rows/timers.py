@@ -216,12 +216,14 @@ async def timers_after_pause(peer: ScriptedPeer) -> None:
     since = peer.now()
     await peer.idle_until(session, session.age_s + MORE_DATA_S)
     needs_pause(peer, since)
-    peer.silent = True
+    peer.silent, asked = True, peer.now()
     data = await peer.next_data()
     peer.control("the program's packet", data)
     assert data is not None
     initiation = await peer.next_message(is_initiation, since=data.at, within_s=SILENCE_S)
-    peer.expect_after("the initiation", initiation, since=data.at, **_SILENCE_S)
+    # If the program had to send again, its first packet may have started the timer.
+    least_s = round(_SILENCE_S["least_s"] - (data.at - asked), 1)
+    peer.expect_after("the initiation", initiation, since=data.at, least_s=least_s, most_s=_SILENCE_S["most_s"])
 
 
 @row("§2.1, wireguard-go, Linux", number=64)

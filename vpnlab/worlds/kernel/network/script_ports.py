@@ -50,11 +50,12 @@ class KernelUdpPort:
                 data, ancillary, _, sender = self._sock.recvmsg(65535, 128)
             except OSError:
                 return
-            at, tos = time.monotonic(), 0
+            # In this order, a stall between the two clocks cannot date a message before the question that it answers.
+            wall_ns, at, tos = time.time_ns(), time.monotonic(), 0
             for level, _, value in ancillary:
                 if level == socket.SOL_SOCKET:
                     seconds, nanoseconds = _TIMESPEC.unpack(value)
-                    at -= max(0, time.time_ns() - seconds * 10**9 - nanoseconds) / 1e9
+                    at -= max(0, wall_ns - seconds * 10**9 - nanoseconds) / 1e9
                 else:
                     tos = int.from_bytes(value, sys.byteorder)
             self._on_arrival(Arrival(at, data, (sender[0].removeprefix(_MAPPED), sender[1]), tos))
