@@ -15,13 +15,15 @@ from pathlib import Path
 
 CONFIG, RESOLV_CONF, ADDRESS = Path("/run/wg0.conf"), Path("/etc/resolv.conf"), Path("/run/endpoint")
 ARP_IGNORE = Path("/proc/sys/net/ipv4/conf/all/arp_ignore")
-MAY_LEAVE = "meta mark 4242 accept; icmpv6 type { nd-router-solicit, nd-neighbor-solicit, nd-neighbor-advert } accept"
+DISCOVERY = "icmpv6 type { nd-router-solicit, nd-neighbor-solicit, nd-neighbor-advert } accept"
+MAY_LEAVE = f"meta mark 4242 accept; {DISCOVERY}"
 INSIDE = 'oifname { "lo", "wg0" } accept'
 CHAINS = f"""chain out {{ type filter hook output priority 0; policy drop; {INSIDE}; {MAY_LEAVE}; }};
 chain guests {{ type filter hook forward priority 0; policy drop; {INSIDE}; iifname "wg0" accept; }};"""
 GUARD = f"""add table inet guard; flush table inet guard; table inet guard {{ {CHAINS} }}
 add table netdev guard; flush table netdev guard; table netdev guard {{
-chain out {{ type filter hook egress device eth0 priority 0; policy drop; ether type arp accept; {MAY_LEAVE}; }}; }}"""
+chain out {{ type filter hook egress device eth0 priority 0; policy drop; meta protocol arp accept;
+meta mark 4242 accept; ip6 daddr {{ ff02::/16, fe80::/10 }} {DISCOVERY}; }}; }}"""
 OWNED_GUARD = f"table inet owned {{ flags owner; {' '.join(CHAINS.splitlines())} }}\n"
 """A flush of the ruleset spares this table, but it ends with its process. So it covers the time until GUARD is back."""
 DOWN = f"wg-quick down {CONFIG}; nft delete table inet guard; nft delete table netdev guard"
