@@ -1,4 +1,4 @@
-"""Splits the packets that get out by the rule that is to blame."""
+"""Takes the packets that get out of a firewall, and finds the rule that is to blame for each."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
