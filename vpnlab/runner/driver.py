@@ -136,14 +136,18 @@ class Driver:
 
     async def _terminate(self) -> None:
         """Send SIGTERM, and last to detached daemons, because a supervisor needs them to take its tunnel down."""
-        wait_s = _DAEMONS_WAIT * self._client.bounds.exit_s
+        wait_s, stopping = _DAEMONS_WAIT * self._client.bounds.exit_s, self.start_number
 
         async def signal_daemons() -> None:
             await self._recorder.until(lambda: self.exited, wait_s)
             signal_others()
 
+        async def signal_detached() -> None:
+            if self.start_number == stopping:  # if nothing was left, the next start may have come first
+                await self._device.signal_daemons("SIGTERM", wait_s)
+
         if self.exited:
-            self._tasks.start_soon(self._device.signal_daemons, "SIGTERM", wait_s)
+            self._tasks.start_soon(signal_detached)
         else:
             signal_others = await self._device.signal_start_command("SIGTERM")
             self._tasks.start_soon(signal_daemons)
