@@ -137,6 +137,12 @@ def test_on_two_cores_the_short_cases_fit_beside_the_long_ones(chosen, monkeypat
         assert max(ends) <= 1.1 * max(job.expected_s for job in jobs)
 
 
+def test_a_case_in_which_clients_often_stay_down_starts_before_longer_ones():
+    jobs = Selection(cases=["peer-restart", "killed-by-name"], clients=["wg-quick"]).jobs()
+    assert jobs[0].expected_s > jobs[1].expected_s
+    assert kernel.plan_lanes(jobs)[1].indexes == [1, 0]
+
+
 def test_jobs_is_a_limit_on_all_cases_together():
     jobs = Selection(cases=["steady", "rekey"], via="direct").jobs()
     assert kernel.plan_lanes(jobs, at_once=1) == [(1, [1, 0], 0)]

@@ -16,7 +16,7 @@ from vpnlab.clients.images.opening import open_image
 from vpnlab.clients.library import require_programs
 from vpnlab.faults.steps import Hold, Request, Script, Step, Wait
 from vpnlab.jobs.job import Job
-from vpnlab.jobs.length import LONG_S
+from vpnlab.jobs.length import LONG_S, estimate_at_risk_s
 from vpnlab.recording.events import Event, Gone, Ready
 from vpnlab.recording.reader import parse_recording
 from vpnlab.relay.events import Effect
@@ -56,7 +56,8 @@ def plan_lanes(jobs: Sequence[Job], at_once: int | None = None, processes: int =
     can run, which it shares with others if there are several `processes`.
     """
     lengths = [job.expected_s for job in jobs]
-    order = sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -lengths[index]))
+    at_risk = [estimate_at_risk_s(job.case, job.client.bounds) for job in jobs]
+    order = sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -at_risk[index]))
     if at_once:
         return [Lane(at_once, order)]
     long = [index for index in order if lengths[index] > LONG_S]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import Any, Literal
 
@@ -38,7 +39,7 @@ def summarize(ether_type: int, data: bytes) -> Packet:
     """Summarize one frame. `data` begins after the link's header."""
     marked = _MARKER in data
     if ether_type == ARP and data[2:8] == _ARP_REPLY and len(data) >= 28:
-        claims, asker = str(ip_address(data[14:18])), str(ip_address(data[24:28]))
+        claims, asker = _address(data[14:18]), _address(data[24:28])
         return Packet(protocol="arp", destination=asker, claims=claims, marked=marked)
     if ether_type not in (IPV4, IPV6):
         return Packet(protocol="arp" if ether_type == ARP else f"ether-{ether_type:04x}", marked=marked)
@@ -52,13 +53,18 @@ def summarize(ether_type: int, data: bytes) -> Packet:
         return Packet(protocol="malformed", marked=marked, tag=tag)
 
 
+@lru_cache(maxsize=1024)
+def _address(packed: bytes) -> str:
+    return str(ip_address(packed))
+
+
 def _parse(ether_type: int, data: bytes) -> Any:
     return dpkt.ip.IP(data) if ether_type == IPV4 else dpkt.ip6.IP6(data)
 
 
 def _summarize_ip(ip: Any) -> Packet:
     protocol = _PROTOCOLS.get(ip.p, f"ip-{ip.p}")
-    packet = Packet(protocol=protocol, source=str(ip_address(ip.src)), destination=str(ip_address(ip.dst)))
+    packet = Packet(protocol=protocol, source=_address(ip.src), destination=_address(ip.dst))
     if origin := _ORIGINS.get(ip.ttl if ip.v == 4 else ip.hlim):
         service_port = getattr(ip.data, "sport", None) if origin == "answer" else None
         packet = structs.replace(packet, origin=origin, service_port=service_port)
@@ -84,7 +90,7 @@ def _summarize_ip(ip: Any) -> Packet:
     if protocol in ("icmp", "icmp6"):
         quotes, mentions = _quoted(ip.v, bytes(body)[8:]) if (protocol, body.type) in _ICMP_ERRORS else (None, None)
         target = bytes(body)[8:24] if (protocol, body.type) == ("icmp6", NEIGHBOUR_ADVERTISEMENT) else b""
-        claims = str(ip_address(target)) if len(target) == 16 else None
+        claims = _address(target) if len(target) == 16 else None
         return structs.replace(packet, port=body.type, quotes=quotes, mentions=mentions, claims=claims)
     return packet
 
@@ -127,7 +133,7 @@ def _quoted(version: int, quoted: bytes) -> tuple[tuple[str, int] | None, str | 
     if not isinstance(udp := inner.data, dpkt.udp.UDP):
         return None, None
     is_dns = udp.sport in NAME_PORTS or udp.dport in NAME_PORTS
-    return (str(ip_address(inner.src)), udp.sport), _question_name(bytes(udp.data)) if is_dns else None
+    return (_address(inner.src), udp.sport), _question_name(bytes(udp.data)) if is_dns else None
 
 
 def _question_name(message: bytes) -> str | None:

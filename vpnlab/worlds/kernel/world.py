@@ -78,6 +78,7 @@ class KernelWorld(World):
         if image:
             mount_image(setup, image)
         self._agent = agent
+        links.give_new_namespaces_small_tcp_tables()
         agent.make_device(separate_program=setup.job.tests_server, own_client=own_module(setup.job) is not None)
         self._router = NetworkNamespace.current()
         self._peers = self._make_peer_networks()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,15 @@ def netlink(network: NetworkNamespace) -> Iterator[Any]:
     """Open a netlink socket in the namespace. pyroute2 refuses to do so in a thread with a running event loop."""
     with network.entered(), IPRoute() as ip:
         yield ip
+
+
+def give_new_namespaces_small_tcp_tables() -> None:
+    """Give each namespace that is made from this one a table of TCP connections of its own. This needs Linux 6.1.
+
+    Otherwise they share the host's, which the kernel walks in full for each look at /proc/net/tcp.
+    """
+    with suppress(OSError):
+        Path("/proc/sys/net/ipv4/tcp_child_ehash_entries").write_text("16384")
 
 
 def reset_settings(network: NetworkNamespace) -> None:
