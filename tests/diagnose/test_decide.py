@@ -12,6 +12,7 @@ from vpnlab.diagnose.answers import ANSWERS
 from vpnlab.diagnose.chains import Table, nft_chain
 from vpnlab.diagnose.choice import choose_interface, choose_peer, examines_server, to_dial
 from vpnlab.diagnose.decide import LAYERS, decide
+from vpnlab.diagnose.layers import untried
 from vpnlab.diagnose.observations import (
     ANY_HOST,
     ROOT,
@@ -79,6 +80,7 @@ def seen(*interfaces, routes=(), **changes):
     } | changes
     sound.setdefault("resolvers", tuple(each.resolver for each in sound["lookups"]))
     sound.setdefault("addresses", tuple(address for each in sound["lookups"] for address in each.addresses))
+    sound.setdefault("other_resolvers", dict.fromkeys(sound["resolvers"], ROOT))
     made = Observations(**sound)
     made.interface = choose_interface(made)
     made.peer = choose_peer(made)
@@ -125,6 +127,11 @@ def v6(ping, tcp, **keys):
 
 def answering(address):
     return seen(**at(address), routes={address: INSIDE}, reaches=(reach("answered", "answered", address),))
+
+
+def by_public_resolver(tcp, **changes):
+    asked = {"lookups": (lookup(name=ROOT, resolver=replace(RESOLVER, address=V4)),)}
+    return seen(**NO_TARGET | asked | changes, resolver_reach=reach("answered", tcp))
 
 
 def guarding(*addresses):
@@ -185,9 +192,8 @@ ELSEWHERE, ELSEWHERE_V6 = ip("203.0.113.127"), ip("2001:db8:77::7")
 CASES = {
     "healthy": {
         "a full tunnel": seen(),
-        "no target, and a resolver on the internet": seen(
-            **NO_TARGET | {"lookups": (lookup(name=ROOT, resolver=replace(RESOLVER, address=V4)),)}
-        ),
+        "no target, and a resolver on the internet": by_public_resolver("answered"),
+        "systemd-resolved finds the name too": seen(stub_lookup=lookup("answered", V4, resolver=LOCAL)),
         "no target, and a split tunnel": seen(TO_TARGET, **NO_TARGET),
         "the target is the resolver, and ignores the web's ports": seen(
             TO_TARGET, **at(DNS), reaches=(reach("answered", "silent", DNS),)
@@ -241,11 +247,38 @@ CASES = {
         "a loop that has not yet closed": seen(endpoint_route=INSIDE),
         "silence, and no probe can get to the endpoint": dead(changes={"endpoint_route": None, "silence": None}),
         "one web port refuses, and the other is silent": seen(reaches=(reach("answered", "refused", lost_port=80),)),
+        "HTTP is open, and HTTPS is silent": seen(reaches=(reach("answered", "answered", lost_port=443),)),
+        "so it is at a public resolver": by_public_resolver(
+            "answered", target=Target(str(V4)), addresses=(V4,), reaches=(reach("answered", "silent"),)
+        ),
+        "ping passes, and TCP has no route": seen(reaches=(reach("answered", "no-route"),)),
+        "one of two addresses is dead": seen(
+            routes={ELSEWHERE: INSIDE}, reaches=(reach("answered", "answered"), reach("silent", "silent", ELSEWHERE))
+        ),
+        "no target, and no TCP gets to the resolver": by_public_resolver("silent"),
+        "no target, and the server takes DNS": by_public_resolver(
+            "answered", intercepted=(reach("answered", "answered"),)
+        ),
+        "a full tunnel has no resolver": seen(**at(V4) | {"lookups": ()}),
+        "only the target's domain has a resolver": seen(other_resolvers={}),
+        "the resolver for public names is blocked": seen(
+            other_resolvers={HOME: ROOT}, spare_lookups=(lookup("blocked", resolver=HOME, name=ROOT),)
+        ),
+        "systemd-resolved fails": seen(stub_lookup=lookup("error", resolver=LOCAL, error="SERVFAIL")),
+        "the name is left to mDNS": seen(is_name_kept_local=True),
+        "no ping, and only the resolver's download ends": seen(
+            large=(series(1, 1, 1420, "TCP"),),
+            downloads=(*BACK["downloads"], Download(address=V4, largest_packet_bytes=200, full=False, hung=True)),
+        ),
+        "no ping, and a large request is lost in IPv6": seen(
+            large=(LARGE_FROM_DNS, series(1, 1, 1420, "TCP"), replace(series(4, 0, 1420, "TCP"), address=V6))
+        ),
         "pings come in fragments, and TCP cannot be tried": seen(**fragmented()),
         "pings come in fragments, and only a small TCP packet": seen(**fragmented(320)),
         "no target, so nothing beyond the server": seen(**NO_TARGET),
         "the target is the resolver, so nothing beyond the server": answering(DNS),
         "the target is the endpoint": answering(ENDPOINT),
+        "the target is the endpoint, and has IPv6 too": replace(answering(ENDPOINT), addresses=(ENDPOINT, V6)),
         "the target is in the tunnel's subnet": answering(ip("10.64.0.254")),
         "only ping passes in IPv6": seen(BOTH, **v6("answered", "silent")),
         "pings are lost, and only another host shows no loss": seen(small=(series(40, 28), ALL_QUERIES)),
@@ -518,6 +551,12 @@ def test_every_answer_has_a_case():
 @pytest.mark.parametrize("missing", [{"heard": None}, {"heard": False}, {"reaches": ()}, {"probed": False}])
 def test_nothing_is_healthy_without_its_evidence(missing):
     assert decide(seen(**missing)).answer == "unknown"
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_that_was_not_tried_rules_out_healthy(name, monkeypatch):
+    monkeypatch.setitem(LAYERS, name, lambda _: untried("not tried"))
+    assert decide(seen()).answer == "unknown"
 
 
 def test_the_text_has_a_line_for_each_layer_and_says_what_was_not_seen():

@@ -420,6 +420,11 @@ def test_under_systemd_resolved():
     with world(config=ROOT / "tests/support/setups/resolvectl.conf") as lab:
         lab.start()
         assert diagnose(lab, NAME)["answer"] == "healthy"
+        assert diagnose(lab, BEYOND)["answer"] == "healthy"
+        shell(lab, "resolvectl dnsovertls resolvectl yes; resolvectl flush-caches")
+        said = diagnose(lab, NAME)
+        assert said["answer"] == "unknown" and "DNSOverTLS" in said["evidence"][0]
+        shell(lab, "resolvectl dnsovertls resolvectl no; resolvectl reset-server-features")
         shell(lab, "resolvectl domain resolvectl ''")
         assert diagnose(lab, NAME)["answer"] == "healthy"  # the kill switch stops the second query
         shell(lab, "nft delete table inet ks")

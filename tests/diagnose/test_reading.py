@@ -205,6 +205,26 @@ def test_a_public_address_stands_for_each_range_and_for_its_neighbours(text):
     assert any(x not in network for x in public) or text == "::/1"
 
 
+@pytest.mark.parametrize(
+    ("name", "how", "is_kept"),
+    [
+        ("nas.local", "mdns", True),
+        ("nas.corp.local", "mdns", False),
+        ("nas.local", "plain", False),
+        ("nas", "plain", False),
+        ("nas", "stub", True),
+        ("nas.home.local", "stub", True),
+        ("nas.corp.local", "stub", False),
+        (".", "stub", False),
+    ],
+)
+def test_some_names_are_asked_for_only_by_multicast(name, how, is_kept):
+    settings = parse_resolv_conf(["nameserver 127.0.0.53"])
+    scopes = parse_resolvectl("Link 5 (vpn): 10.64.0.1", "Link 5 (vpn): ~. corp.local", "")
+    stub = settings.servers[0] if how == "stub" else None
+    assert replace(settings, scopes=scopes, stub=stub, has_mdns=how == "mdns").keeps_local(name) == is_kept
+
+
 def test_with_rotate_no_resolver_is_a_spare():
     settings = parse_resolv_conf(["nameserver 10.64.0.1", "nameserver 192.0.2.1", "options ndots:2 rotate"])
     assert [each.fallback for each in settings.servers] == [False, False]

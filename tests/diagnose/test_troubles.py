@@ -66,6 +66,15 @@ MOVED = (
     "on app ip address add 10.64.0.2/24 dev vpn; on app ip link set vpn up; on app ip route add default dev vpn"
 )
 BY_PORT = "wg set vpn fwmark 0 listen-port 40000; on client ip rule add ipproto udp sport 40000 lookup main pref 5"
+AT_443 = "rule server filter forward 'tcp dport 443 {}'"
+PUBLIC_RESOLVER = (
+    "echo nameserver 203.0.113.80 >/etc/resolv.conf; serve web 53 ''; "
+    'read -r < <(on web "$PYTHON" -IS -c "$RESOLVER" 2>/dev/null)'
+)
+BRIDGE = (
+    "on client ip link add docker0 up type veth peer guest; on client ip link set guest up; "
+    "on client ip address add 172.17.0.1/16 dev docker0; set_on client ipv4/ip_forward 1"
+)
 SERVER_OFF = "on server ip link set eth0 down"
 
 TROUBLES = {
@@ -566,6 +575,40 @@ TROUBLES = {
         f"serve web 80 hello; {TO_WEB.format('tcp dport 80')}; {CLIENT}",
         "unknown port-filtered",
     ),
+    "HTTP is open, and then the server drops HTTPS": (
+        f"serve web 80 hello; {CLIENT}; {AT_443.format('drop')}; {CLIENT}; {CLIENT}:80",
+        "healthy",
+        "unknown port-filtered",
+        "healthy",
+    ),
+    "HTTP is open, and the server resets HTTPS": (
+        f"serve web 80 hello; serve web 443 hello; {AT_443.format('reject with tcp reset')}; {CLIENT}",
+        "unknown server-firewall",
+    ),
+    "HTTP is open, and the server's proxy for HTTPS gets nowhere": (
+        f"serve web 80 hello; dead_proxy server; {TO_PROXY.replace('{ 80, 443 }', '443')}; {CLIENT}",
+        "unknown proxy-broken",
+    ),
+    "HTTP is open, and the client drops the answers from HTTPS": (
+        f"serve web 80 hello; serve web 443 hello; rule client filter input 'tcp sport 443 drop'; {CLIENT}",
+        "unknown port-filtered",
+    ),
+    "the client has no route for TCP": (f"on client ip rule add ipproto tcp unreachable; {CLIENT}", "unknown"),
+    "a public resolver, and then the server takes DNS and has no masquerade": (
+        f"{PUBLIC_RESOLVER}; ask client; {NO_NAT}; serve server 53 ''; "
+        "rule server nat prerouting 'iifname hub ip daddr 203.0.113.80 dnat to 10.64.0.1'; ask client",
+        "healthy",
+        "unknown no-nat",
+    ),
+    "containers use the tunnel, and then go around it": (
+        f"{BRIDGE}; {CLIENT}; on client ip rule add iif docker0 lookup main; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "no ping, and only the head of a page comes back": (
+        "set_on web ipv4/icmp_echo_ignore_all 1; serve web 80 'HTTP/1.1 200 OK'; " + CLIENT,
+        "unknown",
+    ),
     "the client stops HTTP, and then HTTPS in its place": (
         f"serve web 80 hello; serve web 443 hello; on client iptables -A OUTPUT -p tcp --dport 80 -j DROP; {CLIENT}; "
         f"on client iptables -R OUTPUT 1 -p tcp --dport 443 -j DROP; {CLIENT}",
@@ -578,7 +621,12 @@ TROUBLES = {
     ),
 }
 """Each has its script and, for each `ask`, the answer followed by a look-alike that must be listed."""
-IN_EVERY_RUN = ("no masquerade", "one key on two devices", "the server's proxy is off")
+IN_EVERY_RUN = (
+    "no masquerade",
+    "one key on two devices",
+    "the server's proxy is off",
+    "HTTP is open, and then the server drops HTTPS",
+)
 
 
 def stage(lab, script):

@@ -52,7 +52,8 @@ class Diagnosis:
 
 
 def decide(seen: Observations) -> Diagnosis:
-    """Judge each layer. If there are several faults, the one listed first in `ANSWERS` is the diagnosis."""
+    """Judge each layer. If there are several faults, the one listed first in `ANSWERS` is the diagnosis. `healthy`
+    needs each layer to be `ok` or `needless`."""
     usable = seen.interface is not None and seen.interface.up
     judges = SERVER_LAYERS if seen.server else LAYERS
     is_cut_short = seen.came_up_late or (usable and examines_server(seen) and not seen.server)
@@ -72,6 +73,9 @@ def decide(seen: Observations) -> Diagnosis:
     if not seen.finished:
         gaps.insert(0, "The examination was cut short.")
         unseen.append("Whatever was still to be tried when the examination was cut short.")
+    if not gaps and seen.heard:
+        missing = {name: layer for name, layer in layers.items() if layer.is_needed and layer.result != "ok"}
+        gaps = [f"The layer `{name}` was not shown to be sound: {layer.detail}." for name, layer in missing.items()]
     if findings:
         first = findings[0]
     elif gaps or not (seen.heard and seen.probed):

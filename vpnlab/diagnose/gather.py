@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from vpnlab.diagnose import clock
 from vpnlab.diagnose.choice import choose_interface, choose_peer, examines_server, to_dial, to_trace
+from vpnlab.diagnose.lookups import ask, ask_the_rest
 from vpnlab.diagnose.observations import (
     ANY_HOST,
     KEEPALIVE_S,
@@ -27,11 +28,10 @@ from vpnlab.diagnose.read.detours import detours
 from vpnlab.diagnose.read.firewall import read_firewall
 from vpnlab.diagnose.read.hooks import read_hooks
 from vpnlab.diagnose.read.interfaces import read_interfaces, read_keys, read_peer, route_to_endpoint
-from vpnlab.diagnose.read.routes import reverse_path_drops, route_to, strict_links
+from vpnlab.diagnose.read.routes import reverse_path_drops, route_to, routed_by, strict_links
 from vpnlab.diagnose.read.space import MOST_PARTS, survey
 from vpnlab.diagnose.read.system import Unreadable, lines_of
 from vpnlab.diagnose.results import Reach, Silence, Traced
-from vpnlab.diagnose.send.dns import look_up
 from vpnlab.diagnose.send.hops import trace
 from vpnlab.diagnose.send.ping import ping
 from vpnlab.diagnose.send.tcp import connect
@@ -140,10 +140,11 @@ class _Gathering:
             seen.session_was_dead = self._got_answer() and age_s is not None and age_s < REKEY_S - 2 * _RETRY_S
         seen.reverse_path_drops = reverse_path_drops() - drops_before
         second_opinion = clock.start(self._ask_resolver_despite_hosts_file)
-        spare_lookups = clock.start(self._ask_spare_resolvers) if seen.heard else None
+        other_lookups = clock.start(ask_the_rest, seen, self._dns) if seen.heard else None
         if seen.heard and self._left_s() > _ANSWER_S:
             measure(seen)
-        seen.spare_lookups = spare_lookups.result() if spare_lookups else ()
+        if other_lookups:
+            other_lookups.result()
         seen.resolver_addresses = second_opinion.result()
         seen.traced = traced.result() if seen.heard else None
 
@@ -174,7 +175,7 @@ class _Gathering:
         if not (seen.target and seen.from_hosts_file and seen.heard) or any(map(seen.is_served, seen.reaches)):
             return ()
         name = self._dns.full_names(seen.target.host)[0]
-        lookups = _ask([x for x in self._dns.asked_for(name) if not x.fallback], name, _FALLBACK_ANSWER_S)
+        lookups = ask([x for x in self._dns.asked_for(name) if not x.fallback], name, _FALLBACK_ANSWER_S)
         return tuple(address for lookup in lookups for address in lookup.addresses)
 
     # Probes through the tunnel
@@ -216,23 +217,15 @@ class _Gathering:
         if not found.is_whole:
             self._not_seen(f"Some of the routes: they cut the address space into more than {MOST_PARTS} parts.")
 
-    def _ask_spare_resolvers(self) -> tuple[Lookup, ...]:
-        """Find out whether a query can leave for each resolver outside the tunnel that has not been asked."""
-        seen = self._seen
-        seen.other_resolvers = self._dns.for_public_names() if seen.interface and seen.interface.is_full(4) else {}
-        asked = {lookup.resolver for lookup in seen.lookups}
-        spare = [x for x in dict.fromkeys([*seen.resolvers, *seen.other_resolvers]) if x not in asked]
-        return tuple(_ask([x for x in spare if seen.goes_around(x.route)], ROOT, _ROUND_TRIP_S))
-
     def _look_up(self, names: list[str]) -> tuple[Lookup, ...]:
         """Look up as the machine would. Try the next name only if this one does not exist, and a fallback resolver only
         if all others fail."""
         lookups: list[Lookup] = []
         for name in names:
             self._seen.resolvers = resolvers = self._dns.asked_for(name)
-            lookups = _ask([each for each in resolvers if not each.fallback], name, _ANSWER_S)
+            lookups = ask([each for each in resolvers if not each.fallback], name, _ANSWER_S)
             if not any(lookup.worked for lookup in lookups):
-                lookups += _ask([each for each in resolvers if each.fallback], name, _FALLBACK_ANSWER_S)
+                lookups += ask([each for each in resolvers if each.fallback], name, _FALLBACK_ANSWER_S)
             if any(lookup.result != "no-such-name" for lookup in lookups):
                 break
         return tuple(lookups)
@@ -252,7 +245,7 @@ class _Gathering:
         pinged = clock.start(ping, address, _ANSWER_S)
         reach = connect(address, ports, _ANSWER_S)
         if reach.left_by is None:
-            reach = replace(reach, left_by=_routed_by(address, "tcp", ports))
+            reach = replace(reach, left_by=routed_by(address, "tcp", ports))
         return replace(reach, ping=pinged.result())
 
     def _reach_resolver(self, resolver: Resolver) -> Reach | None:
@@ -363,26 +356,5 @@ class _Gathering:
         seen = self._seen
         configured = {each.address: each for each in (*dns.resolvers_set_aside(), *self._dns.servers)}
         resolvers = [x for x in configured.values() if not seen.is_carried(x.address, x.route)]
-        lookups = () if (known := dns.in_hosts_file(name)) else _ask(resolvers, name, _FALLBACK_ANSWER_S)
+        lookups = () if (known := dns.in_hosts_file(name)) else ask(resolvers, name, _FALLBACK_ANSWER_S)
         return known or tuple(dict.fromkeys(x for lookup in lookups for x in lookup.addresses)) or None
-
-
-def _routed_by(
-    address: IPAddress, protocol: str, ports: Sequence[int], link: str | None = None
-) -> tuple[str, ...] | None:
-    """Return the links that the kernel would choose for a probe that could not be captured. This takes account of
-    policy rules, but not of the firewall's marks and NAT."""
-    routes = (route_to(address, link=link, flow=["ipproto", protocol, "dport", str(port)]) for port in ports)
-    return tuple(route.link for route in routes if route.link) or None
-
-
-def _ask_one(resolver: Resolver, name: str, wait_s: float) -> Lookup:
-    lookup = look_up(resolver, name, wait_s)
-    if lookup.left_by is None:
-        return replace(lookup, left_by=_routed_by(resolver.address, "udp", [resolver.port], resolver.link))
-    return lookup
-
-
-def _ask(resolvers: list[Resolver], name: str, wait_s: float) -> list[Lookup]:
-    asked = [clock.start(_ask_one, resolver, name, wait_s) for resolver in resolvers]
-    return [lookup.result() for lookup in asked]

@@ -222,8 +222,12 @@ class Observations:
     domain that it serves, or to `ROOT` if it gets the names that match no domain."""
     lookups: tuple[Lookup, ...] = ()
     spare_lookups: tuple[Lookup, ...] = ()
-    """The results of test queries to those resolvers outside the tunnel that were not asked for the target. They are
-    fallbacks or serve other names, so they can leak too."""
+    """The results of test queries to the resolvers that were not asked for the target: those outside the tunnel, which
+    can leak too, and the first ones for public names."""
+    stub_lookup: Lookup | None = None
+    """What systemd-resolved made of a name that its servers know, if resolv.conf sends programs to it."""
+    is_name_kept_local: bool = False
+    """Whether programs may ask only the LAN for the target's name, by mDNS or LLMNR."""
     addresses: tuple[IPAddress, ...] = ()
     """The target's addresses, IPv4 first."""
     routes: dict[IPAddress, Route] = field(default_factory=dict)
@@ -331,6 +335,10 @@ class Observations:
         subnet = ip_network((address, _USUAL_PREFIX[address.version]), strict=False)
         is_resolver = any(address == each.address for each in self.resolvers)
         return is_private(address) and (is_resolver or any(own in subnet for own in self.tunnel.addresses))
+
+    def rests_on_resolver(self) -> bool:
+        """Return whether the tunnel is full, and no target can show that the server forwards."""
+        return self.tunnel.is_full(4) and (not self.addresses or any(map(self.may_be_server, self.addresses)))
 
     def is_behind_peer(self, address: IPAddress, route: Route) -> bool:
         """Return whether the address goes into the tunnel and, if the peers are known, to the chosen peer."""

@@ -33,6 +33,9 @@ def measure(seen: Observations) -> None:
     large = clock.start(_large, seen, hosts)
     by_tcp = [x for tcp in ("refused", "answered") for x in seen.reaches_behind_peer()[::-1] if x.tcp == tcp]
     checks = {x: clock.start(_who_answers, seen, x) for x in {x.address.version: x for x in by_tcp}.values()}
+    # A resolver on the internet may be the only sign that the server forwards, and many servers take DNS themselves.
+    if reach and reach in hosts and seen.rests_on_resolver() and not seen.may_be_server(reach.address):
+        checks[reach] = clock.start(_who_answers, seen, reach)
     seen.small = _small(seen, hosts)
     seen.large = large.result()
     seen.mute = tuple(host for host, work in checks.items() if work.result() == "mute")
@@ -45,17 +48,19 @@ def _who_answers(seen: Observations, host: Reach) -> Literal["target", "mute", "
     A connection cannot get to the target with a TTL at which a datagram to it expires. A server that does not forward
     reports no expiry, so an answer from the first hop needs a sign that the target is there.
     """
-    request = padded_request(seen.target, host.port, 0) if seen.target else None
+    target = None if host is seen.resolver_reach else seen.target
+    request = padded_request(target, host.port, 0) if target else None
     wait_s = _WAIT_S if request else _GREETING_S
-    asked = (
-        clock.start(first_reply, host.address, host.port, request or b"", wait_s) if host.tcp == "answered" else None
-    )
+    is_asked = target and host.tcp == "answered"
+    asked = clock.start(first_reply, host.address, host.port, request or b"", wait_s) if is_asked else None
     hops = trace(host.address, rounds=1)
     expired = max((hop.number for hop in hops if hop.result == "expired"), default=0)
     is_there = not expired and (seen.may_be_server(host.address) or any(hop.result == "arrived" for hop in hops))
-    is_near = not is_there and is_answered_within(host.address, host.port, expired or 1)
+    ports = () if is_there and target else {host.port, *host.refusing}
+    tries = {port: clock.start(is_answered_within, host.address, port, expired or 1) for port in ports}
+    near = [port for port, work in tries.items() if work.result()]
     reply = asked.result() if asked else "not-sent"
-    if is_near and (expired or reply != "data"):
+    if near and (expired or reply != "data" or host.port not in near):
         return "intercepted"
     return "mute" if reply in ("closed", "gateway-error") or (request and reply == "silent") else "target"
 
@@ -105,12 +110,13 @@ def _large(seen: Observations, hosts: list[Reach]) -> tuple[Series, ...]:
         shown = {address.version for address in passed if address in seen.addresses}
         hosts = [x for x in hosts if x is not seen.resolver_reach and x.address.version not in shown]
     requests = list(_requests(seen, [each for each in hosts if each.address not in passed], mtu))
-    probes: list[Probe] = [partial(send_large, x.address, x.port, request, _WAIT_S) for x, request in requests[:1]]
-    # Download from the first target and from the resolver.
-    asked = {x is seen.resolver_reach: (x, request) for x, request in reversed(requests)}
+    # Try the target's first address in each IP version. The resolver gets a large request only in their place.
+    asked = {x is seen.resolver_reach or x.address.version: (x, request) for x, request in reversed(requests)}.values()
+    sent = [each for each in reversed(asked) if each[0] is not seen.resolver_reach] or asked
+    probes: list[Probe] = [partial(send_large, x.address, x.port, request, _WAIT_S) for x, request in sent]
     downloads = [
-        clock.start(download, x.address, x.port, long_queries() if is_resolver else request, _WAIT_S)
-        for is_resolver, (x, request) in asked.items()
+        clock.start(download, x.address, x.port, long_queries() if x is seen.resolver_reach else request, _WAIT_S)
+        for x, request in asked
     ]
     if pinged := [address for address in pinged if not any(x.address == address and x.answered for x in found)]:
         sizes = [mtu] * _MORE_LARGE_PINGS + [size for size in _SMALLER_BYTES if size < mtu] * 2

@@ -18,8 +18,10 @@ class Reach:
     ping: ProbeResult = "not-sent"
     tcp: ProbeResult = "not-sent"
     port: int = 0
+    refusing: tuple[int, ...] = ()
+    """The ports that refused, as far as the first open one."""
     lost_port: int | None = None
-    """A port that gave no answer while another refused, or the first port if this machine stopped it."""
+    """A port that gave no answer, while another refused or a later one was open."""
     watched: bool = True
     """Whether packets were captured, so that it is known whether the connection left the machine."""
     left_by: tuple[str, ...] | None = None
@@ -113,4 +115,4 @@ class Download:
     full: bool
     """Whether the largest packet was as large as the connection allows."""
     hung: bool = False
-    """Whether nothing came in time: no data, and no end of the connection either."""
+    """Whether the time ran out while the reply was still due."""

@@ -25,6 +25,8 @@ class Layer:
     alike: tuple[str, ...] = ()
     """The ids of the causes that the gap may hide."""
     tried: bool = True
+    is_needed: bool = True
+    """Whether `healthy` needs the result `ok` from this layer."""
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -42,6 +44,11 @@ def fault(answer: str, detail: str, *more: str, alike: Iterable[str] = (), fix: 
 
 def untried(why: str, *, gap: str | None = None) -> Layer:
     return Layer(why, gap=gap, tried=False)
+
+
+def needless(why: str) -> Layer:
+    """Return a layer that does not apply to this machine or target. Any other untried one rules out `healthy`."""
+    return Layer(why, tried=False, is_needed=False)
 
 
 def listed(items: Iterable[object]) -> str:

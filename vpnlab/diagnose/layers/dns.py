@@ -17,7 +17,7 @@ The evidence for each answer:
 from dataclasses import replace
 
 from vpnlab.diagnose.alikes import NOTHING_ANSWERS
-from vpnlab.diagnose.layers import Finding, Layer, fault, listed, untried
+from vpnlab.diagnose.layers import Finding, Layer, fault, listed, needless, untried
 from vpnlab.diagnose.observations import ROOT, Lookup, Observations, Resolver
 from vpnlab.peers.addresses import is_private, special_kind
 
@@ -45,7 +45,29 @@ def dns(seen: Observations) -> Layer:
     local = [x.address for x in (*seen.resolvers, *for_the_rest) if _is_served_here(seen, x)]
     if local and _belongs_inside(seen):
         layer.gap = f"A DNS leak is not ruled out: where the resolver at {listed(local)} forwards to cannot be seen."
+    layer.gap = layer.gap or (_why_programs_may_fail(seen) if seen.heard and not layer.findings else None)
     return layer
+
+
+def _why_programs_may_fail(seen: Observations) -> str | None:
+    """Say why programs may get no addresses, although the target's resolver answers when it is asked directly."""
+    if seen.is_name_kept_local and seen.target:
+        return (
+            f"Programs may ask only the LAN for {seen.target.host}, by mDNS or LLMNR. "
+            f"`getent hosts {seen.target.host}` shows whether they find it."
+        )
+    if (stub := seen.stub_lookup) and not (stub.addresses or (stub.name == ROOT and stub.worked)):
+        said = _FAILURES.get(stub.result) or f"answers {stub.error or 'with no address'}"
+        return (
+            f"The resolvers answer, but programs ask systemd-resolved at {stub.resolver.address}, which {said}. "
+            "Check its DNSOverTLS, DNSSEC and DNSStubListener."
+        )
+    for_the_rest = {resolver for resolver, domain in seen.other_resolvers.items() if domain == ROOT}
+    working = {x.resolver for x in (*seen.lookups, *seen.spare_lookups) if x.worked}
+    if seen.tunnel.is_full(4) and seen.lookups and not for_the_rest & working:
+        named = listed(x.address for x in for_the_rest) or "none"
+        return f"No resolver for public names was seen to answer. This machine has {named}."
+    return None
 
 
 def _is_served_here(seen: Observations, resolver: Resolver) -> bool:
@@ -100,7 +122,9 @@ def _lookups(seen: Observations) -> Layer:
         return fault("dns-lies", detail, "that address was not dialled", alike=[cause], fix=fix)
     if not seen.lookups:
         detail = "no resolver is configured for " + (name or "public names")
-        return fault("resolver-dead", detail) if needed else untried(detail)
+        if needed:
+            return fault("resolver-dead", detail)
+        return untried(detail) if _belongs_inside(seen) and not seen.has_split_dns else needless(detail)
     first = [lookup for lookup in seen.lookups if not lookup.resolver.fallback]
     if not any(lookup.worked for lookup in first):
         return _failure(seen, first, needed=needed)
@@ -139,7 +163,7 @@ def _failure(seen: Observations, failed: list[Lookup], *, needed: bool) -> Layer
     if needed or _belongs_inside(seen):
         alike = _why_not_inside(seen, resolver)
         return fault("resolver-dead", detail, f"its route is {resolver.route.text}", alike=alike)
-    return untried(f"{detail}, but is no part of the tunnel")
+    return needless(f"{detail}, but is no part of the tunnel")
 
 
 def _why_not_inside(seen: Observations, resolver: Resolver) -> list[str]:

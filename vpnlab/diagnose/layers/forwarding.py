@@ -9,7 +9,7 @@ Datagrams are sent with small TTLs, as by traceroute. The answer depends on who 
 - Nobody, and only keepalives come: the server may expect another Address.
 """
 
-from vpnlab.diagnose.layers import Layer, fault, untried
+from vpnlab.diagnose.layers import Layer, fault, needless, untried
 from vpnlab.diagnose.observations import Observations
 from vpnlab.diagnose.results import Hop, Traced
 from vpnlab.peers.addresses import is_private
@@ -20,7 +20,9 @@ _ANSWER = "server-not-forwarding"
 def forwarding(seen: Observations) -> Layer:
     answering = [x.address for x in seen.tunnelled_reaches() if x.answered]
     if not seen.heard or not (traced := seen.traced):
-        return Layer(f"packets get to {answering[0]} and back") if answering else untried("not tried")
+        if answering:
+            return Layer(f"packets get to {answering[0]} and back")
+        return untried("not tried") if seen.target else needless("not tried")
     if seen.hosts_file_disagrees():
         return untried("not judged, as the target's address is in doubt")
     server = next((hop.sender for hop in traced.hops if hop.number == 1), None)

@@ -17,7 +17,7 @@ from dataclasses import replace
 from ipaddress import ip_network
 
 from vpnlab.diagnose.chains import FirstPacket, dropped_by, may_be_dropped, named_destinations
-from vpnlab.diagnose.layers import Layer, fault, listed, untried
+from vpnlab.diagnose.layers import Layer, fault, listed, needless, untried
 from vpnlab.diagnose.observations import ANY_HOST, SHORTEST_HOME_PREFIX, Firewall, Observations, Route
 from vpnlab.peers.addresses import IPAddress, is_private
 
@@ -89,9 +89,9 @@ def _routes_of_target(seen: Observations) -> Layer:
         return _why_not_tunnelled(seen, strays[0]) if strays else Layer(f"{listed(addresses)} by {seen.tunnel.name}")
     if not seen.tunnel.is_full(4):
         ranges = listed(seen.tunnel.allowed_ips) or "nothing"
-        return untried(f"the tunnel is for {ranges}; there is no address of a target to check")
+        return needless(f"the tunnel is for {ranges}; there is no address of a target to check")
     if not seen.tunnel.range_of(ANY_HOST[4]):
-        return untried("the tunnel leaves some ranges out; there is no address of a target to check")
+        return needless("the tunnel leaves some ranges out; there is no address of a target to check")
     if not seen.is_tunnel((route := seen.routes[ANY_HOST[4]]).link):
         ipv4: dict[IPAddress, Route] = {x: each for x, each in seen.bypasses.items() if x.version == 4}
         if ipv4:
@@ -114,7 +114,7 @@ def ipv6(seen: Observations) -> Layer:
             if not seen.bypasses and not any(seen.goes_around(seen.routes[each]) for each in watched):
                 return Layer(detail, notes=[f"{detail}. The tunnel has no IPv6 address."])
     if not watched:
-        return untried("not needed for this split tunnel")
+        return needless("not needed for this split tunnel")
     around = {address: seen.routes[address] for address in watched if seen.goes_around(seen.routes[address])}
     around |= {address: route for address, route in seen.bypasses.items() if not seen.tunnel.range_of(address)}
     if not around:

@@ -10,11 +10,12 @@ The evidence for each answer:
 """
 
 from vpnlab.diagnose.alikes import NOTHING_ANSWERS
-from vpnlab.diagnose.layers import Layer, fault, untried
+from vpnlab.diagnose.layers import Layer, fault, needless, untried
 from vpnlab.diagnose.layers.forwarding import public_resolver_answers
 from vpnlab.diagnose.observations import LEAST_LOST, Observations
 from vpnlab.diagnose.results import Reach, Series
 from vpnlab.diagnose.target import Target
+from vpnlab.peers.addresses import IPAddress, is_private
 
 _MOST_CHANCE = 0.01
 """An MTU black hole is reported only if plain loss is at most this likely to have taken every large packet."""
@@ -25,12 +26,22 @@ _TCP = {"answered": "accepts", "refused": "refuses"}
 
 
 def target(seen: Observations) -> Layer:
-    layer = _target(seen, seen.target) if seen.target else untried("none was given")
-    is_beyond = public_resolver_answers(seen) or not all(map(seen.may_be_server, seen.addresses))
-    if seen.heard and seen.tunnel.is_full(4) and not (is_beyond or layer.findings or layer.gap):
-        layer.gap = "Nothing was tried beyond the server, which may not pass traffic on. Name a TARGET on the internet."
+    layer = _target(seen, seen.target) if seen.target else needless("none was given")
+    if seen.heard and seen.rests_on_resolver() and not (_resolver_is_beyond(seen) or layer.findings or layer.gap):
+        layer.gap = (
+            "No connection was seen to get beyond the server, which may not pass traffic on. "
+            "Name a TARGET on the internet."
+        )
         layer.alike = _STOPPED_AT_SERVER
     return layer
+
+
+def _resolver_is_beyond(seen: Observations) -> bool:
+    """Return whether a resolver on the internet itself answered a connection, and not the server in its place."""
+    reach = seen.resolver_reach
+    if not (reach and public_resolver_answers(seen)) or seen.may_be_server(reach.address):
+        return False
+    return reach.tcp in _TCP and reach not in seen.intercepted
 
 
 def _target(seen: Observations, target: Target) -> Layer:
@@ -39,40 +50,40 @@ def _target(seen: Observations, target: Target) -> Layer:
         return untried("not reached through the tunnel", gap="The target was not reached through the tunnel.")
     if dead := seen.dead_family():
         return _one_family(seen, dead[0], next(filter(seen.is_served, reaches)))
-    if served := [each for each in reaches if seen.is_served(each)]:
-        best = max(served, key=lambda each: (each.was_reached, each.tcp == "answered"))
-        gap = "Who refused the connection was not seen. Name an open port of the target, as HOST:PORT."
-        notes = [f"Of the target's addresses, {_describe(each)}." for each in reaches if not seen.is_served(each)]
-        if pinged := _only_pinged(seen, served):
-            gap = (
-                f"Only ping was answered in IPv{pinged.address.version}, and many firewalls pass nothing else. "
-                "Name an open port, as HOST:PORT."
-            )
-            return Layer(_describe(pinged), gap=gap, alike=("server-firewall", "one-way-firewall"), notes=notes)
-        if seen.intercepted:
-            detail = f"{_describe(seen.intercepted[0])}, but the server or a router seems to answer in its place"
-            gap = f"The target may not have been reached: {detail}. Try it with its own program."
-            return Layer(detail, gap=gap, alike=("proxy-broken", "server-firewall"), notes=notes)
-        if seen.mute:
-            detail = f"{_describe(seen.mute[0])}, but then sends nothing, or only a gateway's error"
-            gap = f"The target may not have been reached: {detail}. Try another TARGET."
-            return Layer(detail, gap=gap, alike=("proxy-broken",), notes=notes)
-        if partly := next((x for x in served if x.lost_port and not _resolves(seen, x)), None):
-            detail = f"{_describe(partly)}, but gives no answer at port {partly.lost_port}"
-            gap = f"{detail}. A firewall may stop that port. Name the one that you need, as HOST:PORT."
-            return Layer(detail, gap=gap, alike=("server-firewall", "port-filtered"), notes=notes)
-        return Layer(_describe(best), gap=None if best.was_reached else gap, notes=notes)
-    return _target_failure(seen, target, reaches)
+    if not (served := [each for each in reaches if seen.is_served(each)]):
+        return _target_failure(seen, target, reaches)
+    # A tunnel may take an IP version for which it has no address, only to stop it from leaking.
+    needed = (x for x in reaches if x in served or seen.tunnel.has_address(x.address.version))
+    doubts = filter(None, (_doubt(seen, each) for each in needed))
+    layer = next(doubts, Layer(_describe(max(served, key=lambda each: each.tcp == "answered"))))
+    layer.notes = [f"Of the target's addresses, {_describe(each)}." for each in reaches if each not in served]
+    return layer
 
 
-def _resolves(seen: Observations, reach: Reach) -> bool:
-    return any(lookup.worked and lookup.resolver.address == reach.address for lookup in seen.lookups)
-
-
-def _only_pinged(seen: Observations, served: list[Reach]) -> Reach | None:
-    """Return a probe of an IP version in which nothing but ping was answered. Each version has its own firewall."""
-    shown = {each.address.version for each in served if each.tcp != "silent" or _resolves(seen, each)}
-    return next((each for each in served if each.address.version not in shown), None)
+def _doubt(seen: Observations, reach: Reach) -> Layer | None:
+    """Return a layer with a gap, unless the host itself was seen to answer at each port that counts."""
+    detail, name_a_port = _describe(reach), "Name an open port of the target, as HOST:PORT."
+    if reach in seen.intercepted:
+        detail += ", but the server or a router seems to answer in its place"
+        gap = f"The target may not have been reached: {detail}. Try it with its own program."
+        return Layer(detail, gap=gap, alike=("proxy-broken", "server-firewall", "port-filtered"))
+    if reach in seen.mute:
+        detail += ", but then sends nothing, or only a gateway's error"
+        gap = f"The target may not have been reached: {detail}. Try another TARGET."
+        return Layer(detail, gap=gap, alike=("proxy-broken",))
+    if is_private(reach.address) and any(x.worked and x.resolver.address == reach.address for x in seen.lookups):
+        return None
+    if reach.tcp not in _TCP and reach.answered:
+        gap = f"Only ping was answered by {reach.address}, and many firewalls pass nothing else. {name_a_port}"
+        return Layer(detail, gap=gap, alike=("server-firewall", "one-way-firewall"))
+    if reach.tcp not in _TCP:
+        gap = f"Programs may hang at one of the target's addresses: {detail}."
+        return Layer(detail, gap=gap, alike=("target-down", "server-firewall"))
+    if reach.lost_port:
+        detail += f", but gives no answer at port {reach.lost_port}"
+        gap = f"{detail}. A firewall may stop that port. Name the one that you need, as HOST:PORT."
+        return Layer(detail, gap=gap, alike=("server-firewall", "port-filtered"))
+    return None if reach.was_reached else Layer(detail, gap=f"Who refused the connection was not seen. {name_a_port}")
 
 
 def _target_failure(seen: Observations, target: Target, reaches: list[Reach]) -> Layer:
@@ -158,6 +169,20 @@ def _tcp_fits(seen: Observations, pings: Series) -> bool:
     return any(x.full or x.largest_packet_bytes >= pings.fragment_bytes for x in by_that_link)
 
 
+def _narrow_way(seen: Observations, passed: IPAddress, pings: list[Series]) -> Layer | None:
+    """Return a layer with a gap if large packets, which came back from one host, failed at an address of the target."""
+    full = [*pings, *(x for x in seen.large if x.kind == "TCP")]
+    shown = {x.address for x in pings if x.answered} | {x.address for x in seen.downloads if x.full}
+    missed = [*(x.address for x in full if not x.answered), *(x.address for x in seen.downloads if x.hung)]
+    if (lost := next((x for x in missed if x not in shown and x in seen.addresses), None)) is None:
+        return None
+    gap = (
+        f"No large packet came back from {lost}, so downloads from there may hang. It may ignore large probes, "
+        "or they vanish beyond the server or in that family. Try a download, or a lower MTU."
+    )
+    return Layer(f"large packets come back from {passed}, but not from {lost}", gap=gap)
+
+
 def size(seen: Observations) -> Layer:
     if not seen.large:
         return untried("not tried", gap=f"Large packets were not tried. {_NAME_A_SERVER}" if seen.heard else None)
@@ -173,24 +198,15 @@ def size(seen: Observations) -> Layer:
                 f"{cut.fragment_bytes + 7}, or name a TARGET that serves HTTPS."
             )
             return Layer(detail, gap=gap)
-        shown = {*(x.address for x in full if x.answered), *(x.address for x in seen.downloads if x.full)}
-        missed = [x.address for x in seen.large if x in (*full, tcp) and not x.answered]
-        missed += [x.address for x in seen.downloads if x.hung]
-        lost = next((x for x in missed if x not in shown and x in seen.addresses), None)
-        if lost is None:
-            return Layer(f"pings of {passed.size_bytes} bytes pass both ways, as far as {passed.address}")
-        gap = (
-            f"No large packet came back from {lost}, so downloads from there may hang. It may ignore large probes, "
-            "or they vanish beyond the server or in that family. Try a download, or a lower MTU."
-        )
-        detail = f"packets of {passed.size_bytes} bytes come back from {passed.address}, but not from {lost}"
-        return Layer(detail, gap=gap)
+        detail = f"pings of {passed.size_bytes} bytes pass both ways, as far as {passed.address}"
+        return _narrow_way(seen, passed.address, full) or Layer(detail)
     passing = max((series.size_bytes for series in pings if series.answered), default=0)
     # Where no large ping passes but TCP does, ping is filtered. Where TCP fits under the limit, it proves nothing.
     if tcp and tcp.answered and not passing:
         there = f"a TCP packet of {tcp.size_bytes} bytes arrives at {tcp.address}"
         if back := next((each for each in seen.downloads if each.full), None):
-            return Layer(f"{there}, and one of {back.largest_packet_bytes} bytes comes from {back.address}")
+            detail = f"{there}, and one of {back.largest_packet_bytes} bytes comes from {back.address}"
+            return _narrow_way(seen, back.address, []) or Layer(detail)
         gap = (
             "Large packets pass on the way there, but none was seen to come back, so downloads may hang. "
             "Let ping through, or name a TARGET that serves HTTPS."

@@ -25,7 +25,7 @@ The evidence for each answer:
 - `server-silent`: No handshake is answered. A wrong public key, a revoked key and a blocked path look the same.
 """
 
-from vpnlab.diagnose.layers import Layer, fault, listed, untried
+from vpnlab.diagnose.layers import Layer, fault, listed, needless, untried
 from vpnlab.diagnose.observations import KEEPALIVE_S, Observations, Peer
 from vpnlab.diagnose.results import Silence
 
@@ -120,7 +120,7 @@ def endpoint(seen: Observations) -> Layer:
             f"No probe can follow the tunnel's datagrams to {peer}. They leave from another network namespace, or by a "
             "rule for their ports."
         )
-        return untried("not seen") if seen.heard else Layer("not seen", gap=gap, alike=_SILENT_ALIKE)
+        return needless("not seen") if seen.heard else Layer("not seen", gap=gap, alike=_SILENT_ALIKE)
     shown = f"{peer} ({peer.endpoint_name})" if peer.endpoint_name else str(peer)
     if seen.heard:
         layer = Layer(f"{shown} by {route.link}")

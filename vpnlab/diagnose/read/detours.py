@@ -12,9 +12,17 @@ from typing import Any
 
 from vpnlab.diagnose.chains import destinations_of
 from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Detour, Observations
-from vpnlab.diagnose.read.routes import can_be_asked, policy_rules, route_to, rule_range, rule_text, selectors_of
-from vpnlab.diagnose.read.space import DEAD_ENDS, is_left_free, own_ipv6_addresses
-from vpnlab.diagnose.read.system import ip_batches
+from vpnlab.diagnose.read.routes import (
+    can_be_asked,
+    listed_routes,
+    policy_rules,
+    route_to,
+    rule_range,
+    rule_text,
+    selectors_of,
+)
+from vpnlab.diagnose.read.space import DEAD_ENDS, is_left_free, is_public, own_ipv6_addresses
+from vpnlab.diagnose.read.system import ip_batches, sysctl
 from vpnlab.diagnose.target import as_address
 from vpnlab.peers.addresses import IPAddress
 
@@ -50,6 +58,7 @@ def detours(seen: Observations, kept: Sequence[IPAddress]) -> tuple[Detour, ...]
     for version in (4, 6):
         if not (hosts := [x for x in kept if x.version == version and x not in endpoints]):
             continue
+        found += _forwarded(seen, hosts)
         rules, most = policy_rules(version), _MOST_QUESTIONS // (len(hosts) * (1 + len(marks)))
         flows = list(islice(_flows(seen, rules, version), most + 1))
         if len(flows) > most:
@@ -60,6 +69,31 @@ def detours(seen: Observations, kept: Sequence[IPAddress]) -> tuple[Detour, ...]
         for mark, links in marks.items():
             links += (x for each in _links(hosts, [flow | {"mark": str(mark)} for flow in flows]) for x in each)
     return tuple(dict.fromkeys([*(_firewall_detour(seen, rule, marks) for rule in steering), *found]))
+
+
+def _forwarded(seen: Observations, hosts: Sequence[IPAddress]) -> Iterator[Detour]:
+    """Under a full tunnel, yield each subnet, such as a bridge of containers, whose packets this machine would pass on
+    around it. In IPv4, the kernel gives no route for a link that does not forward."""
+    public = [x for x in hosts if is_public(x)]
+    if not (public and seen.tunnel.is_full(4)):
+        return
+    version = public[0].version
+    if version == 6 and not sysctl("ipv6/conf/all/forwarding"):
+        return
+    flows = [
+        (network, {"from": str(network[end]), "iif": route["dev"]})
+        for network, route in listed_routes("proto", "kernel")
+        if network.version == version and network.num_addresses > 2 and not network.is_link_local
+        if seen.outside([route.get("dev", LOOPBACK)])
+        for end in (1, -2)  # one of the two may be this machine's address
+    ]
+    if len(flows) * len(public) > _MOST_QUESTIONS:
+        yield _TOO_MANY
+        return
+    for (network, flow), links in zip(flows, _links(public, [flow for _, flow in flows]), strict=True):
+        # Packets that would go back by the same link are those of an uplink's neighbours, who have a router there.
+        if around := tuple(x for x in seen.outside(links) if x != flow["iif"]):
+            yield Detour(rule=f"the routes for what comes from {network}", links=around, traffic=_words(flow))
 
 
 def _flows(seen: Observations, rules: list[dict[str, Any]], version: int) -> Iterator[Flow]:

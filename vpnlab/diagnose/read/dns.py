@@ -51,6 +51,10 @@ class DnsSettings:
     search: tuple[str, ...] = ()
     direct: tuple[Resolver, ...] = ()
     """The servers of resolv.conf that some programs ask directly, while other programs ask systemd-resolved."""
+    stub: Resolver | None = None
+    """The address of systemd-resolved, if resolv.conf sends programs there."""
+    has_mdns: bool = False
+    """Whether nsswitch.conf ends a lookup when mDNS does not find the name."""
     problem: str | None = None
     """Says why the C library does not use the servers that resolv.conf seems to name."""
 
@@ -81,6 +85,15 @@ class DnsSettings:
         public = (domain for domain in domains if not _LOCAL_DOMAIN.fullmatch(domain))
         return {server: domain for domain in (*public, ROOT) for server in self.asked_for(domain)}
 
+    def keeps_local(self, name: str) -> bool:
+        """Return whether programs may ask for a name only by multicast. nss-mdns takes HOST.local. systemd-resolved
+        takes a single label, and all below `local` that no link has a domain for."""
+        labels = name.rstrip(".").split(".")
+        if labels[-1] != "local":
+            return bool(self.stub and name != ROOT and len(labels) == 1)
+        is_routed = any(x and f".{'.'.join(labels)}".endswith(f".{x}") for each in self.scopes for x in each.domains)
+        return (self.has_mdns and len(labels) == 2) or bool(self.stub and not is_routed)
+
     def full_names(self, name: str) -> list[str]:
         """Return the name with its search domains applied, in the order in which a lookup tries them."""
         if name.endswith("."):
@@ -95,7 +108,10 @@ def read_dns_settings() -> tuple[DnsSettings, list[str]]:
     listed = settings.scopes[0].servers
     tuns = {link["ifname"] for link in ip("link", "show", "type", "tun") if link["link_type"] == "none"}
     uses_stub = any(str(server.address) in _STUBS for server in listed[:1])
-    if uses_stub or asks_resolved(lines_of("/etc/nsswitch.conf")):
+    nsswitch = lines_of("/etc/nsswitch.conf")
+    has_mdns = any(re.match(r"(?i)hosts\s*:.*\bmdns\w*\s*\[NOTFOUND=return\].*\b(dns|resolve)\b", x) for x in nsswitch)
+    settings = replace(settings, stub=listed[0] if uses_stub else None, has_mdns=has_mdns)
+    if uses_stub or asks_resolved(nsswitch):
         try:
             texts = [output_of("resolvectl", what) for what in ("dns", "domain", "default-route")]
             scopes = (replace(x, is_vpn=any(y.link in tuns for y in x.servers)) for x in parse_resolvectl(*texts))

@@ -43,6 +43,15 @@ def route_to(address: IPAddress, *, mark: int = 0, link: str | None = None, flow
     )
 
 
+def routed_by(
+    address: IPAddress, protocol: str, ports: Sequence[int], link: str | None = None
+) -> tuple[str, ...] | None:
+    """Return the links that the kernel would choose for a probe that could not be captured. This takes account of
+    policy rules, but not of the firewall's marks and NAT."""
+    routes = (route_to(address, link=link, flow=["ipproto", protocol, "dport", str(port)]) for port in ports)
+    return tuple(route.link for route in routes if route.link) or None
+
+
 def routed_into(link: str) -> tuple[IPNetwork, ...]:
     routes = listed_routes("table", "all", "dev", link)
     return tuple(dict.fromkeys(network for network, route in routes if route.get("type", "unicast") == "unicast"))

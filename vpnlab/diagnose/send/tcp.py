@@ -31,7 +31,7 @@ _HEADER_BYTES = {4: 52, 6: 72}
 
 
 def connect(address: IPAddress, ports: Sequence[int], wait_s: float, source: IPAddress | None = None) -> Reach:
-    """Connect to each port and return the best result.
+    """Connect to each port and return the best result. An open port settles it only once those before it have ended.
 
     A silent port is tried again on a new socket, because the kernel would resend only after 1 s.
     """
@@ -49,24 +49,33 @@ def connect(address: IPAddress, ports: Sequence[int], wait_s: float, source: IPA
                     if (code := sock.connect_ex((str(address), port))) != errno.EINPROGRESS:
                         errors[sock] = code
             until = time.monotonic() + wait_s / _TRIES
-            while 0 not in errors.values() and (pending := [x for x in tries if x not in errors]):
+            while not (is_settled := _is_settled(ports, {tries[sock]: code for sock, code in errors.items()})):
+                pending = [x for x in tries if x not in errors and tries[x] not in map(tries.get, errors)]
                 if not (ended := select.select([], pending, [], max(0, until - time.monotonic()))[1]):
                     break
                 errors.update({sock: sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for sock in ended})
-            if opened := [tries[sock] for sock, code in errors.items() if code == 0]:
-                seen = watch.read(socket.IPPROTO_TCP, ports)
-                # Many sound hosts drop what comes to a port that they do not serve, so only a local drop counts.
-                first = next(iter(tries))
-                is_held = ports[0] not in opened and _failure(first, errors.get(first), seen) == "blocked"
-                lost_port, left_by = ports[0] if is_held else None, links_left_by(seen, own_ports)
-                return Reach(address=address, tcp="answered", port=opened[0], lost_port=lost_port, left_by=left_by)
+            if is_settled:
+                break
         seen = watch.read(socket.IPPROTO_TCP, ports)
-        results = [(_failure(sock, errors.get(sock), seen), port) for sock, port in tries.items()]
-    result, port = min(results, key=lambda each: _BEST_FIRST.index(each[0]))
-    refusing = {x for each, x in results if each == "refused"}
-    lost_port = next((x for x in ports if x not in refusing), None) if result == "refused" else None
-    left_by = links_left_by(seen, own_ports)
-    return Reach(address=address, tcp=result, port=port, lost_port=lost_port, watched=seen is not None, left_by=left_by)
+        results = [(_result(sock, errors.get(sock), seen), port) for sock, port in tries.items()]
+    result, port = min(results, key=lambda each: (_BEST_FIRST.index(each[0]), ports.index(each[1])))
+    # Programs prefer the first port, so those after an open one do not count.
+    needed = ports[: ports.index(port)] if result == "answered" else ports if result == "refused" else ()
+    refusing = tuple(x for x in needed if ("refused", x) in results)
+    return Reach(
+        address=address,
+        tcp=result,
+        port=port,
+        refusing=refusing,
+        lost_port=next((x for x in needed if x not in refusing), None),
+        watched=seen is not None or result == "answered",
+        left_by=links_left_by(seen, own_ports),
+    )
+
+
+def _is_settled(ports: Sequence[int], errors: dict[int, int]) -> bool:
+    """Return whether each port has ended in an error, as far as the first that is open."""
+    return next((errors.get(port) for port in ports if not errors.get(port)), 0) == 0
 
 
 def _bound(address: IPAddress, source: IPAddress | None) -> socket.socket:
@@ -75,7 +84,9 @@ def _bound(address: IPAddress, source: IPAddress | None) -> socket.socket:
     return sock
 
 
-def _failure(sock: socket.socket, code: int | None, seen: list[Packet] | None) -> ProbeResult:
+def _result(sock: socket.socket, code: int | None, seen: list[Packet] | None) -> ProbeResult:
+    if code == 0:
+        return "answered"
     if code in (errno.ENETUNREACH, errno.EADDRNOTAVAIL):
         return "no-route"
     if seen is None:
@@ -167,7 +178,9 @@ def download(address: IPAddress, port: int, request: bytes, wait_s: float) -> Do
                 received += len(data)
                 largest = max(largest, min(received, _tcp_info(sock, _TCPI_RCV_MSS)))
         size_bytes = largest + _HEADER_BYTES[address.version] if largest else 0
-        full, hung = largest >= _segment_bytes(sock), not received and time.monotonic() >= until
+        full = largest >= _segment_bytes(sock)
+        # An HTTP reply ends with the connection. Its head may come in a small packet, while the large ones are lost.
+        hung = not full and time.monotonic() >= until and (not received or request.startswith(b"GET "))
         return Download(address=address, largest_packet_bytes=size_bytes, full=full, hung=hung)
     return None
 

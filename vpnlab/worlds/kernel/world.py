@@ -179,7 +179,8 @@ class KernelWorld(World):
             servers.serve_web(network.socket, self.web[name], [("::", port) for port in self.web_ports(name)])
             servers.serve_dns(network, self.dns[name], self.plan.dns_servers)
             if self.setup.job.client.may_use_routes:
-                swallow_spray(network, self.plan, self._spray_sinks, except_ports=[53] if self._with_resolved else [])
+                served = [53] if self._with_resolved else []
+                swallow_spray(network, self.plan, self._spray_sinks, served, refuses_https=self.setup.job.interactive)
                 hold_connections(network, stack)
             relay.add_target(name, PEER_ADDRESS, network.socket)
         for relay_address in self.plan.relay_addresses:

@@ -98,10 +98,17 @@ def bind_udp(network: NetworkNamespace, address: Address) -> socket.socket:
     return sock
 
 
-def swallow_spray(network: NetworkNamespace, plan: Plan, stack: ExitStack, except_ports: Iterable[int]) -> None:
-    """Discard the probe's spray in silence. Answering it with resets and ICMP errors would double the load."""
+def swallow_spray(
+    network: NetworkNamespace, plan: Plan, stack: ExitStack, except_ports: Iterable[int], *, refuses_https: bool
+) -> None:
+    """Discard the probe's spray in silence. Answering it with resets and ICMP errors would double the load.
+
+    A silent HTTPS port looks like a firewall's work, so a world that people examine refuses connections to it.
+    """
     kinds = socket.SOCK_DGRAM, socket.SOCK_STREAM
     for address, port, kind in product(plan.targets, {*steady_ports(plan.ports)} - {*except_ports}, kinds):
+        if refuses_https and (port, kind) == (443, socket.SOCK_STREAM):
+            continue
         sink = stack.enter_context(network.socket(family_of(address), kind))
         attach_filter(sink, [[]])
         with suppress(OSError):  # A server already has that port, or `listen` failed because the socket is UDP.

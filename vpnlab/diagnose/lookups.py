@@ -1,0 +1,42 @@
+"""Asks resolvers side by side, and makes the lookups that only a working tunnel needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vpnlab.diagnose import clock
+from vpnlab.diagnose.observations import ROOT, Lookup, Observations, Resolver
+from vpnlab.diagnose.read.dns import DnsSettings
+from vpnlab.diagnose.read.routes import routed_by
+from vpnlab.diagnose.send.dns import look_up
+
+_ANSWER_S = 2.5
+_LEAVE_S = 0.6
+"""The wait for a query of which it only matters whether it can leave."""
+
+
+def ask(resolvers: Sequence[Resolver], name: str, wait_s: float) -> list[Lookup]:
+    asked = [clock.start(_ask_one, resolver, name, wait_s) for resolver in resolvers]
+    return [lookup.result() for lookup in asked]
+
+
+def _ask_one(resolver: Resolver, name: str, wait_s: float) -> Lookup:
+    lookup = look_up(resolver, name, wait_s)
+    if lookup.left_by is None:
+        return replace(lookup, left_by=routed_by(resolver.address, "udp", [resolver.port], resolver.link))
+    return lookup
+
+
+def ask_the_rest(seen: Observations, settings: DnsSettings) -> None:
+    """Find out whether a query can leave for each resolver outside the tunnel that has not been asked, whether public
+    names have a resolver that answers, and whether systemd-resolved gets what its servers give."""
+    seen.other_resolvers = settings.for_public_names() if seen.interface and seen.interface.is_full(4) else {}
+    asked = {lookup.resolver for lookup in seen.lookups}
+    spare = [x for x in dict.fromkeys([*seen.resolvers, *seen.other_resolvers]) if x not in asked]
+    outside = [x for x in spare if seen.goes_around(x.route)]
+    inside = [x for x in spare if x not in outside and seen.other_resolvers.get(x) == ROOT and not x.fallback]
+    works = [clock.start(ask, outside, ROOT, _LEAVE_S), clock.start(ask, inside, ROOT, _ANSWER_S)]
+    if known := next((x.name for x in seen.lookups if x.addresses or (x.worked and x.name == ROOT)), None):
+        seen.is_name_kept_local = settings.keeps_local(known)
+        if settings.stub and not seen.is_name_kept_local:
+            seen.stub_lookup = look_up(settings.stub, known, _ANSWER_S)
+    seen.spare_lookups = tuple(lookup for work in works for lookup in work.result())
