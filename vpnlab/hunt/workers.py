@@ -104,7 +104,7 @@ def _modelled_from_table(sent: tuple[type[Job], dict[str, Any]]) -> tuple[Verdic
 
 
 def _modelled(job: Job) -> tuple[Verdict, bytes]:
-    from vpnlab.batch.model import ModelRecorder  # a live hunt does without these imports
+    from vpnlab.batch.model import ModelRecorder  # trio is slow to import, and a live hunt does without
 
     lines: list[bytes] = []
     verdict = run_and_judge(job, ModelRecorder(), path=None, errors=[], on_line=lambda _, line: lines.append(line))

@@ -2,11 +2,17 @@
 
 import os
 import platform
+import random
 import socket
 import subprocess
 import sys
 import time
 
+import pytest
+import trio
+from trio._core import _run as trio_run
+
+from vpnlab.worlds.model.clock import Clock
 from vpnlab.worlds.model.run import record
 
 CASES = ["peer-returns", "loss", "rotate-download", "client-killed", "endpoint-moves", "all-handshakes-lost"]
@@ -54,7 +60,8 @@ def test_no_network_socket_process_or_real_clock_is_used(job_of, monkeypatch):
     used, real_socket = [], socket.socket.__init__
 
     def open_socket(self, family=-1, *arguments, **keywords):
-        used.append("socket")
+        if family != socket.AF_UNIX:  # trio wakes itself through a socket pair
+            used.append("socket")
         real_socket(self, family, *arguments, **keywords)
 
     forbidden = {
@@ -71,3 +78,30 @@ def test_no_network_socket_process_or_real_clock_is_used(job_of, monkeypatch):
         recorded = [record(job) for job in jobs]
     assert not used
     assert recorded == expected
+
+
+def order_of_cancelled_tasks(seed):
+    """Trio keeps a scope's tasks in a set, so on its own it would cancel them by their addresses."""
+    order = []
+
+    async def task(number):
+        try:
+            await trio.sleep_forever()
+        finally:
+            order.append(number)
+
+    async def main():
+        with trio.move_on_after(3600):
+            async with trio.open_nursery() as tasks:
+                for number in range(50):
+                    tasks.start_soon(task, number)
+
+    Clock(random.Random(seed), pytest.fail).run(main)
+    return order
+
+
+def test_the_seed_alone_orders_trios_tasks_and_its_settings_are_put_back():
+    before = trio_run._r, trio_run._ALLOW_DETERMINISTIC_SCHEDULING
+    orders = [order_of_cancelled_tasks(seed) for seed in (1, 1, 1, 2)]
+    assert orders[0] == orders[1] == orders[2] != orders[3]
+    assert before == (trio_run._r, trio_run._ALLOW_DETERMINISTIC_SCHEDULING)

@@ -2,9 +2,9 @@ import errno
 import itertools
 from random import Random
 
-import anyio
 import dpkt
 import pytest
+import trio
 
 from vpnlab.peers.network import send_all
 from vpnlab.worlds.model import ip
@@ -57,7 +57,7 @@ def test_bytes_arrive_intact_through_loss_reordering_and_duplicates(addresses, s
         stream.close()
 
     async def main():
-        async with anyio.create_task_group() as tasks:
+        async with trio.open_nursery() as tasks:
             tasks.start_soon(echo)
             stream = await wire.client.connect(wire.to)
             await send_all(stream, body)
@@ -89,7 +89,7 @@ def test_unanswered_data_backs_off_and_arrives_once_the_path_is_back():
         ours, theirs = await wire.pair()
         wire.delays, wire.sent = list, []
         await send_all(ours, b"hello")
-        await anyio.sleep(10)
+        await trio.sleep(10)
         wire.delays = lambda: [0.01]
         assert await theirs.receive() == b"hello"
 

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
-import anyio
+import trio
 
 from vpnlab.peers.config import Config, read_config_text
 from vpnlab.peers.link import Link
@@ -30,7 +30,7 @@ class Daemon(Client):
     async def run(self) -> int:
         name = str(self.options.wireguard)
         with closing(self.open_tunnel(name, usable_config(self._plugin.read(name), name))) as tunnel:
-            async with anyio.create_task_group() as tasks:
+            async with trio.open_nursery() as tasks:
                 tasks.start_soon(tunnel.run)
                 await self.host.next_signal()
                 tasks.cancel_scope.cancel()

@@ -9,8 +9,7 @@ from itertools import count
 from random import Random
 from urllib.parse import urlsplit
 
-import anyio
-from anyio.abc import TaskGroup
+import trio
 
 from vpnlab.clients.images.image import Image
 from vpnlab.faults.device.controls import CannotApply, Namespace, Role, Signal, User
@@ -30,7 +29,6 @@ from vpnlab.worlds.model.sockets import ModelNetwork
 from vpnlab.worlds.model.spray import ModelSprayer
 from vpnlab.worlds.model.stack import Stack
 from vpnlab.worlds.model.streams import os_error
-from vpnlab.worlds.model.tasks import Task, current_task
 from vpnlab.worlds.model.waiting import Inbox
 
 _PROBE = ("python", "-P", "-m", "vpnlab.probe")
@@ -44,18 +42,18 @@ class _Process:
 
     def __init__(self, command: Sequence[str], main: Callable[[], Awaitable[int]], on_exit: Callable[[], None]) -> None:
         self.command = command
-        self.task: Task | None = None
+        self.task: trio.lowlevel.Task | None = None
         self.code: int | None = None
         """The exit code is negative if a signal ended the process."""
         self._main = main
         self._on_exit = on_exit
-        self._scope = anyio.CancelScope()
-        self._exited = anyio.Event()
+        self._scope = trio.CancelScope()
+        self._exited = trio.Event()
 
     async def run(self) -> None:
-        self.task = current_task()
+        self.task = trio.lowlevel.current_task()
         with self._scope:
-            await anyio.sleep(_STARTING_S)
+            await trio.sleep(_STARTING_S)
             self._exit(await self._main())
 
     async def wait(self) -> int:
@@ -85,7 +83,7 @@ class _Reaped:
 
     async def wait(self) -> int:
         await self._process.wait()
-        await anyio.sleep(_REAPING_S)
+        await trio.sleep(_REAPING_S)
         assert self._process.code is not None
         return self._process.code
 
@@ -103,7 +101,7 @@ class ModelDevice(ModelUplink):
         resolver: str,
         random: Callable[[str], Random],
         emit: Callable[[Event], None],
-        tasks: TaskGroup,
+        tasks: trio.Nursery,
     ) -> None:
         super().__init__(stack)
         self._resolver = resolver
@@ -240,7 +238,7 @@ class ModelDevice(ModelUplink):
         self._log.add(f"{line}\n".encode())
 
     def emit_log(self) -> None:
-        for piece in self._log.events(anyio.current_time()):
+        for piece in self._log.events(trio.current_time()):
             self._emit(piece)
 
     def _start_routed_probe(self) -> _Process:
@@ -275,7 +273,7 @@ class ModelDevice(ModelUplink):
             return 0
 
         async def sleep() -> int:
-            await anyio.sleep(float(command[1]))
+            await trio.sleep(float(command[1]))
             return 0
 
         network, commands = ModelNetwork(sealed), self._commands

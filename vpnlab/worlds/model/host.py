@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from random import Random
 from typing import cast
 
-import anyio
+import trio
 
 from vpnlab.base.errors import InputError
 from vpnlab.clients.library import PLANTED_MODULE
@@ -127,7 +127,7 @@ class ModelHost:
     # The client calls the following methods.
 
     def wall_time(self) -> float:
-        return _EPOCH_S + anyio.current_time()
+        return _EPOCH_S + trio.current_time()
 
     async def look_up(self, name: str) -> list[str]:
         found = await resolve(self.network, [self.resolver], name, families=(4, 6), random=self.random)

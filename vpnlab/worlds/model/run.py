@@ -16,8 +16,7 @@ from vpnlab.jobs.setup import make_setup
 from vpnlab.recording.events import Broke, Unstaged
 from vpnlab.recording.writer import Recorder
 from vpnlab.runner.steps import each, run_steps
-from vpnlab.worlds.model.backend import require_anyio
-from vpnlab.worlds.model.clock import ORIGIN, Clock
+from vpnlab.worlds.model.clock import ORIGIN, Clock, require_trio
 from vpnlab.worlds.model.world import ModelWorld
 
 VERSIONS = {"vpnlab": version("vpnlab")}
@@ -60,7 +59,7 @@ def record(job: Job) -> list[bytes]:
         async with world.running():
             await run_steps(world, each(job.case.steps))
 
-    require_anyio()
+    require_trio()
     lines: list[bytes] = []
     setup, recorder = make_setup(job), Recorder(lines.append, ORIGIN)
     clock = Clock(Random(f"{job.seed} scheduler"), broke)

@@ -3,11 +3,12 @@
 import errno
 from collections.abc import Callable
 
+from trio.lowlevel import checkpoint_if_cancelled
+
 from vpnlab.peers.network import Address
 from vpnlab.worlds.model.ip import ICMP, UDP, Packet
 from vpnlab.worlds.model.stack import ANY, Stack
 from vpnlab.worlds.model.streams import ModelStream, os_error
-from vpnlab.worlds.model.tasks import checkpoint_if_cancelled
 from vpnlab.worlds.model.waiting import Inbox
 
 

@@ -14,7 +14,7 @@ from vpnlab.worlds.model.tcp import TcpStream
 ANY = "::"
 """Binding to this address takes every address of both families."""
 
-OnStream = Callable[[ModelStream], object]
+OnStream = Callable[[ModelStream], None]
 OnDatagram = Callable[[Packet], None]
 
 

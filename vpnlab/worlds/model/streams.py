@@ -4,8 +4,9 @@ import errno
 import os
 from abc import ABC, abstractmethod
 
+from trio.lowlevel import checkpoint_if_cancelled
+
 from vpnlab.peers.network import Address
-from vpnlab.worlds.model.tasks import checkpoint_if_cancelled
 from vpnlab.worlds.model.waiting import Waiter
 
 

@@ -8,12 +8,12 @@ import errno
 from collections.abc import Callable
 
 import msgspec
+from trio.lowlevel import checkpoint_if_cancelled
 
 from vpnlab.peers.network import Address
 from vpnlab.worlds.model.clock import Clock, Timer, cancel
 from vpnlab.worlds.model.ip import ACK, FIN, RST, SYN, TCP, Packet
 from vpnlab.worlds.model.streams import ModelStream
-from vpnlab.worlds.model.tasks import checkpoint_if_cancelled
 from vpnlab.worlds.model.waiting import Waiter
 
 _FIRST_RTO_S, _LEAST_RTO_S, _MOST_RTO_S = 1.0, 0.2, 120.0
@@ -52,7 +52,7 @@ class TcpStream(ModelStream):
         self._segment_bytes = segment_bytes
         self._output = output
         self._forget = forget
-        self._on_accepted: Callable[[ModelStream], object] | None = None
+        self._on_accepted: Callable[[ModelStream], None] | None = None
         self._established = self._over = False
         # Sending
         self._writable = Waiter()
@@ -77,7 +77,7 @@ class TcpStream(ModelStream):
         if not self._established:
             raise self._take_error()
 
-    def answer(self, syn: Packet, on_accepted: Callable[[ModelStream], object]) -> None:
+    def answer(self, syn: Packet, on_accepted: Callable[[ModelStream], None]) -> None:
         """Answer a SYN that arrived at a listener."""
         self._on_accepted, self._expected = on_accepted, 1
         self._segment_bytes = min(self._segment_bytes, syn.mss)

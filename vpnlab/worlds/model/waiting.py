@@ -1,10 +1,9 @@
 """These classes let a task wait for the network, whose callbacks run outside any task."""
 
 from collections import deque
-from collections.abc import Awaitable
 from typing import Generic, Self, TypeVar
 
-from vpnlab.worlds.model.tasks import Task, checkpoint_if_cancelled, current_task
+from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, current_task, reschedule, wait_task_rescheduled
 
 T = TypeVar("T")
 
@@ -14,16 +13,20 @@ class Waiter:
 
     _task: Task | None = None
 
-    def wait(self) -> Awaitable[None]:
-        if self._task is not None and self._task.awaits is self:
+    async def wait(self) -> None:
+        if self._task is not None:
             raise RuntimeError("two tasks wait on one socket")
-        self._task = task = current_task()
-        return task.wait(self)
+        self._task = current_task()
+        await wait_task_rescheduled(self._abort)
 
     def wake(self) -> None:
         if (task := self._task) is not None:
             self._task = None
-            task.wake(self)
+            reschedule(task)
+
+    def _abort(self, _: object) -> Abort:
+        self._task = None
+        return Abort.SUCCEEDED
 
 
 class Inbox(Waiter, Generic[T]):

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from functools import lru_cache, partial
 from typing import Literal
 
-import anyio
+import trio
 
 from vpnlab.base.traffic import WEB_PORT
 from vpnlab.faults.path.datagram import DATA_TYPE
@@ -59,7 +59,7 @@ class ModelWorld(World):
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Run the witnesses and servers inside this block. When it ends, they have recorded all that they saw."""
-        async with anyio.create_task_group() as self._tasks:
+        async with trio.open_nursery() as self._tasks:
             device = ModelDevice(self._lan, self.plan.lan.router[0], self.random, self.recorder.emit, self._tasks)
             self._model_device = device
             await self.connect(device)
@@ -124,7 +124,7 @@ class ModelWorld(World):
                 stream.close()
 
         for address in addresses:
-            stack.listeners[address] = lambda stream: self._tasks.start_soon(run, stream)
+            stack.listeners[address] = lambda stream: self._tasks.start_soon(run, stream, name="server")
 
     # Captures. They skip the same bulk traffic as the captures of a world on the kernel.
 
@@ -178,12 +178,12 @@ class ModelWorld(World):
         nonce, lan = self.random(f"sentinel {which}").randbytes(64), self.plan.lan
         self._sentinels[nonce] = which
         self._lan.output(ip.Packet(ip.UDP, (lan.device[0], _SENTINEL_PORT), (lan.router[0], _SENTINEL_PORT), nonce))
-        await anyio.sleep(HOP_S)
+        await trio.sleep(HOP_S)
 
     async def stop_peers_sending(self, in_flight_s: float) -> None:
         for stream in list(self._streams):
             stream.abort()
-        await anyio.sleep(in_flight_s + _FLUSH_S)
+        await trio.sleep(in_flight_s + _FLUSH_S)
 
 
 def _ether_type(data: bytes) -> int:
