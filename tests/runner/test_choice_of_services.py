@@ -167,6 +167,10 @@ def test_a_name_is_found_for_each_form_of_rule(settings, names):
         ("- GEOIP,CN,DIRECT\n- PROCESS-NAME,steam,DIRECT", ("geoip", "process-name")),
         ('{"domain": ["geosite:cn"]}, {"process_path": ["/usr/bin/ssh"]}', ("geosite", "process_path")),
         ('{"format": "binary", "path": "cn.srs"}', (".srs",)),
+        ('{"domain": ["ext:mine.dat:direct"]}', ("ext",)),
+        ('"rule_set": [{"type": "remote", "url": "https://example.org/direct.json"}]', ("remote",)),
+        ("rule-providers:\r\n  a:\r\n\r\n    url: https://example.org/a\r\nrules: []", ("rule-providers",)),
+        ("rule-providers:\n  a: {type: file, path: a.yaml}\nproxy-groups:\n- url: http://example.org", ()),
         ('- GEOIP,LAN,REJECT\n# - GEOIP,CN,DIRECT\n"geoip:private" "geoip": ["private"]\ngeoip: true', ()),
     ],
 )

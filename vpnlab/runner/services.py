@@ -60,9 +60,11 @@ _ENDING = re.compile(r"""["'\s][+*]?\.([a-z]{2,24})(?=["']|$)""", re.MULTILINE)
 """Finds a top-level domain in a list, as in `+.de`."""
 _UNTRIABLE = re.compile(
     r"""\b(geo(?:ip|site)|ip-asn|process[-_](?:name|path))(?:[-_]regex)?(?:,|:(?=\w)|":[\s\[]*")(?!(?:private|lan)\b)"""
-    r"|\w(\.srs|\.mrs)\b"
+    r"|\w(\.srs|\.mrs)\b|\"(ext):[\w./-]+:"
+    r"""|"type":\s*"(remote)"|\b(rule-providers):(?:.|\n(?=\s)){0,9999}?\burl\b"""
 )
-"""Finds the rules that match a country, a program or a binary list. The lab can make no message for those."""
+"""Finds the rules that match a country, a program, a binary list or one that the client downloads. The lab can make no
+message for those."""
 _COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 
 
