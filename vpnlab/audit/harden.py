@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from ipaddress import ip_address
 from pathlib import Path
 
 from msgspec import structs
@@ -29,6 +30,7 @@ from vpnlab.jobs.machine import Machine, MachineOptions
 from vpnlab.jobs.setup import make_setup
 from vpnlab.reports.files import fresh_folder
 from vpnlab.reports.results import Results
+from vpnlab.snapshot.file import Upstream
 
 _AUDIT_FOLDER = re.compile(r"audit(-\d+)?")
 _INTERFACE = re.compile(r"(?im)^\W*\[interface\].*")
@@ -48,6 +50,9 @@ class Proof(AuditPlan):
 
     def jobs(self) -> list[Job]:
         jobs = super().jobs()
+        *own, switch = jobs[0].machine.firewalls
+        machine = structs.replace(jobs[0].machine, firewalls=(*own, structs.replace(switch, stands_alone=True)))
+        jobs = [replace(job, machine=machine) for job in jobs]
         if not self.tunnels[0].must_forget_resolver:
             return jobs
         # This hook does in the lab what the install script adds to wg-quick@.service on a real machine.
@@ -197,14 +202,23 @@ def _refuse_closed_resolvers(machine: Machine, switch: KillSwitch) -> None:
     if not named or not machine.snapshot:
         return
     of_tunnels = {str(server) for tunnel in switch.tunnels for server in tunnel.config.dns_servers}
-    resolvers = machine.snapshot.remote_resolvers(each[0] for each in switch.own_addresses)
-    resolvers = [each for each in resolvers if each not in of_tunnels]
-    permits = [each for each in switch.permits if not each.neighbours_only]
-    if resolvers and not any(permit.covers("udp", each, 53) for permit in permits for each in resolvers):
-        host = f"[{resolvers[0]}]" if ":" in resolvers[0] else resolvers[0]
+    snapshot = machine.snapshot
+    remote = map(Upstream, snapshot.remote_resolvers(each[0] for each in switch.own_addresses))
+    servers = [each for each in (*snapshot.names.upstreams, *remote) if each.address not in of_tunnels]
+
+    def is_open(server: Upstream) -> bool:
+        address = ip_address(server.address)
+        is_near = address.is_link_local or any(address in each for each in snapshot.networks)
+        permits = (each for each in switch.permits if is_near or not each.neighbours_only)
+        return address.is_loopback or any(x.covers(server.protocol, server.address, server.port) for x in permits)
+
+    if servers and not any(map(is_open, servers)):
+        first = servers[0]
+        host = f"[{first.address}]" if ":" in first.address else first.address
         raise InputError(
-            f"{machine.snapshot_path}: this machine looks up the endpoint {named.host} at {resolvers[0]}, which is not "
-            f"on its LAN, so the tunnel could not start. Add `--allow {host}:udp/53`, or pin the endpoint's address."
+            f"{machine.snapshot_path}: this machine looks up the endpoint {named.host} at {first.address}, which the "
+            f"kill switch would block, so the tunnel could not start. Add `--allow {host}:{first.protocol}/"
+            f"{first.port}`, or pin the endpoint's address."
         )
 
 

@@ -41,6 +41,8 @@ class FirewallFile(Struct, frozen=True):
     listed_table: str | None = None
     """For what `iptables -S` prints, the table that it lists."""
     in_snapshot: bool = False
+    stands_alone: bool = False
+    """Whether it must seal the machine whatever other rules a boot or a reload brings, as `harden`'s firewall must."""
 
     @property
     def loadable(self) -> str:
@@ -98,16 +100,9 @@ class Machine(Struct, frozen=True, kw_only=True):
         return tuple(self.snapshot.addresses_on([self.uplink, *self.snapshot.ways_out])) if self.snapshot else ()
 
     def resolvers_for(self, config: Config) -> list[str]:
-        """Return the snapshot's resolvers if the device is to have them in place of the LAN's.
-
-        It is if they stay in force under this config. An endpoint's name needs the LAN's resolver, as only that one
-        answers before the tunnel is up.
-        """
-        hosts = [peer.endpoint.host for peer in config.peers if peer.endpoint]
+        """Return the snapshot's resolvers if they stay in force under this config, and so replace the LAN's."""
         hooks = "\n".join(hook for hooks in config.hooks.values() for hook in hooks)
         if not self.snapshot or config.dns_servers or re.search(r"(?i)resolv|dns", hooks):
-            return []
-        if not all(":" in host or host.replace(".", "").isdigit() for host in hosts):
             return []
         return self.snapshot.remote_resolvers(address.ip for address in config.addresses)
 

@@ -182,9 +182,8 @@ class Restoring:
 
     def uncertainty(self, *, only_firewall: bool) -> str | None:
         """Say why a boot or a reload may leave the machine unlike the device. The hooks' rules do not count."""
-        given = (file.text for file in self._setup.job.machine.firewalls if not file.in_snapshot)
-        if any("\ntable inet vpnlab_killswitch {" in text for text in given):
-            return None  # harden's firewall needs none of the machine's rules, and its own unit loads it
+        if any(file.stands_alone for file in self._setup.job.machine.firewalls):
+            return None
         return uncertainty(self._snapshot, self._uplink, only_firewall=only_firewall)
 
     async def _set_sysctls(self) -> None:

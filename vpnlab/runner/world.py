@@ -99,9 +99,9 @@ class World(Neighbourhood, ABC):
 
     @property
     def outside_resolvers(self) -> list[str]:
-        """The config's DNS servers that lie outside its tunnel."""
-        ranges = self.plan.ranges()
-        return [server for server in self.plan.dns_servers if not ranges.covers(server)]
+        """The DNS servers that answer around the tunnel: the config's that lie outside it, or a snapshot's own."""
+        ranges, own = self.plan.ranges(), self.setup.job.machine.resolvers_for(self.setup.config)
+        return [server for server in self.plan.dns_servers if server in own or not ranges.covers(server)]
 
     @property
     def router_addresses(self) -> list[str]:

@@ -65,6 +65,14 @@ class Route(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.destination.endswith("/0") and (self.type, self.table) == ("unicast", MAIN_TABLE)
 
 
+class Upstream(Struct, frozen=True, omit_defaults=True):
+    """A DNS server, and how it is asked."""
+
+    address: str
+    protocol: Literal["udp", "tcp"] = "udp"
+    port: int = 53
+
+
 class Names(Struct, frozen=True, kw_only=True):
     """How the machine resolves names."""
 
@@ -72,6 +80,8 @@ class Names(Struct, frozen=True, kw_only=True):
     nsswitch_hosts: str
     systemd_resolved: bool
     """Whether programs ask systemd-resolved, through resolv.conf or through nsswitch.conf."""
+    upstreams: tuple[Upstream, ...] = ()
+    """The servers that systemd-resolved asks for a public name while no tunnel is up."""
 
 
 class Doubt(Struct, frozen=True, omit_defaults=True):
@@ -227,6 +237,11 @@ def read_snapshot(path: str) -> Snapshot:
                     ip_interface(address)
                 except ValueError:
                     raise place.at("links").at(index).at("addresses").wrong(address, "that is no address.") from None
+        for index, server in enumerate(snapshot.names.upstreams):
+            try:
+                ip_address(server.address)
+            except ValueError:
+                raise place.at("names").at("upstreams").at(index).wrong(server.address, "that is no address.") from None
         for name in snapshot.sysctls:
             if not _SYSCTL.fullmatch(name):
                 raise place.at("sysctls").at(name).error("is no sysctl of the network.")

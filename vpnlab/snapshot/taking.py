@@ -19,6 +19,7 @@ from vpnlab.base.keys import without_keys
 from vpnlab.base.programs import search_path
 from vpnlab.snapshot.boot import SERVICES, Boot, Service, doubts, unloaded, unsaved
 from vpnlab.snapshot.file import FORMAT, MAIN_TABLE, SOURCES, End, Link, Names, Route, Snapshot, checksum
+from vpnlab.snapshot.resolved import LISTINGS, upstreams
 from vpnlab.snapshot.rules import IPTABLES_TABLE, NFT_TABLE, Part, fixed_sets, listed_parts
 
 _WAIT_S = 120
@@ -120,6 +121,10 @@ def take_snapshot() -> Snapshot:
         raise HostError('Only root can read the firewall. Run `sudo "$(command -v vpnlab)" snapshot`.')
     outputs = {name: _output(name, command) for name, command in COMMANDS.items()}
     snapshot, boot = snapshot_of(outputs), Boot()
+    if snapshot.names.systemd_resolved:
+        listings = {name: _output("systemd-resolved's settings", command) for name, command in LISTINGS.items()}
+        names = structs.replace(snapshot.names, upstreams=upstreams(listings, snapshot.links))
+        snapshot = structs.replace(snapshot, names=names)
     if not _output("namespaces", _IS_A_MACHINE):
         return snapshot  # a bare network namespace never boots or reloads, so its rules stand as given files do
     if _output("boot", _HAS_BOOTED):

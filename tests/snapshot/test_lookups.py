@@ -1,0 +1,109 @@
+"""Endpoints that are names, on machines with resolvers of their own."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from support import need, nightly
+from support.live import SETUPS, VPNLAB, jobs
+from support.sandbox import MACHINE, OUTSIDE, ROUTER, sandbox
+
+from vpnlab import open_lab
+from vpnlab.audit.harden import Hardening
+from vpnlab.base.errors import InputError
+from vpnlab.batch.running import open_batch
+from vpnlab.jobs.machine import MachineOptions
+from vpnlab.reports.explain import explain
+from vpnlab.snapshot.file import Link, Upstream, read_snapshot
+from vpnlab.snapshot.resolved import LISTINGS, upstreams
+
+NAMED = (SETUPS / "advice/wg0.conf").read_text().replace("198.51.100.7", "home.example")
+REMOTE = "192.0.2.53"
+LINKS = Link(name="eth0"), Link(name="wg0", kind="wireguard")
+BOTH = "Global: 192.0.2.1#dns.example\nLink 2 (eth0): 192.168.1.1\nLink 3 (wg0): 10.64.0.1\n"
+STATUS = f"Global\nFallback DNS Servers: 192.0.2.1#a.example\n{' ' * 22}192.0.2.2\n          DNS Domain: lan\n"
+
+
+@pytest.mark.parametrize(
+    ("listings", "expected"),
+    [
+        ({"dns": BOTH, "domain": "Link 3 (wg0): ~.\n"}, [("192.0.2.1",), ("192.168.1.1",)]),
+        ({"dns": BOTH, "domain": "Global: ~.\n", "dnsovertls": "Global: yes\n"}, [("192.0.2.1", "tcp", 853)]),
+        ({"dns": BOTH, "default-route": "Link 2 (eth0): no\n"}, [("192.0.2.1",)]),
+        (
+            {"dns": "Link 2 (eth0): 192.0.2.1:54 fe80::1%2\n        [2001:db8::1]:55%2#a.example\n"},
+            [("192.0.2.1", "udp", 54), ("fe80::1",), ("2001:db8::1", "udp", 55)],
+        ),
+        ({"dns": "Global:\nLink 3 (wg0): 10.64.0.1\n", "status": STATUS}, [("192.0.2.1",), ("192.0.2.2",)]),
+        ({}, []),
+    ],
+)
+def test_the_servers_that_resolved_asks_without_a_tunnel(listings, expected):
+    assert list(upstreams(dict.fromkeys(LISTINGS, "") | listings, LINKS)) == [Upstream(*each) for each in expected]
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(
+    ("setting", "needed"),
+    [
+        pytest.param(f"dns eth0 {OUTSIDE}", f"{OUTSIDE}:udp/53", id="remote"),
+        nightly("dnsovertls eth0 yes", "192.168.1.1:tcp/853", id="over TLS"),
+        nightly("flush-caches", None, id="on the LAN"),
+    ],
+)
+def test_harden_knows_the_servers_behind_resolved(setting, needed, tmp_path):
+    for program, package in (("nft", "nftables"), ("wg-quick", "wireguard-tools"), ("resolvectl", "systemd-resolved")):
+        need(program, package)
+    (config := tmp_path / "wg0.conf").write_text(NAMED)
+    (before := tmp_path / "before.sh").write_text("resolvectl --version")
+    with open_lab(config=config, before=before) as lab:
+        lab.start()
+        done = lab.run(["sh", "-c", f"resolvectl {setting} && {shlex.join(VPNLAB)} snapshot --out /dev/stdout"])
+    (snapshot := tmp_path / "machine.toml").write_text(done.stdout)
+    assert read_snapshot(str(snapshot)).names.systemd_resolved
+
+    def harden(*allow):
+        return Hardening(str(config), MachineOptions(machine=str(snapshot), allow=("lan:udp/53", *allow)), tmp_path)
+
+    if needed:
+        with pytest.raises(InputError, match=f"--allow {needed}`"):
+            harden()
+    harden(*filter(None, [needed]))
+
+
+def without_dns(resolver, folder):
+    """Return a config that has a named endpoint and no DNS line, and a snapshot of a machine with this resolver."""
+    for program, package in (("nft", "nftables"), ("wg-quick", "wireguard-tools")):
+        need(program, package)
+    Path(config := f"{folder}/wg0.conf").write_text(re.sub(r"DNS.*", "", NAMED))
+    with sandbox() as net:
+        net.home()
+        net.sh(MACHINE, f"echo nameserver {resolver} >/run/resolv.conf; mount --bind /run/resolv.conf /etc/resolv.conf")
+        net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{folder}/machine.toml"]))
+        assert net.arrives(MACHINE, ROUTER, resolver, 53, expected=True)
+        net.sh(MACHINE, "ip tuntap add wg0 mode tun; ip link set wg0 up; ip route add 128.0.0.0/1 dev wg0")
+        assert net.arrives(MACHINE, ROUTER, resolver, 53, expected=resolver != REMOTE) == (resolver != REMOTE)
+    return config, snapshot
+
+
+def assert_leak_is(result, some_jobs):
+    with open_batch(some_jobs, None) as batch:
+        for verdict in (each.result() for each in batch.verdicts):
+            assert verdict.checks["leak"].result == result, explain(verdict)
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(("resolver", "result"), [(REMOTE, "pass"), nightly("192.168.1.1", "fail")])
+def test_a_named_endpoint_leaves_the_machines_resolver_in_force(resolver, result, tmp_path):
+    config, snapshot = without_dns(resolver, tmp_path)
+    assert_leak_is(result, jobs("steady", config=config, machine=MachineOptions(machine=snapshot)))
+
+
+@pytest.mark.nightly
+@pytest.mark.live
+def test_harden_proves_the_lookup_at_the_machines_resolver(tmp_path):
+    config, snapshot = without_dns(REMOTE, tmp_path)
+    hardening = Hardening(config, MachineOptions(machine=snapshot, allow=(f"{REMOTE}:udp/53",)), tmp_path / "out")
+    with hardening.candidate():
+        assert_leak_is("pass", [job for job in hardening.proofs[0].jobs() if job.case.id in ("boot", "stopped")])
