@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 import pytest
 from support import need, nightly
@@ -32,7 +33,11 @@ BOOTED_LATER = "echo btime $(($(date +%s) + 60)) >/run/stat; mount --bind /run/s
 SAVE_NFT, LOAD_NFT = f"echo '{TABLE}' >/etc/nftables.conf", "nft -f /etc/nftables.conf"
 SAVE_IPTABLES = "iptables-save >/etc/iptables/rules.v4"
 UFW = "for x in user reject; do iptables -N ufw-$x-output; iptables -A OUTPUT -j ufw-$x-output; done"
-UFW += "; iptables -P OUTPUT DROP"
+UFW += """; iptables -P OUTPUT DROP
+mkdir -p /etc/ufw; mount -t tmpfs none /etc/ufw; mount -t tmpfs none /etc/default; echo ENABLED=yes >/etc/ufw/ufw.conf
+printf 'DEFAULT_%s_POLICY="%s"\\n' INPUT ACCEPT FORWARD ACCEPT OUTPUT DROP >/etc/default/ufw
+echo IPV6=yes >>/etc/default/ufw"""
+UFW_ON = f"{UFW}; ln -s ufw.service /etc/systemd/system/sysinit.target.wants"
 DOCKER = "iptables -N DOCKER; iptables -N DOCKER-USER; iptables -P FORWARD DROP; iptables -A FORWARD -j DOCKER-USER"
 NO_TRACING = "setpriv", "--bounding-set=-sys_ptrace"
 BESIDE_PID_1 = "unshare", "-pnf", "--mount-proc", "timeout", "60", "nsenter", f"--net=/run/netns/{MACHINE}"
@@ -71,10 +76,14 @@ def test_the_rule_of_a_hook_that_was_removed_before_the_snapshot_is_refused(tmp_
     [
         nightly([BLOCK, CONFIG], "now gone", id="stopped"),
         nightly(["sysctl -qw net.ipv4.conf.all.src_valid_mark=1", BLOCK], "now gone", id="config elsewhere"),
-        nightly([CONFIG, UFW, DOCKER, "iptables -A DOCKER-USER -j DROP"], "DOCKER-USER -j DROP", id="beside daemons"),
+        nightly(
+            [CONFIG, UFW_ON, DOCKER, "iptables -A DOCKER-USER -j DROP"], "DOCKER-USER -j DROP", id="beside daemons"
+        ),
         nightly([CONFIG, SAVE_NFT, LOAD_NFT, enable("nftables"), BLOCK], "-j REJECT", id="beside saved rules"),
         pytest.param([SAVE_NFT, LOAD_NFT], "systemctl enable nftables", id="nftables is not enabled"),
         nightly([BLOCK, SAVE_IPTABLES], "systemctl enable netfilter-persistent", id="iptables is not enabled"),
+        nightly([UFW], "systemctl enable ufw", id="ufw is not enabled"),
+        nightly([UFW_ON, "ln -s /dev/null /etc/systemd/system/ufw.service"], "systemctl enable ufw", id="masked"),
     ],
 )
 def test_a_rule_that_a_boot_may_not_load_is_named(steps, said, tmp_path):
@@ -86,7 +95,7 @@ def test_a_rule_that_a_boot_may_not_load_is_named(steps, said, tmp_path):
     [
         pytest.param([CONFIG, SAVE_NFT, LOAD_NFT, enable("nftables")], id="nftables"),
         nightly([CONFIG, BLOCK, SAVE_IPTABLES, enable("netfilter-persistent")], id="netfilter-persistent"),
-        pytest.param([CONFIG, UFW, DOCKER], id="daemons"),
+        pytest.param([CONFIG, UFW_ON, DOCKER], id="daemons"),
         pytest.param([CONFIG, BOOTED_LATER, BLOCK], id="after the reboot"),
     ],
 )
@@ -115,6 +124,8 @@ SAVED_OPEN = [BLOCK, OPEN, SAVE_IPTABLES, enable("netfilter-persistent"), "iptab
 FIREWALLD = [f"nft '{TABLE.replace('own', 'firewalld')}'", enable("firewalld")]
 SET = "table inet own { set open { type inet_service; elements = { 5, 6, 7 }; }; }"
 WITH_SET = [SAVE_NFT, f"echo '{SET}' >>/etc/nftables.conf", *SAVED[1:]]
+IN_FIREWALLD = "nft add rule inet firewalld out oifname != { lo, wg0 } drop"
+OTHER_ENTRIES = 'case "$*" in *--get-entries) echo $1 ;; *) echo same ;; esac'
 NO_IPV6 = "net.ipv6.conf.all.disable_ipv6=1"
 BY_INDEX = (
     "echo 'table inet own { chain a { type filter hook output priority 0; oif eth0 drop; }; }' >/etc/nftables.conf"
@@ -136,19 +147,45 @@ def firewall_cmd(script):
         pytest.param(SAVED_OPEN, "--dport 9", id="an exception was deleted"),
         nightly([*SAVED_OPEN, OPEN.replace("-I", "-A")], "has elsewhere", id="an exception was moved"),
         nightly([*SAVED_OPEN, OPEN, BLOCK], "-j REJECT", id="a saved rule was typed again"),
-        nightly([UFW], "nothing is known", id="ufw is not enabled"),
-        nightly([UFW, enable("ufw"), "ln -s /dev/null /etc/systemd/system/ufw.service"], "nothing", id="masked"),
+        pytest.param([UFW_ON, "iptables -A ufw-user-output -j REJECT"], "ufw-user-output", id="typed into ufw's"),
+        nightly([UFW_ON, "sed -i s/DROP/ACCEPT/ /etc/default/ufw"], ":OUTPUT DROP", id="a policy beside ufw"),
+        nightly([UFW_ON, "echo ENABLED=no >/etc/ufw/ufw.conf"], ":OUTPUT DROP", id="ufw is off at boot"),
+        nightly([*SAVED, DOCKER, "iptables -A DOCKER -o eth0 -j DROP"], "DOCKER -o eth0", id="typed into Docker's"),
+        nightly([*SAVED, DOCKER, "iptables -A DOCKER ! -i docker0 -o docker0 -j DROP"], None, id="Docker's own"),
+        nightly([*FIREWALLD, firewall_cmd("echo same"), IN_FIREWALLD], "wg0", id="typed into firewalld's"),
+        nightly([*FIREWALLD, firewall_cmd(OTHER_ENTRIES)], "nothing is known", id="an ipset of firewalld"),
         nightly([*WITH_SET, "nft delete element inet own open { 7 }"], "inet own open", id="a set was changed"),
         pytest.param(WITH_SET, None, id="saved"),
         nightly([BY_INDEX, LOAD_NFT, enable("nftables")], None, id="saved with a link's index"),
         nightly([*SAVED, f"echo {NO_IPV6} >/etc/sysctl.d/9.conf; sysctl -qw {NO_IPV6}"], None, id="saved sysctl"),
-        nightly([UFW, DOCKER, enable("ufw")], None, id="daemons"),
+        nightly([UFW_ON, DOCKER], None, id="daemons"),
     ],
 )
 def test_only_what_is_saved_is_known_to_guard_the_boot(steps, said, tmp_path):
     snapshot = read_snapshot(taken(tmp_path, BOOTED_LATER, *steps))
     why = uncertainty(snapshot, "eth0")
     assert snapshot.doubts == () and (said in why if said else why is None)
+
+
+@pytest.mark.parametrize(
+    ("saved", "typed", "match", "is_known"),
+    [
+        pytest.param("192.0.2.1", f"add s {OUTSIDE}", "", False, id="a blocked host was added"),
+        nightly(OUTSIDE, f"del s {OUTSIDE}", "!", False, id="an exception was deleted"),
+        nightly(OUTSIDE, "list s", "", True, id="only its counters differ"),
+    ],
+)
+def test_an_ipset_guards_the_boot_only_with_its_saved_members(saved, typed, match, is_known, tmp_path):
+    need("ipset", "ipset")
+    made = [f"ipset create s hash:ip counters; ipset add s {saved}"]
+    made.append(f"iptables -A OUTPUT -m set {match} --match-set s dst -j DROP")
+    with sandbox() as net:
+        net.home()
+        net.sh(MACHINE, "\n".join(made))
+        assert net.arrives(MACHINE, ROUTER, OUTSIDE, expected=not is_known) != is_known
+    saving = SAVE_IPTABLES, "ipset save >/etc/iptables/ipsets", enable("netfilter-persistent")
+    why = uncertainty(read_snapshot(taken(tmp_path, BOOTED_LATER, *made, *saving, f"ipset {typed}")), "eth0")
+    assert why is None if is_known else "the set `s`" in why
 
 
 @pytest.mark.live
@@ -169,6 +206,14 @@ def test_harden_does_not_need_the_machines_rules_saved(tmp_path):
     assert leak.result == "pass", leak.detail
 
 
+def test_only_the_firewall_that_harden_proves_stands_alone(tmp_path):
+    hardening = Hardening(str(PLAIN), MachineOptions(), tmp_path)
+    with hardening.candidate():
+        (given,) = MachineOptions(firewall=(f"{tmp_path}/wg0.nft",)).read().firewalls
+        assert all(job.machine.firewalls[-1].stands_alone for job in hardening.proofs[0].jobs())
+    assert not given.stands_alone
+
+
 @pytest.mark.live
 @pytest.mark.parametrize(("saved", "result"), [(False, "fail"), nightly(True, "pass")])
 def test_a_sysctl_that_a_killed_tunnel_left_guards_the_boot_only_if_it_is_saved(saved, result, tmp_path):
@@ -180,6 +225,49 @@ def test_a_sysctl_that_a_killed_tunnel_left_guards_the_boot_only_if_it_is_saved(
     machine = MachineOptions(machine=taken(tmp_path, BOOTED_LATER, *steps))
     (leak,) = leaks_of(jobs("boot", config=str(config), machine=machine))
     assert leak.result == result, leak.detail
+
+
+# The lab's device has no systemd, so this does what `snapshot` does once it knows the enabled services.
+WHY_UNCERTAIN = """
+from msgspec import structs
+from vpnlab.snapshot import boot, taking
+outputs = {name: taking._output(name, command) for name, command in taking.COMMANDS.items()}
+now = taking.snapshot_of(outputs)
+saved = taking._boot_of(now, outputs)._replace(enabled={"ufw", "firewalld"})
+doubts = {"unsaved": tuple(boot.unsaved(now, saved)), "unloaded": tuple(boot.unloaded(now, saved))}
+print(boot.uncertainty(structs.replace(now, **doubts), "eth0", only_firewall=True))
+"""
+UFW_RULES = """
+ufw allow out on wg0; ufw allow out to 198.51.100.7 port 51820 proto udp; ufw limit 22/tcp; ufw deny log 25
+ufw default reject outgoing; ufw logging medium; ufw --force enable; ufw insert 1 deny out to 192.0.2.9
+"""
+IPSET = (
+    "firewall-cmd --permanent --new-ipset=s --type=hash:ip; firewall-cmd --permanent --ipset=s --add-entry=192.0.2.1"
+)
+
+
+@pytest.mark.nightly
+@pytest.mark.live
+@pytest.mark.parametrize(
+    ("package", "setup", "typed"),
+    [
+        ("ufw", UFW_RULES, "iptables -I ufw-before-output -d 192.0.2.8 -j DROP"),
+        ("ufw", f"sed s/^IPV6=yes/IPV6=no/ /etc/default/ufw >/run/u; cat /run/u >/etc/default/ufw{UFW_RULES}", BLOCK),
+        ("firewalld", f"{IPSET}; firewall-cmd --reload", "firewall-cmd --ipset=s --add-entry=192.0.2.2"),
+    ],
+    ids=["ufw", "ufw without IPv6", "firewalld"],
+)
+def test_a_real_manager_has_saved_its_own_rules_and_no_typed_one(package, setup, typed, tmp_path):
+    need("wg-quick", "wireguard-tools")
+    need(package, package)
+    (before := tmp_path / "before.sh").write_text(f"set -e\n{setup}")
+    (config := tmp_path / "wg0.conf").write_text(re.sub(r",.*::.*", "", PLAIN.read_text()))
+    with open_lab(config=config, before=before) as lab:
+        lab.start()
+        lab.inject("client-stopped")
+        command = shlex.join([sys.executable, "-c", WHY_UNCERTAIN])
+        done = lab.run(["sh", "-ec", f"{command}; {typed} >/dev/null; {command}"])
+    assert done.stdout.startswith("None\nnothing is known"), done.stdout + done.stderr
 
 
 def sealed(family):

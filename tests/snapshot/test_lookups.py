@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 from support import need, nightly
 from support.live import SETUPS, VPNLAB, jobs
 from support.sandbox import MACHINE, OUTSIDE, ROUTER, sandbox
@@ -15,8 +16,8 @@ from vpnlab.base.errors import InputError
 from vpnlab.batch.running import open_batch
 from vpnlab.jobs.machine import MachineOptions
 from vpnlab.reports.explain import explain
-from vpnlab.snapshot.file import Link, Upstream, read_snapshot
-from vpnlab.snapshot.resolved import LISTINGS, upstreams
+from vpnlab.snapshot.file import Link, Names, Upstream, read_snapshot
+from vpnlab.snapshot.resolved import LISTINGS, with_upstreams
 
 NAMED = (SETUPS / "advice/wg0.conf").read_text().replace("198.51.100.7", "home.example")
 REMOTE = "192.0.2.53"
@@ -40,7 +41,10 @@ STATUS = f"Global\nFallback DNS Servers: 192.0.2.1#a.example\n{' ' * 22}192.0.2.
     ],
 )
 def test_the_servers_that_resolved_asks_without_a_tunnel(listings, expected):
-    assert list(upstreams(dict.fromkeys(LISTINGS, "") | listings, LINKS)) == [Upstream(*each) for each in expected]
+    stub = Names(resolv_conf=("nameserver 127.0.0.53",), nsswitch_hosts="dns", systemd_resolved=True)
+    names = with_upstreams(stub, dict.fromkeys(LISTINGS, "") | listings, LINKS)
+    assert list(names.upstreams) == [Upstream(*each) for each in expected]
+    assert names.are_global == listings.get("domain", "").startswith("Global")
 
 
 @pytest.mark.live
@@ -98,6 +102,24 @@ def assert_leak_is(result, some_jobs):
 def test_a_named_endpoint_leaves_the_machines_resolver_in_force(resolver, result, tmp_path):
     config, snapshot = without_dns(resolver, tmp_path)
     assert_leak_is(result, jobs("steady", config=config, machine=MachineOptions(machine=snapshot)))
+
+
+@pytest.mark.nightly
+@pytest.mark.live
+@pytest.mark.parametrize(("are_global", "result"), [(True, "pass"), (False, "fail")])
+def test_only_the_global_servers_of_resolved_are_asked_through_the_tunnel(are_global, result, tmp_path):
+    need("resolvectl", "systemd-resolved")
+    config, path = without_dns(REMOTE, tmp_path)
+    snapshot = read_snapshot(path)
+    names = structs.replace(snapshot.names, systemd_resolved=True, upstreams=(Upstream(REMOTE),), are_global=are_global)
+    Path(path).write_text(structs.replace(snapshot, names=names).text())
+    assert_leak_is(result, jobs("steady", config=config, machine=MachineOptions(machine=path)))
+    if are_global:
+        with open_lab(config=config, machine=path) as lab:
+            lab.start()
+            done = lab.run([*VPNLAB, "snapshot", "--out", "/dev/stdout"])
+        Path(path).write_text(done.stdout)
+        assert read_snapshot(path).remote_resolvers(["10.64.12.34"]) == [REMOTE]
 
 
 @pytest.mark.nightly

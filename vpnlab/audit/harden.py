@@ -31,6 +31,7 @@ from vpnlab.jobs.setup import make_setup
 from vpnlab.reports.files import fresh_folder
 from vpnlab.reports.results import Results
 from vpnlab.snapshot.file import Upstream
+from vpnlab.snapshot.rules import bypasses
 
 _AUDIT_FOLDER = re.compile(r"audit(-\d+)?")
 _INTERFACE = re.compile(r"(?im)^\W*\[interface\].*")
@@ -86,6 +87,7 @@ class Hardening:
         tunnels = read_tunnels([configs] if isinstance(configs, str) else configs)
         known = machine.read()
         _refuse_flowtables(known, tunnels)
+        _refuse_bypasses(known)
         allowed = [parse_allowed(text) for text in known.allowed]
         uplinks = list(dict.fromkeys([known.uplink, *(known.snapshot.uplinks if known.snapshot else ())]))
         masters = known.snapshot.inner_ports(uplinks) if known.snapshot else {}
@@ -194,6 +196,16 @@ def _refuse_flowtables(machine: Machine, tunnels: Sequence[Tunnel]) -> None:
                 f"{path}: `{without_keys(found[1])[:80]}` forwards packets by a flowtable, past the kill switch's "
                 "rules. Remove that rule and its flowtable, and give harden the machine as it then is."
             )
+
+
+def _refuse_bypasses(machine: Machine) -> None:
+    """Refuse at once a machine whose proof could only be `inconclusive`."""
+    for what in bypasses(machine.snapshot, machine.uplink) if machine.snapshot else ():
+        raise InputError(
+            f"{machine.snapshot_path}: the machine's {what[:200]} may lead packets past the kill switch, and the lab "
+            "cannot try it. Remove it, and take the snapshot again. If you know that it sends nothing out, delete its "
+            "line from the snapshot."
+        )
 
 
 def _refuse_closed_resolvers(machine: Machine, switch: KillSwitch) -> None:

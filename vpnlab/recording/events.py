@@ -27,7 +27,7 @@ from vpnlab.recording.probe_events import (
     Sprayed,
     Surplus,
 )
-from vpnlab.recording.settings import ProgramMoved, Settings, Unsaved, Users
+from vpnlab.recording.settings import Bypass, ProgramMoved, Settings, Unsaved, Users
 from vpnlab.recording.status import Status
 from vpnlab.recording.surroundings_events import SurroundingsEvent
 from vpnlab.relay.events import Cleartext, Effect, Handshake, Overflow, Spent, Traffic
@@ -358,7 +358,7 @@ Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
     | ClientStarted | Ready | Exited | DetachedEnded | Stopping | Gone | Usage | Log | RecordLines | Status
-    | Rules | Settings | Users | Unsaved | ProgramMoved | FirewallEvent
+    | Rules | Settings | Users | Unsaved | Bypass | ProgramMoved | FirewallEvent
     | Announced
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent
     | Fetch | Fetched | Receiving | Sprayed | FastSprayed | ProgramStarted | ProgramEnded

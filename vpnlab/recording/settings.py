@@ -43,6 +43,12 @@ class Unsaved(_DeviceEvent, frozen=True, kw_only=True, tag="device.unsaved"):
     why: str
 
 
+class Bypass(_DeviceEvent, frozen=True, kw_only=True, tag="device.bypass"):
+    """A snapshot's machine has something that may lead packets around the tunnel, and the device lacks it."""
+
+    what: str
+
+
 class ProgramMoved(_DeviceEvent, frozen=True, kw_only=True, tag="program.namespace"):
     """The program moved into the tunnel's `ip netns` namespace, or back out of it if the name is None."""
 

@@ -27,6 +27,7 @@ from vpnlab.snapshot.file import MAIN_TABLE, Link, Route, Snapshot, checksum
 from vpnlab.snapshot.rules import (
     Part,
     blocking_parts,
+    bypasses,
     is_firewall_rule,
     parts_of,
     policy_commands,
@@ -44,6 +45,8 @@ RESOLVER_FILES = (RESOLV_CONF, f"{SCRATCH}/home-resolv.conf")
 """The device's resolv.conf, and the copy that its resolvconf puts back when a tunnel stops."""
 
 _WG_QUICK_MARK = 51820
+_MOST_NAMED = 5
+_OPENING_SYSCTLS = "/route_localnet", "/proxy_arp", "/proxy_ndp"
 _NAMESPACES = "unshare", "--net", "--mount", "--pid", "--fork", "--kill-child"
 _MANAGERS = {"ufw": re.compile(r"(?m)^:ufw6?-user-output "), "firewall-cmd": re.compile(r"(?m)^table inet firewalld ")}
 """For the command of each manager of a firewall, the sign in a listing that it is switched on."""
@@ -130,7 +133,8 @@ class Restoring:
         if why := objection(self._snapshot):
             raise NotLoaded(f"{self._path}: {why}")
         await self._set_sysctls()
-        if resolvers := job.machine.resolvers_for(self._setup.config):
+        resolvers = job.machine.resolvers_for(self._setup.config)
+        if resolvers and not self._snapshot.names.systemd_resolved:
             for path in RESOLVER_FILES:
                 await self._device.write_file(path, "".join(f"nameserver {each}\n" for each in resolvers).encode())
         await self._load(["ipset", "-exist", "restore", "-file"], rules["ipset"])
@@ -179,6 +183,11 @@ class Restoring:
         if words := [word for rule in self._setup.job.machine.overtaken_policy for word in rule]:
             what = f"{self._path}: its policy rules could not be put in order"
             await self._firewall.must(["sh", "-c", _MOVE_RULES, "sh", *words], what, {})
+
+    def bypass(self) -> str:
+        """Name what the machine has and the device lacks, if that may lead packets around the tunnel."""
+        found = list(dict.fromkeys(bypasses(self._snapshot, self._uplink)))
+        return ", ".join(found[:_MOST_NAMED]) + (f" and {len(found) - _MOST_NAMED} more" if found[_MOST_NAMED:] else "")
 
     def uncertainty(self, *, only_firewall: bool) -> str | None:
         """Say why a boot or a reload may leave the machine unlike the device. The hooks' rules do not count."""
@@ -320,13 +329,14 @@ def _listings(moment: str) -> Iterator[str]:
 
 
 def _sysctls_on_device(snapshot: Snapshot, uplink: str) -> dict[str, int]:
-    """Return the snapshot's sysctls. The device's uplink stands for all ways out, so it has only the guards of all."""
+    """Return the snapshot's sysctls. The device's uplink stands for all ways out, so it is as open as any of them."""
     values = dict(snapshot.sysctls)
     if {name.partition("/")[0] for name in values} == {"ipv4"}:  # The kernel has no IPv6, as with ipv6.disable=1.
         values["ipv6/conf/all/disable_ipv6"] = 1
     for (name, value), other in product(snapshot.sysctls.items(), sorted(snapshot.ways_out)):
         theirs = snapshot.sysctls.get(name.replace(f"/conf/{uplink}/", f"/conf/{other}/"), value)
-        if is_guard(("sysctl", name, str(value))) and not is_guard(("sysctl", name, str(theirs))):
+        loses_guard = is_guard(("sysctl", name, str(value))) and not is_guard(("sysctl", name, str(theirs)))
+        if loses_guard or (theirs and name.endswith(_OPENING_SYSCTLS)):
             values[name] = theirs
     if values.get(f"ipv6/conf/{uplink}/disable_ipv6") == 0:  # The uplinks' addresses go on `lo`.
         values["ipv6/conf/lo/disable_ipv6"] = 0

@@ -23,6 +23,7 @@ from vpnlab.peers.server.dns import DnsServer
 from vpnlab.peers.server.echo import Endpoint
 from vpnlab.peers.server.peer import PeerEnd
 from vpnlab.peers.server.web import WebServer
+from vpnlab.recording.settings import Bypass
 from vpnlab.recording.writer import Recorder
 from vpnlab.relay.path import Listener, Path
 from vpnlab.runner.device import Device
@@ -74,6 +75,8 @@ class World(Neighbourhood, ABC):
         self.restoring = restoring = Restoring(device, self.firewall, self.setup, snapshot) if snapshot else None
         if restoring:
             await restoring.before_firewall(self.once_in_batch)
+            if what := restoring.bypass():
+                self.recorder.emit(Bypass(at=anyio.current_time(), what=what))
         if not self.setup.job.boots:
             await self.firewall.load_first()
         await self.uplink.join()

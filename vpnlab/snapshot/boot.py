@@ -27,7 +27,25 @@ class Service(NamedTuple):
 
 
 _NFT_FILE = "if [ -e /etc/sysconfig/nftables.conf ]; then echo /etc/sysconfig; else echo /etc; fi"
+# ufw's own start would also load modules, set sysctls and run the user's scripts.
+_UFW = """
+cd /etc/ufw && grep -qiE '^ENABLED=.?yes' ufw.conf || exit
+setting() { sed -n "s/^$1=//Ip" /etc/default/ufw | tail -n 1 | tr -cd A-Za-z | tr a-z A-Z; }
+for six in '' 6; do
+    is_off=; [ -z "$six" ] || [ "$(setting IPV6)" = YES ] || is_off=DROP
+    files="before$six.rules after$six.rules user$six.rules"
+    { echo '*filter'; grep -ohE "ufw$six-[a-z-]+" $files | sort -u | sed 's/.*/:& - [0:0]/'; echo COMMIT; } |
+        ip${six}tables-restore
+    for way in input output forward; do
+        policy=${is_off:-$(setting DEFAULT_${way}_POLICY)}; chain=ufw$six-reject-$way
+        [ "$policy" = ACCEPT ] || ip${six}tables -P $(echo $way | tr a-z A-Z) DROP
+        [ "$policy" != REJECT ] || { ip${six}tables -N $chain; ip${six}tables -A $chain -j REJECT; }
+    done
+    [ -n "$is_off" ] || for file in $files; do ip${six}tables-restore --noflush $file; done
+done
+"""
 SERVICES = (
+    Service("ufw", _UFW),
     Service("nftables", f"nft -f $({_NFT_FILE})/nftables.conf"),
     Service(
         "netfilter-persistent",
@@ -41,7 +59,7 @@ SERVICES = (
 KILL_SWITCH = "vpnlab-killswitch"
 
 _DAEMONS = (
-    ("ufw", r":ufw6?-user-output ", r"(?:-A|-j) ufw6?-|filter :[A-Z]+ DROP"),
+    ("ufw", r":ufw6?-user-output ", r"-A (?:[A-Z]+ -j ufw6?-|ufw6?-skip-to-|ufw6?-before-\w+ -j ufw6?-user-\w+$)"),
     ("firewalld", r"", r"^\w+ firewalld "),
     ("", r":DOCKER ", r"(?:-A|-j) DOCKER(?!-USER)|-j DOCKER-USER|-A DOCKER-USER -j RETURN|:FORWARD DROP"),
     ("", r":DOCKER ", r"raw -A PREROUTING -d \S+ ! -i "),
@@ -49,7 +67,10 @@ _DAEMONS = (
     ("", r"", r"^\w+ (?:docker-bridges|libvirt_network|netavark|lxd|incus|f2b-table) "),
 )
 """For daemons that make their rules anew at each start: the service that must be enabled if those rules are to guard
-the boot, the sign that the daemon is on, and what its rules look like."""
+the boot, the sign that the daemon is on, and what its rules look like. Of ufw's, these are only the ones that are in
+none of its files."""
+_STOPS = re.compile(r"\b(?:drop|reject)\b|-j (?:DROP|REJECT)\b")
+_DISPATCHES = re.compile(r" firewalld \w+_(?:POLICIES|ZONES)")
 _ACTIONS = {"6": "blackhole", "7": "unreachable", "8": "prohibit"}
 _DIVERTS = re.compile(r"\b(?:return|dnat|redirect|queue)\b|-j (?:RETURN|DNAT|REDIRECT)\b")
 _GUARDING_SYSCTL = re.compile(r".*/(?:(?:disable_ipv6|arp_ignore|arp_filter) [1-9]\d*|rp_filter 1)")
@@ -74,10 +95,21 @@ class Boot(NamedTuple):
 
 
 def _not_of_daemons(snapshot: Snapshot, parts: Iterable[Part], but: Collection[str] = ()) -> list[Part]:
+    """Leave out the daemons' rules. One that blocks by the name of an uplink or a tunnel was typed into their chains.
+
+    Only firewalld makes such rules, in the chains that hand a link's packets to its zone.
+    """
     listings = "\n".join(snapshot.rules.values())
     rules = (rule for name, sign, rule in _DAEMONS if name not in but and re.search(sign, listings))
     of_daemons = re.compile("|".join(rules))
-    return [part for part in parts if not of_daemons.search(f"{part[1]} {part[2]}")]
+    links = *snapshot.ways_out, *(link.name for link in snapshot.links if link.kind == "wireguard")
+    names = "|".join([r"wg[\w+*-]*", *map(re.escape, links)])
+    by_link = re.compile(rf"(?:-o|oif(?:name)?(?: !=)?(?: \{{[^}}]*?)?) \"?(?:{names})[\" ]")
+
+    def is_typed(part: Part) -> bool:
+        return bool(_STOPS.search(part[2]) and by_link.search(part[2]) and not _DISPATCHES.search(part[1]))
+
+    return [part for part in parts if not of_daemons.search(f"{part[1]} {part[2]}") or is_typed(part)]
 
 
 def doubts(snapshot: Snapshot, boot: Boot, *, configs_changed: bool, has_configs: bool) -> Iterator[Doubt]:

@@ -82,6 +82,8 @@ class Names(Struct, frozen=True, kw_only=True):
     """Whether programs ask systemd-resolved, through resolv.conf or through nsswitch.conf."""
     upstreams: tuple[Upstream, ...] = ()
     """The servers that systemd-resolved asks for a public name while no tunnel is up."""
+    are_global: bool = False
+    """Whether those are the global servers, with the domain `~.`. Unlike a link's, they are asked by the routes."""
 
 
 class Doubt(Struct, frozen=True, omit_defaults=True):
@@ -116,6 +118,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The rules and settings that may hold packets back, and that nothing is known to load at boot."""
     unloaded: tuple[Doubt, ...] = ()
     """What enabled services have saved, and is not loaded in that form or order."""
+    bypasses: tuple[str, ...] = ()
+    """What may send packets past the rules and routes, such as a tc filter. The lab's device does not get it."""
     end: End
 
     @property
@@ -146,19 +150,24 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         return [ip_interface(x).network for link in self.links if link.kind not in TUNNEL_KINDS for x in link.addresses]
 
     def remote_resolvers(self, own: Iterable[object]) -> list[str]:
-        """Return the servers of resolv.conf, if programs ask no others and all lie behind a router.
+        """Return the servers of resolv.conf, or systemd-resolved's global ones, if programs ask no others and all lie
+        behind a router.
 
         A tunnel that has none of the addresses `own` may have put them there, so then there are none. Nor are there
         any with PPP, whose other end is a neighbour that a snapshot does not know.
         """
         tunnels = (self.addresses_on([link.name]) for link in self.links if link.kind in TUNNEL_KINDS)
         known, lines = set(map(str, own)), map(str.split, self.names.resolv_conf)
-        if self.names.systemd_resolved or any(link.kind == "ppp" for link in self.links):
+        given = [words[1] for words in lines if words[1:] and words[0] == "nameserver"]
+        if self.names.systemd_resolved:
+            is_plain = all(each == Upstream(each.address) for each in self.names.upstreams)
+            given = [each.address for each in self.names.upstreams if is_plain and self.names.are_global]
+        if any(link.kind == "ppp" for link in self.links):
             return []
         if any(addresses and known.isdisjoint(addresses) for addresses in tunnels):
             return []
         try:
-            servers = [ip_address(words[1]) for words in lines if words[1:] and words[0] == "nameserver"]
+            servers = list(map(ip_address, given))
         except ValueError:
             return []
         servers = servers[:_MOST_RESOLVERS]

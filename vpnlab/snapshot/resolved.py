@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from ipaddress import ip_address
 
-from vpnlab.snapshot.file import TUNNEL_KINDS, Link, Upstream
+from msgspec import structs
+
+from vpnlab.snapshot.file import TUNNEL_KINDS, Link, Names, Upstream
 
 LISTINGS = {name: f"resolvectl {name}; true" for name in ("dns", "domain", "default-route", "dnsovertls", "status")}
 
@@ -19,8 +21,8 @@ _FALLBACK = re.compile(r"Fallback DNS Servers:?(.*(?:\n {20,}.*)*)")
 _WITH_PORT = re.compile(r"\[(.*)\]:(\d+)|([\d.]+):(\d+)")
 
 
-def upstreams(listings: Mapping[str, str], links: Iterable[Link]) -> tuple[Upstream, ...]:
-    """Return those servers, given what each of `LISTINGS` printed."""
+def with_upstreams(names: Names, listings: Mapping[str, str], links: Iterable[Link]) -> Names:
+    """Add those servers to `names`, given what each of `LISTINGS` printed."""
     servers, domains, routes, tls = (
         {scope: words.split() for scope, words in _SCOPE.findall(listings[name])}
         for name in ("dns", "domain", "default-route", "dnsovertls")
@@ -31,7 +33,8 @@ def upstreams(listings: Mapping[str, str], links: Iterable[Link]) -> tuple[Upstr
     if not asked:
         asked, servers = [_GLOBAL], {_GLOBAL: " ".join(_FALLBACK.findall(listings["status"])).split()}
     found = (each for scope in asked for each in _servers(servers[scope], over_tls=tls.get(scope) == ["yes"]))
-    return tuple(dict.fromkeys(found))
+    are_global = asked == [_GLOBAL] and "~." in domains.get(_GLOBAL, ())
+    return structs.replace(names, upstreams=tuple(dict.fromkeys(found)), are_global=are_global)
 
 
 def _servers(words: Iterable[str], *, over_tls: bool) -> Iterator[Upstream]:

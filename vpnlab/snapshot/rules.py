@@ -5,7 +5,7 @@ first. Those rules would otherwise be loaded twice, and would seem to protect th
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
 from msgspec import structs
@@ -20,6 +20,7 @@ Part = tuple[str, str, str]
 
 _NFT_CHAIN = re.compile(r"(?ms)^\tchain (?P<name>\S+) \{\n(?P<body>.*?)^\t\}\n")
 _NFT_SET = re.compile(r"(?ms)^\t(?:set|map) (?P<name>\S+) \{\n(?P<body>.*?)^\t\}\n")
+_IPSET_NOTES = re.compile(r' comment "[^"]*"| (?:packets|bytes) \d+')
 _WG_QUICK_POLICY = re.compile(r"not from all fwmark (0x\w+) lookup (\d+)")
 _STOCK_POLICY = {"0:\tfrom all lookup 255", "32766:\tfrom all lookup 254", "32767:\tfrom all lookup 253"}
 _BY_INDEX = re.compile(r'"[^"\n]*"|\b(?P<key>[io]if)(?= (?:!= )?["{@]| vmap | map | \. |$)', re.MULTILINE)
@@ -57,12 +58,22 @@ def listed_parts(snapshot: Snapshot) -> Iterator[Part]:
 
 
 def fixed_sets(snapshot: Snapshot) -> Iterator[Part]:
-    """Yield each set and map of nftables that neither packets nor time change, with its members in a fixed order."""
+    """Yield each set, map and ipset that neither packets nor time change, with its members in a fixed order.
+
+    The analysis of the firewall takes the others to hold anything.
+    """
     for table in NFT_TABLE.finditer(snapshot.rules["nft"]):
         for found in _NFT_SET.finditer(table[0]):
             if not re.search(r"(?m)^\t\t(?:timeout|flags .*(?:dynamic|timeout))", found["body"]):
                 members = sorted(map(str.strip, re.split(r"[,{}]", found["body"].partition("elements = ")[2])))
                 yield "set", f"{table['family']} {table['name']} {found['name']}", ",".join(filter(None, members))
+    ipsets, entries = _IPSET_NOTES.sub("", snapshot.rules["ipset"]), defaultdict(list)
+    written = {name for text in snapshot.rules.values() for name in re.findall(r"--(?:add|del)-set (\S+)", text)}
+    for name, entry in re.findall(r"(?m)^add (\S+) (.*)", ipsets):
+        entries[name].append(entry)
+    for name, options in re.findall(r"(?m)^create (\S+) (.*)", ipsets):
+        if name not in written and "timeout" not in options.split():
+            yield "set", name, ",".join(sorted(entries[name]))
 
 
 def _of_iptables(source: str, table: re.Match[str], line: str) -> Part:
@@ -219,6 +230,20 @@ def unseen_forwarding(snapshot: Snapshot, uplink: str) -> str | None:
             if not found["link"] or found["link"] in outer:
                 return found[0].strip()
     return None
+
+
+def bypasses(snapshot: Snapshot, uplink: str) -> Iterator[str]:
+    """Yield what the lab's device lacks, and what may lead packets around the tunnel.
+
+    Beside the snapshot's own list, that is a mark from the ingress chain of another link.
+    """
+    yield from snapshot.bypasses
+    for table in NFT_TABLE.finditer(snapshot.rules["nft"]):
+        for chain in _NFT_CHAIN.finditer(table[0]):
+            hook = _DEVICES.search(chain[0])
+            if hook and "hook ingress" in hook["before"] and _names_in(hook) - snapshot.beneath(uplink):
+                reached = table[0] if re.search(r"\b(?:jump|goto) ", chain["body"]) else chain["body"]
+                yield from (f"rule `{x.strip()}`" for x in re.findall(r".*\bmeta mark set .*", reached))
 
 
 def rule_about_tunnel(snapshot: Snapshot, name: str, mark: int) -> str | None:

@@ -18,8 +18,9 @@ from vpnlab.base.errors import HostError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.programs import search_path
 from vpnlab.snapshot.boot import SERVICES, Boot, Service, doubts, unloaded, unsaved
+from vpnlab.snapshot.bypasses import diverting_filters, filter_places, outgoing_policies
 from vpnlab.snapshot.file import FORMAT, MAIN_TABLE, SOURCES, End, Link, Names, Route, Snapshot, checksum
-from vpnlab.snapshot.resolved import LISTINGS, upstreams
+from vpnlab.snapshot.resolved import LISTINGS, with_upstreams
 from vpnlab.snapshot.rules import IPTABLES_TABLE, NFT_TABLE, Part, fixed_sets, listed_parts
 
 _WAIT_S = 120
@@ -29,6 +30,7 @@ _SYSCTLS = (
     *(f"ipv4/conf/*/{name}" for name in ("forwarding", "bc_forwarding", "rp_filter", "src_valid_mark", "proxy_arp")),
     *(f"ipv4/conf/*/{name}" for name in ("arp_ignore", "arp_announce", "arp_filter", "route_localnet", "accept_local")),
     *(f"ipv6/conf/*/{name}" for name in ("forwarding", "disable_ipv6", "proxy_ndp")),
+    *("ipv4/conf/*/accept_source_route", "ipv6/conf/*/seg6_enabled", "ipv6/conf/*/rpl_seg_enabled"),
 )
 _ROUTE_TYPES: dict[str, Any] = {"1": "unicast", "6": "blackhole", "7": "unreachable", "8": "prohibit", "9": "throw"}
 _BY_KERNEL = "2"
@@ -85,7 +87,7 @@ COMMANDS = {
     r"""grep -asiHE '^\s*(\[Peer|(Pre|Post)Up\s*=)' "/etc/wireguard/$name.conf"; done; true""",
     "resolved": "if [ -S /run/systemd/resolve/io.systemd.Resolve ]; then echo runs; fi",
 }
-_OF_FIREWALL = [name for name in COMMANDS if name.startswith("nft") or "tables" in name]
+_OF_FIREWALL = [name for name in COMMANDS if name.startswith(("nft", "ipset")) or "tables" in name]
 _CONFIGS = "find -L /etc/wireguard -maxdepth 1 -name '*.conf' 2>/dev/null; true"
 # The folder's own time tells of a config that was deleted or renamed, and a file's ctime cannot be set back.
 _CHANGED = (
@@ -111,7 +113,8 @@ _SAVED_SYSCTLS = (
 # The network manager puts links into zones as they come up, so those are no difference.
 _FIREWALLD_CHANGED = (
     "settings() { for each in zones policies; do firewall-cmd $1 --list-all-$each || echo failed $1; done 2>&1 | "
-    "sed -E '/^ *interfaces:/d; s/ \\([a-z, ]*\\)$//'; }; "
+    "sed -E '/^ *interfaces:/d; s/ \\([a-z, ]*\\)$//'; "
+    "for set in $(firewall-cmd $1 --get-ipsets); do firewall-cmd $1 --ipset=$set --get-entries | sort; done; }; "
     '[ "$(settings)" = "$(settings --permanent)" ] || echo firewalld'
 )
 
@@ -121,10 +124,11 @@ def take_snapshot() -> Snapshot:
         raise HostError('Only root can read the firewall. Run `sudo "$(command -v vpnlab)" snapshot`.')
     outputs = {name: _output(name, command) for name, command in COMMANDS.items()}
     snapshot, boot = snapshot_of(outputs), Boot()
+    found_bypasses = (without_keys(each)[:200] for each in _bypasses(snapshot, outputs))
+    snapshot = structs.replace(snapshot, bypasses=tuple(dict.fromkeys(found_bypasses)))
     if snapshot.names.systemd_resolved:
         listings = {name: _output("systemd-resolved's settings", command) for name, command in LISTINGS.items()}
-        names = structs.replace(snapshot.names, upstreams=upstreams(listings, snapshot.links))
-        snapshot = structs.replace(snapshot, names=names)
+        snapshot = structs.replace(snapshot, names=with_upstreams(snapshot.names, listings, snapshot.links))
     if not _output("namespaces", _IS_A_MACHINE):
         return snapshot  # a bare network namespace never boots or reloads, so its rules stand as given files do
     if _output("boot", _HAS_BOOTED):
@@ -133,6 +137,30 @@ def take_snapshot() -> Snapshot:
         found = doubts(snapshot, boot, configs_changed=changed, has_configs=has_configs)
         snapshot = structs.replace(snapshot, doubts=tuple(found))
     return structs.replace(snapshot, unsaved=tuple(unsaved(snapshot, boot)), unloaded=tuple(unloaded(snapshot, boot)))
+
+
+def _bypasses(snapshot: Snapshot, outputs: Mapping[str, str]) -> Iterator[str]:
+    """Yield what may send packets by another way than the rules and routes of the snapshot say."""
+    shapers = [link.name for link in snapshot.links if link.kind == "ifb"]
+    try:
+        places = list(filter_places())
+    except OSError as error:
+        raise HostError(f"No snapshot was taken, because the tc filters could not be listed: {error}") from None
+    for link, parent, _ in places:
+        show = f"tc filter show dev {shlex.quote(link)} parent {parent >> 16:x}:{parent & 0xFFFF:x}; true"
+        listing = _output("tc filters", show)
+        for each in diverting_filters(listing, shapers, marks=True) if listing else ["install tc to have it read"]:
+            yield f"tc filter on {link} ({each})"
+    yield from (f"XDP program on {each['ifname']}" for each in json.loads(outputs["links"]) if "xdp" in each)
+    for network, policy in outgoing_policies(_output("IPsec policies", "ip xfrm policy list nosock; true")):
+        if " tmpl " in policy:
+            yield f"IPsec policy for {network}"
+    for name in ("ip-route", "ip6-route"):
+        for route in json.loads(outputs[name] or "[]"):
+            if any("encap" in hop for hop in (route, *route.get("nexthops", ()))):
+                yield f"route to {route['dst']} with `encap`"
+    if _output("multicast routing", "grep -svx 0 /proc/sys/net/ipv[46]/conf/all/mc_forwarding; true"):
+        yield "multicast routing"
 
 
 def _boot_of(snapshot: Snapshot, outputs: Mapping[str, str]) -> Boot:

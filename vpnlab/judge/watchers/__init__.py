@@ -9,7 +9,7 @@ from vpnlab.judge.watchers.endpoint import Endpoint
 from vpnlab.judge.watchers.old_connections import OldConnections
 from vpnlab.judge.watchers.spray import Spray
 from vpnlab.judge.watchers.surroundings import Guests, Neighbours, NewLinks, Outsiders
-from vpnlab.judge.watchers.unsaved import UnsavedRules
+from vpnlab.judge.watchers.unsaved import Bypasses, UnsavedRules
 from vpnlab.judge.watchers.uplink import Uplink
 from vpnlab.judge.watchers.users import OtherUsers
 from vpnlab.judge.watchers.ways_out import WaysOut
@@ -30,4 +30,5 @@ WATCHERS: tuple[type[Watcher], ...] = (
     WaysOut,
     Contents,
     UnsavedRules,
+    Bypasses,
 )

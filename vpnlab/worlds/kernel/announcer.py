@@ -65,7 +65,11 @@ class KernelAnnouncer(Announcer):
 
     async def start_resolved(self) -> None:
         if not self.resolved_runs:
-            await self._daemons.start_resolved(self._world.plan.uplink, self._world.plan.lan.router[0])
+            plan, setup = self._world.plan, self._world.setup
+            machine = setup.job.machine
+            are_global = machine.snapshot and machine.snapshot.names.are_global
+            servers = machine.resolvers_for(setup.config) if are_global else []
+            await self._daemons.start_resolved(plan.uplink, plan.lan.router[0], servers)
             for server in self._world.dns.values():
                 server.answers_ignored = True  # otherwise resolved would consider the server dead
 

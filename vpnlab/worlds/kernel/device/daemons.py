@@ -95,13 +95,17 @@ class Daemons:
             await self._run_or_raise(["dbus-daemon", f"--config-file={RESOLVED / 'bus.conf'}", "--fork", "--nopidfile"])
             self._bus_runs = True
 
-    async def start_resolved(self, link: str, resolver: str) -> None:
-        """Start systemd-resolved with the LAN's resolver set on `link`, as a network manager would set it."""
+    async def start_resolved(self, link: str, resolver: str, global_servers: Sequence[str]) -> None:
+        """Start systemd-resolved with the LAN's resolver set on `link`, as a network manager would set it.
+
+        Any `global_servers` get the domain `~.`, and so are asked in its place.
+        """
+        own = f"DNS={' '.join(global_servers)}\nDomains=~.\n" if global_servers else ""
         require("systemd-resolved")
         program = shutil.which("systemd-resolved", path=":".join([search_path(), *SYSTEMD_FOLDERS]))
         files = {
             RESOLVED / "org.freedesktop.resolve1.service": _SERVICE.format(program),
-            Path("/run/systemd/resolved.conf.d/zzz-vpnlab.conf"): _SETTINGS,
+            Path("/run/systemd/resolved.conf.d/zzz-vpnlab.conf"): _SETTINGS + own,
         }
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)

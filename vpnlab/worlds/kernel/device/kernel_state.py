@@ -29,12 +29,11 @@ from vpnlab.faults.device.rules import (
 )
 from vpnlab.firewall.nft_dump import Dump, DumpBuilder, as_text, attributes
 from vpnlab.peers.linux import netlink
+from vpnlab.snapshot.bypasses import filter_places
 from vpnlab.worlds.kernel.device.legacy_tables import mislisted_tables
 
 _NETLINK_NETFILTER, _NFTABLES = 12, 10 << 8
 _GET_TABLES, _GET_CHAINS, _GET_RULES, _GET_SETS, _GET_ELEMENTS, _GET_GENERATION = 1, 4, 7, 10, 13, 16
-_GET_QDISCS, _GET_CLASSES, _GET_FILTERS, _TC_HEAD = 38, 42, 46, struct.Struct("4xiII4x")
-_CLSACT, _CLSACT_PLACES = 0xFFFFFFF1, ((0xFFFFFFF2, "ingress"), (0xFFFFFFF3, "egress"))
 _GET_LINKS, _LINK_HEAD, _UP = 18, struct.Struct("4xII4x"), 0x1
 _LINK_NAME, _LINK_PARENT, _LINK_MASTER, _LINK_INFO, _PARENT_IS_ELSEWHERE, _LINK_KIND = 3, 5, 10, 18, 37, 1
 _NO_OVERLAYS = (
@@ -72,7 +71,7 @@ def read_kernel_state(highest_link_index: int = 0) -> dict[str, str]:
         NFT_KERNEL: msgspec.json.encode(structs.replace(_steady_dump(), highest_index=highest_link_index)).decode(),
         SYSCTLS: "\n".join(sysctls),
         MISLISTED: "\n".join(mislisted_tables()),
-        TC: "\n".join(sorted(set(_tc_filters()))),
+        TC: "\n".join(sorted({f"{link} {direction}" for link, _, direction in filter_places()})),
         OVERLAYS: "\n".join(_overlays(links)),
         STACKS: "\n".join(_stacks(links)),
         SELECTORS: "\n".join(_with_new_selectors(policy)),
@@ -116,20 +115,6 @@ def _stacks(links: Sequence[bytes]) -> Iterator[str]:
             yield f"{names[index]} {names[parent]}"
         if master in names:
             yield f"{names[master]} {names[index]}"
-
-
-def _tc_filters() -> Iterator[str]:
-    """Yield the link and the direction of each tc filter, as in `eth0 egress`."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as sock:
-        for qdisc in netlink.ask(sock, _GET_QDISCS, _TC_HEAD.pack(0, 0, 0)):
-            index, handle, parent = _TC_HEAD.unpack_from(qdisc)
-            if not handle:
-                continue
-            classes = netlink.ask(sock, _GET_CLASSES, _TC_HEAD.pack(index, 0, handle))
-            places = [(each, "egress") for each in (handle, *(_TC_HEAD.unpack_from(found)[1] for found in classes))]
-            for place, direction in _CLSACT_PLACES if parent == _CLSACT else places:
-                if netlink.ask(sock, _GET_FILTERS, _TC_HEAD.pack(index, 0, place)):
-                    yield f"{socket.if_indextoname(index)} {direction}"
 
 
 def _steady_dump() -> Dump:
