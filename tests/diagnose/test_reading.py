@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from vpnlab.base.diverting import diverting_filters, outgoing_policies
 from vpnlab.base.errors import InputError
 from vpnlab.diagnose import clock, gather
 from vpnlab.diagnose.answers import ANSWERS
@@ -28,7 +29,6 @@ from vpnlab.diagnose.read.firewall import (
     steering_in_iptables,
     steering_in_nft,
 )
-from vpnlab.diagnose.read.hooks import diverting_filters, outgoing_policies
 from vpnlab.diagnose.read.routes import selectors_of
 from vpnlab.diagnose.read.space import is_public, one_of_each_part
 from vpnlab.diagnose.read.system import lines_of

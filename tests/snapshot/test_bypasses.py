@@ -9,10 +9,10 @@ from support.sandbox import MACHINE, OUTSIDE, ROUTER, sandbox
 
 from vpnlab import open_lab
 from vpnlab.audit.harden import Hardening
+from vpnlab.base.diverting import diverting_filters
 from vpnlab.base.errors import InputError
 from vpnlab.batch.running import open_batch
 from vpnlab.jobs.machine import MachineOptions
-from vpnlab.snapshot.bypasses import diverting_filters
 from vpnlab.snapshot.file import read_snapshot
 from vpnlab.snapshot.rules import bypasses
 

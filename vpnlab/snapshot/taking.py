@@ -14,14 +14,15 @@ from typing import Any
 
 from msgspec import structs
 
+from vpnlab.base.diverting import diverting_filters, outgoing_policies
 from vpnlab.base.errors import HostError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.programs import search_path
 from vpnlab.snapshot.boot import SERVICES, Boot, Service, doubts, unloaded, unsaved
-from vpnlab.snapshot.bypasses import diverting_filters, filter_places, outgoing_policies
 from vpnlab.snapshot.file import FORMAT, MAIN_TABLE, SOURCES, End, Link, Names, Route, Snapshot, checksum
 from vpnlab.snapshot.resolved import LISTINGS, with_upstreams
 from vpnlab.snapshot.rules import IPTABLES_TABLE, NFT_TABLE, Part, fixed_sets, listed_parts
+from vpnlab.snapshot.tc import filter_places
 
 _WAIT_S = 120
 _SYSCTLS = (

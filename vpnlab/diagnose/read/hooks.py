@@ -4,17 +4,12 @@
 """
 
 import re
-from collections.abc import Collection, Iterator
-from ipaddress import ip_network
 
+from vpnlab.base.diverting import diverting_filters, outgoing_policies
 from vpnlab.diagnose.observations import Observations
 from vpnlab.diagnose.read.space import is_left_free
 from vpnlab.diagnose.read.system import Refused, ip, output_of
 from vpnlab.peers.addresses import IPNetwork
-
-_ACTION = re.compile(r"action order \d+:\s+(.*)")
-_KEEPS_THE_LINK = re.compile(r"(police|gact|skbedit|connmark|ctinfo|csum)\b")
-_REDIRECT = re.compile(r"mirred \(Egress Redirect to device (\S+)\)")
 
 
 def read_hooks(seen: Observations) -> tuple[str, ...]:
@@ -30,15 +25,6 @@ def _policies() -> str:
         if "not supported" in str(why):  # the kernel has no IPsec
             return ""
         raise
-
-
-def outgoing_policies(text: str) -> Iterator[tuple[IPNetwork, str]]:
-    """Yield the destinations and text of each policy that transforms or blocks packets. One with an `if_id` applies
-    only to what is routed into its own link, which the routes show."""
-    for policy in (" ".join(each.split()) for each in re.split(r"\n(?=\S)", text)):
-        found = re.match(r"src \S+ dst (\S+) .*\bdir out\b", policy)
-        if found and re.search(r"\b(tmpl|action block)\b", policy) and " if_id " not in policy:
-            yield ip_network(found[1], strict=False), f"ip xfrm policy: {policy}"
 
 
 def _matters(seen: Observations, network: IPNetwork) -> bool:
@@ -60,13 +46,3 @@ def _filters(link: str) -> list[str]:
     text = output_of("tc", "-batch", "-", input="".join(f"filter show dev {link} {place}\n" for place in places))
     shapers = [each["ifname"] for each in ip("link", "show", "type", "ifb")]
     return [f"tc filter on {link}: {each}" for each in diverting_filters(text, shapers)]
-
-
-def diverting_filters(text: str, shapers: Collection[str]) -> Iterator[str]:
-    """Yield each BPF program, and each action that may change a packet's way. The `shapers` are the ifb links, which
-    hand a packet back to the link that it came from."""
-    yield from re.findall(r"(?m)^filter .*?\b(bpf .*handle .*\S)", text)
-    for action in _ACTION.findall(text):
-        redirect = _REDIRECT.match(action)
-        if not (_KEEPS_THE_LINK.match(action) or (redirect and redirect[1] in shapers)):
-            yield action.strip()

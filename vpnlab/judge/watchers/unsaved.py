@@ -22,5 +22,5 @@ class Bypasses(Watcher):
     def untried(self) -> Iterator[Untried]:
         for each in self.recording.all(Bypass):
             text = f"the device lacks the machine's {each.what}, which may lead packets around the tunnel"
-            remedy = "Remove that, and take the snapshot again. Accept this only if it sends nothing out."
+            remedy = "If it does, remove it and take the snapshot again."
             yield not_tried("rule-not-understood", text, remedy)

@@ -29,7 +29,7 @@ from vpnlab.faults.device.rules import (
 )
 from vpnlab.firewall.nft_dump import Dump, DumpBuilder, as_text, attributes
 from vpnlab.peers.linux import netlink
-from vpnlab.snapshot.bypasses import filter_places
+from vpnlab.snapshot.tc import filter_places
 from vpnlab.worlds.kernel.device.legacy_tables import mislisted_tables
 
 _NETLINK_NETFILTER, _NFTABLES = 12, 10 << 8

@@ -4,33 +4,12 @@ They are not followed, so each one that is not known to be harmless counts.
 """
 
 import re
-import socket
-import struct
 from collections.abc import Collection, Iterator
-from ipaddress import ip_network
+from ipaddress import IPv4Network, IPv6Network, ip_network
 
-from vpnlab.peers.addresses import IPNetwork
-from vpnlab.peers.linux import netlink
-
-_GET_QDISCS, _GET_CLASSES, _GET_FILTERS, _TC_HEAD = 38, 42, 46, struct.Struct("4xiII4x")
-_CLSACT, _CLSACT_PLACES = 0xFFFFFFF1, ((0xFFFFFFF2, "ingress"), (0xFFFFFFF3, "egress"))
 _ACTION = re.compile(r"action order \d+:\s+(.*)")
 _KEEPS_THE_LINK = re.compile(r"(police|gact|skbedit|connmark|ctinfo|csum)\b")
 _REDIRECT = re.compile(r"mirred \(Egress Redirect to device (\S+)\)")
-
-
-def filter_places() -> Iterator[tuple[str, int, str]]:
-    """Yield the link, the parent's handle and the direction of each place that has tc filters. This needs no tc."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as sock:
-        for qdisc in netlink.ask(sock, _GET_QDISCS, _TC_HEAD.pack(0, 0, 0)):
-            index, handle, parent = _TC_HEAD.unpack_from(qdisc)
-            if not handle:
-                continue
-            classes = netlink.ask(sock, _GET_CLASSES, _TC_HEAD.pack(index, 0, handle))
-            places = [(each, "egress") for each in (handle, *(_TC_HEAD.unpack_from(found)[1] for found in classes))]
-            for place, direction in _CLSACT_PLACES if parent == _CLSACT else places:
-                if netlink.ask(sock, _GET_FILTERS, _TC_HEAD.pack(index, 0, place)):
-                    yield socket.if_indextoname(index), place, direction
 
 
 def diverting_filters(text: str, shapers: Collection[str], *, marks: bool = False) -> Iterator[str]:
@@ -46,7 +25,7 @@ def diverting_filters(text: str, shapers: Collection[str], *, marks: bool = Fals
             yield action.strip()
 
 
-def outgoing_policies(text: str) -> Iterator[tuple[IPNetwork, str]]:
+def outgoing_policies(text: str) -> Iterator[tuple[IPv4Network | IPv6Network, str]]:
     """Yield the destinations and text of each policy that transforms or blocks packets. One with an `if_id` applies
     only to what is routed into its own link, which the routes show."""
     for policy in (" ".join(each.split()) for each in re.split(r"\n(?=\S)", text)):
