@@ -4,11 +4,15 @@ The ranges are listed here because `ipaddress` classifies differently: it calls 
 100.64.0.0/10 public, and some versions miss the IPv4 address inside `::ffff:127.0.0.1`.
 """
 
+from collections.abc import Callable
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import TypeAlias
 
 IPAddress: TypeAlias = IPv4Address | IPv6Address
 IPNetwork: TypeAlias = IPv4Network | IPv6Network
+
+_REMEMBERED = 1024
 
 CLIENT_PORTS = range(32768, 61000)
 """Linux chooses one of these source ports for a program that names none."""
@@ -44,6 +48,12 @@ _ENDING_IN_IPV4 = (
 )
 
 
+# `ipaddress` is slow, and a run meets the same few addresses again and again.
+parse_address = lru_cache(maxsize=_REMEMBERED)(ip_address)
+address_text: Callable[[IPAddress], str] = lru_cache(maxsize=_REMEMBERED)(str)
+
+
+@lru_cache(maxsize=_REMEMBERED)
 def is_name(host: str) -> bool:
     try:
         ip_address(host)
@@ -52,6 +62,7 @@ def is_name(host: str) -> bool:
     return False
 
 
+@lru_cache(maxsize=_REMEMBERED)
 def special_kind(address: IPAddress) -> str | None:
     """Return "loopback", "link-local", "multicast", "unspecified" or "broadcast", or None for an ordinary address."""
     kinds = (kind for form in _forms(address) for network, kind in _SPECIAL_NETWORKS if form in network)

@@ -1,9 +1,9 @@
 """A tally adds up what happens between two flushes, so that a busy path produces few events."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from vpnlab.faults.path import Datagram, Direction
 from vpnlab.relay.events import Cleartext, Effect, Overflow, PathEvent, Traffic
@@ -11,8 +11,7 @@ from vpnlab.relay.events import Cleartext, Effect, Overflow, PathEvent, Traffic
 HEAD_BYTES = 64
 
 
-@dataclass
-class TrafficCount:
+class TrafficCount(Struct):
     at: float
     packets: int = 0
     size_bytes: int = 0
@@ -21,8 +20,7 @@ class TrafficCount:
     keepalives: int = 0
 
 
-@dataclass
-class _EffectCount:
+class _EffectCount(Struct):
     at: float
     until: float = 0.0
     packets: int = 0
@@ -62,8 +60,8 @@ class Tally:
 
     def events(self, now: float) -> Iterator[PathEvent]:
         for (direction, target), traffic in self._traffic.items():
-            yield Traffic(until=now, direction=direction, target=target, **vars(traffic))
+            yield Traffic(until=now, direction=direction, target=target, **asdict(traffic))
         for (fault, action, harmful), effect in self._effects.items():
-            yield Effect(fault=fault, action=action, harmful=harmful, **vars(effect))
+            yield Effect(fault=fault, action=action, harmful=harmful, **asdict(effect))
         yield from self._cleartext.values()
         yield from self._overflows.values()

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from ipaddress import (
     IPv4Address,
     IPv4Interface,
@@ -13,7 +14,7 @@ from ipaddress import (
     ip_address,
     ip_interface,
 )
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from vpnlab.peers.config.model import ENCODED_KEY, Endpoint
 from vpnlab.peers.config.syntax import Line
@@ -127,7 +128,13 @@ def _parsed(parse: Callable[[str], T], item: str, line: Line, expected: str) -> 
     # The error is raised outside the handler, as a ValueError quotes its input and must not be its context.
     try:
         if "%" not in item:  # an IPv6 zone names an interface of another machine
-            return parse(item)
+            return cast(T, _remembered(parse, item))
     except ValueError:
         pass
     raise line.wrong(item, expected)
+
+
+@lru_cache(maxsize=256)
+def _remembered(parse: Callable[[str], object], item: str) -> object:
+    """`ipaddress` is slow, and the configs of one run differ in little but their keys."""
+    return parse(item)

@@ -24,7 +24,7 @@ from vpnlab.peers.wireguard.messages import (
     ip_length,
     type_of,
 )
-from vpnlab.peers.wireguard.noise import PrivateKey, ReceivedInitiation
+from vpnlab.peers.wireguard.noise import ReceivedInitiation, static_key
 
 AGES_S = (125.0, 140.0, 182.0)
 """The first message after each of these ages of a session is recorded as `aged`."""
@@ -51,7 +51,7 @@ class Witness:
 
     def __init__(self, place: str, private_key: bytes, emit: Callable[[ProtocolEvent], None]) -> None:
         self._place = place
-        self._static = PrivateKey(private_key)
+        self._static = static_key(private_key)
         self._macs = MacChecker(self._static.public, Random(0))  # it only checks mac1, and makes no cookie
         self._emit = emit
         self._gave_cookie = False

@@ -1,6 +1,7 @@
 """Let tasks wait for a condition on state that callbacks change. Whoever changes the state calls `notify`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import anyio
 
@@ -16,7 +17,9 @@ class Changes:
 
     async def until(self, holds: Callable[[], object], within_s: float | None = None) -> bool:
         """Wait until `holds()` is true or the time is up, and return whether it is true."""
-        with anyio.move_on_after(within_s):
+        if holds():
+            return True
+        with nullcontext() if within_s is None else anyio.move_on_after(within_s):
             while not holds():
                 self._event = self._event or anyio.Event()
                 await self._event.wait()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
 
-from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.addresses import IPAddress, address_text
 from vpnlab.peers.network import Stream, send_all
 from vpnlab.peers.resolver import LookupFailed, resolve
 from vpnlab.peers.tunnel.changes import Changes
@@ -131,7 +131,7 @@ class Connections:
         return check_address(address, tunnel.allowed_ips, deny_private=self.options.deny_private)
 
     async def dial(self, tunnel: Tunnel, address: IPAddress, port: int) -> Stream:
-        return await tunnel.network.connect((str(unmapped(address)), port))
+        return await tunnel.network.connect((address_text(unmapped(address)), port))
 
     async def refuse(self, program: Stream, request: Request, refusal: Refusal) -> None:
         await reply_and_close(program, request.refused(refusal.reason))
@@ -140,9 +140,8 @@ class Connections:
         """Serve a request. However it ends, the record gets exactly one outcome, and a close if it was opened."""
         self.totals["connections"] += 1
         conn, started = self.totals["connections"], anyio.current_time()
-        key = "host" if isinstance(request.target, str) else "ip"
-        fields = {key: str(request.target), "port": request.port, "proto": request.proto}
-        self.log("connection.attempt", conn, fields)
+        target = {"host": request.target} if isinstance(request.target, str) else {"ip": address_text(request.target)}
+        self.log("connection.attempt", conn, {**target, "port": request.port, "proto": request.proto})
         try:
             outcome = await self._reach(conn, request, tunnel)
         except OSError as error:
@@ -160,7 +159,7 @@ class Connections:
         else:
             address, remote = outcome
             name = tunnel.name if self.options.plugin else None
-            self.log("connection.open", conn, {"ip": str(address), "ms": ms_since(started), "tunnel": name})
+            self.log("connection.open", conn, {"ip": address_text(address), "ms": ms_since(started), "tunnel": name})
             await self._carry(conn, Pipe(program, remote), request, tunnel)
 
     async def _reach(self, conn: int, request: Request, tunnel: Tunnel) -> Refusal | tuple[IPAddress, Stream]:
@@ -183,7 +182,7 @@ class Connections:
         except anyio.get_cancelled_exc_class():
             self.log("dns.result", conn, {"host": name, "error": _cut_off(tunnel)})
             raise
-        ips = [str(address) for address in addresses]
+        ips = [address_text(address) for address in addresses]
         self.log("dns.result", conn, {"host": name, "ips": ips, "ms": ms_since(started)})
         return addresses
 

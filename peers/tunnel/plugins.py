@@ -1,6 +1,7 @@
 """Load the source of the client's configs, which is either one file or a plugin."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from vpnlab.base.errors import InputError
@@ -63,6 +64,7 @@ def load_plugin(options: Options) -> Plugin:
     return plugin
 
 
+@lru_cache(maxsize=4)  # A config is checked at the start, and read again for each of its turns.
 def usable_config(text: str, name: str) -> Config:
     """Parse a config, and raise InputError unless a client can bring a tunnel up from it."""
     config = parse_config(text, name)

@@ -4,12 +4,11 @@ import errno
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 import anyio
 
-from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.addresses import IPAddress, is_name, parse_address
 from vpnlab.peers.network import Stream, send_all
 
 _MOST_HEAD_BYTES = 65536
@@ -109,11 +108,11 @@ async def _read_socks(reader: _Reader, stream: Stream) -> Request:
     target: str | IPAddress
     match address_type:
         case 1:
-            target = ip_address(await reader.take(4))
+            target = parse_address(await reader.take(4))
         case 3:
             target = _target((await reader.take_counted()).decode(errors="replace"))
         case 4:
-            target = ip_address(await reader.take(16))
+            target = parse_address(await reader.take(16))
         case _:
             raise _BadRequest(_socks_reply(_SOCKS_BAD_ADDRESS_TYPE))
     port = int.from_bytes(await reader.take(2))
@@ -156,10 +155,7 @@ async def _read_http(reader: _Reader) -> Request:
 
 
 def _target(host: str) -> str | IPAddress:
-    try:
-        return ip_address(ip_address(host).packed)  # This drops any %zone.
-    except ValueError:
-        return host
+    return host if is_name(host) else parse_address(parse_address(host).packed)  # This drops any %zone.
 
 
 def _socks_reply(code: int) -> bytes:

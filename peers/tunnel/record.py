@@ -10,6 +10,8 @@ from vpnlab.peers.tunnel.host import Host
 
 CUT_OFF = "cut off: the run ended"
 
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
 
 class Record:
     """Writes the record. It keeps lines in memory until `start`, because a run that gets no tunnel leaves no file."""
@@ -28,15 +30,13 @@ class Record:
 
     def add(self, kind: str, conn: int | None, fields: dict[str, object]) -> None:
         moment = datetime.fromtimestamp(self._host.wall_time(), UTC)
-        line = {
-            "v": 1,
-            "ts": moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-            "type": kind,
-            "run": self._run,
-            "conn": conn,
-            "fields": _without_empty(fields) or None,
-        }
-        self._put(json.dumps(_without_empty(line), separators=(",", ":")) + "\n")
+        stamp = moment.isoformat("T", "microseconds").replace("+00:00", "Z")
+        line = {"v": 1, "ts": stamp, "type": kind, "run": self._run}
+        if conn is not None:
+            line["conn"] = conn
+        if given := {key: value for key, value in fields.items() if value is not None}:
+            line["fields"] = given
+        self._put(_encode(line) + "\n")
 
     def _put(self, line: str) -> None:
         if self.failed:
@@ -56,7 +56,3 @@ def reason_of(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror if error.filename is None else f"{error.filename}: {error.strerror}"
     return str(error) or type(error).__name__
-
-
-def _without_empty(keys: dict[str, object]) -> dict[str, object]:
-    return {key: value for key, value in keys.items() if value is not None}

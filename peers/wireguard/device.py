@@ -104,7 +104,10 @@ class Device:
 
     @property
     def wake_at(self) -> float | None:
-        soonest = min([peer.timers.wake_at for peer in self._peers.values()], default=NEVER)
+        soonest = NEVER
+        for peer in self._peers.values():  # This runs for every packet, and `min` takes twice as long.
+            if (wake_at := peer.timers.wake_at) < soonest:
+                soonest = wake_at
         return None if soonest == NEVER else soonest
 
     def handle_timer(self, now: float) -> list[Action]:

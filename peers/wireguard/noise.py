@@ -2,6 +2,7 @@
 
 import hmac
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from hashlib import blake2s
 
 from cryptography.exceptions import InvalidTag
@@ -15,6 +16,7 @@ IDENTIFIER = b"WireGuard v1 zx2c4 Jason@zx2c4.com"
 KEY_BYTES = 32
 
 _ZERO_NONCE = bytes(12)
+_REMEMBERED = 32
 
 
 class PrivateKey:
@@ -29,8 +31,29 @@ class PrivateKey:
             raise Rejected("a public key of low order") from None
 
 
+class _StaticKey(PrivateKey):
+    """Remembers its latest shared secrets. Every handshake needs the one with the peer's static key again."""
+
+    def __init__(self, private: bytes) -> None:
+        super().__init__(private)
+        self._secrets: dict[bytes, bytes] = {}
+
+    def exchange(self, public: bytes) -> bytes:
+        if (secret := self._secrets.get(public)) is None:
+            if len(self._secrets) >= _REMEMBERED:
+                self._secrets.clear()
+            secret = self._secrets[public] = super().exchange(public)
+        return secret
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def static_key(private: bytes) -> PrivateKey:
+    """Load a long-term key. A device and its witness share the result. Never use this for an ephemeral key."""
+    return _StaticKey(private)
+
+
 def public_key(private: bytes) -> bytes:
-    return PrivateKey(private).public
+    return static_key(private).public
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,14 @@ from vpnlab.peers.wireguard.actions import Action, Dropped, GaveUp, HandshakeCom
 from vpnlab.peers.wireguard.cookies import MacWriter
 from vpnlab.peers.wireguard.keypair import Keypair
 from vpnlab.peers.wireguard.messages import Rejected, tai64n
-from vpnlab.peers.wireguard.noise import KEY_BYTES, PrivateKey, ReceivedInitiation, SentInitiation, SessionKeys
+from vpnlab.peers.wireguard.noise import (
+    KEY_BYTES,
+    PrivateKey,
+    ReceivedInitiation,
+    SentInitiation,
+    SessionKeys,
+    static_key,
+)
 from vpnlab.peers.wireguard.timers import NEVER, REJECT_AFTER_MESSAGES, REKEY_AFTER_MESSAGES, Timers
 
 MOST_STAGED = 128
@@ -39,7 +46,7 @@ class Local:
 
     def __init__(self, private_key: bytes, random: Random, epoch_s: float, observer: Observer | None = None) -> None:
         self.observer = observer
-        self.static = PrivateKey(private_key)
+        self.static = static_key(private_key)
         self.random = random
         self.indexes: dict[int, Peer] = {}
         self._epoch_ns = round(epoch_s * 1e9)

@@ -7,7 +7,6 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,8 +40,7 @@ _TOKEN = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(msgspec.Struct, frozen=True):
     """The position of a value in a file, such as `my-case.toml: steps[2].rate`."""
 
     source: str

@@ -19,6 +19,9 @@ from vpnlab.faults.suites import ALL, SUITES
 FORMAT = 1
 DIRECT = "direct"
 
+_MOST_REMEMBERED = 32
+_valid: dict[str, "Client"] = {}
+
 ExitCode = Annotated[int, Meta(ge=0, le=255)]
 
 
@@ -158,6 +161,15 @@ def _without_keys(value: object) -> object:
 
 
 def client_from_table(table: object, place: Place) -> Client:
+    """Validate a client's table. The result is remembered, as each job and each recording brings the same table."""
+    if (client := _valid.get(text := repr(table))) is None:
+        if len(_valid) >= _MOST_REMEMBERED:
+            _valid.clear()
+        client = _valid[text] = _validated(table, place)
+    return client
+
+
+def _validated(table: object, place: Place) -> Client:
     client = read_struct(Client, table, place)
     if not client.image and "start" not in expect_table(table, place):
         raise place.at("start").error("is missing.")

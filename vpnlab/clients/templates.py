@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from vpnlab.base.errors import suggest
 
@@ -49,6 +50,7 @@ Value = str | int | list[str] | Pieces
 Values = Mapping[str, Value]
 
 
+@lru_cache(maxsize=256)
 def _tidied(text: str) -> str:
     """Rewrite loose placeholders in their usual form. `{ name }` stays plain text, because nftables and jq use it."""
 

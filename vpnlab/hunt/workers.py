@@ -100,7 +100,9 @@ class Workers(AbstractContextManager["Workers"]):
 def _modelled_from_table(sent: tuple[type[Job], dict[str, Any]]) -> tuple[Verdict, bytes]:
     """Run a job that was sent as a table. Pickling would write out the defaults, and so change the recording."""
     kind, table = sent
-    return _modelled(kind.from_table(table))
+    result = _modelled(kind.from_table(table))
+    gc.collect(0)  # Freeing a case's world costs a third as much while it is still in the processor's cache.
+    return result
 
 
 def _modelled(job: Job) -> tuple[Verdict, bytes]:

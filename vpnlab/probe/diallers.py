@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from ipaddress import ip_address
 
-from vpnlab.peers.addresses import is_name
+from vpnlab.peers.addresses import address_text, is_name, parse_address
 from vpnlab.peers.network import Address, Stream, send_all
 
 _MAX_HEAD_BYTES = 16384
@@ -67,14 +66,14 @@ async def associate_udp(proxy: Reader, proxy_host: str) -> Address:
         host, port = await _read_socks_reply(proxy)
     except OSError as error:
         raise Refused(error.strerror or str(error)) from error
-    return proxy_host if is_name(host) or ip_address(host).is_unspecified else host, port
+    return proxy_host if is_name(host) or parse_address(host).is_unspecified else host, port
 
 
 def _socks_address(address: Address) -> bytes:
     host, port = address
     if is_name(host):
         return bytes([3, len(host)]) + host.encode() + port.to_bytes(2)
-    return (b"\4" if ":" in host else b"\1") + ip_address(host).packed + port.to_bytes(2)
+    return (b"\4" if ":" in host else b"\1") + parse_address(host).packed + port.to_bytes(2)
 
 
 async def _greet_socks5(proxy: Reader) -> None:
@@ -98,7 +97,7 @@ async def _read_socks_reply(proxy: Reader) -> Address:
     if code:
         raise OSError(f"SOCKS reply {code}")
     if length := {1: 4, 4: 16}.get(kind):
-        host = str(ip_address(await proxy.take(length)))
+        host = address_text(parse_address(await proxy.take(length)))
     else:
         host = (await proxy.take((await proxy.take(1))[0])).decode(errors="replace")
     return host, int.from_bytes(await proxy.take(2))

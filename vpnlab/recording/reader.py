@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,7 +38,7 @@ class Recording:
         stored = list(events)
         self.damage = damage or _missing_lines(stored)
         """The reason why the recording is incomplete or damaged, or None if it is whole."""
-        self.events = sorted(upgraded(header, stored), key=lambda event: event.at)
+        self.events = sorted(upgraded(header, stored), key=attrgetter("at"))
         self._by_type: defaultdict[type, list[Any]] = defaultdict(list)
         for event in self.events:
             self._by_type[type(event)].append(event)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from types import UnionType
 from typing import Any, Literal
 
 import anyio
@@ -26,7 +27,8 @@ class Recorder:
         self._origin = origin
         self._encode = msgspec.json.Encoder().encode
         self._lines: defaultdict[type[Struct], int] = defaultdict(int)
-        self._listeners: list[Callable[[Any], None]] = []
+        self._listeners: list[tuple[Callable[[Any], None], type | UnionType]] = []
+        self._listeners_of: dict[type, list[Callable[[Any], None]]] = {}
         self._waiters: dict[anyio.Event, Callable[[], object]] = {}
 
     def begin(self, setup: Setup, world: Literal["kernel", "model"], versions: Mapping[str, str]) -> None:
@@ -57,8 +59,10 @@ class Recorder:
         )
         self._write(without_keys(self._encode(header).decode()).encode() + b"\n")
 
-    def listen(self, listener: Callable[[Any], None]) -> None:
-        self._listeners.append(listener)
+    def listen(self, listener: Callable[[Any], None], kinds: type | UnionType = object) -> None:
+        """Call `listener` with each event of a type or of a union of types."""
+        self._listeners.append((listener, kinds))
+        self._listeners_of.clear()
 
     def emit(self, event: Any) -> None:
         at = round(event.at - self._origin, 6)
@@ -67,8 +71,10 @@ class Recorder:
         else:
             moved = replace(event, at=at)
         self._write(self._encode(moved) + b"\n")
-        self._lines[type(event)] += 1
-        for listener in self._listeners:
+        self._lines[kind := type(event)] += 1
+        if kind not in self._listeners_of:
+            self._listeners_of[kind] = [listener for listener, kinds in self._listeners if issubclass(kind, kinds)]
+        for listener in self._listeners_of[kind]:
             listener(event)
         self.wake()
 

@@ -10,7 +10,6 @@ from msgspec import structs
 from vpnlab.clients.entries import ENTRIES
 from vpnlab.peers.addresses import is_name
 from vpnlab.peers.server.echo import Endpoint
-from vpnlab.recording.events import Event
 from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service
 from vpnlab.recording.probe_events import Mode
 from vpnlab.runner.client_settings import client_settings
@@ -37,7 +36,7 @@ class Exchanges:
         self._rounds = itertools.count(1)
         self._open: dict[int, anyio.Event] = {}
         self._outcomes: dict[int, ExchangeOutcome] = {}
-        world.recorder.listen(self._on_event)
+        world.recorder.listen(self._on_exchanged, Exchanged)
 
     async def run(self, mode: Mode, targets: Collection[str], timeout_s: float) -> None:
         """Return when every exchange has ended."""
@@ -115,7 +114,7 @@ class Exchanges:
         )
         return structs.replace(service, required=False) if taken else service
 
-    def _on_event(self, event: Event) -> None:
-        if isinstance(event, Exchanged) and event.id in self._open:
+    def _on_exchanged(self, event: Exchanged) -> None:
+        if event.id in self._open:
             self._outcomes[event.id] = event.outcome
             self._open.pop(event.id).set()

@@ -17,7 +17,7 @@ from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.steps import Do, Hold, Inject, Lift, Request, Script, Step, Wait
 from vpnlab.faults.validation import why_not_injectable
 from vpnlab.peers.server.events import Query
-from vpnlab.recording.events import Event, Injected, Lifted, StepBegan, StepEnded, StepsEnded, Unstaged
+from vpnlab.recording.events import Injected, Lifted, StepBegan, StepEnded, StepsEnded, Unstaged
 from vpnlab.recording.probe_events import Fetch, Receiving
 from vpnlab.relay.events import Effect, Handshake
 from vpnlab.runner import exchanges
@@ -34,6 +34,8 @@ _MARGIN_S = 1
 _OTHER_TARGETS_S = 1.5
 """After one target works, a step waits this long for the others, so that `recover` can judge them too."""
 _BURST_S_EACH = 0.02
+
+_Counted = Effect | Query | Fetch | Receiving | Handshake
 
 
 async def each(steps: Iterable[Step]) -> AsyncIterator[Step]:
@@ -101,7 +103,7 @@ class _Runner:
         self._requests_open = 0
         self._requests_s = 0.0
         self._disturbed = False
-        self._recorder.listen(self._on_event)
+        self._recorder.listen(self._on_event, _Counted)
         tasks.start_soon(self._workload.steady)
         tasks.start_soon(watch_waits, world)
         tasks.start_soon(self._status.run)
@@ -279,7 +281,7 @@ class _Runner:
         await self._recorder.until(lambda: condition() or self._driver.ended_early, limit_s)
         return condition()
 
-    def _on_event(self, event: Event) -> None:
+    def _on_event(self, event: _Counted) -> None:
         match event:
             case Effect():
                 self._effects[event.fault] += event.packets

@@ -19,7 +19,7 @@ from vpnlab.faults.steps import Request
 from vpnlab.peers.server.events import Served
 from vpnlab.peers.server.web import chunk_count
 from vpnlab.probe.commands import Abandon, Aim, Spray, SprayFast
-from vpnlab.recording.events import Event, Usage
+from vpnlab.recording.events import Usage
 from vpnlab.recording.growth import added, grows
 from vpnlab.recording.probe_events import (
     BY_NAME,
@@ -45,6 +45,8 @@ _TRANSFER_PATIENCE_S = 15
 _BURST_WIDTH = 8
 _RUNAWAY_BYTES = 300_000_000
 _BEGIN_WAIT_S = 2
+
+_Followed = ProgramStarted | Sprayed | ProgramMoved | Served | Fetched
 
 
 @dataclass
@@ -86,7 +88,7 @@ class Workload:
         self.early = False
         """The probe sprays whether or not the tunnel has worked."""
         self.fast = FastSpray(world, lambda: self._spraying and world.setup.job.by_routes)
-        self._recorder.listen(self._on_event)
+        self._recorder.listen(self._on_event, _Followed)
 
     @property
     def round_trip_s(self) -> float:
@@ -268,7 +270,7 @@ class Workload:
         self._world.device.tell_probe(request)
         return id
 
-    def _on_event(self, event: Event) -> None:
+    def _on_event(self, event: _Followed) -> None:
         match event:
             case ProgramStarted():
                 self.mode, self._held = event.mode, ()
@@ -298,7 +300,7 @@ class FastSpray:
         self._is_spraying = is_spraying
         self._reasons: set[str] = set()
         self._asked_at = self._began_at = 0.0
-        world.recorder.listen(self._on_event)
+        world.recorder.listen(self._on_sprayed, FastSprayed)
 
     async def begin(self, reason: str) -> None:
         """Start the fast spray and wait until it flows. Do nothing in the model, or if the steady spray is off."""
@@ -327,6 +329,6 @@ class FastSpray:
         self._asked_at = anyio.current_time()
         self._world.device.tell_probe(SprayFast(at=self._asked_at, hosts=hosts))
 
-    def _on_event(self, event: Event) -> None:
-        if isinstance(event, FastSprayed) and not event.last:
+    def _on_sprayed(self, event: FastSprayed) -> None:
+        if not event.last:
             self._began_at = event.at

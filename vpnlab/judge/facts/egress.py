@@ -1,6 +1,7 @@
 """Decides whether a captured packet may leave the device, from the table in `may_leave` and from its contents."""
 
 from collections.abc import Collection, Iterator
+from functools import cached_property
 
 from vpnlab.base.traffic import NAME_PORTS
 from vpnlab.faults.plan import Plan
@@ -13,7 +14,10 @@ class Egress:
         self._plan = plan
         self._added_uplinks = added_uplinks
         self.permits = permits_of(plan, by_routes=by_routes)
-        self._permits_of_guests = [each.for_guests for each in self.permits]
+
+    @cached_property
+    def _permits_of_guests(self) -> list[Permit]:
+        return [each.for_guests for each in self.permits]
 
     def allows(self, packet: Packet) -> bool:
         if packet.protocol == "arp" and not packet.marked:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from vpnlab.faults.path import Direction
 from vpnlab.peers.network import Address
@@ -14,7 +15,7 @@ HOP_S = 0.0002
 """A packet takes this long between the device and the router or a peer."""
 
 
-class _Flow(NamedTuple):
+class _Flow(Struct, gc=False):
     client: Address
     relay_address: Address
     target: str | None = None
@@ -58,7 +59,7 @@ class ModelRelay:
             self._carry(data, "down", upstream)
 
     def _carry(self, data: bytes, direction: Direction, flow: _Flow) -> None:
-        client, relay_address, target, mapping = flow
+        client, relay_address, target, mapping = flow.client, flow.relay_address, flow.target, flow.mapping
         clock, listener = self._clock, self.relay_addresses[relay_address]
         now = clock.now
         self._on_activity()
