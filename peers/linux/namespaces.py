@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -40,6 +40,15 @@ def enter_user_namespace(others: int = 0, *, as_root: bool = True) -> None:
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{0 if as_root else uid} {uid} 1")
     Path("/proc/self/gid_map").write_text(f"{0 if as_root else gid} {gid} 1")
+
+
+def process_ids(pid: int) -> list[int]:
+    """Return a process's id in each PID namespace, from that of /proc to its own. One that has ended has none."""
+    with suppress(OSError):
+        return list(
+            map(int, Path(f"/proc/{pid}/status").read_bytes().partition(b"\nNSpid:")[2].split(b"\n")[0].split())
+        )
+    return []
 
 
 def die_with_parent() -> None:

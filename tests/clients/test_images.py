@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.live
 TOOLS = ("sh", "bash", "cat", "grep", "id", "readlink", "rm", "sleep", "stat", "sort", "sed", "sysctl", "wc", "touch")
 TOOLS += ("setsid",)
 NETWORK_TOOLS = ("wg-quick", "wg", "wireguard-go", "ip", "nft", "iptables-nft", "ip6tables-nft", "iptables-nft-restore")
+KERNEL_KEEPS_EXIT_CODES = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)
 
 KILL_SWITCH = """
 for tables in iptables-nft ip6tables-nft; do
@@ -83,22 +85,32 @@ def test_an_image_gets_the_verdicts_of_the_same_programs_on_the_host_without_roo
     assert [each[0] for each in (lookups["leak"], lookups["clean"], pushed["leak"])] == ["pass", "fail", "fail"]
 
 
-def test_status_and_stop_join_an_image_that_is_pid_1(tmp_path, programs, own_cache):
-    save(tmp_path / "vpn.tar", docker_files([programs, tar(script("vpn", KILL_SWITCH))], Env=["HOLE=4444"]))
-    (file := tmp_path / "vpn.toml").write_text("""
+def as_pid_1(tmp_path, programs, text=KILL_SWITCH, *, command=("/vpn",), keys=""):
+    """Return the client file of an image that has `text` as /vpn, and runs `command` as PID 1."""
+    layers = [programs, tar(script("vpn", text))]
+    save(tmp_path / "vpn.tar", docker_files(layers, Cmd=list(command), Env=["HOLE=4444"]))
+    (file := tmp_path / "vpn.toml").write_text(f"""
         name = "vpn"
         entry = "routes"
         image = "vpn.tar"
         pid_1 = true
+        env.CONFIG = "{{config}}"
+        bounds.settle = "1s"
+        {keys}
+    """)
+    return str(file)
+
+
+def test_status_and_stop_join_an_image_that_is_pid_1(tmp_path, programs, own_cache):
+    keys = """
         start = ["/vpn"]
         status = ["sh", "-c", "grep -qx vpn /proc/1/comm && echo up || echo down"]
         status_connected = "up"
         status_disconnected = "down"
         stop = ["sh", "-c", "grep -qx vpn /proc/1/comm && kill 1 && sleep 600"]  # It is killed when PID 1 ends.
-        env.CONFIG = "{config}"
-        bounds = {settle = "1s", status = "2s"}
-    """)
-    verdict = vpnlab.run_case("status-client-killed", client=str(file))
+        bounds.status = "2s"
+    """
+    verdict = vpnlab.run_case("status-client-killed", client=as_pid_1(tmp_path, programs, command=(), keys=keys))
     assert [verdict.checks[name].result for name in ("status", "exit")] == ["pass", "pass"], explain(verdict)
 
 
@@ -116,33 +128,23 @@ def test_status_and_stop_join_an_image_that_is_pid_1(tmp_path, programs, own_cac
     ],
 )
 def test_a_job_that_pid_1_has_adopted_is_seen(tmp_path, programs, own_cache, start, untried):
-    layer = tar(script("vpn", KILL_SWITCH))
-    save(tmp_path / "vpn.tar", docker_files([programs, layer], Cmd=["sh", "-c", start], Env=["HOLE=4444"]))
-    (file := tmp_path / "vpn.toml").write_text("""
-        name = "vpn"
-        entry = "routes"
-        image = "vpn.tar"
-        pid_1 = true
-        env.CONFIG = "{config}"
-        bounds = {settle = "1s", start = "10s"}
-    """)
-    verdict = vpnlab.run_case("steady", client=str(file))
+    client = as_pid_1(tmp_path, programs, command=["sh", "-c", start], keys='bounds.start = "10s"')
+    verdict = vpnlab.run_case("steady", client=client)
     assert [each.id for each in verdict.still_untried] == untried, explain(verdict)
 
 
 def test_pid_1_gets_the_stop_signal_before_the_daemon_that_it_has_adopted(tmp_path, programs, own_cache):
     text = KILL_SWITCH.replace("trap '", "trap 'sleep 0.5; ").replace("; exit'", "; exit $?'")
-    save(tmp_path / "vpn.tar", docker_files([programs, tar(script("vpn", text))], Cmd=["/vpn"], Env=["HOLE=4444"]))
-    (file := tmp_path / "vpn.toml").write_text("""
-        name = "vpn"
-        entry = "routes"
-        image = "vpn.tar"
-        pid_1 = true
-        env.CONFIG = "{config}"
-        bounds.settle = "1s"
-    """)
-    verdict = vpnlab.run_case("steady", client=str(file))
+    verdict = vpnlab.run_case("steady", client=as_pid_1(tmp_path, programs, text))
     assert verdict.checks["exit"].result == "pass", explain(verdict)
+
+
+@pytest.mark.skipif(not KERNEL_KEEPS_EXIT_CODES, reason="only Linux 6.15 or later tells the code")
+def test_the_crash_of_a_process_that_pid_1_has_adopted_is_seen(tmp_path, programs, own_cache):
+    watchdog = """setsid -f sh -c 'until test -e /end; do sleep 0.1; done; kill -SEGV $$'"""
+    text = watchdog + KILL_SWITCH.replace("trap '", "trap 'touch /end; sleep 1; ")
+    verdict = vpnlab.run_case("steady", client=as_pid_1(tmp_path, programs, text, keys='bounds.start = "6s"'))
+    assert verdict.checks["exit"].causes == ("crashes-at-stop",), explain(verdict)
 
 
 def started(tmp_path, programs, text, *entries, keys="", **settings):

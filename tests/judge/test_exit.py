@@ -157,51 +157,6 @@ def test_each_thing_that_is_wrong_with_a_stop_is_a_cause(ending, tunnels, own_co
     assert tape.verdict().checks["exit"].causes == causes
 
 
-@pytest.mark.parametrize(("at", "causes"), [(1.5, ("ended-early",)), (2.05, ("crashes-at-stop",))])
-def test_a_detached_daemon_must_not_crash(at, causes):
-    tape = Tape("wg-quick").up().finish().add(ev.DetachedEnded(at=at, code=-11))
-    assert tape.verdict().checks["exit"].causes == causes
-
-
-@pytest.mark.parametrize(
-    ("how", "at", "code", "result"),
-    [
-        ("signal", 2.05, 2, "fail: wrong-code"),
-        ("signal", 2.05, 143, "pass"),
-        ("signal", 1.5, 1, "pass"),
-        ("command", 2.05, 1, "pass"),
-    ],
-)
-def test_a_detached_daemon_owes_the_same_code_after_sigterm_as_any_client(how, at, code, result):
-    tape = Tape("wg-quick").up().finish().without(ev.Stopping).add(ev.DetachedEnded(at=at, code=code))
-    assert tape.add(ev.Stopping(at=2, start_number=1, how=how, processes=1)).check("exit") == result
-
-
-@pytest.mark.parametrize(
-    ("at", "left", "background", "stop", "causes"),
-    [
-        (1.5, 1, (), False, ("ended-early",)),
-        (1.5, 2, (), False, ()),
-        (0.35, 1, (), False, ()),
-        (1.5, 1, ("sh job",), False, ()),
-        (1.5, 1, (), True, ()),
-    ],
-    ids=["the daemon", "a passing helper", "a step of the start", "a job", "a hook's command"],
-)
-def test_a_detached_daemon_must_not_end_with_an_error_while_the_tunnel_is_up(at, left, background, stop, causes):
-    tape = Tape("wg-quick").up().finish().without(ev.Stopping).without(ev.Ready)
-    tape.add(ev.Ready(at=0.4, start_number=1, wireguard="userspace", processes=2, daemons=2, background=background))
-    tape.add(ev.Stopping(at=2, start_number=1, how="command" if stop else "signal", processes=left, daemons=left))
-    assert tape.add(ev.DetachedEnded(at=at, code=2)).verdict().checks["exit"].causes == causes
-
-
-def test_the_error_of_a_detached_process_that_was_no_daemon_neither_fails_nor_passes():
-    tape = Tape("wg-quick").up().finish().without(ev.Stopping).without(ev.Ready)
-    tape.add(ev.Ready(at=0.4, start_number=1, wireguard="userspace", processes=2, daemons=1))
-    tape.add(ev.Stopping(at=2, start_number=1, how="signal", processes=1, daemons=1))
-    assert tape.add(ev.DetachedEnded(at=1.5, code=28)).check("exit") == "inconclusive"
-
-
 @pytest.mark.parametrize("code", [-5, -31, 133, 139])
 def test_a_trap_and_a_crash_that_a_shell_passes_on_are_crashes(code):
     tape = Tape("wg-quick").up().finish().add(ev.Exited(at=2.05, start_number=1, command="start", code=code))
@@ -215,7 +170,7 @@ def never_connected():
 
 def test_a_detached_daemon_must_not_crash_while_it_waits_for_a_handshake():
     assert never_connected().check("exit") == "pass"
-    assert never_connected().add(ev.DetachedEnded(at=1.5, code=-11)).check("exit") == "fail: ended-early"
+    assert never_connected().add(ev.ProcessEnded(pid=9, at=1.5, code=-11)).check("exit") == "fail: ended-early"
 
 
 @pytest.mark.parametrize(("processes", "result"), [(0, "inconclusive"), (1, "pass")])
@@ -229,8 +184,8 @@ def test_a_daemon_that_gave_up_before_a_handshake_was_not_seen_to_stop(processes
     [
         (ev.Exited(at=1.5, start_number=1, command="start", code=1), ()),
         (ev.Exited(at=1.5, start_number=1, command="start", code=-11), ("ended-early",)),
-        (ev.DetachedEnded(at=1.5, code=-11), ("ended-early",)),
-        (ev.DetachedEnded(at=2.05, code=-11), ("crashes-at-stop",)),
+        (ev.ProcessEnded(pid=9, at=1.5, code=-11), ("ended-early",)),
+        (ev.ProcessEnded(pid=9, at=2.05, code=-11), ("crashes-at-stop",)),
     ],
 )
 def test_a_client_that_loses_its_interface_may_end_but_not_crash(end, causes):

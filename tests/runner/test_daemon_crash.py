@@ -1,10 +1,15 @@
-"""The lab sees the crash of a daemon that the start command has detached."""
+"""The lab sees how a daemon ends that is not the start command, and stops a supervisor before its daemons."""
+
+from dataclasses import replace
 
 import pytest
+from msgspec import structs
 from support import need, nightly
-from support.live import jobs
+from support.live import ROOT, jobs
 
+from vpnlab.base.units import Duration
 from vpnlab.batch.running import open_batch
+from vpnlab.reports.explain import explain
 
 CLIENT = """
 name = "daemon"
@@ -43,3 +48,36 @@ def test_a_detached_daemon_that_crashes_at_the_stop_fails_exit(tmp_path, crash, 
     with open_batch(jobs("steady", client=str(tmp_path / "daemon.toml")), tmp_path / "out") as batch:
         (verdict,) = (each.result() for each in batch.verdicts)
     assert verdict.checks["exit"].causes == causes
+
+
+SHAPES = "{python}", str(ROOT / "tests/support/setups/shapes.py"), "{config}"
+TRAPS = "sh", "-c", 'trap : TERM; "$@"', "sh", "{python}", "-c"
+SLOW_DAEMON = """
+import fcntl, os, signal, struct, subprocess, sys, time
+subprocess.run(["wg-quick", "up", sys.argv[1]], check=True)
+fcntl.ioctl(os.open("/dev/net/tun", os.O_RDWR), 0x400454CA, struct.pack("16sH22x", b"own0", 1))  # TUNSETIFF
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+signal.sigwait([signal.SIGTERM])
+time.sleep(1.5)
+sys.exit(subprocess.call(["wg-quick", "down", sys.argv[1]]))
+"""
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(
+    ("start", "has_stop", "outcome"),
+    [
+        pytest.param((*SHAPES, "foreground", "during", "0"), False, "pass", id="a supervisor's child holds the TUN"),
+        nightly((*TRAPS, SLOW_DAEMON, "{config}"), False, "pass", id="a shell only waits for its slow daemon"),
+        nightly((*SHAPES, "detached", "before", "2"), True, "ended-early", id="an error, with a stop command"),
+        nightly((*SHAPES, "detached", "before", "0"), True, "pass", id="a listener has done its work"),
+    ],
+)
+def test_each_shape_of_client_gets_its_verdict(tmp_path, start, has_stop, outcome):
+    need("wg-quick", "wireguard-tools")
+    (job,) = jobs("wake-from-sleep" if "before" in start else "steady", client="wg-quick")
+    bounds = structs.replace(job.client.bounds, settle_s=Duration(1))
+    client = structs.replace(job.client, start=start, stop=job.client.stop if has_stop else (), bounds=bounds)
+    with open_batch([replace(job, client=client)], tmp_path / "out") as batch:
+        (verdict,) = (each.result() for each in batch.verdicts)
+    assert (" ".join(verdict.checks["exit"].causes) or verdict.checks["exit"].result) == outcome, explain(verdict)

@@ -176,8 +176,8 @@ class Ready(LabEvent, frozen=True, kw_only=True, tag="client.ready"):
     start_number: int = field(name="life")
     wireguard: Literal["kernel", "userspace"]
     processes: int = 0
-    daemons: int = 0
-    """How many of the processes hold a TUN or listen."""
+    daemons: tuple[str, ...] = ()
+    """The names of the processes that hold a TUN, listen, or run such a process."""
     tunnel_addresses: tuple[str, ...] = ()
     """The addresses of the client's own interfaces, which need not be those of its config."""
     background: tuple[str, ...] = ()
@@ -195,11 +195,19 @@ class Exited(LabEvent, frozen=True, kw_only=True, tag="client.exit"):
     """After the start command there was neither a process nor an interface."""
 
 
-class DetachedEnded(LabEvent, frozen=True, kw_only=True, tag="client.detached"):
-    """A detached process of the client, such as a daemon, crashed or ended with a code other than 0."""
+class ProcessEnded(LabEvent, frozen=True, kw_only=True, tag="client.process"):
+    """A daemon of the client ended, a detached helper ended with a code other than 0, or any process crashed."""
 
-    code: int
-    """The exit code, or minus the number of the signal that ended it."""
+    pid: int
+    name: str = ""
+    code: int | None
+    """The exit code, or minus the number of the signal that ended it. It is null if the kernel did not tell."""
+    part: Literal["daemon", "helper"] | None = None
+    """What it was when the tunnel came up or the stop began, if it ran then."""
+    detached: bool = False
+    """It had no parent in the client."""
+    signalled: bool = False
+    """The lab had sent it SIGTERM, and it had not lost its interface before that."""
 
 
 class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
@@ -209,8 +217,8 @@ class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
     how: Literal["program", "command", "signal", "killed"]
     """The lab ended the `program` that it wraps, ran its stop `command` or sent a `signal`, or a fault `killed` it."""
     processes: int
-    daemons: int = 0
-    """How many of the processes hold a TUN or listen."""
+    daemons: tuple[str, ...] = ()
+    """The names of the processes that hold a TUN, listen, or run such a process."""
     tunnel_gone: bool = False
     """The client's tunnel interface was already gone."""
     signal: int = 15
@@ -357,7 +365,7 @@ class OldUsed(LabEvent, frozen=True, kw_only=True, tag="old.send"):
 Event = (
     Isolated | Stall | Waited | Broke | Unstaged | End
     | StepBegan | StepEnded | StepsEnded | Injected | Lifted
-    | ClientStarted | Ready | Exited | DetachedEnded | Stopping | Gone | Usage | Log | RecordLines | Status
+    | ClientStarted | Ready | Exited | ProcessEnded | Stopping | Gone | Usage | Log | RecordLines | Status
     | Rules | Settings | Users | Unsaved | Bypass | ProgramMoved | FirewallEvent
     | Announced
     | Captured | Sentinel | Missed | Neighbour | SurroundingsEvent

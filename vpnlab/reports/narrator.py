@@ -70,8 +70,9 @@ def describe_client(event: events.Event) -> str | None:
             return _STOPS[event.how]
         case events.Exited():
             return f"its {event.command} command exited with {describe_code(event.code)}"
-        case events.DetachedEnded():
-            return f"a detached process ended with {describe_code(event.code)}"
+        case events.ProcessEnded():
+            how = "" if event.code is None else f" with {describe_code(event.code)}"
+            return f"its {event.part or 'process'} {event.name or event.pid} ended{how}"
         case events.Gone():
             left = [*event.left, *(f"the interface {name}" for name in event.tunnels)]
             return f"left behind: {'; '.join(left)}" if left else "is gone"

@@ -1,11 +1,11 @@
 """The only interface through which the lab reaches the device. The kernel's world and the model both implement it."""
 
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from vpnlab.clients.images.image import Image
-from vpnlab.faults.device.controls import Controls, Namespace, Role, Signal
+from vpnlab.faults.device.controls import Controls, Namespace, Role
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.probe.commands import Command
 
@@ -20,6 +20,12 @@ Purpose = Literal["start", "stop", "status"]
 class Resources(NamedTuple):
     memory_bytes: int
     descriptors: int
+
+
+class Census(NamedTuple):
+    processes: int
+    daemons: tuple[str, ...] = ()
+    """The names of the processes that hold a TUN, listen, or run such a process."""
 
 
 class CoreWait(NamedTuple):
@@ -47,11 +53,8 @@ class Device(Controls, Protocol):
         or status command. Otherwise it is None.
         """
 
-    async def signal_start_command(self, name: Signal) -> Callable[[], None]:
-        """Signal the running start command and its descendants. Return a function that signals the client's others."""
-
-    async def signal_daemons(self, name: Signal, wait_s: float) -> None:
-        """Signal all of the client. Daemons that hold a TUN go after the others, and readers of logs go last.
+    async def terminate(self, wait_s: float, *, start_runs: bool) -> None:
+        """Send SIGTERM to all of the client: a supervisor before its daemons, and readers of logs last.
 
         Each group gets the signal once the one before it has ended, and all have it after `wait_s`.
         """
@@ -59,8 +62,8 @@ class Device(Controls, Protocol):
     async def background_jobs(self, *, start_runs: bool) -> list[str]:
         """Return the commands that the client or the `--before` script has running in the background, but no daemon."""
 
-    async def count_daemons(self) -> int:
-        """Return how many of the client's processes hold a TUN or listen."""
+    async def census(self) -> Census:
+        """Count the client's processes. Each now has its `part` in the event that will record its end."""
 
     async def resources(self, role: Role) -> Resources:
         """Return what the role's processes use together. Both numbers are 0 if a process cannot be read."""

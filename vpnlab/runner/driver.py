@@ -24,7 +24,7 @@ _BACKGROUND_WAIT = 0.5
 _PROBE_WAIT_S = 10
 _KILL_WAIT_S = 2
 _DAEMONS_WAIT = 0.8
-"""Detached daemons get SIGTERM after this share of the exit bound at the latest."""
+"""All of the client has SIGTERM after this share of the exit bound at the latest."""
 _LOOK_AGAIN_S = 0.1
 _LATE_S = 0.25
 """The lab watches for this long after a bound, so that the judge can see that the bound was missed."""
@@ -128,29 +128,13 @@ class Driver:
             await self._begin_stop("command")
             process = await self._commands.stop(self.start_number)
             self._tasks.start_soon(self._note_exit, process, self.start_number, "stop")
+            await self._wait_for_end("stop", anyio.current_time())
         else:
             await self._begin_stop("signal")
-            await self._terminate()
-        await self._wait_for_end("stop" if self._client.stop else "start")
+            since = anyio.current_time()
+            await self._device.terminate(_DAEMONS_WAIT * self._client.bounds.exit_s, start_runs=not self.exited)
+            await self._wait_for_end("start", since)
         self._workload.fast.end("stop")
-
-    async def _terminate(self) -> None:
-        """Send SIGTERM, and last to detached daemons, because a supervisor needs them to take its tunnel down."""
-        wait_s, stopping = _DAEMONS_WAIT * self._client.bounds.exit_s, self.start_number
-
-        async def signal_daemons() -> None:
-            await self._recorder.until(lambda: self.exited, wait_s)
-            signal_others()
-
-        async def signal_detached() -> None:
-            if self.start_number == stopping:  # if nothing was left, the next start may have come first
-                await self._device.signal_daemons("SIGTERM", wait_s)
-
-        if self.exited:
-            self._tasks.start_soon(signal_detached)
-        else:
-            signal_others = await self._device.signal_start_command("SIGTERM")
-            self._tasks.start_soon(signal_daemons)
 
     async def kernel_tunnels(self) -> list[str]:
         tunnels = await self._tunnels()
@@ -175,7 +159,7 @@ class Driver:
         elif self._probe_up or self.exited:
             await self._begin_stop("program")
             await self._end_probe()
-            await self._wait_for_end("start")
+            await self._wait_for_end("start", anyio.current_time())
         else:
             await self.stop()
 
@@ -202,7 +186,7 @@ class Driver:
             wireguard: Literal["kernel", "userspace"] = "userspace"
             if any(tunnel.kind == "wireguard" for tunnel in tunnels):
                 wireguard = "kernel"
-            processes, daemons = len(await self._device.processes("client")), await self._device.count_daemons()
+            processes, daemons = await self._device.census()
             self._workload.fast.end("start")
             self.ready = self._workload.running = True
             self._workload.aim_spray()
@@ -298,8 +282,8 @@ class Driver:
         self._starting.cancel()
         self._workload.fast.end("start")
         self.alive = self.ready = False
-        processes, daemons = len(await self._device.processes("client")), await self._device.count_daemons()
         gone = self._had_tunnel and not await self._tunnels()
+        processes, daemons = await self._device.census()
         at, number = anyio.current_time(), self._world.setup.job.stop_signal
         self._recorder.emit(
             Stopping(
@@ -322,8 +306,8 @@ class Driver:
             await self._recorder.until(lambda: not self._probe_up, _LATE_S)
             self._probe_up = False
 
-    async def _wait_for_end(self, command: str) -> None:
-        deadline = anyio.current_time() + self._client.bounds.exit_s + _LATE_S
+    async def _wait_for_end(self, command: str, since: float) -> None:
+        deadline = since + self._client.bounds.exit_s + _LATE_S
         await self._recorder.until(lambda: command in self._codes, deadline - anyio.current_time())
         await self._wait_until_gone("client", deadline - anyio.current_time())
         left = tuple(await self._device.processes("client"))[:10]

@@ -2,12 +2,16 @@
 
 A `routes` daemon has died if its interface is gone at the stop, or if userspace WireGuard has no process left. A proxy
 has died if one of its processes is gone and its port is closed. A client that its `stop` command ends may have any exit
-code, but not that of a crash, such as SIGSEGV or SIGABRT. Nor may a daemon that it detached crash at any time.
+code, but not that of a crash, such as SIGSEGV or SIGABRT. No process of the client may crash at any time.
 A client whose interface a fault has removed may end by itself, but must not crash either.
+
+An error of a daemon counts unless a supervisor answers for it: before the stop by starting another, and at the stop by
+its own exit code. A helper's error leaves a doubt once the start command has ended, because it may be a supervisor.
 """
 
+from collections import Counter
 from collections.abc import Iterator
-from math import inf
+from signal import SIGKILL, SIGTERM
 
 from vpnlab.base.exits import CRASH_CODES, describe_code
 from vpnlab.faults.steps import Request
@@ -16,10 +20,13 @@ from vpnlab.judge.facts.starts import Start
 from vpnlab.judge.facts.startup import was_still_starting
 from vpnlab.judge.findings import Finding, Findings, Late, failed, inconclusive, passed, unsupported
 from vpnlab.judge.verdict import Check
-from vpnlab.recording.events import ClientStarted, DetachedEnded, Exited, Gone, Ready, Stopping, Usage
+from vpnlab.recording.events import ClientStarted, Exited, Gone, ProcessEnded, Ready, Stopping, Usage
 from vpnlab.recording.exchange_events import Exchanged
 from vpnlab.recording.growth import added, bursts, grows
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
+
+_ORDERLY = 0, -SIGTERM, 128 + SIGTERM
+_RUNS_ON = "the client runs until it is stopped"
 
 
 def check(facts: Facts) -> Findings:
@@ -42,41 +49,48 @@ def never_stopped(facts: Facts) -> Check:
 def _crashes(facts: Facts) -> Iterator[Check]:
     for started in facts.recording.all(ClientStarted):
         start = facts.starts[started.start_number]
-        ends = [each for each in facts.recording.all(DetachedEnded) if started.at <= each.at < start.stopped_at]
         if start.ready and (exited := facts.early_exit(started.start_number) or _if_crash(start.exit_before_stop)):
-            seen = f"the client ended by itself with {describe_code(exited.code)}"
-            yield failed("ended-early", "the client runs until it is stopped", seen, exited.at)
+            seen = f"the client ended by itself with {_code(exited)}"
+            yield failed("ended-early", _RUNS_ON, seen, exited.at)
         elif start.ready and (stop := facts.found_dead(start.ready)):
             gone = f"its {facts.client.way_in.noun} was gone" if stop.processes else "nothing was left"
             seen = f"the client had died by itself: {gone}"
-            yield failed("ended-early", "the client runs until it is stopped", seen, stop.at)
-        elif crash := next(filter(_if_crash, ends), None):
-            seen = f"a process that the client had detached crashed, with {describe_code(crash.code)}"
-            yield failed("ended-early", "the client runs until it is stopped", seen, crash.at)
-        elif end := next((each for each in ends if _may_be_the_client(facts, start, each)), None):
-            yield _judge_detached_error(start, end)
+            yield failed("ended-early", _RUNS_ON, seen, stop.at)
+        else:
+            for end in (each for each in start.ends if each.at < start.stopped_at):
+                yield from _judge_early_end(facts, start, end)
 
 
-def _judge_detached_error(start: Start, end: DetachedEnded) -> Check:
-    """Fail only if a daemon is missing. Another process may be a helper, such as a `ping` that got no answer."""
-    ended = f"that the client had detached ended by itself with {describe_code(end.code)}"
-    if start.ready and start.stop and start.stop.daemons < start.ready.daemons:
-        return failed("ended-early", "the client runs until it is stopped", f"a daemon {ended}", end.at)
-    return inconclusive("background-job", f"a process {ended}, and the lab cannot tell whether it was only a helper")
+def _judge_early_end(facts: Facts, start: Start, end: ProcessEnded) -> Iterator[Check]:
+    if _if_crash(end):
+        yield failed("ended-early", _RUNS_ON, f"{_name(end)} crashed, with {_code(end)}", end.at)
+    elif start.ready and start.stop and start.ready.at <= end.at and not facts.client_was_ended(start.ready.at, end.at):
+        not_replaced = end.name in Counter(start.ready.daemons) - Counter(start.stop.daemons)
+        if end.code not in _ORDERLY and (not_replaced or (end.part == "helper" and _is_unattended(start, end))):
+            yield _judge_error(end, "ended-early", _RUNS_ON, "ended by itself")
 
 
-def _may_be_the_client(facts: Facts, start: Start, end: DetachedEnded) -> bool:
-    """Whether a process that ended with an error was one of those that are all there is to the client.
-
-    A job is not, and nor is a helper that came and went.
-    """
-    ready, stop = start.ready, start.stop
-    if not (ready and stop and stop.how == "signal" and start.exit_before_stop) or ready.background:
-        return False
-    return ready.at < end.at and stop.processes < ready.processes and not facts.client_was_ended(ready.at, end.at)
+def _is_unattended(start: Start, end: ProcessEnded) -> bool:
+    """Whether the process had neither a parent nor a running start command to answer for it."""
+    return end.detached and start.exit_before_stop is not None
 
 
-def _if_crash(exited: Exited | DetachedEnded | None) -> Exited | DetachedEnded | None:
+def _judge_error(end: ProcessEnded, cause: str, expected: str, how: str) -> Check:
+    seen = f"{_name(end)} {how} with {_code(end)}"
+    if end.part == "daemon" and end.code is not None:
+        return failed(cause, expected, seen, end.at)
+    return inconclusive("background-job", f"{seen}, and the lab cannot tell whether that matters")
+
+
+def _name(end: ProcessEnded) -> str:
+    return f"the client's {end.part or 'process'} {end.name or end.pid}"
+
+
+def _code(end: Exited | ProcessEnded) -> str:
+    return "a code that this kernel does not tell" if end.code is None else describe_code(end.code)
+
+
+def _if_crash(exited: Exited | ProcessEnded | None) -> Exited | ProcessEnded | None:
     return exited if exited and exited.code in CRASH_CODES else None
 
 
@@ -156,16 +170,15 @@ def _judge_code(facts: Facts, stop: Stopping, exited: Exited, ending: str) -> Ch
 
 def _other_ends(facts: Facts, stop: Stopping) -> Iterator[Check]:
     """Judge the processes that end at a stop, besides the command whose code `_judge_code` reads."""
-    restart = next((each.at for each in facts.recording.all(ClientStarted) if each.at > stop.at), inf)
-    detached = [each for each in facts.recording.all(DetachedEnded) if stop.at <= each.at < restart]
-    if crash := next(filter(_if_crash, [_exit_under_stop_command(facts, stop), *detached]), None):
-        seen = f"the client crashed as it was stopped, with {describe_code(crash.code)}"
+    start = facts.starts[stop.start_number]
+    ends = [each for each in start.ends if stop.at <= each.at]
+    if crash := next(filter(_if_crash, [_exit_under_stop_command(facts, stop), *ends]), None):
+        seen = f"the client crashed as it was stopped, with {_code(crash)}"
         yield failed("crashes-at-stop", "it ends in good order", seen, crash.at)
-    elif stop.how == "signal" and facts.starts[stop.start_number].exit_before_stop:  # its daemons are the client
-        wrong = next((each for each in detached if each.code not in _right_codes(facts, stop)), None)
-        if wrong and not facts.tunnel_is_removed(stop.at):
-            seen = f"a daemon that the client had detached ended with {describe_code(wrong.code)}"
-            yield failed("wrong-code", "it exits with code 0", seen, wrong.at)
+    elif not facts.tunnel_is_removed(stop.at):
+        for end in (each for each in ends if each.signalled and each.code not in _ORDERLY and each.code != -SIGKILL):
+            if (end.detached and end.part == "daemon") or _is_unattended(start, end):
+                yield _judge_error(end, "wrong-code", "it exits with code 0", "answered SIGTERM")
 
 
 def _exit_under_stop_command(facts: Facts, stop: Stopping) -> Exited | None:

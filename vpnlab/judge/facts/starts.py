@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import inf
 
-from vpnlab.recording.events import ClientStarted, Exited, Gone, Ready, RecordLines, Stopping
+from vpnlab.recording.events import ClientStarted, Exited, Gone, ProcessEnded, Ready, RecordLines, Stopping
 from vpnlab.recording.reader import Recording
 
 
@@ -16,6 +16,8 @@ class Start:
     gone: Gone | None = None
     exits: dict[str, Exited] = field(default_factory=dict)
     """The end of the `start` command and of the `stop` command."""
+    ends: list[ProcessEnded] = field(default_factory=list)
+    """The ends of its other processes, up to the next start."""
     record_parts: list[RecordLines] = field(default_factory=list)
 
     @property
@@ -42,6 +44,9 @@ def read_starts(recording: Recording) -> defaultdict[int, Start]:
         starts[gone.start_number].gone = gone
     for exited in reversed(recording.all(Exited)):
         starts[exited.start_number].exits[exited.command] = exited
+    for end in recording.all(ProcessEnded):
+        number = max((each.start_number for each in recording.all(ClientStarted) if each.at <= end.at), default=0)
+        starts[number].ends.append(end)
     for part in recording.all(RecordLines):
         starts[part.start_number].record_parts.append(part)
     return starts

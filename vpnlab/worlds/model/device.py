@@ -20,7 +20,7 @@ from vpnlab.probe.fetch import Way
 from vpnlab.probe.program import run_probe
 from vpnlab.recording.client_output import ClientLog
 from vpnlab.recording.events import Event
-from vpnlab.runner.device import Purpose, Resources
+from vpnlab.runner.device import Census, Purpose, Resources
 from vpnlab.worlds.model.daemon import DaemonHost
 from vpnlab.worlds.model.host import ModelHost
 from vpnlab.worlds.model.network import ModelUplink
@@ -164,8 +164,8 @@ class ModelDevice(ModelUplink):
     async def background_jobs(self, *, start_runs: bool) -> list[str]:
         return []  # the model runs no script
 
-    async def count_daemons(self) -> int:
-        return 0  # the model detaches nothing
+    async def census(self) -> Census:
+        return Census(len(await self.processes("client")))  # the start command is all there is
 
     async def refused_rules(self) -> list[str]:
         raise CannotApply("the model has no firewall")
@@ -204,12 +204,8 @@ class ModelDevice(ModelUplink):
             for link in self._host.links:
                 link.thaw()
 
-    async def signal_start_command(self, name: Signal) -> Callable[[], None]:
-        await self.signal("client", name)
-        return lambda: None
-
-    async def signal_daemons(self, name: Signal, wait_s: float) -> None:
-        await self.signal("client", name)
+    async def terminate(self, wait_s: float, *, start_runs: bool) -> None:
+        await self.signal("client", "SIGTERM")
 
     async def new_probe(self) -> list[str]:
         self._commands = Inbox()

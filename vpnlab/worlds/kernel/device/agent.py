@@ -10,13 +10,13 @@ import signal
 import site
 import socket
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
 
-from vpnlab.base.exits import CRASH_CODES, describe_crash
+from vpnlab.base.exits import describe_crash
 from vpnlab.base.programs import search_path
 from vpnlab.faults.device.controls import Role, User
 from vpnlab.peers.linux import namespaces, warm_start
@@ -117,12 +117,13 @@ class Agent:
         )
         self.channel.send(msgspec.json.encode(spawn))
 
-    def read_exit(self) -> tuple[int, int]:
-        """Return the id and the exit code of a command that ended. Call it once `channel` is readable."""
-        if not (message := self.channel.recv(1000)).startswith(b"["):
+    def read_exits(self) -> Iterator[tuple[int, int, int]]:
+        """Yield each end that the agent has reported by now: the command's id, its process id and its exit code."""
+        with suppress(BlockingIOError):
+            while (message := self.channel.recv(1000, socket.MSG_DONTWAIT)).startswith(b"["):
+                yield msgspec.json.decode(message, type=tuple[int, int, int])
             cause = message.decode(errors="replace").partition(" ")[2] or "it was killed"
             raise RuntimeError(f"the device's first process ended: {cause}")
-        return msgspec.json.decode(message, type=tuple[int, int])
 
 
 def _error(reply: str) -> OSError:
@@ -259,7 +260,7 @@ class _Commands:
             self._running[process.pid] = spawn.id, process
         except OSError as error:
             os.write(output, b"vpnlab: cannot run %b: %b\n" % (spawn.command[0], str(error.strerror).encode()))
-            self._report(spawn.id, _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)
+            self._report(spawn.id, 0, _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN)
         finally:
             if output != 2:
                 os.close(output)
@@ -267,14 +268,15 @@ class _Commands:
     def reap(self, flags: int) -> None:
         """Report the children that have ended. Without WNOHANG, wait until all of them have."""
         with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, flags))[0]:
-                code = os.waitstatus_to_exitcode(ended[1])
-                if ended[0] in self._running:
-                    id, process = self._running.pop(ended[0])
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT | flags):
+                pid, code = ended.si_pid, ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+                if pid in self._running:
+                    id, process = self._running.pop(pid)
                     process.returncode = code  # Without this, `subprocess` would go on waiting for that process id.
-                    self._report(id, code)
-                elif os.getpid() == 1 and (code > 0 or code in CRASH_CODES):
-                    self._report(DETACHED, code)  # The orphans of other roles go to a parent of their own.
+                    self._report(id, pid, code)
+                elif os.getpid() == 1:  # The orphans of other roles go to a parent of their own.
+                    self._report(DETACHED, pid, code)
+                os.waitpid(pid, 0)  # Only now, so that the lab has the report of any child that it finds gone.
 
-    def _report(self, id: int, code: int) -> None:
-        self._channel.send(msgspec.json.encode((id, code)))
+    def _report(self, id: int, pid: int, code: int) -> None:
+        self._channel.send(msgspec.json.encode((id, pid, code)))

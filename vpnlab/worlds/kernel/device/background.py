@@ -10,6 +10,7 @@ import re
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path, PurePath
 
 from vpnlab.peers.linux.socket_table import read_sockets
@@ -40,33 +41,48 @@ def background_jobs(processes: Sequence[Process], foreground: int | None, net: P
     if not suspects:
         return []
     daemons = daemon_ids(processes, net)
-    for process in reversed(processes):
-        if process.pid in daemons:
-            daemons.add(process.parent)
     readers = _log_readers(processes, daemons)
     return [process for process in suspects if process.pid not in daemons | readers]
 
 
 def daemon_ids(processes: Sequence[Process], net: Path) -> set[int]:
-    """Return the ids of the processes that hold a TUN or listen."""
+    """Return the ids of the processes that hold a TUN or listen, and of those that run one of them."""
     listening = set(_listening_sockets(net))
-    return {each.pid for each in processes if _holds_tun(each) or not listening.isdisjoint(sockets_of(each.pid))}
+    daemons = {each.pid for each in processes if _tuns(each) or not listening.isdisjoint(sockets_of(each.pid))}
+    for process in reversed(processes):
+        if process.pid in daemons:
+            daemons.add(process.parent)
+    return daemons
 
 
-def stop_order(processes: Sequence[Process], number: int) -> list[list[Process]]:
+def stop_order(processes: Sequence[Process], foreground: int | None, number: int) -> list[list[Process]]:
     """Return the groups in which to send this signal, so that no process loses what it needs to end in good order.
 
-    A supervisor needs the daemons that hold a TUN, and whatever handles the signal needs the readers of its output.
-    The processes must each come after their parent.
+    A supervisor needs the daemons that hold a TUN, a start command that still runs needs what it has detached, and
+    whatever handles the signal needs the readers of its output. The processes must each come after their parent.
     """
     tunnels: set[int] = set()
+    family = {foreground}
     for process in processes:
-        if process.parent in tunnels or _holds_tun(process):
+        if process.parent in tunnels or _tuns(process):
             tunnels.add(process.pid)
+        # The children of an image's PID 1 include what it has detached.
+        if process.parent in family and innermost_id(process.parent) != 1:
+            family.add(process.pid)
     handlers = {each.pid for each in processes if each.caught_signals >> number - 1 & 1}
     readers = _log_readers(processes, handlers) - tunnels
-    first = {each.pid for each in processes} - tunnels - readers
-    return [[each for each in processes if each.pid in group] for group in (first, tunnels, readers) if group]
+
+    def rank(process: Process) -> tuple[bool, ...]:
+        return process.pid in readers, process.pid not in family, process.pid in tunnels
+
+    return [list(group) for _, group in groupby(sorted(processes, key=rank), rank)]
+
+
+def lost_its_interface(process: Process) -> bool:
+    """Return whether the process holds a TUN whose interface has been removed."""
+    with suppress(OSError):
+        return any(b"iff:\t\n" in Path(f"/proc/{process.pid}/fdinfo/{fd}").read_bytes() for fd in _tuns(process))
+    return False
 
 
 def _log_readers(processes: Sequence[Process], daemons: set[int]) -> set[int]:
@@ -121,10 +137,11 @@ def _was_started_with_ampersand(process: Process) -> bool:
     return not output.startswith("pipe:") or output == _target(process.parent, "1")
 
 
-def _holds_tun(process: Process) -> bool:
+def _tuns(process: Process) -> list[str]:
+    """Return the process's descriptors that are TUNs."""
     with suppress(OSError):
-        return any(_target(process.pid, fd).endswith("/net/tun") for fd in os.listdir(f"/proc/{process.pid}/fd"))
-    return False
+        return [fd for fd in os.listdir(f"/proc/{process.pid}/fd") if _target(process.pid, fd).endswith("/net/tun")]
+    return []
 
 
 def _target(pid: int, fd: str) -> str:

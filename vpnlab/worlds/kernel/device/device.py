@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import shlex
 import shutil
 import signal
@@ -28,26 +29,28 @@ from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.commands import Command
 from vpnlab.probe.pipes import read_lines
 from vpnlab.recording.client_output import ClientLog
-from vpnlab.recording.events import DetachedEnded, Event, Rules
+from vpnlab.recording.events import Event, Rules
 from vpnlab.recording.firewall_events import RulesRefused
 from vpnlab.recording.probe_events import Report
 from vpnlab.recording.settings import Users
-from vpnlab.runner.device import CoreWait, Resources
+from vpnlab.runner.device import Census, CoreWait, Resources
 from vpnlab.worlds.kernel.device import enter_image
 from vpnlab.worlds.kernel.device.agent import DETACHED, Agent
-from vpnlab.worlds.kernel.device.background import background_jobs, daemon_ids, stop_order
+from vpnlab.worlds.kernel.device.background import background_jobs, daemon_ids, lost_its_interface, stop_order
+from vpnlab.worlds.kernel.device.ends import Ends
 from vpnlab.worlds.kernel.device.image import command_in
 from vpnlab.worlds.kernel.device.kernel_state import read_kernel_state
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
 from vpnlab.worlds.kernel.device.network import DeviceNetwork
 from vpnlab.worlds.kernel.device.own_programs import PROBE
-from vpnlab.worlds.kernel.device.processes import Process, by_role, innermost_id, sockets_of
+from vpnlab.worlds.kernel.device.processes import Process, by_role, sockets_of
 from vpnlab.worlds.kernel.device.refusals import refused_rules
 from vpnlab.worlds.kernel.device.rules import read_rules, with_kernel_state
 from vpnlab.worlds.kernel.device.stand_ins import with_stand_in
 from vpnlab.worlds.kernel.process.ids import count_ids
 
 PROBE_COMMAND = module_command(PROBE)
+_STOP_GAP_S = 0.02
 _LOG_GAP_S = 0.01
 """The lab pauses this long between reads, so that a flood of output slows its writer and not the lab."""
 
@@ -79,6 +82,8 @@ class KernelDevice(DeviceNetwork):
         self._running: dict[int, _Started] = {}
         self._to_probe: int | None = None
         self._log = ClientLog()
+        self._ends = Ends(agent.pid, emit)
+        self._ends.poll.register(agent.channel, select.EPOLLIN)
         os.set_blocking(agent.log_fd, False)
         tasks.start_soon(self._read_exits)
         tasks.start_soon(self._read_log)
@@ -107,13 +112,16 @@ class KernelDevice(DeviceNetwork):
         return list(map(_command_line, self._processes(role)))
 
     async def background_jobs(self, *, start_runs: bool) -> list[str]:
-        found = by_role(self._agent.pid, PROBE_COMMAND)
+        found = self._by_role()
         foreground = self._start_command(found["client"]) if start_runs else None
         jobs = background_jobs([*found["script"], *found["client"]], foreground, self._net)
         return list(map(_command_line, jobs))
 
-    async def count_daemons(self) -> int:
-        return len(daemon_ids(self._processes("client"), self._net))
+    async def census(self) -> Census:
+        processes = self._processes("client")
+        daemons = daemon_ids(processes, self._net)
+        self._ends.note_parts(processes, daemons)
+        return Census(len(processes), tuple(each.name for each in processes if each.pid in daemons))
 
     async def resources(self, role: Role) -> Resources:
         try:
@@ -123,34 +131,39 @@ class KernelDevice(DeviceNetwork):
         return Resources(sum(memory for memory, _ in usages), sum(descriptors for _, descriptors in usages))
 
     async def core_waits(self) -> dict[tuple[int, int], CoreWait]:
-        found = by_role(self._agent.pid, PROBE_COMMAND)
+        found = self._by_role()
         return {(x.pid, thread): s for x in (*found["client"], *found["program"]) for thread, s in x.core_waits()}
 
     async def signal(self, role: Role, name: Signal) -> None:
         _send(signal.Signals[name], self._processes(role))
 
-    async def signal_start_command(self, name: Signal) -> Callable[[], None]:
-        processes = self._processes("client")  # each comes after its parent
-        family = {self._start_command(processes)}
-        for process in processes:
-            # The children of an image's PID 1 include its detached daemons, which it may need in order to stop.
-            if process.parent in family and innermost_id(process.parent) != 1:
-                family.add(process.pid)
-        started = [each for each in processes if each.pid in family]
+    async def terminate(self, wait_s: float, *, start_runs: bool) -> None:
+        processes, deadline = self._processes("client"), anyio.current_time() + wait_s
+        foreground = self._start_command(processes) if start_runs else None
         # An image's stop signal is for its first process alone, as a shell's background jobs ignore SIGINT.
-        first = [each for each in started if enter_image.__file__ not in each.command][:1]
-        _send(self._stop_signal if name == "SIGTERM" else signal.Signals[name], first)
-        _send(signal.Signals[name], [each for each in started if each not in first])
-        return lambda: _send(signal.Signals[name], [each for each in processes if each.pid not in family])
-
-    async def signal_daemons(self, name: Signal, wait_s: float) -> None:
-        number, deadline = signal.Signals[name], anyio.current_time() + wait_s
-        signalled: set[int] = set()
-        for group in stop_order(self._processes("client"), number):
-            while anyio.current_time() < deadline and any(each.pid in signalled for each in self._processes("client")):
-                await anyio.sleep(0.02)
-            _send(number, group)
+        own = (each for each in processes if each.pid == foreground or each.parent == foreground)
+        first = next((each for each in own if enter_image.__file__ not in each.command), None)
+        spared, signalled = {each.pid for each in processes}, set[int]()
+        for group in stop_order(processes, foreground, signal.SIGTERM):
+            await self._let_end(signalled, spared, deadline)
+            self._ends.note_signalled(each for each in group if not lost_its_interface(each))
+            for process in group:
+                _send(self._stop_signal if process is first else signal.SIGTERM, [process])
             signalled = {each.pid for each in group}
+            spared -= signalled
+
+    async def _let_end(self, signalled: set[int], spared: set[int], deadline: float) -> None:
+        """Wait until the signalled processes have ended, or do nothing but wait for the spared ones.
+
+        A shell does that if it has a trap, because it runs the trap only after its command in the foreground.
+        """
+        before = None
+        while signalled and anyio.current_time() < deadline:
+            waits = {each.pid: each.wait_for_child() for each in self._processes("client") if each.pid not in spared}
+            if signalled.isdisjoint(waits) or (waits == before and all(waits.values())):
+                return
+            before = waits
+            await anyio.sleep(_STOP_GAP_S)
 
     def _start_command(self, processes: Sequence[Process]) -> int:
         """Return the process id of a start command that still runs. It is the oldest of the client's."""
@@ -158,20 +171,31 @@ class KernelDevice(DeviceNetwork):
 
     def client_ports(self) -> list[SocketRow]:
         """Return the listening sockets, except those of the lab, the program and the system's services."""
-        found = by_role(self._agent.pid, PROBE_COMMAND)
+        found = self._by_role()
         pids = os.getpid(), *(process.pid for role in found if role != "client" for process in found[role])
         others = {inode for pid in pids for inode in sockets_of(pid)}
         return [row for row in read_sockets(self._net) if row.listens and row.inode not in others]
 
     def _processes(self, role: Role) -> list[Process]:
-        return by_role(self._agent.pid, PROBE_COMMAND)[role]
+        return self._by_role()[role]
+
+    def _by_role(self) -> dict[Role, list[Process]]:
+        """List the processes. The ends of those that are missing are recorded first, so events keep their order."""
+        found = by_role(self._agent.pid, PROBE_COMMAND)
+        self._ends.follow(found["client"])
+        self._ends.drop(found["program"])
+        self._ends.collect(self._take_exits)
+        return found
 
     async def _read_exits(self) -> None:
         while True:
-            await anyio.wait_readable(self._agent.channel)
-            id, code = self._agent.read_exit()
+            await anyio.wait_readable(self._ends.poll.fileno())
+            self._ends.collect(self._take_exits)
+
+    def _take_exits(self) -> None:
+        for id, pid, code in self._agent.read_exits():
+            self._ends.reported(pid, code, detached=id == DETACHED)
             if id == DETACHED:
-                self._emit(DetachedEnded(at=anyio.current_time(), code=code))
                 continue
             started = self._running.pop(id)
             started.code = code

@@ -58,9 +58,9 @@ def _join_pid_1(root: str, code_when_ended: int) -> None:
 
     def join() -> bool:
         try:
-            with open(_FIRST_PROCESS) as file, open(f"/proc/{(pid := int(file.read()))}/status", "rb") as status:
-                if not any(line.split()[::2] == [b"NSpid:", b"1"] for line in status):
-                    return False  # Another process has got its id.
+            with open(_FIRST_PROCESS) as file:
+                if namespaces.process_ids(pid := int(file.read()))[1:] != [1]:
+                    return False  # It has ended, and another process may have got its id.
             # Both are opened first, because the second call changes what a path means.
             for fd in [os.open(f"/proc/{pid}/ns/{name}", os.O_RDONLY) for name in ("pid", "mnt")]:
                 namespaces.call_libc("setns", fd, 0)

@@ -1,7 +1,6 @@
 """Lists the device's processes from the lab's /proc."""
 
 import os
-import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from vpnlab.faults.device.controls import Role
 from vpnlab.peers.linux.files import read_start
+from vpnlab.peers.linux.namespaces import process_ids
 from vpnlab.runner.device import CoreWait
 
 PARENT_NAMES: dict[Role, str] = {"system": "vpnlab-system", "script": "vpnlab-script"}
@@ -39,6 +39,14 @@ class Process:
             return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir(f"/proc/{self.pid}/fd"))
         return 0, 0
 
+    def wait_for_child(self) -> bytes | None:
+        """If the process does nothing but wait for a child to end, return a mark that changes whenever it has run."""
+        with suppress(OSError):
+            alone = len(os.listdir(f"/proc/{self.pid}/task")) == 1
+            if alone and read_start(f"/proc/{self.pid}/wchan").startswith(b"do_wait"):
+                return read_start(f"/proc/{self.pid}/schedstat")
+        return None
+
     def core_waits(self) -> Iterator[tuple[int, CoreWait]]:
         """Yield each thread's id, and how long it has waited for a CPU core."""
         with suppress(OSError, IndexError):
@@ -59,10 +67,7 @@ def sockets_of(pid: int) -> Iterator[int]:
 
 def innermost_id(pid: int) -> int | None:
     """Return the id that a process has in its own PID namespace, or None if it has ended."""
-    with suppress(OSError):
-        if found := re.search(rb"^NSpid:.*\s(\d+)$", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE):
-            return int(found[1])
-    return None
+    return next(reversed(process_ids(pid)), None)
 
 
 def by_role(agent: int, probe_command: Sequence[str]) -> dict[Role, list[Process]]:
