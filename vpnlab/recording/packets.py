@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from ipaddress import ip_address
 from typing import Any, Literal
 
 import dpkt
@@ -13,6 +11,7 @@ from msgspec import structs
 
 from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, MARKER, NAME_PORTS, TAG, TAGGED_SEQUENCE
 from vpnlab.faults.path.datagram import HANDSHAKES, message_of
+from vpnlab.peers.addresses import address_text, parse_address
 from vpnlab.recording.events import Captured, Event, Missed, Packet
 
 IPV4, IPV6, ARP = 0x0800, 0x86DD, 0x0806
@@ -53,9 +52,8 @@ def summarize(ether_type: int, data: bytes) -> Packet:
         return Packet(protocol="malformed", marked=marked, tag=tag)
 
 
-@lru_cache(maxsize=1024)
 def _address(packed: bytes) -> str:
-    return str(ip_address(packed))
+    return address_text(parse_address(packed))
 
 
 def _parse(ether_type: int, data: bytes) -> Any:
