@@ -5,6 +5,7 @@
 #   client 192.168.7.10 --+-- net --+-- server 198.51.100.2, with 10.64.0.1 and a resolver in the tunnel
 #   other  192.168.8.10 --+         +-- web    203.0.113.80
 set -e
+umask 022
 grep -q 4294967295 /proc/self/uid_map && { echo "not in the lab" >&2; exit 9; }
 for folder in /run/netns /run/wireguard /etc/wireguard; do mkdir -p $folder; mount -n -t tmpfs none $folder; done
 echo nameserver 10.64.0.1 >/run/netns/resolv.conf

@@ -16,7 +16,6 @@ from vpnlab.diagnose.layers import untried
 from vpnlab.diagnose.observations import (
     ANY_HOST,
     ROOT,
-    Detour,
     Firewall,
     Interface,
     Lookup,
@@ -26,7 +25,7 @@ from vpnlab.diagnose.observations import (
     Route,
 )
 from vpnlab.diagnose.report import as_table, as_text
-from vpnlab.diagnose.results import Download, Hop, Reach, Series, Silence, Traced
+from vpnlab.diagnose.results import Detour, Download, Hop, Reach, Series, Silence, Traced
 from vpnlab.diagnose.server_view import Caller, ServerView, WayOn
 from vpnlab.diagnose.target import Target
 
@@ -81,6 +80,10 @@ def seen(*interfaces, routes=(), **changes):
     sound.setdefault("resolvers", tuple(each.resolver for each in sound["lookups"]))
     sound.setdefault("addresses", tuple(address for each in sound["lookups"] for address in each.addresses))
     sound.setdefault("other_resolvers", dict.fromkeys(sound["resolvers"], ROOT))
+    working = (x for x in sound["lookups"] if x.worked and x.resolver in sound["other_resolvers"])
+    roots = tuple(lookup(resolver=x.resolver, name=ROOT) for x in working)
+    given = sound.get("spare_lookups", ())
+    sound["spare_lookups"] = (*given, *(x for x in roots if all(x.resolver != y.resolver for y in given)))
     made = Observations(**sound)
     made.interface = choose_interface(made)
     made.peer = choose_peer(made)
@@ -264,6 +267,8 @@ CASES = {
         "the resolver for public names is blocked": seen(
             other_resolvers={HOME: ROOT}, spare_lookups=(lookup("blocked", resolver=HOME, name=ROOT),)
         ),
+        "the resolver knows only its own names": seen(spare_lookups=(lookup("error", name=ROOT, error="SERVFAIL"),)),
+        "the resolver drops queries for IPv6": seen(lookups=(lookup("answered", V4, is_partial=True),)),
         "systemd-resolved fails": seen(stub_lookup=lookup("error", resolver=LOCAL, error="SERVFAIL")),
         "the name is left to mDNS": seen(is_name_kept_local=True),
         "no ping, and only the resolver's download ends": seen(

@@ -605,6 +605,43 @@ TROUBLES = {
         "healthy",
         "unknown",
     ),
+    "some of the containers' packets go around the tunnel": (
+        f"{BRIDGE}; on client ip route add 192.168.50.0/24 via 172.17.0.5; "
+        + "; ".join(
+            f"on client ip rule add {selector} lookup main pref 9; {CLIENT}; on client ip rule del pref 9"
+            for selector in (
+                "from 172.17.0.5",
+                "from 192.168.50.0/24",
+                "iif docker0 dport 25",
+                "iif docker0 to 192.0.2.7",
+            )
+        ),
+        *["unknown"] * 4,
+    ),
+    "a mark takes containers around the tunnel, and then a kill switch holds them": (
+        f"{BRIDGE}; rule client filter prerouting 'iifname docker0 mark set 3'; {CLIENT}; "
+        f"rule client filter prerouting 'iifname docker0 mark set 7'; {CLIENT}; "
+        f"rule client filter forward 'oifname eth0 drop'; {CLIENT}",
+        "healthy",
+        "unknown",
+        "healthy",
+    ),
+    "a program's own mark leads around the tunnel": (
+        f"on client ip rule add fwmark 0x80000/0xff0000 lookup main pref 40000; {CLIENT}; "
+        f"on client ip rule add fwmark 0x80000/0xff0000 lookup main pref 5210; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "only root may read resolv.conf, and then it asks for TCP": (
+        f"chmod 600 /etc/resolv.conf; {CLIENT}; chmod 644 /etc/resolv.conf; "
+        f"echo options use-vc >>/etc/resolv.conf; {CLIENT}",
+        "unknown",
+        "unknown",
+    ),
+    "the client's SNAT takes the tunnel's packets too": (
+        f"rule client nat postrouting 'snat to 192.168.7.10'; {CLIENT}",
+        "nothing-answers own-nat",
+    ),
     "no ping, and only the head of a page comes back": (
         "set_on web ipv4/icmp_echo_ignore_all 1; serve web 80 'HTTP/1.1 200 OK'; " + CLIENT,
         "unknown",

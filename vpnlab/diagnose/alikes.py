@@ -189,6 +189,12 @@ ALIKES = {
         "wg show all allowed-ips",
         "does not show {address} for this device's key",
     ),
+    "own-nat": Alike(
+        "an SNAT rule on this machine that gives the tunnel's packets a source which the server does not expect",
+        "here",
+        "sudo tcpdump -ni {interface}",
+        "shows another source than {address}",
+    ),
     "no-route-back": Alike(
         "a server with no route into the tunnel for this device's address",
         "on the server",

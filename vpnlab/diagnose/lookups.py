@@ -33,10 +33,16 @@ def ask_the_rest(seen: Observations, settings: DnsSettings) -> None:
     asked = {lookup.resolver for lookup in seen.lookups}
     spare = [x for x in dict.fromkeys([*seen.resolvers, *seen.other_resolvers]) if x not in asked]
     outside = [x for x in spare if seen.goes_around(x.route)]
-    inside = [x for x in spare if x not in outside and seen.other_resolvers.get(x) == ROOT and not x.fallback]
+    # A resolver may know the target's name from its own records, and reach no other server.
+    done = {*outside, *(x.resolver for x in seen.lookups if x.name == ROOT or not x.worked)}
+    inside = [x for x, domain in seen.other_resolvers.items() if domain == ROOT and not x.fallback and x not in done]
     works = [clock.start(ask, outside, ROOT, _LEAVE_S), clock.start(ask, inside, ROOT, _ANSWER_S)]
     if known := next((x.name for x in seen.lookups if x.addresses or (x.worked and x.name == ROOT)), None):
         seen.is_name_kept_local = settings.keeps_local(known)
         if settings.stub and not seen.is_name_kept_local:
             seen.stub_lookup = look_up(settings.stub, known, _ANSWER_S)
+    if settings.is_for_root_only:
+        seen.libc_problem = "Other users may not read /etc/resolv.conf, so their lookups may fail. Give it mode 644."
+    elif settings.uses_tcp and (reach := seen.resolver_reach) and reach.tcp != "answered":
+        seen.libc_problem = f"/etc/resolv.conf has `options use-vc`, but {reach.address} takes no queries over TCP."
     seen.spare_lookups = tuple(lookup for work in works for lookup in work.result())

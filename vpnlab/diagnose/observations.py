@@ -7,7 +7,7 @@ from ipaddress import collapse_addresses, ip_address, ip_network
 from typing import Any, Literal
 
 from vpnlab.diagnose.chains import Table
-from vpnlab.diagnose.results import Download, Reach, Series, Silence, Traced
+from vpnlab.diagnose.results import Detour, Download, Reach, Series, Silence, Traced
 from vpnlab.diagnose.server_view import ServerView
 from vpnlab.diagnose.target import Target, as_address, with_port
 from vpnlab.peers.addresses import CLIENT_PORTS, IPAddress, IPNetwork, is_private, special_kind
@@ -157,6 +157,8 @@ class Lookup:
     result: LookupResult
     addresses: tuple[IPAddress, ...] = ()
     error: str = ""
+    is_partial: bool = False
+    """Whether the query for one IP version got no reply, while the other did."""
     left_by: tuple[str, ...] | None = None
     """The queries left by these links. If they could not be captured, these are the links that the kernel chooses."""
 
@@ -173,6 +175,8 @@ class Firewall:
     """The rules that give the machine's own packets a mark or another destination, or that copy them."""
     marks: tuple[str, ...] = ()
     """The rules of any hook that give a packet or a connection a mark, other than by copying one."""
+    early_marks: tuple[str, ...] = ()
+    """Those of `marks` that a packet from another host meets before it is routed."""
     reverse_path_checks: tuple[str, ...] = ()
     """The rules that test the route back to a packet's sender."""
     restores_marks: bool = False
@@ -180,18 +184,6 @@ class Firewall:
     tables: tuple[Table, ...] = ()
     is_whole: bool = True
     """Whether every table was read. Without nft, those of programs that call the kernel directly are missing."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Detour:
-    """A policy or firewall rule that routes some of the machine's traffic differently from the rest."""
-
-    rule: str
-    links: tuple[str, ...] = ()
-    """The links by which the kernel would send that traffic, as far as `ip route get` can tell."""
-    traffic: str = ""
-    """For a policy rule, the arguments of `ip route get` that show its leak. The tunnel's own datagrams never count."""
-    unexamined: bool = False
 
 
 @dataclass(kw_only=True)
@@ -210,6 +202,8 @@ class Observations:
     """The `hosts` line of nsswitch.conf. It is set only if that line keeps programs from using DNS."""
     resolv_conf_problem: str | None = None
     """Says why the C library does not use the servers that resolv.conf seems to name."""
+    libc_problem: str | None = None
+    """Says why the C library's lookups may fail where direct queries work."""
     from_hosts_file: bool = False
     resolver_addresses: tuple[IPAddress, ...] = ()
     """The resolver's addresses for the target. They are looked up only if those from /etc/hosts did not work."""
@@ -222,8 +216,8 @@ class Observations:
     domain that it serves, or to `ROOT` if it gets the names that match no domain."""
     lookups: tuple[Lookup, ...] = ()
     spare_lookups: tuple[Lookup, ...] = ()
-    """The results of test queries to the resolvers that were not asked for the target: those outside the tunnel, which
-    can leak too, and the first ones for public names."""
+    """The results of test queries for the root: to the resolvers outside the tunnel that were not asked for the
+    target, which can leak too, and to the first ones for public names."""
     stub_lookup: Lookup | None = None
     """What systemd-resolved made of a name that its servers know, if resolv.conf sends programs to it."""
     is_name_kept_local: bool = False

@@ -116,3 +116,15 @@ class Download:
     """Whether the largest packet was as large as the connection allows."""
     hung: bool = False
     """Whether the time ran out while the reply was still due."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Detour:
+    """A policy or firewall rule that routes some of the machine's traffic differently from the rest."""
+
+    rule: str
+    links: tuple[str, ...] = ()
+    """The links by which the kernel would send that traffic, as far as `ip route get` can tell."""
+    traffic: str = ""
+    """For a policy rule, the arguments of `ip route get` that show its leak. The tunnel's own datagrams never count."""
+    unexamined: bool = False

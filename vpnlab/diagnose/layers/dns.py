@@ -16,8 +16,8 @@ The evidence for each answer:
 
 from dataclasses import replace
 
-from vpnlab.diagnose.alikes import NOTHING_ANSWERS
 from vpnlab.diagnose.layers import Finding, Layer, fault, listed, needless, untried
+from vpnlab.diagnose.layers.firewall import nothing_answers
 from vpnlab.diagnose.observations import ROOT, Lookup, Observations, Resolver
 from vpnlab.peers.addresses import is_private, special_kind
 
@@ -51,6 +51,13 @@ def dns(seen: Observations) -> Layer:
 
 def _why_programs_may_fail(seen: Observations) -> str | None:
     """Say why programs may get no addresses, although the target's resolver answers when it is asked directly."""
+    if seen.libc_problem:
+        return seen.libc_problem
+    if partial := next((x for x in seen.lookups if x.is_partial), None):
+        return (
+            f"{partial.resolver.address} answers only one of the queries for IPv4 and IPv6 addresses, so programs may "
+            f"wait long for the other. `time getent ahosts {partial.name}` shows it."
+        )
     if seen.is_name_kept_local and seen.target:
         return (
             f"Programs may ask only the LAN for {seen.target.host}, by mDNS or LLMNR. "
@@ -63,10 +70,10 @@ def _why_programs_may_fail(seen: Observations) -> str | None:
             "Check its DNSOverTLS, DNSSEC and DNSStubListener."
         )
     for_the_rest = {resolver for resolver, domain in seen.other_resolvers.items() if domain == ROOT}
-    working = {x.resolver for x in (*seen.lookups, *seen.spare_lookups) if x.worked}
+    working = {x.resolver for x in (*seen.lookups, *seen.spare_lookups) if x.worked and x.name == ROOT}
     if seen.tunnel.is_full(4) and seen.lookups and not for_the_rest & working:
         named = listed(x.address for x in for_the_rest) or "none"
-        return f"No resolver for public names was seen to answer. This machine has {named}."
+        return f"No resolver for public names was seen to answer for the DNS root. This machine has {named}."
     return None
 
 
@@ -182,7 +189,7 @@ def _failure_inside(seen: Observations, lookup: Lookup, detail: str) -> Layer:
     if lookup.result == "error":
         alike.append("name-broken")
     elif not any(reach and reach.answered for reach in (seen.resolver_reach, *seen.reaches)):
-        alike = [*NOTHING_ANSWERS, *alike]
+        alike = [*nothing_answers(seen), *alike]
         if seen.resolver_reach and not any(x.worked and seen.is_tunnel(x.resolver.route.link) for x in seen.lookups):
             evidence = f"{detail}, and no other probe through the tunnel was answered"
             own = f"this device sends as {listed(seen.tunnel.addresses)}"

@@ -11,12 +11,14 @@ The evidence for each answer:
 import re
 from collections.abc import Iterator
 
+from vpnlab.diagnose.alikes import NOTHING_ANSWERS
 from vpnlab.diagnose.layers import Layer, fault, untried
 from vpnlab.diagnose.observations import Observations
 from vpnlab.diagnose.results import Reach
 
 _MOST_RULES = 3
 _LEAST_DROPS = 2
+_NEW_SOURCE = re.compile(r"\b(snat|SNAT)\b")
 _FIX_FOR_RULE = "Make the firewall's reverse-path check loose, or let UDP from the endpoint pass ahead of it."
 
 
@@ -33,6 +35,13 @@ def firewall(seen: Observations) -> Layer:
     if seen.silence and seen.silence.port_check != "not-sent":
         return Layer("lets datagrams out to the endpoint")
     return untried("not tried")
+
+
+def nothing_answers(seen: Observations) -> tuple[str, ...]:
+    """Return the causes that are possible if packets come from the peer, but no probe is answered."""
+    chains = (chain for table in (seen.firewall.tables if seen.firewall else ()) for chain in table.chains.values())
+    has_snat = any(_NEW_SOURCE.search(line) for chain in chains for _, line in chain.rules)
+    return (*NOTHING_ANSWERS, "own-nat") if has_snat else NOTHING_ANSWERS
 
 
 def _reverse_path(seen: Observations) -> Layer | None:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from vpnlab.diagnose.layers import Finding, Layer, listed
-from vpnlab.diagnose.observations import Detour, Observations
+from vpnlab.diagnose.observations import Observations
+from vpnlab.diagnose.results import Detour
 
 _MOST_QUOTED = 3
 _FIX_FOR_LOOKUPS = "Delete the rule that diverts DNS. `ip rule` and `nft list ruleset` show the rules."

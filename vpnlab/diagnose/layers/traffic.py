@@ -9,8 +9,8 @@ The evidence for each answer:
 - `stale-hosts-file`: The target's address from `/etc/hosts` does not work, and the resolver gives another.
 """
 
-from vpnlab.diagnose.alikes import NOTHING_ANSWERS
 from vpnlab.diagnose.layers import Layer, fault, needless, untried
+from vpnlab.diagnose.layers.firewall import nothing_answers
 from vpnlab.diagnose.layers.forwarding import public_resolver_answers
 from vpnlab.diagnose.observations import LEAST_LOST, Observations
 from vpnlab.diagnose.results import Reach, Series
@@ -103,7 +103,7 @@ def _target_failure(seen: Observations, target: Target, reaches: list[Reach]) ->
         if target.port is None:
             alike.append("target-ignores-probes")
         if not (seen.resolver_reach and seen.resolver_reach.answered):
-            alike += NOTHING_ANSWERS
+            alike += nothing_answers(seen)
     if seen.from_hosts_file:
         alike.append("stale-hosts-file")
     if not reach.watched:

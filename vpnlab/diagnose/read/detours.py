@@ -7,11 +7,12 @@ kernel is then asked for the route of every combination of intervals.
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
-from vpnlab.diagnose.chains import destinations_of
-from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Detour, Observations
+from vpnlab.diagnose.chains import FirstPacket, destinations_of, dropped_by
+from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Observations
 from vpnlab.diagnose.read.routes import (
     can_be_asked,
     listed_routes,
@@ -21,10 +22,11 @@ from vpnlab.diagnose.read.routes import (
     rule_text,
     selectors_of,
 )
-from vpnlab.diagnose.read.space import DEAD_ENDS, is_left_free, is_public, own_ipv6_addresses
+from vpnlab.diagnose.read.space import DEAD_ENDS, is_left_free, is_public, one_of_each_part, own_ipv6_addresses
 from vpnlab.diagnose.read.system import ip_batches, sysctl
+from vpnlab.diagnose.results import Detour
 from vpnlab.diagnose.target import as_address
-from vpnlab.peers.addresses import IPAddress
+from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private
 
 Flow = dict[str, str]
 """The arguments of `ip route get` for one kind of traffic."""
@@ -56,10 +58,15 @@ def detours(seen: Observations, kept: Sequence[IPAddress]) -> tuple[Detour, ...]
     marks: dict[int, list[str]] = {mark: [] for rule in steering for mark in _marks_of(rule)}
     endpoints = {peer.endpoint[0] for peer in seen.tunnel.peers or () if peer.endpoint}
     for version in (4, 6):
-        if not (hosts := [x for x in kept if x.version == version and x not in endpoints]):
+        hosts = [x for x in kept if x.version == version and x not in endpoints]
+        if seen.tunnel.is_full(4) and (version == 4 or sysctl("ipv6/conf/all/forwarding")):
+            # The firewall may hold back this machine's own IPv6, and not what it forwards.
+            found += _forwarded(seen, version, [*filter(is_public, hosts), *([ANY_HOST[6]] if version == 6 else ())])
+        if not hosts:
             continue
-        found += _forwarded(seen, hosts)
-        rules, most = policy_rules(version), _MOST_QUESTIONS // (len(hosts) * (1 + len(marks)))
+        rules = policy_rules(version)
+        by_programs = _marks_of_programs(seen, rules)
+        most = _MOST_QUESTIONS // (len(hosts) * (1 + len(marks) + len(by_programs)))
         flows = list(islice(_flows(seen, rules, version), most + 1))
         if len(flows) > most:
             found.append(_TOO_MANY)
@@ -67,33 +74,78 @@ def detours(seen: Observations, kept: Sequence[IPAddress]) -> tuple[Detour, ...]
         flows.sort(key=len)
         found += _policy_detours(seen, rules, version, zip(flows, _links(hosts, flows), strict=True))
         for mark, links in marks.items():
-            links += (x for each in _links(hosts, [flow | {"mark": str(mark)} for flow in flows]) for x in each)
+            links += _marked_links(hosts, flows, mark)
+        for mark, rule in by_programs.items():
+            if seen.may_leak_by(ways := _marked_links(hosts, flows, mark)):
+                found.append(Detour(rule=rule_text(rule, version), links=ways, traffic=f"mark {mark:#x}"))
     return tuple(dict.fromkeys([*(_firewall_detour(seen, rule, marks) for rule in steering), *found]))
 
 
-def _forwarded(seen: Observations, hosts: Sequence[IPAddress]) -> Iterator[Detour]:
-    """Under a full tunnel, yield each subnet, such as a bridge of containers, whose packets this machine would pass on
-    around it. In IPv4, the kernel gives no route for a link that does not forward."""
-    public = [x for x in hosts if is_public(x)]
-    if not (public and seen.tunnel.is_full(4)):
-        return
-    version = public[0].version
-    if version == 6 and not sysctl("ipv6/conf/all/forwarding"):
-        return
-    flows = [
-        (network, {"from": str(network[end]), "iif": route["dev"]})
-        for network, route in listed_routes("proto", "kernel")
-        if network.version == version and network.num_addresses > 2 and not network.is_link_local
-        if seen.outside([route.get("dev", LOOPBACK)])
-        for end in (1, -2)  # one of the two may be this machine's address
-    ]
-    if len(flows) * len(public) > _MOST_QUESTIONS:
-        yield _TOO_MANY
-        return
-    for (network, flow), links in zip(flows, _links(public, [flow for _, flow in flows]), strict=True):
-        # Packets that would go back by the same link are those of an uplink's neighbours, who have a router there.
-        if around := tuple(x for x in seen.outside(links) if x != flow["iif"]):
-            yield Detour(rule=f"the routes for what comes from {network}", links=around, traffic=_words(flow))
+def _marks_of_programs(seen: Observations, rules: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    """Return the marks that policy rules select, and that neither a tunnel nor the firewall sets. A program such as
+    tailscaled, or a cgroup's BPF program, can put them on a socket."""
+    known = {mark for rule in (seen.firewall.marks if seen.firewall else ()) for mark in _marks_of(rule)}
+    known |= {0, *(each.fwmark for each in seen.interfaces or ())}
+    selected = {int(rule["fwmark"], 0): rule for rule in reversed(rules) if "fwmark" in rule and "not" not in rule}
+    return {mark: rule for mark, rule in selected.items() if mark not in known and seen.tunnel.peers is not None}
+
+
+def _forwarded(seen: Observations, version: int, public: list[IPAddress]) -> Iterator[Detour]:
+    """Yield what makes this machine pass on packets around the tunnel, such as those of a container or of its LAN."""
+    early = [x for x in (seen.firewall.early_marks if seen.firewall else ()) if not _selects_other_traffic(seen, x)]
+    marks = dict.fromkeys([0, *(mark for rule in early for mark in _marks_of(rule))])
+    left, every_rule = _MOST_QUESTIONS, policy_rules(version, None)
+    for link, networks in _subnets(seen, version).items():
+        if version == 4 and not sysctl(f"ipv4/conf/{link}/forwarding"):
+            continue
+        rules = [rule for rule in every_rule if rule.get("iif", link) == link or "not" in rule]
+        ranges = [x for rule in rules if "iif" in rule and (x := rule_range(rule, version))]
+        hosts = [*public, *(x for x in one_of_each_part(ranges) if is_public(x) and any(x in y for y in ranges))]
+        senders = [{"from": str(x), "iif": link} for x in _senders(networks, rules, version)]
+        kinds = islice((x for x in _flows(seen, rules, version) if not x.keys() & {"from", "uidrange"}), left + 1)
+        flows = [sender | kind for kind in sorted(kinds, key=len) for sender in senders]
+        if (left := left - len(flows) * len(hosts) * len(marks)) < 0:
+            yield _TOO_MANY
+            return
+        yield from (Detour(rule=x, unexamined=True) for x in early if _NOT_FOLLOWED.search(_MARK.sub("", x)))
+        for mark in marks:
+            for flow, links in zip(flows, _links(hosts, [x | {"mark": str(mark)} for x in flows]), strict=True):
+                # Packets that would go back by the same link are those of an uplink's neighbours, who have a router.
+                if around := tuple(x for x in seen.outside(links) if x != link and not _is_held(seen, flow, x)):
+                    cause = next((x for x in early if mark and mark in _marks_of(x)), None)
+                    yield Detour(
+                        rule=cause or f"the routes for what comes by {link}", links=around, traffic=_words(flow)
+                    )
+                    return
+
+
+def _subnets(seen: Observations, version: int) -> dict[str, list[IPNetwork]]:
+    """Return the ranges from which packets may come by each link: its subnets, and private ranges routed by it."""
+    found: dict[str, list[IPNetwork]] = {}
+    for network, route in listed_routes():
+        is_local = route.get("protocol") == "kernel" or (is_private(network[0]) and is_private(network[-1]))
+        is_other = route.get("dev", LOOPBACK) not in (LOOPBACK, seen.tunnel.name)
+        if network.version == version and is_local and is_other and not network.is_link_local:
+            found.setdefault(route["dev"], []).append(network)
+    return found
+
+
+def _senders(networks: list[IPNetwork], rules: list[dict[str, Any]], version: int) -> list[IPAddress]:
+    """Return addresses from each part of the networks that the rules tell apart. One may be this machine's own."""
+    ranges = [*networks, *filter(None, (rule_range(rule, version, "src") for rule in rules))]
+    ends = [x[end] for x in ranges for end in ((1, -2) if x.num_addresses > 2 else (0, -1))]
+    return [x for x in dict.fromkeys([*ends, *one_of_each_part(ranges)]) if any(x in each for each in networks)]
+
+
+def _is_held(seen: Observations, flow: Flow, link: str) -> bool:
+    """Return whether the firewall is sure to drop all TCP and UDP that a sender's packets carry out by this link."""
+    source = as_address(flow["from"])
+    assert source
+    packet = FirstPacket(
+        version=source.version, arrives_by=flow["iif"], leaves_by=link, source=source, protocol="tcp", port=None
+    )
+    tables = seen.firewall.tables if seen.firewall else ()
+    return all(dropped_by(tables, replace(packet, protocol=protocol)) for protocol in ("tcp", "udp"))
 
 
 def _flows(seen: Observations, rules: list[dict[str, Any]], version: int) -> Iterator[Flow]:
@@ -145,6 +197,10 @@ def _links(hosts: Sequence[IPAddress], flows: Sequence[Flow]) -> list[tuple[str,
         tuple(dict.fromkeys(x["dev"] for x in routes if "dev" in x and x.get("type") not in DEAD_ENDS))
         for routes in answers
     ]
+
+
+def _marked_links(hosts: Sequence[IPAddress], flows: Sequence[Flow], mark: int) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(x for each in _links(hosts, [x | {"mark": str(mark)} for x in flows]) for x in each))
 
 
 def _words(flow: Flow) -> str:

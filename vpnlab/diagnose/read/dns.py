@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import socket
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -55,6 +56,10 @@ class DnsSettings:
     """The address of systemd-resolved, if resolv.conf sends programs there."""
     has_mdns: bool = False
     """Whether nsswitch.conf ends a lookup when mDNS does not find the name."""
+    uses_tcp: bool = False
+    """Whether resolv.conf has the option `use-vc`."""
+    is_for_root_only: bool = False
+    """Whether other users may not read resolv.conf."""
     problem: str | None = None
     """Says why the C library does not use the servers that resolv.conf seems to name."""
 
@@ -111,6 +116,8 @@ def read_dns_settings() -> tuple[DnsSettings, list[str]]:
     nsswitch = lines_of("/etc/nsswitch.conf")
     has_mdns = any(re.match(r"(?i)hosts\s*:.*\bmdns\w*\s*\[NOTFOUND=return\].*\b(dns|resolve)\b", x) for x in nsswitch)
     settings = replace(settings, stub=listed[0] if uses_stub else None, has_mdns=has_mdns)
+    with suppress(OSError):
+        settings = replace(settings, is_for_root_only=not os.stat("/etc/resolv.conf").st_mode & stat.S_IROTH)
     if uses_stub or asks_resolved(nsswitch):
         try:
             texts = [output_of("resolvectl", what) for what in ("dns", "domain", "default-route")]
@@ -178,18 +185,19 @@ def as_libc_reads(text: str) -> DnsSettings:
 def parse_resolv_conf(lines: Iterable[str]) -> DnsSettings:
     servers: list[str] = []
     search: list[str] = []
-    rotate = False
+    options: list[str] = []
     for key, *values in filter(None, (line.partition(";")[0].split() for line in lines)):
         if key == "nameserver":
             servers += values[:1]
         elif key in ("search", "domain"):
             search = [domain for value in values if (domain := value.strip(".").lower())]
         elif key == "options":
-            rotate |= "rotate" in values
+            options += values
+    rotate = "rotate" in options
     in_turn = tuple(replace(each, fallback=each.fallback and not rotate) for each in _servers(servers, None))[
         :_MOST_SERVERS
     ]
-    return DnsSettings((Scope(in_turn),), tuple(search))
+    return DnsSettings((Scope(in_turn),), tuple(search), uses_tcp="use-vc" in options)
 
 
 def parse_resolvectl(dns: str, domain: str, default_route: str) -> tuple[Scope, ...]:

@@ -36,7 +36,7 @@ def read_firewall() -> Firewall:
     # Keys are hidden first, because one in a comment would no longer be recognised once the rule is cut short.
     text = without_keys(output_of("nft", "--stateless", "--terse", "list", "ruleset")) if has_nft else ""
     found, steers = list(parse_nft(text)), list(steering_in_nft(text))
-    tables = list(nft_tables(text))
+    tables, early = list(nft_tables(text)), list(steering_in_nft(text, "prerouting"))
     for prefix in ("ip", "ip6"):
         # nft shows the rules of iptables-nft too. To ask for legacy tables that are not there would load their module.
         if not has_nft or lines_of(f"/proc/net/{prefix}_tables_names"):
@@ -44,6 +44,7 @@ def read_firewall() -> Firewall:
             found += parse_iptables(text, ipv6=prefix == "ip6")
             tables += iptables_tables(text, *_VERSIONS[prefix])
             steers += (f"{prefix}tables {rule}" for rule in steering_in_iptables(text))
+            early += (f"{prefix}tables {rule}" for rule in steering_in_iptables(text, "PREROUTING"))
     rules = {
         f"{table.name} {name}: {rule}": chain.hook
         for table in tables
@@ -51,11 +52,12 @@ def read_firewall() -> Firewall:
         for _, rule in chain.rules
     }
     steers += (rule for rule, hook in rules.items() if hook in _OWN_HOOKS and _COPIES.search(rule))
-    marks = [rule for rule in rules if _SETS_MARK.search(_COPIES_MARK.sub("", rule))]
+    marks = [rule for rule in rules if _sets_mark(rule)]
     if any(map(_RESTORES_MARK.search, steers)):  # that mark may have been set at any hook
         steers += (rule for rule in marks if not any(each.endswith(rule.partition(": ")[2]) for each in steers))
     return Firewall(
         marks=tuple(marks),
+        early_marks=tuple(filter(_sets_mark, early)),
         drops=tuple(found),
         steers=tuple(steers),
         reverse_path_checks=tuple(filter(_CHECKS_REVERSE_PATH.search, rules)),
@@ -63,6 +65,10 @@ def read_firewall() -> Firewall:
         tables=tuple(tables),
         is_whole=has_nft,
     )
+
+
+def _sets_mark(rule: str) -> bool:
+    return bool(_SETS_MARK.search(_COPIES_MARK.sub("", rule)))
 
 
 def _active_tables(text: str) -> list[tuple[str, str, str]]:
@@ -76,19 +82,19 @@ def nft_tables(text: str) -> Iterator[Table]:
         yield Table(name=f"{family} {name}", versions=_VERSIONS.get(family, ()), chains=chains)
 
 
-def steering_in_nft(text: str) -> Iterator[str]:
+def steering_in_nft(text: str, hook: str = "output") -> Iterator[str]:
     for family, table, body in _active_tables(text):
         chains = {name: rules.splitlines() for name, rules in _NFT_CHAIN.findall(body)}
-        first = [name for name, rules in chains.items() if any("hook output" in rule for rule in rules)]
+        first = [name for name, rules in chains.items() if any(f"hook {hook}" in rule for rule in rules)]
         yield from (f"{family} {table} {chain}: {rule.strip()}" for chain, rule in _steering(chains, first))
 
 
-def steering_in_iptables(text: str) -> Iterator[str]:
+def steering_in_iptables(text: str, first: str = "OUTPUT") -> Iterator[str]:
     for table in re.split(r"(?m)^\*", text):
         chains: dict[str, list[str]] = {}
         for rule, chain in re.findall(r"(?m)^(-A (\S+) .*)", table):
             chains.setdefault(chain, []).append(rule)
-        yield from (rule for _, rule in _steering(chains, ["OUTPUT"]))
+        yield from (rule for _, rule in _steering(chains, [first]))
 
 
 def _steering(chains: dict[str, list[str]], first: list[str]) -> Iterator[tuple[str, str]]:

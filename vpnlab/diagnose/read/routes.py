@@ -87,12 +87,10 @@ def can_be_asked(rule: dict[str, Any]) -> bool:
     return all(map(_KNOWN_KEY.fullmatch, keys)) and rule.get("ipproto", "tcp") in _ASKED_PROTOCOLS
 
 
-def policy_rules(version: int, arrives_by: str = LOOPBACK) -> list[dict[str, Any]]:
-    """Return the rules that apply to packets from a link. The machine's own packets count as coming from loopback."""
+def policy_rules(version: int, arrives_by: str | None = LOOPBACK) -> list[dict[str, Any]]:
+    """Return the rules that apply to packets from a link, or all rules. Own packets count as coming from loopback."""
     with suppress(Refused):  # the kernel may have no policy routing
-        return [
-            rule for rule in ip(f"-{version}", "rule") if rule.get("iif", arrives_by) == arrives_by or "not" in rule
-        ]
+        return [x for x in ip(f"-{version}", "rule") if arrives_by in (None, x.get("iif", arrives_by)) or "not" in x]
     return []
 
 

@@ -60,6 +60,7 @@ def _look_up(sock: socket.socket, resolver: Resolver, name: str, wait_s: float) 
         return replace(lookup, result=why_not_sent(error))
     whole = (_over_tcp(resolver, queries[i], wait_s / 2) if x.header.tc else x for i, x in sorted(replies.items()))
     answered = _with_replies(lookup, list(whole)) if replies else lookup
+    answered = replace(answered, is_partial=0 < len(replies) < len(queries))
     # Without the answer for IPv4, the lack of an IPv6 address does not show that the name is unknown.
     return lookup if answered.result == "no-such-name" and 0 not in replies else answered
 
