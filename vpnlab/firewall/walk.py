@@ -18,6 +18,7 @@ from vpnlab.firewall.rules import (
     Choose,
     Condition,
     Decide,
+    Family,
     Field,
     Jump,
     Rule,
@@ -134,7 +135,7 @@ class Walk:
         if depth > _MAX_DEPTH:
             raise Unreadable(f"its jumps go more than {_MAX_DEPTH} chains deep")
         back: list[Packets] = []
-        rules = [rule for rule in self._passage.chain.table.get(name, ()) if _acts(rule)]
+        rules = [x for x in self._passage.chain.table.get(name, ()) if _acts(x, self.space.version)]
         for plain, group in groupby(rules, _only_decides):
             for some in [list(group)] if plain else ([rule] for rule in group):
                 if packets == self.space.none:
@@ -303,10 +304,10 @@ class Walk:
             self.header.write(name, value, packets)
 
 
-def _acts(rule: Rule) -> bool:
-    return bool(rule.steps) and (
-        not isinstance(rule.steps[-1], Condition) or not all(isinstance(step, Condition) for step in rule.steps)
-    )
+def _acts(rule: Rule, version: int) -> bool:
+    if not rule.steps or (isinstance(rule.steps[0], Family) and rule.steps[0].version != version):
+        return False
+    return not isinstance(rule.steps[-1], Condition) or not all(isinstance(step, Condition) for step in rule.steps)
 
 
 def _only_decides(rule: Rule) -> bool:

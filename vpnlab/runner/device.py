@@ -74,7 +74,7 @@ class Device(Controls, Protocol):
     async def namespaces(self) -> list[Namespace]: ...
 
     async def outline_rules(self) -> LoadedRules:
-        """Read the rules without nftables' JSON, which is slow to get, and without recording them."""
+        """Read the rules without recording them. Those of nftables are slow to list, and give only a checksum."""
 
     async def read_settings(self) -> dict[str, list[str]]:
         """Return the device's network settings, as the `lines` of a `Settings` event."""

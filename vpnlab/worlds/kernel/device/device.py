@@ -17,6 +17,7 @@ from pathlib import Path
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
+from msgspec import structs
 
 from vpnlab.base.exits import describe_code
 from vpnlab.base.keys import without_keys
@@ -42,6 +43,7 @@ from vpnlab.worlds.kernel.device.image import command_in
 from vpnlab.worlds.kernel.device.kernel_state import read_kernel_state
 from vpnlab.worlds.kernel.device.mounts import SCRATCH
 from vpnlab.worlds.kernel.device.network import DeviceNetwork
+from vpnlab.worlds.kernel.device.nft_checksum import nft_checksum
 from vpnlab.worlds.kernel.device.own_programs import PROBE
 from vpnlab.worlds.kernel.device.processes import Process, by_role, sockets_of
 from vpnlab.worlds.kernel.device.refusals import refused_rules
@@ -214,7 +216,8 @@ class KernelDevice(DeviceNetwork):
         return loaded
 
     async def outline_rules(self) -> LoadedRules:
-        return await read_rules(self, [source for source in COMMANDS if source != NFT])
+        outline = await read_rules(self, [source for source in COMMANDS if "nft" not in source])
+        return structs.replace(outline, texts={**outline.texts, NFT: await self._call(nft_checksum)})
 
     async def refused_rules(self) -> list[str]:
         return self._note_users()
