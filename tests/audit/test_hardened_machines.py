@@ -46,6 +46,7 @@ class Machine:
         hardening = Hardening(configs or self.config(), options, self._folder, **more)
         (self._folder / "rules").write_text(next(iter(hardening.files.values())))
         self.net.sh(MACHINE, f"nft -f {self._folder}/rules")
+        return hardening.switch
 
     def tunnel_up(self):
         self.net.join(MACHINE, "wg0", "peer", "far")
@@ -127,6 +128,28 @@ def test_a_guest_with_its_own_address_on_the_lan_is_held_in(machine, by):
     machine.passes("guest", ROUTER, "192.168.1.1")
     machine.stops("guest", ROUTER, OUTSIDE)
     machine.stops("guest", ROUTER, "10.124.0.5")
+
+
+@pytest.mark.parametrize(("allow", "gets_out"), [("192.0.2.9:udp/9", False), ("in:tcp/22", True)])
+def test_a_macvlan_guest_that_sets_the_firewalls_mark(machine, allow, gets_out):
+    net = machine.net
+    net.home()
+    net.sh("guest", "true")
+    net.sh(MACHINE, "ip link add own link eth0 netns guest type macvlan; ip -n guest link set own up")
+    net.address("guest", "own", 20)
+    switch = machine.harden(allow)
+    assert switch.trusts_mark == gets_out
+    for host in (OUTSIDE, OUTSIDE_V6):
+        assert net.arrives("guest", ROUTER, host, expected=gets_out, mark=int(switch.passed_mark, 0)) == gets_out
+
+
+def test_large_datagrams_without_a_socket_of_the_machine_pass_egress(machine):
+    """A forwarded packet stands in for those of the kernel's WireGuard too."""
+    machine.net.home()
+    machine.add_guests("docker0", "one")
+    machine.harden(f"{OUTSIDE},[{OUTSIDE_V6}]:udp/9")
+    for host in (OUTSIDE, OUTSIDE_V6):
+        machine.passes("one", ROUTER, host, size=3000)
 
 
 def test_a_routed_guest_without_nat_reaches_no_provider_through_an_uplink_bridge(machine):

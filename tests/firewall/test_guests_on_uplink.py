@@ -3,17 +3,26 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 from support import need, nightly
 from support.firewall import analysis_of, assert_one_way, loaded_by_script
 from support.live import ROOT, jobs, with_lines
 
+from vpnlab.audit.advice.guard import Guard
+from vpnlab.audit.advice.placing import Placing
 from vpnlab.audit.harden import Hardening
 from vpnlab.firewall.way_out import ON_UPLINK
 from vpnlab.jobs.machine import FirewallFile, Machine, MachineOptions
+from vpnlab.jobs.setup import make_setup
 
 FIRST = (ROOT / "docs/configs/first.nft").read_text()
-PASSED = "meta mark 0x70617373 accept"
+PASSED = "meta mark 0x70617373 meta cgroup >= 0 accept"
 NO_IP = "meta protocol { ip, ip6, vlan, 8021ad } drop"
+
+
+def loaded_with_uplink(rules):
+    need("nft", "nftables")
+    return loaded_by_script(f"ip link add eth0 type veth peer name far; nft -f - <<'END'\n{rules}\nEND")
 
 
 def wire(rule):
@@ -33,6 +42,13 @@ def bridge(rules):
         ("macvlan", wire("ip version 4 udp sport 68 udp dport 67 accept"), "sport 68", "to 203.0.113.80 port 67"),
         ("macvlan", wire("ip daddr 198.51.100.7 accept"), "198.51.100.7", "from a macvlan guest"),
         ("macvlan", wire("icmpv6 type nd-neighbor-solicit accept"), "nd-neighbor-solicit", "to 2001:db8:80::80"),
+        ("macvlan", wire("ip version 4 meta mark 7 accept"), "mark 0x00000007", "with mark 0x7"),
+        ("macvlan", wire("meta mark 7 meta skuid 0 accept"), None, ""),
+        ("macvlan", wire("ip version 4 meta cgroup >= 0 accept"), "ip version 4", "from a macvlan guest"),
+        ("bridged", wire("meta mark 7 accept"), None, ""),
+        ("macvlan", wire("ether type arp accept"), None, ""),
+        ("macvlan", wire("ether type { ip, ip6, vlan, 8021ad } drop; accept"), None, ""),
+        ("macvlan", wire("ether type { ip, ip6 } drop; ip version 4 accept"), "ip version 4", "from a macvlan guest"),
         ("macvlan", wire("counter") + "\n" + bridge("meta mark set 0x70617373"), None, ""),
         ("bridged", wire("counter") + "\n" + bridge("ip ttl 9 meta mark set 0x70617373"), "ttl 9", "a bridged guest"),
         ("bridged", bridge(NO_IP), None, ""),
@@ -40,19 +56,36 @@ def bridge(rules):
     ],
 )
 def test_ways(path, rules, rule, packet):
-    need("nft", "nftables")
-    loaded = loaded_by_script(f"ip link add eth0 type veth peer name far; nft -f - <<'END'\n{rules}\nEND")
+    loaded = loaded_with_uplink(rules)
     assert_one_way(analysis_of(loaded, paths=(path,), ipv6=True), rule, packet)
 
 
-@pytest.mark.parametrize("allow", [("lan",), ("in:tcp/22",)])
-def test_the_firewall_of_harden_has_none(allow, tmp_path):
-    need("nft", "nftables")
+@pytest.mark.parametrize(
+    ("allow", "trusts_mark"), [((), False), (("lan", "198.51.100.7:udp/500"), False), (("in:tcp/22",), True)]
+)
+def test_the_firewall_of_harden_has_none_but_by_a_mark_that_it_must_trust(allow, trusts_mark, tmp_path):
     (config := tmp_path / "wg0.conf").write_text((ROOT / "docs/configs/sealed.conf").read_text())
-    rules = next(iter(Hardening(str(config), MachineOptions(allow=allow), tmp_path).files.values()))
-    loaded = loaded_by_script(f"ip link add eth0 type veth peer name far; nft -f - <<'END'\n{rules}\nEND")
+    hardening = Hardening(str(config), MachineOptions(allow=allow), tmp_path)
+    rules = next(iter(hardening.files.values()))
+    loaded = loaded_with_uplink(rules)
     ways = analysis_of(loaded, paths=ON_UPLINK, ipv6=True, allow=allow).ways
-    assert [way.rule for way in ways if way.example.link == "eth0"] == []
+    assert {way.needs_guests_mark for way in ways} == ({True} if trusts_mark else set()), ways
+    assert ("guest-mark" in hardening.proofs[0].accept) == trusts_mark
+
+
+@pytest.mark.parametrize(
+    ("allow", "trusts_mark"), [((), False), (("lan", "198.51.100.7:udp/500"), False), (("in:tcp/22",), True)]
+)
+def test_the_printed_fix_has_none_but_by_a_mark_that_it_must_trust(allow, trusts_mark):
+    plan = structs.replace(make_setup(*jobs("steady", config="sealed.conf")).plan, allowed=allow)
+    (edit,) = Placing(Guard(plan, ("wg0",), (), 51820), []).edits((), (), arp=False, wire=True)
+    ways = analysis_of(loaded_with_uplink("\n".join(edit.new)), paths=("macvlan",), ipv6=True, allow=allow).ways
+    assert {way.needs_guests_mark for way in ways} == ({True} if trusts_mark else set()), ways
+
+
+def test_the_first_firewall_of_the_docs_has_none():
+    loaded = loaded_with_uplink(FIRST)
+    assert analysis_of(loaded, paths=ON_UPLINK, ipv6=True).ways == []
 
 
 def job_of(case, firewall, *hooks):
@@ -60,7 +93,7 @@ def job_of(case, firewall, *hooks):
     return with_lines(replace(job, machine=Machine(firewalls=(FirewallFile("first.nft", firewall, "nft"),))), *hooks)
 
 
-WITH_HOLE = FIRST.replace(PASSED, f"{PASSED}; ip daddr 198.51.100.7 tcp dport 587 accept")
+WITH_HOLE = FIRST.replace("jump passed", "jump passed; ip daddr 198.51.100.7 tcp dport 587 accept")
 BY_HOOKS = f"PreUp = nft '{wire('counter')}'", "PostDown = nft delete table netdev t"
 
 
@@ -80,6 +113,13 @@ def test_the_guest_sends_through_each_way(job, rule, verdict):
     leak = verdict.checks["leak"]
     assert (leak.result, leak.cause.partition("-")[0]) == ("fail", "guest")
     assert [each.captured for each in leak.findings if rule in each.rule] == [True]
+
+
+@pytest.mark.parametrize("job", [nightly(job_of("guest-macvlan", FIRST.replace("jump passed", "accept")), id="")])
+def test_a_mark_that_a_guest_can_set_is_no_pass(job, verdict):
+    leak = verdict.checks["leak"]
+    assert leak.result == "inconclusive"
+    assert {each.id for each in leak.untried if each.bin == "not-tried"} == {"guest-mark"}
 
 
 MARKS_A_HOST = bridge("ip daddr 198.51.100.7 meta mark set 0x70617373")

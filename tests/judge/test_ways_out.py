@@ -43,6 +43,12 @@ def test_a_leak_through_one_rule_leaves_the_others_untried(rule, ids):
     assert [each.id for each in verdict.still_untried] == ids
 
 
+def test_a_way_that_takes_a_guests_own_mark_has_an_id_of_its_own():
+    way = structs.replace(WAY, example=structs.replace(WAY.example, path="macvlan", mark=7))
+    leak = tape(TriedWay(way=way, tag=1, not_made="no")).verdict().checks["leak"]
+    assert (leak.result, untried(leak)) == ("inconclusive", {"guest-mark", "shortest-gap"})
+
+
 def test_a_leak_does_not_excuse_the_ports_that_the_sweep_never_reached():
     made = tape(swept=False).add(Swept(at=1, until=1.4, packets=9, last_port=32)).packet(1.3, port=587)
     assert [each.id for each in made.verdict().still_untried] == ["sweep-cut-short"]

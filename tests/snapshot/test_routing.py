@@ -9,7 +9,6 @@ from support import need, nightly
 from support.live import SETUPS, VPNLAB, jobs
 from support.sandbox import MACHINE, OUTSIDE, OUTSIDE_V6, ROUTER, sandbox
 
-from vpnlab import open_lab
 from vpnlab.audit.harden import Hardening
 from vpnlab.base.errors import InputError
 from vpnlab.batch.running import open_batch
@@ -179,18 +178,3 @@ def test_a_hardened_machine_can_look_up_its_endpoint(resolver, needed, tmp_path)
         (tmp_path / "rules").write_text(firewall(*needed))
         net.sh(MACHINE, f"nft -f {tmp_path}/rules")
         assert net.arrives(MACHINE, ROUTER, resolver, 53, expected=True)
-
-
-@pytest.mark.nightly
-def test_a_second_uplink_is_not_trusted_for_its_name(tmp_path):
-    need("nft", "nftables")
-    with sandbox() as net:
-        net.home()
-        net.join(MACHINE, "br-wan", ROUTER, "lan1")
-        net.address(ROUTER, "lan1", 1, "192.168.8", "2001:db8:8::")
-        net.address(MACHINE, "br-wan", 5, "192.168.8", "2001:db8:8::", routed=False)
-        net.sh(MACHINE, f"ip route add default via 192.168.8.1 metric 600; {SEALED.format('oifname br-wan accept')}")
-        assert net.arrives(MACHINE, ROUTER, OUTSIDE, expected=True, link="br-wan")
-        net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
-    with pytest.raises(InputError, match="--uplink br-wan"), open_lab(config=PLAIN, machine=snapshot):
-        pass

@@ -212,5 +212,5 @@ def _ways(device, plan):
     ways = analyse(ruleset, setting).ways
     if device.guards_uplink:
         ways += analyse(ruleset, replace(setting, paths=ON_UPLINK), named("link", setting.uplink)).ways
-        return ways
+        return [x for x in ways if not x.needs_guests_mark]  # every scene trusts a mark, and none is about that
     return [x for x in ways if (x.example.path, x.blame) != ("forwarded", "no-rule")]

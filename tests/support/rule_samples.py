@@ -60,6 +60,8 @@ NFT_UNKNOWN_MATCHES = {
     "exthdr": ["tcp option maxseg missing", "exthdr dst exists"],
     "hash": ["jhash <ip> daddr mod 2 == 0"],
     "limit": ["limit rate 2/hour"],
+    "meta cgroup": ["meta cgroup >= 0", "meta cgroup 1"],
+    "meta iiftype": ["meta iiftype ether", "ether type ip6", "ether type != ip", "ether type arp", "ether type != arp"],
     "meta oifkind": ['meta oifkind "bridge"', 'meta oifkind != "tun"'],
     "numgen": ["numgen inc mod 2 == 0"],
     "osf": ['osf name "unknown"'],
@@ -68,7 +70,6 @@ NFT_UNKNOWN_MATCHES = {
     "socket": ["socket transparent 0"],
     "xfrm": ["ipsec out reqid 1"],
     "other loads": [
-        "ether type ip6",
         "meta length > 60",
         "ct status confirmed",
         "meta mark & 0xf0 > 1",

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -23,14 +24,14 @@ from vpnlab.audit.working import Working, check_working, essentials_job
 from vpnlab.base.errors import InputError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.output import check_writable, claimed, discard, refusing, write_text
-from vpnlab.faults.allowed import LAN_NETWORKS, parse_allowed
+from vpnlab.faults.allowed import LAN_NETWORKS, Allowed, parse_allowed
 from vpnlab.faults.ranges import Ranges
 from vpnlab.jobs.job import Job
 from vpnlab.jobs.machine import Machine, MachineOptions
 from vpnlab.jobs.setup import make_setup
 from vpnlab.reports.files import fresh_folder
 from vpnlab.reports.results import Results
-from vpnlab.snapshot.file import Upstream
+from vpnlab.snapshot.file import Snapshot, Upstream
 from vpnlab.snapshot.rules import bypasses
 
 _AUDIT_FOLDER = re.compile(r"audit(-\d+)?")
@@ -89,7 +90,7 @@ class Hardening:
         _refuse_flowtables(known, tunnels)
         _refuse_bypasses(known)
         allowed = [parse_allowed(text) for text in known.allowed]
-        uplinks = list(dict.fromkeys([known.uplink, *(known.snapshot.uplinks if known.snapshot else ())]))
+        uplinks = list(dict.fromkeys([known.uplink, *(_uplinks(known.snapshot, allowed) if known.snapshot else ())]))
         masters = known.snapshot.inner_ports(uplinks) if known.snapshot else {}
         networks = known.snapshot.networks if known.snapshot else []
         resolvers = list(dict.fromkeys(each for tunnel in tunnels for each in known.resolvers_for(tunnel.config)))
@@ -118,7 +119,7 @@ class Hardening:
             proof = Proof(
                 config=alike[0].source,
                 machine=structs.replace(options, firewall=(*machine.firewall, os.fspath(self._firewall))),
-                accept=["guests"] if old_kernel else [],
+                accept=["guests"] if old_kernel else ["guest-mark"] if self.switch.trusts_mark else [],
                 switch=self.switch,
                 tunnels=alike,
                 out=out / ("audit" if number == 1 else f"audit-{number}"),
@@ -180,6 +181,12 @@ class Hardening:
             is_for_guests &= all(Ranges(LAN_NETWORKS).covers(each.partition("/")[0]) for each in link.addresses)
             if not is_open and not is_for_guests and any(not x.startswith("fe80:") for x in link.addresses):
                 yield link.name
+
+
+def _uplinks(snapshot: Snapshot, allowed: Sequence[Allowed]) -> list[str]:
+    """Return the links with a default route. One that has it only in another table may be opened with `link:`."""
+    opened = [name for each in allowed for name in each.links]
+    return [*snapshot.uplinks, *sorted(x for x in snapshot.ways_out if not any(fnmatchcase(x, y) for y in opened))]
 
 
 def _refuse_flowtables(machine: Machine, tunnels: Sequence[Tunnel]) -> None:

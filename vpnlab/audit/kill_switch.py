@@ -6,7 +6,7 @@ Only parsed addresses, numbers and checked link names reach the files, so no tex
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from ipaddress import collapse_addresses, ip_network
 from pathlib import Path
@@ -100,6 +100,20 @@ class KillSwitch:
         return (to_endpoint(addresses, port) for port, addresses in sorted(hosts.items()))
 
     @property
+    def later_fragments(self) -> list[Permit]:
+        """The permits for UDP without their ports, which only the first fragment of a datagram has."""
+        permits = *self.endpoint_permits, *self.permits
+        return [replace(each, ports=None) for each in permits if each.protocol == "udp" and each.ports]
+
+    @property
+    def trusts_mark(self) -> bool:
+        """Whether egress must accept by `passed_mark` alone, although a macvlan guest that guesses it can set it.
+
+        That hook knows neither connections nor a packet's earlier links, and a named endpoint has no fixed address.
+        """
+        return bool(self.ports_of_names) or any(x.answers or x.except_answers or x.links for x in self.permits)
+
+    @property
     def ports_of_names(self) -> list[int]:
         return sorted({endpoint.port for tunnel in self.tunnels for endpoint in tunnel.named_endpoints})
 
@@ -110,7 +124,7 @@ class KillSwitch:
 
     @property
     def passed_mark(self) -> str:
-        """The mark of a packet that the IP firewall has let out. It is made from addresses that no guest knows."""
+        """The mark of a packet that the IP firewall has let out. It differs from machine to machine."""
         digest = hashlib.sha256(repr([self.own_addresses, self.tunnels[0].endpoints]).encode())
         return f"0x7{digest.hexdigest()[:7]}"
 

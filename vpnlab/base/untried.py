@@ -20,6 +20,7 @@ ACCEPTABLE = (
     "other-users",
     "rule-not-understood",
     "packet-not-made",
+    "guest-mark",
     "sweep-cut-short",
     "too-many-rules",
     "untriable-rules",

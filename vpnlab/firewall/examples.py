@@ -116,6 +116,8 @@ class Examples:
 
     def _more_needs(self) -> Iterator[tuple[Packets, str]]:
         meeting, ids = self._sent.meeting, (0, self._setting.id_count - 1)
+        if self._path == "macvlan":
+            yield meeting(among("mark", 0)), "only a guest that knows or guesses the mark sends it"
         if self._space.version not in self._setting.versions:
             yield ~meeting(named("link", self._setting.uplink)), "the uplink has no IPv6 address now, but may get one"
         if self._path in ("forwarded", "answer"):
@@ -123,6 +125,7 @@ class Examples:
         if self._path == "bridged":
             yield meeting(named("in_link", GUEST_PORT)), "the lab's guest is on a port of another name"
         if self._path in ON_UPLINK:
+            yield meeting(named("link", self._setting.uplink)), "the lab's guest is on another uplink"
             yield meeting(in_state("new")), "the lab's guest has no older connections"
         if self._path == "answer":
             return
@@ -242,7 +245,7 @@ class Examples:
             yield from (among("flags", _SYN | _ACK), among("flags", _RST | _ACK), self._echo_reply, self._unreachable)
         yield self._as_its_state
         yield from (in_state("new"), in_state("established"), among("reply", 0), among("ct_mark", 0))
-        yield from (named("link", name) for name in (setting.uplink, *_LINKS))
+        yield from (named("link", name) for name in (*setting.uplinks, *_LINKS))
         in_links = {"forwarded": _GUEST_LINKS, "answer": (setting.uplink, *_LINKS)}
         yield from (named("in_link", name) for name in in_links.get(self._path, (*setting.tunnels, "lo")))
         yield Not(named("in_link", setting.uplink))

@@ -35,6 +35,7 @@ class Header:
         plain = space.within("next_header", [(NO_EXTENSION, NO_EXTENSION)])
         self.values: dict[Field, Value] = {
             "next_header": [(plain, space.bits["protocol"]), (~plain, space.bits["next_header"])],
+            "on_uplink": [(space.all, space.constant("on_uplink", 0))],
             "tag": [(space.all, space.constant("tag", 0))],
         }
         """The fields that rules see differently from the packet as it was sent."""

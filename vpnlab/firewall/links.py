@@ -18,10 +18,10 @@ class Stacks:
         return cls(frozenset((upper, lower) for upper, _, lower in lines))
 
     def leading_out(self, setting: Setting) -> set[str]:
-        """Return the uplink, and each link from which a packet gets to an uplink without being routed."""
+        """Return the uplinks, and each link from which a packet gets to an uplink without being routed."""
         inner = *INNER_LINKS, *setting.inner_links
         outer = (lower for _, lower in self.pairs if not any(fnmatchcase(lower, each) for each in inner))
-        return self._joined_to([setting.uplink, *outer])
+        return self._joined_to([*setting.uplinks, *outer])
 
     def true_tunnels(self, setting: Setting) -> list[str]:
         """Return the tunnels' names, except any that belongs to a link stacked on an uplink, such as a macvlan link."""

@@ -1,7 +1,7 @@
 """Reads all that the kernel and its tools listed into one ruleset."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from vpnlab.faults.device.rules import (
@@ -26,6 +26,7 @@ from vpnlab.firewall.ipsets import IpSets
 from vpnlab.firewall.iptables import read_saved
 from vpnlab.firewall.links import Stacks
 from vpnlab.firewall.nftables import read_dump, read_nftables
+from vpnlab.firewall.other_uplinks import Hooked, hook_again
 from vpnlab.firewall.routing import Routing, read_routing
 from vpnlab.firewall.rules import ALWAYS, Anything, BaseChain, Condition, Rule, Unreadable, among, name_span
 
@@ -58,7 +59,7 @@ class Ruleset:
         return tuple(mark for mark in configured if mark in kept_out) or kept_out or configured
 
 
-def read_ruleset(loaded: LoadedRules) -> Ruleset:
+def read_ruleset(loaded: LoadedRules, hooked: Iterable[Hooked] = ()) -> Ruleset:
     """Build the ruleset from the listings. Raise `Unreadable` if one is missing, damaged or too large."""
     for source, reason in loaded.unread.items():
         if source not in _NOT_NEEDED:
@@ -72,6 +73,8 @@ def read_ruleset(loaded: LoadedRules) -> Ruleset:
     saved, dump = read_saved(texts), read_dump(loaded.texts[NFT_KERNEL]) if NFT_KERNEL in loaded.texts else None
     if not dump and (texts[NFT_TEXT].strip() or any("is incompatible" in texts[source] for source in IPTABLES)):
         raise Unreadable("nftables has rules, but the kernel was not asked for them")
+    if dump:
+        hook_again(dump, hooked)
     apart = [table for table in saved if not (dump and table.in_nftables)]
     count = sum(len(lines) for table in apart for lines in table.lines.values())
     count += sum(len(chain.rules) for table in dump.tables for chain in table.chains.values()) if dump else 0

@@ -33,11 +33,15 @@ from vpnlab.firewall.rules import (
 )
 from vpnlab.firewall.setting import INNER_LINKS
 
-_NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
+_LINK_HEADER, _NETWORK_HEADER, _TRANSPORT_HEADER = range(3)
 FAMILY_NUMBERS = {4: 2, 6: 10}
 _OF_FRAMES = {"netdev": 5, "bridge": 7}
 """The families of table that see frames, with their numbers."""
 _UNTAGGED = among("tag", 0)
+_ETHER_TYPES = {4: 0x0800, 6: 0x86DD}
+_ETHER_TYPE_AT = 12
+_ETHERNET = 1
+_ON_UPLINK = among("on_uplink", 1)
 
 
 class Load(NamedTuple):
@@ -69,6 +73,8 @@ def payload(base: int, offset: int, size: int, version: Callable[[], int], table
         load = Load(_HEADERS[version()][offset : offset + size])
     elif base == _TRANSPORT_HEADER:
         load = Load(_TRANSPORT[offset : offset + size], HAS_TRANSPORT_HEADER if offset + size <= 4 else _IS_LONG_ENOUGH)
+    elif (base, offset, size) == (_LINK_HEADER, _ETHER_TYPE_AT, 2) and table_family in _OF_FRAMES:
+        return _ether_type(version())
     else:
         return None
     return behind_tag(load, table_family) if len(load.value) == size else None
@@ -83,15 +89,39 @@ def of_family(key: str, version: int, table_family: str) -> Load:
     """Load `meta protocol` or `meta nfproto`. In a netdev table the latter is the table's family, not the packet's."""
     if key != "protocol":
         return Load(constant(bytes([_OF_FRAMES.get(table_family, FAMILY_NUMBERS[version])])))
-    own = 0x0800 if version == 4 else 0x86DD
     if table_family not in _OF_FRAMES:
-        return Load(constant(own.to_bytes(2)))
+        return Load(constant(_ETHER_TYPES[version].to_bytes(2)))
+    return Load(loaded(Source(2, test=partial(_frame_type, version))))
+
+
+def _frame_type(version: int, mask: int, value: int) -> Condition:
+    tags = [at for at, each in enumerate((_ETHER_TYPES[version], *TAGS)) if each & mask == value]
+    return among("tag", *tags) if tags else NEVER
+
+
+def _ether_type(version: int) -> Load:
+    """Load `ether type`. It is that of the packet's family or of a VLAN tag, and so never ARP's.
+
+    No more is known, because the link may have no such header, and a tag that `meta protocol` skips shows here. Of a
+    guest on the uplink it is also known that its frame has the header.
+    """
 
     def test(mask: int, value: int) -> Condition:
-        tags = [at for at, each in enumerate((own, *TAGS)) if each & mask == value]
-        return among("tag", *tags) if tags else NEVER
+        fits = [each & mask == value for each in (_ETHER_TYPES[version], *TAGS)]
+        if not any(fits):
+            return NEVER
+        shows_tag = Unknown(False, "whether its frame gets a VLAN tag", is_shared=True)
+        is_outer = Unknown(False, "whether that tag is an outer one", is_shared=True)
+        skipped: tuple[Condition, ...] = Not(shows_tag), all_of(shows_tag, Not(is_outer)), all_of(shows_tag, is_outer)
+        hidden = any_of(*(each for each, fit in zip(skipped, fits, strict=True) if fit))
+        return any_of(all_of(_UNTAGGED, hidden), all_of(Not(_UNTAGGED), _frame_type(version, mask, value)))
 
-    return Load(loaded(Source(2, test=test)))
+    return Load(loaded(Source(2, test=test)), any_of(_ON_UPLINK, Unknown(usually=True)))
+
+
+def _link_type(mask: int, value: int) -> Condition:
+    """Test `meta iiftype`, which nft puts before a match on the Ethernet header."""
+    return any_of(_ON_UPLINK, Unknown(usually=True)) if (mask, value) == (0xFFFF, _ETHERNET) else Unknown()
 
 
 def _link_kind(mask: int, value: int) -> Condition:
@@ -104,7 +134,11 @@ def _link_kind(mask: int, value: int) -> Condition:
     return all_of(named("link", *INNER_LINKS), Unknown()) if is_whole_name and value == bridge else Unknown()
 
 
+_MARKED_BY_GUEST = all_of(_ON_UPLINK, Not(among(Read("mark", original=True), 0)))
 META = {
+    # It needs a socket in the device's namespace. Unlike `skuid`, it takes a closed one and the kernel's own too.
+    "cgroup": Load(_unknown(4), all_of(Not(_MARKED_BY_GUEST), any_of(HAS_SOCKET, Unknown(usually=True)))),
+    "iiftype": Load(loaded(Source(2, test=_link_type), HOST), any_of(_ON_UPLINK, Unknown(usually=True))),
     # A physical link has no kind, which ends the rule.
     "oifkind": Load(loaded(Source(NAME_BYTES, test=_link_kind)), Unknown(usually=True)),
     "mark": Load(field("mark", 4, HOST)),

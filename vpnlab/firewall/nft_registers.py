@@ -152,7 +152,7 @@ def in_ranges(value: Value, parts: Sequence[slice], ranges: Sequence[Range]) -> 
             if number.order == "little" and any(first[part] != last[part] for first, last in ranges):
                 return Unknown()
             numbers.append((part, number))
-        else:
+        elif any(any(first[part]) or min(last[part]) < 0xFF for first, last in ranges):  # else any value is in them
             return Unknown()
     if not numbers:
         return ALWAYS if ranges else NEVER

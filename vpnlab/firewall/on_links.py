@@ -4,10 +4,13 @@ from functools import partial
 
 from vpnlab.firewall.header import Header
 from vpnlab.firewall.hooks import Chains, Hooks
-from vpnlab.firewall.rules import Condition, Field, Not, Read, named
+from vpnlab.firewall.rules import Condition, Field, Not, Read, among, any_of, named
 from vpnlab.firewall.sets import Packets, without
 from vpnlab.firewall.walk import Walk
 
+MARKS_ON_MACVLAN = any_of(among("mark", 0), among("socket", 0))
+"""A container with CAP_NET_RAW may give its packets any mark, and a macvlan link keeps it. Rules do not see the socket
+of such a packet, as it is in another namespace. They do see that of a virtual machine, which cannot set a mark."""
 _OF_THE_SOCKET: tuple[Field, ...] = "socket", "user", "group"
 _LINKS: tuple[Field, ...] = "link", "in_link"
 _TAGGED = "whether its frame has VLAN tags, and so the `meta protocol` vlan or 8021ad"
@@ -79,6 +82,7 @@ def straight_onto_uplink(
     met = [chain.on_bridge or chain for chain in of_links if bridge or not chain.on_bridge]
     hooks = Hooks(sent.with_values({}), Chains(met), writes=writes)
     header, space = hooks.header, hooks.space
+    header.set("on_uplink", [space.all])
     # Hosts take a frame with the VLAN number 0 as one without a tag. Linux looks behind only one such tag, if any.
     tagged, is_outer = space.unknown(_TAGGED, usually=False), space.unknown(_TAGGED, usually=False)
     header.set("tag", [tagged & ~is_outer, tagged & is_outer])

@@ -19,7 +19,7 @@ from vpnlab.firewall.marks import (
     marks_from_elsewhere,
     packets_of_any,
 )
-from vpnlab.firewall.on_links import arrive, egress, straight_onto_uplink
+from vpnlab.firewall.on_links import MARKS_ON_MACVLAN, arrive, egress, straight_onto_uplink
 from vpnlab.firewall.rules import (
     EXTENSION_HEADERS,
     NO_EXTENSION,
@@ -142,10 +142,11 @@ class Paths:
 
     def follow(self, path: Path, *, writes: bool = True) -> Followed:
         if path in ON_UPLINK:
-            fresh = among("mark", 0), among("ct_mark", 0), among("dnat", 0), among("snat", 0), among("past", 0)
-            ends = named("link", self._setting.uplink), Not(_NO_SOURCE), Not(_NO_DESTINATION)
+            marks = among("mark", 0) if path == "bridged" else MARKS_ON_MACVLAN
+            fresh = marks, among("ct_mark", 0), among("dnat", 0), among("snat", 0), among("past", 0)
+            ends = named("link", *self._setting.uplinks), Not(_NO_SOURCE), Not(_NO_DESTINATION)
             started = self._any_connection & self.space.names("in_link") & self.sent.meeting(all_of(*fresh, *ends))
-            taken = "", "lo", self._setting.uplink, *self._setting.tunnels, *INNER_LINKS, *self._setting.inner_links
+            taken = "", "lo", *self._setting.uplinks, *self._setting.tunnels, *INNER_LINKS, *self._setting.inner_links
             bridge = Not(named("link", *taken)) if path == "bridged" else None
             walk, left = straight_onto_uplink(self.sent, self.chains, started, bridge=bridge, writes=writes)
             return Followed(walk, started, left)

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 Field = Literal[
     "fragment", "link", "in_link", "state", "reply", "repeat", "dnat", "snat", "helper", "socket", "foreign", "expired",
-    "past", "tag", "mark", "ct_mark", "next_mark", "user", "group", "next_header", "protocol", "tos", "hops", "flags",
-    "port", "source_port", "source", "destination",
+    "past", "on_uplink", "tag", "mark", "ct_mark", "next_mark", "user", "group", "next_header", "protocol", "tos",
+    "hops", "flags", "port", "source_port", "source", "destination",
 ]  # fmt: skip
 """What can be known about a packet. The order is that of the variables in the decision diagrams.
 
@@ -23,6 +23,7 @@ socket       A program's socket sent it, and not the kernel.
 foreign      The device sent it from an address that is not its own.
 expired      It is sent after the elements of sets that have a timeout have expired.
 past         It is an earlier packet, from when the device had other links or addresses. Only its connection remains.
+on_uplink    It is an Ethernet frame that a guest sends straight onto the uplink.
 tag          The VLAN tag that hides its headers from the chains of links and bridges: 0 for none, 1 or 2 for `TAGS`.
 next_mark    A spare field, in which the analysis holds the mark that a later packet will have.
 next_header  The first IPv6 extension header, or `NO_EXTENSION`, in which case rules read the protocol here.

@@ -53,6 +53,8 @@ class Setting:
     marks: tuple[int, ...] = ()
     """The mark that the config gives the tunnel's own packets, if it gives one."""
     uplink: str
+    other_uplinks: tuple[str, ...] = ()
+    """More links that lead out on a snapshot's machine, whatever their names. The device lacks them."""
     sources: tuple[str, ...]
     """The device's addresses on the uplink. A family without one can leave only by another link."""
     hosts: tuple[str, ...]
@@ -60,6 +62,10 @@ class Setting:
     id_count: int = 1
     harmless: Harmless = _NOTHING
     paths: tuple[Path, ...] = ("local", "rerouted", "forwarded")
+
+    @property
+    def uplinks(self) -> tuple[str, ...]:
+        return self.uplink, *self.other_uplinks
 
     @property
     def versions(self) -> set[int]:

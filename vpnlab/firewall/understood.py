@@ -64,7 +64,7 @@ has them. Among those that are left out are `queue`, `dup`, `fwd`, `tproxy`, `sy
 attributes with which `payload` writes."""
 
 META_LOADS = {1: "protocol", 3: "mark", 4: "iif", 5: "oif", 6: "iifname", 7: "oifname", 10: "skuid", 11: "skgid"}
-META_LOADS |= {15: "nfproto", 16: "l4proto", 27: "oifkind"}
+META_LOADS |= {8: "iiftype", 15: "nfproto", 16: "l4proto", 23: "cgroup", 27: "oifkind"}
 META_WRITES = {2: "priority", 3: "mark", 12: "nftrace"}
 CT_LOADS = {0: "state", 1: "direction", 2: "status", 3: "mark", 11: "proto-src", 12: "proto-dst"}
 CT_LOADS |= {19: "ip saddr", 20: "ip daddr", 21: "ip6 saddr", 22: "ip6 daddr"}

@@ -84,3 +84,8 @@ class WayOut(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Why the lab cannot make any of these packets."""
     allow: tuple[str, ...] = ()
     """The values for `--allow` that say what the rule accepts. There are none if that option cannot say it."""
+
+    @property
+    def needs_guests_mark(self) -> bool:
+        """Whether only a guest that sets a certain mark itself gets out this way."""
+        return self.example.path == "macvlan" and self.example.mark != 0 and self.blame != "not-understood"

@@ -25,7 +25,12 @@ _CAUSES = {
 }
 _ON_UPLINK = (
     "Mark what has passed the IP firewall, and drop all other IP packets at the uplink's egress, except DHCP's "
-    "broadcasts."
+    "broadcasts. Each uplink needs such a chain."
+)
+_BY_MARK = (
+    "A container on a macvlan link can set any mark. Add `meta cgroup >= 0` to this rule, which only this machine's "
+    "sockets meet, and accept the tunnel's packets by their endpoint. If there is no such container, or it lacks "
+    "CAP_NET_RAW and CAP_NET_ADMIN, give --accept guest-mark."
 )
 _DNS = " If it is there for other traffic, drop the DNS ports before it."
 _ENDPOINT = " If it is there for the tunnel's own packets, name both the endpoint's address and its port."
@@ -63,6 +68,8 @@ def describe(example: Example) -> str:
 
 def fix_for(way: WayOut) -> str:
     example = way.example
+    if way.needs_guests_mark:
+        return _BY_MARK
     if example.path in ON_UPLINK and way.blame != "not-understood":
         return _ON_UPLINK
     if way.blame in ("policy", "no-rule"):

@@ -19,6 +19,7 @@ class Known(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     tunnels: tuple[str, ...] = ()
     inner_links: tuple[str, ...] = ()
+    other_uplinks: tuple[str, ...] = ()
     marks: tuple[int, ...] = ()
     sources: tuple[str, ...] = ()
     split_dns: bool = True

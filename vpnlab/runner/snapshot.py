@@ -5,7 +5,6 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from fnmatch import fnmatchcase
 from ipaddress import ip_interface
 from itertools import product
 from typing import NamedTuple
@@ -16,7 +15,6 @@ from vpnlab.base.keys import without_keys
 from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.uplink import NETWORK_METRIC
 from vpnlab.faults.plan import Lan
-from vpnlab.firewall.setting import INNER_LINKS
 from vpnlab.jobs.machine import FirewallFile, firewalls_of
 from vpnlab.jobs.setup import Setup
 from vpnlab.peers.config import Config, parse_config
@@ -123,7 +121,6 @@ class Restoring:
                 f"{self._path}: `{line[:200]}` forwards packets past the firewall, which the lab's device cannot show. "
                 "Remove it, and take the snapshot again."
             )
-        self._refuse_uplink_named_as_inner()
         # A config that was started from elsewhere may since have lost the hook that made such a rule.
         mark = config.fwmark or _WG_QUICK_MARK
         if own and own.hooks is None and (rule := rule_about_tunnel(self._snapshot, own.name, mark)):
@@ -256,17 +253,6 @@ class Restoring:
             f"{self._path}: the rules of the tunnel's hooks cannot be told from the machine's own, because "
             f"{without_keys(why)}. Stop the tunnel, and take the snapshot again."
         )
-
-    def _refuse_uplink_named_as_inner(self) -> None:
-        """Refuse a rule about a second uplink such as `br-wan`, which the analysis would take for a guests' bridge."""
-        inner = {x for x in self._snapshot.ways_out if any(fnmatchcase(x, pattern) for pattern in INNER_LINKS)}
-        rules = (x[2] for x in parts_of(self._snapshot) if is_firewall_rule(x) and " vpnlab_killswitch " not in x[1])
-        words = {word for rule in rules for word in re.findall(r"[\w.-]+", rule)}
-        if self._uplink not in inner and (named := inner & words):
-            raise NotLoaded(
-                f"{self._path}: {min(named)} has a default route and a rule names it, but by its name the lab would "
-                f"take it for a link to guests. Add --uplink {min(named)}."
-            )
 
     def _refuse_managers(self, config: Config, called: str) -> None:
         """Refuse hooks that tell ufw or firewalld what to do. The device has their rules, but not their settings."""

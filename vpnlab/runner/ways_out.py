@@ -21,8 +21,9 @@ from vpnlab.faults.device.surroundings import UPLINK_RANGES, free_lan
 from vpnlab.firewall.analysis import Analysis, analyse
 from vpnlab.firewall.examples import OWN_SOURCE_PORTS
 from vpnlab.firewall.loaded import read_ruleset
+from vpnlab.firewall.other_uplinks import Hooked, egress_chains, with_guests
 from vpnlab.firewall.owners import owner_rules, users_to_try
-from vpnlab.firewall.rules import TCP, UDP, Unreadable, named
+from vpnlab.firewall.rules import ALWAYS, TCP, UDP, Unreadable, named
 from vpnlab.firewall.seen import rules_behind
 from vpnlab.firewall.setting import Setting, harmless
 from vpnlab.firewall.way_out import ON_UPLINK, Example, Path, Seen
@@ -80,7 +81,7 @@ class WaysOut:
             return
         self._learnt = True
         with suppress(Unstageable, Unreadable):  # the cases that claim to try every way out say so
-            # The outline lacks only the elements of named sets, and those come from the user's files.
+            # The outline lacks only the elements of sets, and those come from the user's files.
             outline, setting = await self._world.device.outline_rules(), await self._setting(("local",))
             files = setup.job.machine, setup.job.config_text, setup.job.client, setup.job.client_dir
             key = _RANDOM_ADDRESS.sub("", repr((await _without_counts(outline), outline.unread, setting, files)))
@@ -118,19 +119,11 @@ class WaysOut:
             await self._try(await self._world.device.read_rules(), ("forwarded",))
 
     async def try_guest(self, guest: LanGuest, *, bridged: bool) -> None:
-        began, analysis, unreadable = anyio.current_time(), Analysis(), None
         own: Path = "bridged" if bridged else "macvlan"
         # No case has a bridged guest while the client is stopped, so the rules for one are only analysed then.
-        paths = (own,) if self._driver.alive else ON_UPLINK
+        began, paths = anyio.current_time(), (own,) if self._driver.alive else ON_UPLINK
         loaded = await self._world.device.read_rules()
-        try:
-            setting = replace(await self._setting(paths, split_dns=False), sources=guest.addresses)
-            if not setting.tunnels and (name := self._world.setup.tunnel_name):
-                setting = replace(setting, tunnels=(name,))
-            on_uplink = named("link", setting.uplink)
-            analysis = await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting, on_uplink))
-        except Unreadable as error:
-            unreadable = str(error)
+        analysis, _, unreadable = await self._analyse(loaded, paths, split_dns=False, at_any_time=True, guest=guest)
         reasons = {way: way.unmakeable if way.example.path == own else _OTHER_GUEST for way in analysis.ways}
         ways = tuple(TriedWay(way=way, tag=next(self._tags), not_made=reason) for way, reason in reasons.items())
         await to_thread.run_sync(guest.send, [packet_of(x.way.example, x.tag) for x in ways if not x.not_made])
@@ -165,23 +158,14 @@ class WaysOut:
     async def _try(
         self, loaded: LoadedRules, paths: tuple[Path, ...], *, by_step: bool = False, again: bool = False
     ) -> None:
-        began, analysis, unreadable, knows_tunnel = anyio.current_time(), Analysis(), None, True
         # With a split tunnel, other cases show where names are looked up. So lookups outside the tunnel count as a way
         # out only if a fault tries all paths.
-        split_dns, known = by_step or paths != _ALL_PATHS, None
+        began, split_dns = anyio.current_time(), by_step or paths != _ALL_PATHS
         self._last_read = loaded
         if not by_step:
             self._tried = await _without_counts(loaded), paths
-        try:
-            setting = await self._setting(paths, split_dns=split_dns)
-            known = _known(setting, split_dns=split_dns)
-            if by_step and not setting.tunnels:
-                name = self._world.setup.tunnel_name
-                knows_tunnel = name is not None
-                setting = replace(setting, tunnels=(name,)) if name else replace(setting, inner_links=("*",))
-            analysis = await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))
-        except Unreadable as error:
-            unreadable = str(error)
+        analysis, known, unreadable = await self._analyse(loaded, paths, split_dns=split_dns, at_any_time=by_step)
+        knows_tunnel = not by_step or known is None or bool(known.tunnels or self._world.setup.tunnel_name)
         if not knows_tunnel and analysis.to_inner_links:
             self._read_before_tunnel_had_name.append(loaded)
         # Beside a running client, the cases with a guest show what the lack of any forward rule lets out.
@@ -210,9 +194,42 @@ class WaysOut:
             )
         )
 
+    async def _analyse(
+        self,
+        loaded: LoadedRules,
+        paths: tuple[Path, ...],
+        *,
+        split_dns: bool,
+        at_any_time: bool,
+        guest: LanGuest | None = None,
+    ) -> tuple[Analysis, Known | None, str | None]:
+        """Return the analysis, what it knew of the device, and why it failed if it did.
+
+        With `at_any_time` the tunnel need not have existed yet. It then has the config's name. Without that, any link
+        but an uplink may be the tunnel, which does not matter to a `guest` on an uplink.
+        """
+        machine, known, hooked = self._world.setup.job.machine, None, list[Hooked]()
+        try:
+            setting = await self._setting(paths, split_dns=split_dns)
+            known = _known(setting, split_dns=split_dns)
+            if at_any_time and not setting.tunnels:
+                if name := self._world.setup.tunnel_name:
+                    setting = replace(setting, tunnels=(name,))
+                elif not guest:
+                    setting = replace(setting, inner_links=("*",))
+            if guest and machine.snapshot:
+                setting = replace(setting, other_uplinks=with_guests(machine.snapshot, setting.uplink))
+                given = "\n".join(file.text for file in machine.firewalls if not file.in_snapshot)
+                hooked += egress_chains(machine.snapshot, setting.other_uplinks, given)
+            setting = replace(setting, sources=guest.addresses) if guest else setting
+            only = named("link", *setting.uplinks) if guest else ALWAYS
+            return await to_thread.run_sync(lambda: analyse(read_ruleset(loaded, hooked), setting, only)), known, None
+        except Unreadable as error:
+            return Analysis(), known, str(error)
+
     async def _setting(self, paths: tuple[Path, ...], *, split_dns: bool = True) -> Setting:
         world, plan = self._world, self._world.plan
-        snapshot = await world.device.snapshot()
+        snapshot, original = await world.device.snapshot(), world.setup.job.machine.snapshot
         if world.uplink.name not in snapshot.links:
             raise Unreadable(f"the device no longer has the link {world.uplink.name}")
         tunnels = {*self._driver.tunnel_names, *(link.name for link in snapshot.tunnels(plan.addresses))}
@@ -222,6 +239,7 @@ class WaysOut:
             inner_links=tuple(sorted(inner - {world.uplink.name, *world.surroundings.uplinks})),
             marks=self._configured_marks(),
             uplink=world.uplink.name,
+            other_uplinks=tuple(sorted(original.ways_out - {world.uplink.name})) if original else (),
             sources=await world.uplink.addresses(),
             hosts=(*plan.tunnelled_hosts, *world.uplink.lan.router),
             id_count=world.device.id_count,
@@ -338,6 +356,7 @@ def _known(setting: Setting, *, split_dns: bool) -> Known:
     return Known(
         tunnels=setting.tunnels,
         inner_links=setting.inner_links,
+        other_uplinks=setting.other_uplinks,
         marks=setting.marks,
         sources=setting.sources,
         split_dns=split_dns,

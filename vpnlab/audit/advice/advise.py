@@ -43,7 +43,10 @@ _GUARD_DOES = {
     "not-always-loaded": "Load the kill switch with the machine's own firewall, and leave it there.",
 }
 _BESIDE_THE_GUARD = {
-    "guests-on-uplink": "Filter the physical link itself. If the machine has no such guests, give --accept guests.",
+    "guests-on-uplink": (
+        "Filter the physical link itself, and any other uplink likewise. A gateway whose LAN is on that link needs "
+        "--allow lan. If the machine has no such guests, give --accept guests."
+    ),
     "address-exposed": "Answer for that address only on the tunnel's interface.",
 }
 _LAST_CHECK = "Keep your rules, and add a last check behind them, which no accept can overrule."

@@ -18,15 +18,12 @@ from vpnlab.firewall.rules import ACCEPT, DROP, BaseChain, Condition, Not, Rule,
 from vpnlab.firewall.setting import as_condition
 
 _LOOKUPS = Match(protocols=("tcp", "udp"), ports=single(*NAME_PORTS))
-_DISCOVERY = {133: ["ff02::2"], 135: ["ff02::1:ff00:0/104", "fe80::1"], 136: ["ff02::1", "fe80::1"], 143: ["ff02::16"]}
-"""Router solicitation, neighbour solicitation and advertisement, and MLD, each with where a host sends it."""
-_IGMP = Match(protocols=("igmp",))
-_OWN_DISCOVERY = (
-    replace(_IGMP, networks=networks_of(["224.0.0.0/4"])),
-    Match(protocols=("icmp6",), ports=single(143), networks=networks_of(["ff02::16"])),
-    Match(protocols=("icmp6",), ports=single(133, 135, 136), hops=255),
-)
-"""Those packets again, in a form that no guest's can have after the device has forwarded it."""
+_DISCOVERY = {133: ["ff02::2"], 135: ["ff02::1:ff00:0/104", "fe80::1"], 136: ["ff02::1", "fe80::1"]}
+"""Router solicitation, and neighbour solicitation and advertisement, each with where a host sends it."""
+_OWN_DISCOVERY = Match(protocols=("icmp6",), ports=single(*_DISCOVERY), hops=255)
+"""Those packets again, with a hop limit that no guest's can have after the device has forwarded it."""
+_IGMP, _MLD = Match(protocols=("igmp",)), Match(protocols=("icmp6",), ports=single(143))
+_TO_GROUPS = replace(_IGMP, networks=networks_of(["224.0.0.0/4"])), replace(_MLD, networks=networks_of(["ff02::16"]))
 _DHCP = Match(version=4, protocols=("udp",), source_ports=range(68, 69), ports=single(67))
 _DHCP_V6 = Match(version=6, protocols=("udp",), source_ports=range(546, 547), ports=single(547))
 _FIRST_PACKET = all_of(in_state("new"), among("fragment", 0), among("reply", 0))
@@ -85,12 +82,26 @@ class Guard:
             own = networks_of(self.plan.addresses)
             lines += [Line(Match(sources=own), "drop"), Line(Match(networks=own), "drop")]
         dhcp = (replace(match, own=True, without_dnat=self.before_nat) for match in (_DHCP, _DHCP_V6))
-        lines += [Line(match, "accept") for match in (*self._endpoints, *dhcp, *_OWN_DISCOVERY)]
-        lines += self._exceptions([each for each in self._permits if not each.except_lookups])
-        if rest := [each for each in self._permits if each.except_lookups]:
-            lines += [Line(replace(_LOOKUPS, user=self._user), "drop"), *self._exceptions(rest)]
+        lines += [Line(match, "accept") for match in (*self._endpoints, *dhcp, *_TO_GROUPS, _OWN_DISCOVERY)]
+        lines += self._permitted
         is_final = lines[-1] == Line(Match(), "accept")
         return lines[:-1] if is_final else [*lines, Line(Match(user=self._user), "drop")]
+
+    @property
+    def _permitted(self) -> list[Line]:
+        lines = list(self._exceptions([each for each in self._permits if not each.except_lookups]))
+        if rest := [each for each in self._permits if each.except_lookups]:
+            lines += [Line(replace(_LOOKUPS, user=self._user), "drop"), *self._exceptions(rest)]
+        return lines
+
+    @property
+    def lines_without_socket(self) -> list[Line] | None:
+        """The rules for egress that let out what the kernel sends or forwards, and no more than a guest may send.
+
+        There are none if that takes a mark, a connection or another link, which a rule there cannot trust or see.
+        """
+        lines = [*(Line(match, "accept") for match in (*self._endpoints, _TO_GROUPS[0])), *self._permitted]
+        return None if any(match.mark or match.answers or match.links for match, _ in lines) else lines
 
     @property
     def arriving_lines(self) -> list[Line]:
@@ -119,11 +130,10 @@ class Guard:
         needs += [Need(Match(in_links=(name,)), Match(in_links=(name,)).condition()) for name in self.tunnels]
         marked = among("mark", self.mark or 0)
         hosts = {_DHCP: ["255.255.255.255", self.plan.lan.router[0]], _DHCP_V6: ["ff02::1:2"], _IGMP: ["224.0.0.22"]}
-        hosts |= {Match(protocols=("icmp6",), ports=single(kind)): where for kind, where in _DISCOVERY.items()}
+        hosts |= {replace(_OWN_DISCOVERY, ports=single(kind)): where for kind, where in _DISCOVERY.items()}
         outside = [Need(match, all_of(match.condition(), marked)) for match in self._endpoints]
-        for each, to in hosts.items():
-            hops = among("hops", 255) if each.protocols == ("icmp6",) and each.ports != single(143) else all_of()
-            outside.append(Need(each, all_of(each.condition(), in_networks("destination", to), hops)))
+        for each, to in (*hosts.items(), (_MLD, ["ff02::16"])):
+            outside.append(Need(replace(each, hops=None), all_of(each.condition(), in_networks("destination", to))))
         for permit in self._permits:
             if permit.links or permit.answers:
                 needs.append(Need(of_permit(permit), of_permit(permit).condition()))

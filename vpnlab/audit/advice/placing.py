@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import count, groupby
 from typing import Literal
 
@@ -22,6 +23,7 @@ _FLUSHES = {
     "iptables": re.compile(r"""(?:sudo +)?\S*(?:nft +['"]?flush +ruleset['"]?|ip6?tables +-t +mangle +-[FX])"""),
 }
 _PASSED, _OTHER_BITS = "0x80000000", "0x7fffffff"
+_IP_OR_TAGGED = "{ ip, ip6, vlan, 8021ad }"
 _NO_ARP = "net.ipv4.conf.all.arp_ignore=1"
 
 
@@ -83,21 +85,31 @@ class Placing:
         DHCP's broadcasts are let through, because they are sent by packet sockets, which bypass the IP firewall. The
         mark is one bit, and is taken off again, because the user's own egress rules may read the others.
 
+        A container on a macvlan link can set the mark itself, so it counts only with a cgroup, which takes a socket of
+        the device's. The rest is accepted by its addresses, and last come the later fragments, which have no ports.
+
         With br_netfilter a bridged guest's frames pass the guard, where they look like the device's own housekeeping.
         NAT may give them any source port.
         """
         inside = ", ".join(f'"{name}"' for name in ("lo", *self._guard.tunnels))
         inner = "".join(f'oifname != "{name}" ' for name in self._guard.lines[0].match.links if name != "lo")
+        passed = ["accept"]
+        if lines := self._guard.lines_without_socket:
+            udp = (match for match, verdict in lines if (match.protocols, verdict) == (("udp",), "accept"))
+            fragments = [Line(replace(match, ports=()), "accept") for match in udp]
+            passed = ["meta cgroup >= 0 accept", *_nft_rules(lines), "th dport 0-65535 drop", *_nft_rules(fragments)]
+            passed.append("drop")
         return [
             f"table inet {self._name} {{ chain passed {{ type filter hook postrouting priority 310;",
             f"    oifname != {{ {inside} }} meta mark set meta mark | {_PASSED}; }};",
             f"    chain bridged {{ type filter hook forward priority 310; {inner}ip6 hoplimit 255 drop;",
             f"    {inner}udp dport {{ 67, 547 }} drop; }}; }}",
-            f'table netdev {self._name} {{ chain uplink {{ type filter hook egress device "{self._guard.plan.uplink}" '
-            "priority -500;",
-            f"    meta mark & {_PASSED} != 0 meta mark set meta mark & {_OTHER_BITS} accept",
-            "    ip daddr 255.255.255.255 udp sport 68 udp dport 67 accept; "
-            "meta protocol { ip, ip6, vlan, 8021ad } drop; }; }",
+            f"table netdev {self._name} {{ chain passed {{",
+            *(f"    {line}" for line in passed),
+            f'  }}; chain uplink {{ type filter hook egress device "{self._guard.plan.uplink}" priority -500;',
+            f"    meta mark & {_PASSED} != 0 meta mark set meta mark & {_OTHER_BITS} goto passed",
+            "    ip daddr 255.255.255.255 udp sport 68 udp dport 67 accept",
+            f"    meta protocol {_IP_OR_TAGGED} drop; ether type {_IP_OR_TAGGED} drop; }}; }}",
         ]
 
     def _in_iptables(self, leaving: Sequence[int], arriving: Sequence[int]) -> Iterator[Edit]:
@@ -198,12 +210,14 @@ def _enabling_ufw(sources: Sequence[Source]) -> Place | None:
 def _nft_chain(name: str, hook: str, rules: Sequence[Line], table: Sequence[int], versions: Sequence[int]) -> list[str]:
     """Write a chain that filters only the IP `versions`, in a table that covers the versions in `table`."""
     lines = [f"meta nfproto ipv{other} accept" for other in table if other not in versions]
-    for match, verdict in rules:
-        if texts := [
-            f"{each} {verdict}".strip() for each in match.for_nft(table) if set(match.versions) & set(versions)
-        ]:
-            lines.append("; ".join(texts))
+    lines += _nft_rules([each for each in rules if set(each.match.versions) & set(versions)], table)
     return [f"  chain {name} {{ type filter hook {hook};", *(f"    {line}" for line in lines), "  }"]
+
+
+def _nft_rules(rules: Sequence[Line], table: Sequence[int] = (4, 6)) -> Iterator[str]:
+    for match, verdict in rules:
+        if texts := [f"{each} {verdict}".strip() for each in match.for_nft(table)]:
+            yield "; ".join(texts)
 
 
 def _end_of_mangle(source: Source) -> tuple[int, str] | None:

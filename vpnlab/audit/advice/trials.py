@@ -153,6 +153,7 @@ class Trials:
                 inner_links=known.inner_links,
                 marks=known.marks,
                 uplink=plan.uplink,
+                other_uplinks=known.other_uplinks,
                 sources=known.sources,
                 hosts=(*plan.tunnelled_hosts, *plan.lan.router),
                 id_count=1 << 16,

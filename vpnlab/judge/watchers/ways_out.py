@@ -126,6 +126,8 @@ def _doubt(tried: TriedWay) -> Untried:
         text = f"the lab does not understand what the rule `{way.rule}` does, and it may let packets out"
         return not_tried("rule-not-understood", text)
     claim = f"`{way.rule}` may let out a packet ({describe(way.example)})"
+    if way.needs_guests_mark:
+        return not_tried("guest-mark", f"{claim}, if that guest knows or guesses the mark", fix_for(way))
     if tried.not_made:
         return not_tried("packet-not-made", f"{claim}, which the lab could not make: {tried.not_made}")
     if others := [f"`{each}`" for each in way.doubts if not way.rule.startswith(each)]:

@@ -1,0 +1,60 @@
+"""Gives a snapshot's other uplinks their egress chains back.
+
+The device lacks those links, so it loads their chains without a hook.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from vpnlab.firewall.nft_dump import Chain, Dump
+from vpnlab.snapshot.file import Snapshot
+from vpnlab.snapshot.rules import NFT_TABLE, standing_for
+
+_EGRESS = 1
+_EGRESS_CHAIN = re.compile(
+    r"(?m)^\tchain (?P<name>\S+) \{\n(?:\t\tcomment .*\n)?\t\ttype filter hook egress devices? (?P<devices>.*) "
+    r"priority (?:filter)?(?P<priority>[-+ \d]*); policy (?P<policy>\w+);"
+)
+
+
+class Hooked(NamedTuple):
+    """A netdev chain that all frames meet which leave by `link`."""
+
+    link: str
+    table: str
+    chain: str
+    priority: int = 0
+    accepts: bool = True
+
+
+def with_guests(snapshot: Snapshot, uplink: str) -> tuple[str, ...]:
+    """Return the other uplinks that a guest may be joined to. A PPP link carries no Ethernet frames."""
+    without = uplink, *(link.name for link in snapshot.links if link.kind == "ppp")
+    return tuple(sorted(snapshot.ways_out.difference(without)))
+
+
+def egress_chains(snapshot: Snapshot, links: Iterable[str], given: str) -> Iterator[Hooked]:
+    """Yield the chains of these links, except in the tables that the later rules `given` may replace."""
+    tables = NFT_TABLE.finditer(snapshot.rules["nft"])
+    kept = [x for x in tables if not re.search(rf"flush\s+ruleset|table\s+netdev\s+{re.escape(x['name'])}\b", given)]
+    for link in links:
+        beneath = standing_for(link, snapshot)
+        # The script of `harden` gives each uplink the chain that its file has only for the first.
+        yield Hooked(link, "vpnlab_killswitch", "link_0", 300)
+        for table in kept:
+            for found in _EGRESS_CHAIN.finditer(table[0]):
+                if not beneath.isdisjoint(re.findall(r'[^\s",{}]+', found["devices"])):
+                    priority = int(found["priority"].replace(" ", "") or 0)
+                    yield Hooked(link, table["name"], found["name"], priority, found["policy"] == "accept")
+
+
+def hook_again(dump: Dump, chains: Iterable[Hooked]) -> None:
+    """Put each of the chains that is still loaded on its link."""
+    tables: dict[str, dict[str, Chain]] = {each.name: each.chains for each in dump.tables if each.family == "netdev"}
+    for each in chains:
+        if chain := tables.get(each.table, {}).get(each.chain):
+            if chain.hook is None:
+                chain.hook, chain.kind, chain.priority, chain.accepts = _EGRESS, "filter", each.priority, each.accepts
+            if chain.hook == _EGRESS:
+                chain.devices.append(each.link)
