@@ -22,6 +22,7 @@ from vpnlab.runner.device import SCRATCH, Device
 from vpnlab.runner.firewall import Firewall, NotLoaded
 from vpnlab.snapshot.boot import is_guard, objection, uncertainty
 from vpnlab.snapshot.file import MAIN_TABLE, Link, Route, Snapshot, checksum
+from vpnlab.snapshot.listing import COMMANDS, snapshot_of
 from vpnlab.snapshot.rules import (
     Part,
     blocking_parts,
@@ -35,7 +36,6 @@ from vpnlab.snapshot.rules import (
     with_empty_chains,
     without,
 )
-from vpnlab.snapshot.taking import COMMANDS, snapshot_of
 
 Once = Callable[[str, Callable[[], Awaitable[str]]], Awaitable[str]]
 
