@@ -28,9 +28,9 @@ _ON_UPLINK = (
     "broadcasts. Each uplink needs such a chain."
 )
 _BY_MARK = (
-    "A container on a macvlan link can set any mark. Add `meta cgroup >= 0` to this rule, which only this machine's "
-    "sockets meet, and accept the tunnel's packets by their endpoint. If there is no such container, or it lacks "
-    "CAP_NET_RAW and CAP_NET_ADMIN, give --accept guest-mark."
+    "A container on a macvlan link can set any mark. If none has CAP_NET_RAW or CAP_NET_ADMIN, give --accept "
+    "guest-mark. Otherwise add `meta cgroup >= 0` to this rule, which only this machine's sockets meet. The tunnel's "
+    "packets and forwarded ones then need rules with their destinations, which not every setup can name."
 )
 _DNS = " If it is there for other traffic, drop the DNS ports before it."
 _ENDPOINT = " If it is there for the tunnel's own packets, name both the endpoint's address and its port."
