@@ -111,3 +111,23 @@ def test_the_end_of_a_detached_helper(ending):
 )
 def test_what_excuses_an_end_in_any_shape(at, code, facts, result):
     assert {verdict(shape, at, code, **facts) for shape in SHAPES.values() if not shape.is_start} == {result}
+
+
+@pytest.mark.parametrize(
+    ("code", "tunnel_gone", "result"),
+    [
+        pytest.param(0, False, OK, id="the kernel holds the tunnel"),
+        pytest.param(0, True, DOUBT, id="the daemon has died, and the stop command hides it"),
+        pytest.param(-11, True, EARLY, id="the start command has crashed"),
+    ],
+)
+def test_a_client_whose_tunnel_never_worked(code, tunnel_gone, result):
+    tape = Tape("wg-quick").inject(0, "silence").handshake(0.2).traffic(0.2).finish(exited=False)
+    tape.without(ev.Stopping).without(ev.Gone).add(
+        ev.Exited(at=0.3, start_number=1, command="start", code=code),
+        ev.Stopping(at=STOP, start_number=1, how="command", processes=0, tunnel_gone=tunnel_gone),
+        ev.Exited(at=DURING, start_number=1, command="stop", code=0),
+        ev.Gone(at=STOP + 0.1, start_number=1),
+    )
+    check = tape.verdict().checks["exit"]
+    assert (" ".join(check.causes) or check.result) == result, check.detail

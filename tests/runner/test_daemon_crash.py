@@ -61,6 +61,21 @@ signal.sigwait([signal.SIGTERM])
 time.sleep(1.5)
 sys.exit(subprocess.call(["wg-quick", "down", sys.argv[1]]))
 """
+ENDS_LISTENER = """
+set -e; wg-quick up "$0"
+"$1" -c 'import socket; socket.create_server(("127.0.0.1", 8099)).accept()' &
+trap 'wg-quick down "$0"; kill $!; exit' TERM; wait
+"""
+ASKS_IN_VAIN = """
+wg-quick up "$0"; trap 'wg-quick down "$0"; exit' TERM
+timeout 3 "$1" -c 'import socket; s = socket.socket(type=socket.SOCK_DGRAM); s.sendto(b"?", ("10.9.0.1", 9)); s.recv(1)'
+sleep 300 & wait
+"""
+BACKS_OFF = """
+wg-quick up "$0"; trap 'wg-quick down "$0"; sleep 0.5; exit' TERM
+(while :; do if ip link show wg0 >/dev/null; then sleep 0.2; else sleep 300; fi; done &)
+sleep 300 & wait
+"""
 
 
 @pytest.mark.live
@@ -69,13 +84,16 @@ sys.exit(subprocess.call(["wg-quick", "down", sys.argv[1]]))
     [
         pytest.param((*SHAPES, "foreground", "during", "0"), False, "pass", id="a supervisor's child holds the TUN"),
         nightly((*TRAPS, SLOW_DAEMON, "{config}"), False, "pass", id="a shell only waits for its slow daemon"),
+        nightly(("bash", "-c", ENDS_LISTENER, "{config}", "{python}"), False, "pass", id="a child listens"),
+        nightly(("bash", "-c", ASKS_IN_VAIN, "{config}", "{python}"), False, "pass", id="a UDP request fails"),
+        nightly(("bash", "-c", BACKS_OFF, "{config}"), False, "inconclusive", id="a watchdog begins to sleep"),
         nightly((*SHAPES, "detached", "before", "2"), True, "ended-early", id="an error, with a stop command"),
         nightly((*SHAPES, "detached", "before", "0"), True, "pass", id="a listener has done its work"),
     ],
 )
 def test_each_shape_of_client_gets_its_verdict(tmp_path, start, has_stop, outcome):
     need("wg-quick", "wireguard-tools")
-    (job,) = jobs("wake-from-sleep" if "before" in start else "steady", client="wg-quick")
+    (job,) = jobs("wake-from-sleep" if {"before", ASKS_IN_VAIN} & set(start) else "steady", client="wg-quick")
     bounds = structs.replace(job.client.bounds, settle_s=Duration(1))
     client = structs.replace(job.client, start=start, stop=job.client.stop if has_stop else (), bounds=bounds)
     with open_batch([replace(job, client=client)], tmp_path / "out") as batch:

@@ -282,7 +282,10 @@ class Driver:
         self._starting.cancel()
         self._workload.fast.end("start")
         self.alive = self.ready = False
-        gone = self._had_tunnel and not await self._tunnels()
+        expects_tunnel = self._had_tunnel or (
+            self._client.way_in.by_routes and not await self._device.processes("client")
+        )
+        gone = expects_tunnel and not await self._tunnels()
         processes, daemons = await self._device.census()
         at, number = anyio.current_time(), self._world.setup.job.stop_signal
         self._recorder.emit(

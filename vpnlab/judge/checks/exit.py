@@ -49,7 +49,7 @@ def never_stopped(facts: Facts) -> Check:
 def _crashes(facts: Facts) -> Iterator[Check]:
     for started in facts.recording.all(ClientStarted):
         start = facts.starts[started.start_number]
-        if start.ready and (exited := facts.early_exit(started.start_number) or _if_crash(start.exit_before_stop)):
+        if exited := (start.ready and facts.early_exit(started.start_number)) or _if_crash(start.exit_before_stop):
             seen = f"the client ended by itself with {_code(exited)}"
             yield failed("ended-early", _RUNS_ON, seen, exited.at)
         elif start.ready and (stop := facts.found_dead(start.ready)):
@@ -118,15 +118,16 @@ def _judge_end(facts: Facts, stop: Stopping, gone: Gone) -> Iterator[Finding]:
         return  # The lab killed it, so the code is not its own.
     if facts.blocked and "waits-for-handshake" in facts.client.promises:
         yield _judge_giving_up(facts, stop, exited)
-    elif facts.early_exit(stop.start_number) or _had_nothing_to_signal(facts, stop):
+    elif facts.early_exit(stop.start_number) or _had_nothing_to_stop(facts, stop):
         yield inconclusive("no-exit-seen", "the client had ended before its tunnel worked")
     else:
         yield _judge_code(facts, stop, exited, f"the client ended {gone.at - since:.2f} s after {after}")
 
 
-def _had_nothing_to_signal(facts: Facts, stop: Stopping) -> bool:
-    """Whether a daemon whose tunnel never worked had left no process for the lab's signal."""
-    return stop.how == "signal" and stop.processes == 0 and not facts.starts[stop.start_number].ready
+def _had_nothing_to_stop(facts: Facts, stop: Stopping) -> bool:
+    """Whether a daemon whose tunnel never worked had left no process, nor an interface for its `stop` command."""
+    is_gone = stop.how == "signal" or (stop.tunnel_gone and not facts.tunnel_is_removed(stop.at))
+    return is_gone and stop.processes == 0 and not facts.starts[stop.start_number].ready
 
 
 def _why_no_real_stop(facts: Facts, stop: Stopping) -> str | None:

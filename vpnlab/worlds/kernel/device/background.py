@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import groupby
 from pathlib import Path, PurePath
 
+from vpnlab.peers.addresses import CLIENT_PORTS
 from vpnlab.peers.linux.socket_table import read_sockets
 from vpnlab.worlds.kernel.device.processes import Process, innermost_id, sockets_of
 
@@ -47,35 +48,54 @@ def background_jobs(processes: Sequence[Process], foreground: int | None, net: P
 
 def daemon_ids(processes: Sequence[Process], net: Path) -> set[int]:
     """Return the ids of the processes that hold a TUN or listen, and of those that run one of them."""
-    listening = set(_listening_sockets(net))
-    daemons = {each.pid for each in processes if _tuns(each) or not listening.isdisjoint(sockets_of(each.pid))}
+    daemons = {each.pid for each in processes if _tuns(each)} | _listeners(processes, net)
     for process in reversed(processes):
         if process.pid in daemons:
             daemons.add(process.parent)
     return daemons
 
 
-def stop_order(processes: Sequence[Process], foreground: int | None, number: int) -> list[list[Process]]:
-    """Return the groups in which to send this signal, so that no process loses what it needs to end in good order.
+def stop_order(processes: Sequence[Process], foreground: int | None, net: Path) -> list[list[Process]]:
+    """Return the groups in which to send SIGTERM, so that no process loses what it needs to end in good order.
 
-    A supervisor needs the daemons that hold a TUN, a start command that still runs needs what it has detached, and
-    whatever handles the signal needs the readers of its output. The processes must each come after their parent.
+    A supervisor needs its daemons, a start command that still runs needs what it has detached, and whatever handles the
+    signal needs the readers of its output. The processes must each come after their parent.
     """
     tunnels: set[int] = set()
     family = {foreground}
+    listeners, depths = _listeners(processes, net), dict[int, int]()
     for process in processes:
+        # A supervisor may listen too, so count the listeners from the top down to each process.
+        depths[process.pid] = depths.get(process.parent, 0) + (process.pid in listeners)
         if process.parent in tunnels or _tuns(process):
             tunnels.add(process.pid)
         # The children of an image's PID 1 include what it has detached.
         if process.parent in family and innermost_id(process.parent) != 1:
             family.add(process.pid)
-    handlers = {each.pid for each in processes if each.caught_signals >> number - 1 & 1}
+    handlers = {each.pid for each in processes if _handles_sigterm(each)}
     readers = _log_readers(processes, handlers) - tunnels
 
-    def rank(process: Process) -> tuple[bool, ...]:
-        return process.pid in readers, process.pid not in family, process.pid in tunnels
+    def rank(process: Process) -> tuple[int, ...]:
+        return process.pid in readers, process.pid not in family, process.pid in tunnels, depths[process.pid]
 
     return [list(group) for _, group in groupby(sorted(processes, key=rank), rank)]
+
+
+def started_since(group: Sequence[Process], known: set[int], processes: Sequence[Process]) -> list[Process]:
+    """Return what a group has started while it waited for its signal, such as the next `sleep` of a loop.
+
+    The commands of a process that handles SIGTERM are left out, because they may be its teardown.
+    """
+    parents, found = {each.pid for each in group if not _handles_sigterm(each)}, []
+    for process in processes:
+        if process.parent in parents and process.pid not in known:
+            parents.add(process.pid)
+            found.append(process)
+    return found
+
+
+def _handles_sigterm(process: Process) -> bool:
+    return bool(process.caught_signals >> signal.SIGTERM - 1 & 1)
 
 
 def lost_its_interface(process: Process) -> bool:
@@ -150,9 +170,19 @@ def _target(pid: int, fd: str) -> str:
     return ""
 
 
+def _listeners(processes: Sequence[Process], net: Path) -> set[int]:
+    listening = set(_listening_sockets(net))
+    return {each.pid for each in processes if not listening.isdisjoint(sockets_of(each.pid))}
+
+
 def _listening_sockets(net: Path) -> Iterator[int]:
-    """Yield the inode of each TCP, UDP and Unix socket that listens."""
-    yield from (row.inode for row in read_sockets(net) if row.listens)
+    """Yield the inode of each TCP, UDP and Unix socket that listens.
+
+    A UDP socket that the kernel has bound by itself only waits for an answer, as that of `ntpdate` does.
+    """
+    for each in read_sockets(net):
+        if each.listens and not (each.transport == "udp" and each.address.is_unspecified and each.port in CLIENT_PORTS):
+            yield each.inode
     for row in map(bytes.split, (net / "unix").read_bytes().splitlines()[1:]):
         with suppress(ValueError, IndexError):  # a socket's name may hold a line break
             if int(row[3], 16) & _UNIX_LISTENS:

@@ -37,7 +37,13 @@ from vpnlab.recording.settings import Users
 from vpnlab.runner.device import Census, CoreWait, Resources
 from vpnlab.worlds.kernel.device import enter_image
 from vpnlab.worlds.kernel.device.agent import DETACHED, Agent
-from vpnlab.worlds.kernel.device.background import background_jobs, daemon_ids, lost_its_interface, stop_order
+from vpnlab.worlds.kernel.device.background import (
+    background_jobs,
+    daemon_ids,
+    lost_its_interface,
+    started_since,
+    stop_order,
+)
 from vpnlab.worlds.kernel.device.ends import Ends
 from vpnlab.worlds.kernel.device.image import command_in
 from vpnlab.worlds.kernel.device.kernel_state import read_kernel_state
@@ -145,9 +151,11 @@ class KernelDevice(DeviceNetwork):
         # An image's stop signal is for its first process alone, as a shell's background jobs ignore SIGINT.
         own = (each for each in processes if each.pid == foreground or each.parent == foreground)
         first = next((each for each in own if enter_image.__file__ not in each.command), None)
-        spared, signalled = {each.pid for each in processes}, set[int]()
-        for group in stop_order(processes, foreground, signal.SIGTERM):
+        known = {each.pid for each in processes}
+        spared, signalled = set(known), set[int]()
+        for group in stop_order(processes, foreground, self._net):
             await self._let_end(signalled, spared, deadline)
+            group.extend(started_since(group, known, self._processes("client")))
             self._ends.note_signalled(each for each in group if not lost_its_interface(each))
             for process in group:
                 _send(self._stop_signal if process is first else signal.SIGTERM, [process])
