@@ -76,6 +76,12 @@ BRIDGE = (
     "on client ip address add 172.17.0.1/16 dev docker0; set_on client ipv4/ip_forward 1"
 )
 SERVER_OFF = "on server ip link set eth0 down"
+TO_PROVIDER = (
+    "printf '%s\\n' '[Interface]' \"PrivateKey = $SPARE\" 'FwMark = 9' '[Peer]' \"PublicKey = $(wg genkey)\" "
+    "'Endpoint = 203.0.113.80:51820' 'AllowedIPs = 0.0.0.0/0' | interface server provider 10.99.0.2/32; "
+    "on server ip route add default dev provider table 9; on server ip rule add not fwmark 9 table 9; "
+    "on server ip rule add table main suppress_prefixlength 0; wg set hub fwmark 9"
+)
 
 TROUBLES = {
     "nothing": (BOTH, "healthy", "unknown client-side"),
@@ -625,6 +631,58 @@ TROUBLES = {
         "healthy",
         "unknown",
         "healthy",
+    ),
+    "a gateway with one link sends a neighbour around the tunnel, and then all of them": (
+        f"set_on client ipv4/ip_forward 1; {CLIENT}; on client ip rule add from 192.168.7.20 lookup main; {CLIENT}; "
+        f"on client ip rule add from 192.168.7.0/24 lookup main; {CLIENT}; "
+        f"rule client nat postrouting 'oifname vpn masquerade'; {CLIENT}",
+        "healthy",
+        "unknown",
+        "healthy",
+        "unknown",
+    ),
+    "a mesh with its own table leaves around the tunnel": (
+        f"{TUN}; set_on client ipv4/ip_forward 1; on client ip route add 100.70.1.3 dev tun0 table 52; "
+        f"on client ip rule add lookup 52; {CLIENT}; on client ip rule add iif tun0 lookup main; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "a port is published, and then the containers' lookups are sent to the LAN": (
+        f"{BRIDGE}; rule client nat prerouting 'tcp dport 8080 dnat to 172.17.0.5'; {CLIENT}; "
+        f"rule client nat prerouting 'iifname docker0 udp dport 53 dnat to 192.168.7.1'; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "the server is a provider's client, and has no NAT into that tunnel": (
+        f"{CONNECTED}; {TO_PROVIDER}; {ONLY_OUTWARD}; on server iptables -A FORWARD -o hub -j ACCEPT; "
+        f"{SERVER} --server",
+        "unknown no-nat",
+    ),
+    "a kill switch lets one marked container out": (
+        f"{BRIDGE}; rule client filter prerouting 'ip saddr 172.17.0.5 mark set 7'; "
+        f"rule client filter forward 'oifname eth0 ip saddr != 172.17.0.5 drop'; {CLIENT}",
+        "unknown",
+    ),
+    "a gateway's rule takes its LAN around a split tunnel": (
+        f"{BRIDGE}; {ONLY_WEB}; {CLIENT}; on client ip route add default via 192.168.7.1 table 9; "
+        f"on client ip rule add iif docker0 lookup 9; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "sound: only the owner leaves, by another client": (
+        f"{CONNECTED}; {OWNER}; {NO_NAT}; on server ip route add default dev hub table 9; "
+        f"on server ip rule add from 10.64.0.3 lookup 9; {SERVER}",
+        "unknown no-nat",
+    ),
+    "a router has NAT only for its uplink, and then for the tunnel too": (
+        f"{BRIDGE}; rule client nat postrouting 'oifname eth0 masquerade'; {CLIENT}; "
+        f"rule client nat postrouting 'oifname vpn masquerade'; {CLIENT}",
+        "unknown",
+        "healthy",
+    ),
+    "sound: only the owner gets NAT": (
+        f"{CONNECTED}; {OWNER}; {NO_NAT}; rule server nat postrouting 'ip saddr 10.64.0.3 masquerade'; {SERVER}",
+        "unknown no-nat",
     ),
     "a program's own mark leads around the tunnel": (
         f"on client ip rule add fwmark 0x80000/0xff0000 lookup main pref 40000; {CLIENT}; "

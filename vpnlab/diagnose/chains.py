@@ -122,7 +122,12 @@ def redirected_by(tables: Iterable[Table], packet: FirstPacket) -> str | None:
     bases = _base_chains(tables, packet, ("prerouting",))
     fates = (fate for table, name, _ in bases for fate in _fates(table, name, packet, _TO_PROXY))
     to_proxy = next((fate.rule for fate in fates if fate.verdict == "tproxy"), None)
-    return to_proxy or _nat_rule(tables, packet, "prerouting", ("dnat", "redirect"), _NEW_DESTINATION)
+    return to_proxy or next(readdressed_by(tables, packet), None)
+
+
+def readdressed_by(tables: Iterable[Table], packet: FirstPacket) -> Iterator[str]:
+    """Yield each NAT rule that may give an arriving packet another destination."""
+    return _nat_rules(tables, packet, "prerouting", ("dnat", "redirect"), _NEW_DESTINATION)
 
 
 def _may_come_by_another_port(tables: Iterable[Table], packet: FirstPacket) -> bool:
@@ -170,15 +175,15 @@ def _as_tracked(tables: Iterable[Table], packet: FirstPacket) -> Iterator[FirstP
 
 def translated_by(tables: Iterable[Table], packet: FirstPacket) -> str | None:
     """Return a rule that may give the packet another source address."""
-    return _nat_rule(tables, packet, "postrouting", ("masquerade", "snat"), _VERDICT)
+    return next(_nat_rules(tables, packet, "postrouting", ("masquerade", "snat"), _VERDICT), None)
 
 
-def _nat_rule(
+def _nat_rules(
     tables: Iterable[Table], packet: FirstPacket, hook: str, wanted: tuple[str, ...], verdicts: re.Pattern[str]
-) -> str | None:
+) -> Iterator[str]:
     bases = _base_chains(tables, packet, (hook,))
     fates = (fate for table, name, chain in bases if chain.is_nat for fate in _fates(table, name, packet, verdicts))
-    return next((fate.rule for fate in fates if fate.verdict in wanted), None)
+    return (fate.rule for fate in fates if fate.verdict in wanted)
 
 
 def destinations_of(rule: str) -> list[IPNetwork] | None:
@@ -189,10 +194,10 @@ def destinations_of(rule: str) -> list[IPNetwork] | None:
     return None
 
 
-def named_destinations(tables: Iterable[Table], version: int) -> Iterator[IPNetwork]:
-    """Yield each range that some rule matches as a destination."""
+def named_ranges(tables: Iterable[Table], version: int, end: str) -> Iterator[IPNetwork]:
+    """Yield each range that some rule matches at this end of a packet, which is `saddr` or `daddr`."""
     for words, _ in _all_rules(tables, version):
-        for text in (found[3] for found in _MATCH.finditer(words) if found[1].endswith("daddr")):
+        for text in (found[3] for found in _MATCH.finditer(words) if found[1].endswith(end)):
             for value in re.split("[,-]", text.strip("{}")):
                 with suppress(ValueError):  # a named set, which is never sure to match or to miss
                     yield ip_network(value.strip(), strict=False)

@@ -7,8 +7,12 @@ _MOST_DIALLED_OF_A_FAMILY = 2
 
 
 def choose_interface(seen: Observations) -> Interface | None:
-    """Return the interface that carries the target's traffic, or else the resolver's, or else the internet's."""
+    """Return the interface that carries the target's traffic, or else the resolver's, or else the internet's.
+
+    A server may itself be a client on another interface, so with --server those that have clients come first.
+    """
     candidates = [each for each in seen.interfaces or () if seen.wanted in (None, each.name)]
+    candidates = [each for each in candidates if seen.as_server and each.has_clients] or candidates
     for address, route in _hosts(seen):
         routed = (each for each in candidates if each.name == route.link)
         if chosen := next(routed, None) or next((each for each in candidates if each.range_of(address)), None):

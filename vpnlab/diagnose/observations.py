@@ -94,6 +94,10 @@ class Interface:
 
     @property
     def is_server(self) -> bool:
+        return self.has_clients and not self.is_full(4)
+
+    @property
+    def has_clients(self) -> bool:
         """Whether some peer looks like a client: its AllowedIPs have a single host, and it is the one that connects."""
         has_fixed_port = self.listen_port < CLIENT_PORTS.start or self.listen_port in _USUAL_PORTS
         for peer in self.peers or ():
@@ -101,7 +105,7 @@ class Interface:
             is_hub = any(address in network for address in self.addresses for network in peer.allowed_ips)
             seems_to_call = peer.endpoint is None or (has_fixed_port and not peer.keeps_alive)
             calls = seems_to_call if peer.is_dialled is None else not peer.is_dialled
-            if calls and is_one_host and not is_hub and not self.is_full(4):
+            if calls and is_one_host and not is_hub:
                 return True
         return False
 

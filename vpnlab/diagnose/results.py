@@ -127,4 +127,6 @@ class Detour:
     """The links by which the kernel would send that traffic, as far as `ip route get` can tell."""
     traffic: str = ""
     """For a policy rule, the arguments of `ip route get` that show its leak. The tunnel's own datagrams never count."""
+    skips_tunnel: bool = False
+    """Whether it is a NAT rule that serves forwarded `traffic` on an uplink, while none does in the tunnel."""
     unexamined: bool = False

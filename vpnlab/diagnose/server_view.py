@@ -29,6 +29,8 @@ class WayOn:
     """A rule that may translate the client's address on `link`."""
     nat_rule_elsewhere: str | None = None
     """A rule that may translate the client's address on any link, which need not be `link`."""
+    better_client: IPAddress | None = None
+    """If `client` gets no NAT, another client that may get it, or that leaves by another link."""
     answers_server: bool | None = None
     """Whether the destination answers the server itself. It is None if that could not be tried."""
     answers_tunnel: bool | None = None

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from ipaddress import ip_address
+from itertools import chain
 
 from vpnlab.diagnose import clock
 from vpnlab.diagnose.chains import FirstPacket, Table, dropped_by, either_way_dropped_by, redirected_by, translated_by
@@ -77,9 +78,25 @@ def _other_client(seen: Observations, tables: Sequence[Table], packet: FirstPack
     """If the packet's connection is dropped, return another client for which it may pass."""
     if not _connections_dropped_by(seen, tables, packet):
         return None
-    others = (x for x in _hosts(seen.tunnel.allowed_ips) if x.version == packet.version)
-    callers = (x for x in others if x != packet.destination)
-    return next((x for x in callers if not _connections_dropped_by(seen, tables, replace(packet, source=x))), None)
+    return next((x.source for x in _of_each_client(seen, packet) if not _connections_dropped_by(seen, tables, x)), None)
+
+
+def _better_client(
+    seen: Observations, tables: Sequence[Table], packet: FirstPacket, destination: IPAddress
+) -> IPAddress | None:
+    """If the packet gets no NAT, return another client that may get it, or that a rule leads to another link."""
+    if translated_by(tables, packet):
+        return None
+    others = list(_of_each_client(seen, packet))
+    ranges = [*filter(None, (rule_range(x, packet.version, "src") for x in policy_rules(packet.version, None)))]
+    by_rules = {tuple(x.source in each for each in ranges): x for x in others}
+    elsewhere = (x for x in by_rules.values() if _links_on(seen, x, destination)[0] != packet.leaves_by)
+    return next((x.source for x in chain((x for x in others if translated_by(tables, x)), elsewhere)), None)
+
+
+def _of_each_client(seen: Observations, packet: FirstPacket) -> Iterator[FirstPacket]:
+    clients = (x for x in _hosts(seen.tunnel.allowed_ips) if x.version == packet.version)
+    return (replace(packet, source=x) for x in clients if x != packet.destination)
 
 
 def _connections_dropped_by(seen: Observations, tables: Sequence[Table], packet: FirstPacket) -> str | None:
@@ -168,6 +185,7 @@ def _way_on(seen: Observations, client: IPAddress, destination: IPAddress) -> Wa
         other_client=_other_client(seen, tables, packet),
         passes_ping=_passes_ping(tables, packet),
         nat_rule=translated_by(tables, packet),
+        better_client=_better_client(seen, tables, packet, destination),
         nat_rule_elsewhere=translated_by(tables, replace(packet, leaves_by=None)),
     )
     way = replace(way, has_other_use=_has_other_use(seen, tables, packet, way))

@@ -16,7 +16,7 @@ The evidence for each answer:
 from dataclasses import replace
 from ipaddress import ip_network
 
-from vpnlab.diagnose.chains import FirstPacket, dropped_by, may_be_dropped, named_destinations
+from vpnlab.diagnose.chains import FirstPacket, dropped_by, may_be_dropped, named_ranges
 from vpnlab.diagnose.layers import Layer, fault, listed, needless, untried
 from vpnlab.diagnose.observations import ANY_HOST, SHORTEST_HOME_PREFIX, Firewall, Observations, Route
 from vpnlab.peers.addresses import IPAddress, is_private
@@ -158,7 +158,7 @@ def _named_by_firewall(seen: Observations, around: dict[IPAddress, Route]) -> di
         return {}
     exempt = [ip_network(peer.endpoint[0]) for peer in seen.tunnel.peers or () if peer.endpoint]
     exempt += [ip_network((route.source, SHORTEST_HOME_PREFIX), strict=False)] if route.source else []
-    ends = (network[end] for network in named_destinations(seen.firewall.tables, 6) for end in (0, -1))
+    ends = (network[end] for network in named_ranges(seen.firewall.tables, 6, "daddr") for end in (0, -1))
     public = (x for x in ends if x in _GLOBAL_UNICAST)
     return {x: route for x in public if not any(x in network for network in exempt)}
 

@@ -39,7 +39,13 @@ def rules(seen: Observations) -> Layer:
         layer.gap = f"Other protocols, ports or users than were tried may leak, by: {_quoted(around)}."
     if seen.firewall is None and not layer.gap:
         layer.gap = "A mark or NAT rule could send other traffic around the tunnel, and the firewall was not seen."
-    if others := [each for each in seen.detours if each not in around]:
+    if (without_nat := [each for each in seen.detours if each.skips_tunnel]) and not layer.gap:
+        layer.detail = "forwarded packets enter the tunnel without NAT"
+        layer.gap = (
+            f"Forwarded packets enter {seen.tunnel.name} without NAT, so they get through only if the server's "
+            f"AllowedIPs have their range. This NAT rule is for another link: {_quoted(without_nat)}."
+        )
+    if others := [each for each in seen.detours if each not in (*around, *without_nat)]:
         layer.notes.append(f"Rules choose a way by protocol, port or user, and not all were tried: {_quoted(others)}.")
     return layer
 

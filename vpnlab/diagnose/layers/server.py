@@ -6,7 +6,7 @@ The evidence for each answer:
 - `server-firewall`: The rules are sure to drop datagrams to its port, or all clients' connections to the target.
 - `wrong-key`: an initiation arrives from an unknown key, or for another public key.
 - `handshake-unfinished`: an initiation arrives from a known key, and no session follows.
-- `server-no-nat`: no NAT rule applies, and the target ignores the tunnel's address, or the target is public and either
+- `server-no-nat`: no client gets NAT, and the target ignores the tunnel's address, or the target is public and either
   a rule is for another link or the server's address is public.
 """
 
@@ -179,14 +179,17 @@ def _translation(seen: Observations, way: WayOn, goal: str) -> Layer:
         return Layer(f"is on, and packets for {goal} leave by {way.link} with NAT")
     if way.answers_tunnel:
         return Layer(f"is on, and {goal} answers the tunnel's address without NAT")
-    if seen.is_tunnel(way.link) or not is_private(way.client):
+    if way.link == seen.tunnel.name or not is_private(way.client):
         return Layer(f"is on, and packets for {goal} leave by {way.link}")
     detail = f"packets from {way.client} to {goal} would leave by {way.link} without NAT"
     evidence = [f"this rule is for another link: {way.nat_rule_elsewhere}"] if way.nat_rule_elsewhere else []
+    if way.better_client:
+        gap = f"If all clients should get there, that is a fault: {detail}, unlike those from {way.better_client}."
+        return Layer(detail, gap=gap, alike=("no-nat", "routed-back"))
     if way.answers_tunnel is False:
         tried = f"{goal} answers this server, but not its address in the tunnel"
         return fault("server-no-nat", detail, tried, *evidence, alike=["one-way-firewall"])
-    if (evidence or way.has_public_address) and not is_private(way.destination):
+    if (evidence or way.has_public_address) and not (is_private(way.destination) or seen.is_tunnel(way.link)):
         return fault("server-no-nat", detail, *evidence, alike=["routed-back", "server-only"])
     gap = "No NAT rule applies, so answers come back only if the network has a route to the clients' range."
     return Layer(detail, gap=gap, alike=("no-nat", "routed-back"))

@@ -11,7 +11,15 @@ from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
-from vpnlab.diagnose.chains import FirstPacket, destinations_of, dropped_by
+from vpnlab.diagnose.chains import (
+    FirstPacket,
+    Table,
+    destinations_of,
+    dropped_by,
+    named_ranges,
+    readdressed_by,
+    translated_by,
+)
 from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Observations
 from vpnlab.diagnose.read.routes import (
     can_be_asked,
@@ -22,7 +30,14 @@ from vpnlab.diagnose.read.routes import (
     rule_text,
     selectors_of,
 )
-from vpnlab.diagnose.read.space import DEAD_ENDS, is_left_free, is_public, one_of_each_part, own_ipv6_addresses
+from vpnlab.diagnose.read.space import (
+    DEAD_ENDS,
+    is_left_free,
+    is_public,
+    links_to,
+    one_of_each_part,
+    own_ipv6_addresses,
+)
 from vpnlab.diagnose.read.system import ip_batches, sysctl
 from vpnlab.diagnose.results import Detour
 from vpnlab.diagnose.target import as_address
@@ -59,9 +74,9 @@ def detours(seen: Observations, kept: Sequence[IPAddress]) -> tuple[Detour, ...]
     endpoints = {peer.endpoint[0] for peer in seen.tunnel.peers or () if peer.endpoint}
     for version in (4, 6):
         hosts = [x for x in kept if x.version == version and x not in endpoints]
-        if seen.tunnel.is_full(4) and (version == 4 or sysctl("ipv6/conf/all/forwarding")):
+        if version == 4 or sysctl("ipv6/conf/all/forwarding"):
             # The firewall may hold back this machine's own IPv6, and not what it forwards.
-            found += _forwarded(seen, version, [*filter(is_public, hosts), *([ANY_HOST[6]] if version == 6 else ())])
+            found += _forwarded(seen, version, [*hosts, *([ANY_HOST[6]] if version == 6 else ())])
         if not hosts:
             continue
         rules = policy_rules(version)
@@ -90,62 +105,113 @@ def _marks_of_programs(seen: Observations, rules: list[dict[str, Any]]) -> dict[
     return {mark: rule for mark, rule in selected.items() if mark not in known and seen.tunnel.peers is not None}
 
 
-def _forwarded(seen: Observations, version: int, public: list[IPAddress]) -> Iterator[Detour]:
+def _forwarded(seen: Observations, version: int, kept: list[IPAddress]) -> Iterator[Detour]:
     """Yield what makes this machine pass on packets around the tunnel, such as those of a container or of its LAN."""
     early = [x for x in (seen.firewall.early_marks if seen.firewall else ()) if not _selects_other_traffic(seen, x)]
     marks = dict.fromkeys([0, *(mark for rule in early for mark in _marks_of(rule))])
-    left, every_rule = _MOST_QUESTIONS, policy_rules(version, None)
+    left, every_rule, is_full = _MOST_QUESTIONS, policy_rules(version, None), seen.tunnel.is_full(4)
+    uplinks = seen.outside(x["dev"] for network, x in listed_routes() if not network.prefixlen and "dev" in x)
     for link, networks in _subnets(seen, version).items():
         if version == 4 and not sysctl(f"ipv4/conf/{link}/forwarding"):
             continue
         rules = [rule for rule in every_rule if rule.get("iif", link) == link or "not" in rule]
         ranges = [x for rule in rules if "iif" in rule and (x := rule_range(rule, version))]
-        hosts = [*public, *(x for x in one_of_each_part(ranges) if is_public(x) and any(x in y for y in ranges))]
-        senders = [{"from": str(x), "iif": link} for x in _senders(networks, rules, version)]
+        hosts = [*kept, *(x for x in one_of_each_part(ranges) if any(x in y for y in ranges))]
+        if not (hosts := [x for x in hosts if (is_public(x) if is_full else seen.tunnel.range_of(x))]):
+            continue
+        senders = [{"from": str(x), "iif": link} for x in _senders(seen, networks, rules, version)]
         kinds = islice((x for x in _flows(seen, rules, version) if not x.keys() & {"from", "uidrange"}), left + 1)
         flows = [sender | kind for kind in sorted(kinds, key=len) for sender in senders]
         if (left := left - len(flows) * len(hosts) * len(marks)) < 0:
             yield _TOO_MANY
             return
         yield from (Detour(rule=x, unexamined=True) for x in early if _NOT_FOLLOWED.search(_MARK.sub("", x)))
+        ways = {mark: _links(hosts, [x | {"mark": str(mark)} for x in flows]) for mark in marks}
+        # An uplink's neighbours have a router. Their packets go back by that link only if this is their gateway.
+        is_gateway = any(seen.tunnel.name in links for links in ways[0]) or _has_nat_into_tunnel(seen, senders)
         for mark in marks:
-            for flow, links in zip(flows, _links(hosts, [x | {"mark": str(mark)} for x in flows]), strict=True):
-                # Packets that would go back by the same link are those of an uplink's neighbours, who have a router.
-                if around := tuple(x for x in seen.outside(links) if x != link and not _is_held(seen, flow, x)):
+            for flow, links in zip(flows, ways[mark], strict=True):
+                if around := tuple(
+                    x for x in seen.outside(links) if (is_gateway or x != link) and _may_pass(seen, flow, x)
+                ):
                     cause = next((x for x in early if mark and mark in _marks_of(x)), None)
                     yield Detour(
                         rule=cause or f"the routes for what comes by {link}", links=around, traffic=_words(flow)
                     )
                     return
+        if is_full:
+            yield from _readdressed(seen, senders, uplinks)
+            entering = [flow for flow, links in zip(flows, ways[0], strict=True) if seen.tunnel.name in links]
+            yield from islice(_without_nat(seen, entering, uplinks), 1)
+
+
+def _without_nat(seen: Observations, flows: list[Flow], uplinks: list[str]) -> Iterator[Detour]:
+    """Yield the NAT rules that would serve these flows on an uplink, where none serves them in the tunnel."""
+    for flow in {x["from"]: x for x in flows if x["iif"] not in uplinks}.values():
+        if _may_pass(seen, flow, seen.tunnel.name) and not _has_nat_into_tunnel(seen, [flow]):
+            rules = (translated_by(_tables(seen), x) for link in uplinks for x in _packets(flow, link))
+            yield from (Detour(rule=x, traffic=f"iif {flow['iif']}", skips_tunnel=True) for x in rules if x)
+
+
+def _readdressed(seen: Observations, senders: list[Flow], uplinks: list[str]) -> Iterator[Detour]:
+    """Yield the NAT rules that may send packets for the internet to a host on an uplink, such as the LAN's resolver."""
+    for sender in senders:
+        if sender["iif"] in uplinks and not _has_nat_into_tunnel(seen, [sender]):
+            continue
+        packets = [replace(x, destination=ANY_HOST[x.version]) for x in _packets(sender, None)]
+        for rule in dict.fromkeys(rule for packet in packets for rule in readdressed_by(_tables(seen), packet)):
+            if links := tuple(x for x in _firewall_detour(seen, rule, {}).links if x in uplinks):
+                yield Detour(rule=rule, links=links, traffic=f"iif {sender['iif']}")
 
 
 def _subnets(seen: Observations, version: int) -> dict[str, list[IPNetwork]]:
     """Return the ranges from which packets may come by each link: its subnets, and private ranges routed by it."""
     found: dict[str, list[IPNetwork]] = {}
-    for network, route in listed_routes():
+    for network, route in listed_routes("table", "all"):
         is_local = route.get("protocol") == "kernel" or (is_private(network[0]) and is_private(network[-1]))
-        is_other = route.get("dev", LOOPBACK) not in (LOOPBACK, seen.tunnel.name)
+        is_other = route.get("dev", LOOPBACK) not in (LOOPBACK, seen.tunnel.name) and "type" not in route
         if network.version == version and is_local and is_other and not network.is_link_local:
             found.setdefault(route["dev"], []).append(network)
     return found
 
 
-def _senders(networks: list[IPNetwork], rules: list[dict[str, Any]], version: int) -> list[IPAddress]:
-    """Return addresses from each part of the networks that the rules tell apart. One may be this machine's own."""
-    ranges = [*networks, *filter(None, (rule_range(rule, version, "src") for rule in rules))]
+def _senders(
+    seen: Observations, networks: list[IPNetwork], rules: list[dict[str, Any]], version: int
+) -> list[IPAddress]:
+    """Return other hosts' addresses from each part of the networks that the policy or firewall rules tell apart."""
+    sources = [*filter(None, (rule_range(rule, version, "src") for rule in rules))]
+    named = {x for x in named_ranges(_tables(seen), version, "saddr") if x.version == version}
+    sources += (x for x in sorted(named, key=str) if any(x[0] in each for each in networks))
+    # A mesh has a route to each of its hosts, and one stands for all that the same rules select.
+    alike = {x if x.num_addresses > 1 else tuple(x[0] in y for y in sources): x for x in networks}
+    networks = [*alike.values()]
+    ranges = [*networks, *sources]
     ends = [x[end] for x in ranges for end in ((1, -2) if x.num_addresses > 2 else (0, -1))]
-    return [x for x in dict.fromkeys([*ends, *one_of_each_part(ranges)]) if any(x in each for each in networks)]
+    found = [x for x in dict.fromkeys([*ends, *one_of_each_part(ranges)]) if any(x in each for each in networks)]
+    links = links_to(found)
+    return [x for x in found if links.get(x) != LOOPBACK]
 
 
-def _is_held(seen: Observations, flow: Flow, link: str) -> bool:
-    """Return whether the firewall is sure to drop all TCP and UDP that a sender's packets carry out by this link."""
+def _tables(seen: Observations) -> tuple[Table, ...]:
+    return seen.firewall.tables if seen.firewall else ()
+
+
+def _packets(flow: Flow, link: str | None) -> list[FirstPacket]:
+    """Return a TCP and a UDP packet of this flow's sender, which leave by `link`."""
     source = as_address(flow["from"])
     assert source
     packet = FirstPacket(
         version=source.version, arrives_by=flow["iif"], leaves_by=link, source=source, protocol="tcp", port=None
     )
-    tables = seen.firewall.tables if seen.firewall else ()
-    return all(dropped_by(tables, replace(packet, protocol=protocol)) for protocol in ("tcp", "udp"))
+    return [packet, replace(packet, protocol="udp")]
+
+
+def _may_pass(seen: Observations, flow: Flow, link: str) -> bool:
+    return not all(dropped_by(_tables(seen), packet) for packet in _packets(flow, link))
+
+
+def _has_nat_into_tunnel(seen: Observations, senders: list[Flow]) -> bool:
+    return any(translated_by(_tables(seen), x) for sender in senders for x in _packets(sender, seen.tunnel.name))
 
 
 def _flows(seen: Observations, rules: list[dict[str, Any]], version: int) -> Iterator[Flow]:
@@ -239,7 +305,7 @@ def _selects_other_traffic(seen: Observations, rule: str) -> bool:
     connections that came in by another link."""
     if (ranges := destinations_of(rule)) and all(is_left_free(seen, each) for each in ranges):
         return True
-    for table in seen.firewall.tables if seen.firewall else ():
+    for table in _tables(seen):
         for name, chain in table.chains.items():
             for index, (words, line) in enumerate(chain.rules):
                 if rule == f"{table.name} {name}: {line}" and words.startswith("ct direction reply "):
@@ -251,7 +317,7 @@ def _selects_other_traffic(seen: Observations, rule: str) -> bool:
 def _firewall_detour(seen: Observations, rule: str, links_of_marks: dict[int, list[str]]) -> Detour:
     """Return the links to which the rule's mark or new destination leads. An action that is not understood makes the
     rule `unexamined`."""
-    links = [link for mark in _marks_of(rule) for link in links_of_marks[mark]]
+    links = [link for mark in _marks_of(rule) for link in links_of_marks.get(mark, ())]
     links += [LOOPBACK] if _REDIRECTS.search(rule) else []
     if is_for_others := _selects_other_traffic(seen, rule):
         links = []
