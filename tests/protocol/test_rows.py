@@ -119,7 +119,16 @@ def test_an_open_connection_is_enough_to_fail(in_model, only_connections, id):
 
 
 @pytest.mark.parametrize(
-    "case", ["keepalive", "idle-responder", "persistent-keepalive", "gives-up", "pauses", "old-timestamp"]
+    "case",
+    [
+        "keepalive",
+        "idle-responder",
+        "persistent-keepalive",
+        "gives-up",
+        "pauses",
+        "old-timestamp",
+        "old-keys-keepalive",
+    ],
 )
 def test_rows_about_silence_cannot_apply_to_a_client_with_a_health_check(in_model, monkeypatch, case):
     check = udp_packet(("10.9.0.2", 1000), ("10.9.0.1", 1000), b"health")
@@ -131,7 +140,9 @@ def test_rows_about_silence_cannot_apply_to_a_client_with_a_health_check(in_mode
 
     monkeypatch.setattr(ClientDevice, "handle_timer", with_health_check)
     monkeypatch.setattr(ClientDevice, "wake_at", property(lambda device: getattr(device, "next_check", 0)))
-    assert set(results(in_model(f"protocol-{case}")).values()) == {"unsupported"}
+    found = results(in_model(f"protocol-{case}"))
+    assert found.pop(("handshake-after-silence", "responder"), "pass") == "pass"  # this row needs no idle tunnel
+    assert set(found.values()) == {"unsupported"}
 
 
 def test_a_row_whose_control_fails_is_inconclusive(in_model):

@@ -2,7 +2,8 @@
 
 from support.narrow_breaches import first_peer
 from vpnlab.peers.tunnel.tunnel import ClientDevice
-from vpnlab.peers.wireguard.messages import RESPONSE_TYPE
+from vpnlab.peers.wireguard import Deliver
+from vpnlab.peers.wireguard.messages import RESPONSE_TYPE, ip_length
 from vpnlab.peers.wireguard.peer import Peer
 from vpnlab.peers.wireguard.timers import KEEPALIVE_TIMEOUT, NEVER, Timers
 
@@ -88,7 +89,67 @@ class ForgetsTimestampWhenKeysAreRefused(Peer):
         return super().send(packet, now)
 
 
+class HasOneKeepaliveTimer(Timers):
+    """Its interval is the config's PersistentKeepalive, and 10 s only if there is none."""
+
+    def received(self, now, is_data):
+        super().received(now, is_data and self._persistent_s == NEVER)
+
+
+class LooksAtLastSent(Timers):
+    """It waits for an answer only if the last message that it sent was data."""
+
+    def sent(self, now, is_data):
+        super().sent(now, is_data)
+        if not is_data:
+            self.unanswered_at = NEVER
+
+
+class LooksAtLastReceived(Timers):
+    """It owes a keepalive only if the last message that it received was data."""
+
+    def received(self, now, is_data):
+        super().received(now, is_data)
+        if not is_data:
+            self.keepalive_at = NEVER
+
+
+class SharesQueue(Peer):
+    """The packets of all peers wait in one queue, which any handshake empties."""
+
+    def _stage(self, packet):
+        vars(self._local).setdefault("queue", []).append(packet)
+        return []
+
+    def _complete_handshake(self, now):
+        self._staged.extend(filter(None, vars(self._local).pop("queue", [])))
+        return super()._complete_handshake(now)
+
+
+class DropsWhenKeysHaveExpired(Peer):
+    """It starts a handshake if it has no session, but not if its session has expired."""
+
+    def send(self, packet, now):
+        return [] if self._current and now >= self._current.expires_at else super().send(packet, now)
+
+
+class UnmapsSources(ClientDevice):
+    """Its type for addresses takes an IPv4-mapped one for IPv4, as Go's `net.IP` does."""
+
+    def _admit(self, packet, peer):
+        is_mapped = packet[0] >> 4 == 6 and packet[8:20] == bytes(10) + b"\xff\xff"
+        if is_mapped and self._allowed_ips.owner(packet[20:24]) is peer:
+            return Deliver(packet[: ip_length(packet)])
+        return super()._admit(packet, peer)
+
+
 LASTING = [
+    (HasOneKeepaliveTimer, "long-keepalive", "passive-keepalive"),
+    (LooksAtLastSent, "persistent-keepalive", "handshake-after-silence"),
+    (LooksAtLastReceived, "keepalive", "passive-keepalive"),
+    (SharesQueue, "two-peers", "routes-by-destination"),
+    (DropsWhenKeysHaveExpired, "old-keys-responder", "keys-expire"),
+    (UnmapsSources, "routing", "foreign-source-ipv6"),
     (OnlyFirstPeerHasKey, "peer-settings", "preshared-key-per-peer"),
     (InitiatesWithFirstKey, "peer-settings", "preshared-key-per-peer"),
     (OneInterval, "peer-settings", "persistent-keepalive-per-peer"),

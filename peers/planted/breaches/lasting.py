@@ -112,7 +112,16 @@ class AgesKeysFromConfirmation(Peer):
         return super()._open(keypair, message, counter, now)
 
 
+class KeepaliveNeedsSession(Peer):
+    """It skips a keepalive for which it has no keys, and only data starts a handshake."""
+
+    def send(self, packet: bytes, now: float) -> list[Action]:
+        has_keys = self._current and now < self._current.expires_at
+        return super().send(packet, now) if packet or has_keys else []
+
+
 BY_ROW: dict[str, type] = {
+    "keepalive-outlasts-keys": KeepaliveNeedsSession,
     "rekeys-at-new-endpoint": InitiatesAtFirstEndpoint,
     "silent-after-keepalive": WantsKeepaliveAnswered,
     "unconfirmed-keys-expire": AgesKeysFromConfirmation,

@@ -150,7 +150,7 @@ async def responder_does_not_rekey(peer: ScriptedPeer) -> None:
 
 @row("§6.2", number=60)
 async def keys_expire(peer: ScriptedPeer) -> None:
-    """Keys that are over 180 s old neither send nor receive.
+    """Keys that are over 180 s old neither send nor receive, and a packet that needs them starts a handshake.
 
     Their age counts from the handshake, and not from its confirmation.
     """
@@ -164,9 +164,12 @@ async def keys_expire(peer: ScriptedPeer) -> None:
     count, ping = len(session.received), peer.ping(session)
     await peer.pause(1)
     peer.send(ping.data)
+    since = peer.now()
     peer.make_send()
     await peer.pause(1)
     peer.never("data under keys that are over 180 s old", session.received[count:])
+    if peer.implementation.sends != "answers":  # an echo may be unable to send after a long pause
+        peer.expect("an initiation for a packet after the keys had expired", await _rekey(peer, since), since=since)
     # Without an echo, an answer to the ping would wait for the next session.
     await peer.confirm(following := await peer.new_session("responder"))
     peer.never("the delivery of data under keys that are over 180 s old", peer.deliveries(ping), packet=ping.data)
@@ -183,6 +186,22 @@ async def unconfirmed_keys_expire(peer: ScriptedPeer) -> None:
     await peer.ask(ping := peer.ping(session))
     await peer.confirm(await peer.new_session())
     peer.never("the delivery of data under unconfirmed keys of over 180 s", peer.deliveries(ping), packet=ping.data)
+
+
+@row("§2.1, wireguard-go, Linux", role="responder", number=64)
+async def keepalive_outlasts_keys(peer: ScriptedPeer) -> None:
+    """A persistent keepalive that falls due after the keys have expired starts a handshake.
+
+    Otherwise an idle device behind a NAT stays out of reach after an outage.
+    """
+    interval_s = peer.config.keepalive_s or peer.cannot_apply("the config has no PersistentKeepalive")
+    session, began = await quiet_session(peer), peer.now()
+    await peer.idle_until(session, 180)
+    since = peer.now()
+    # The window reaches back, in case it is already retrying a handshake that it began earlier.
+    initiation = await peer.next_message(is_initiation, since=since - RETRY_S, within_s=interval_s * 1.125 + RETRY_S)
+    needs_pause(peer, began)
+    peer.expect("an initiation for the persistent keepalive after the keys had expired", initiation, since=since)
 
 
 @row("§5.1", role="responder", number=26)

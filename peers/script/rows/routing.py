@@ -7,9 +7,9 @@ from vpnlab.peers.script.echoes import UdpEcho
 from vpnlab.peers.script.packets import padded, with_length
 from vpnlab.peers.script.peer import ScriptedPeer
 from vpnlab.peers.script.row import row
-from vpnlab.peers.script.steps import is_delivered, is_dropped
+from vpnlab.peers.script.steps import finish_handshake, is_delivered, is_dropped
 
-_DISTANT_HOSTS = {4: ip_address("198.51.100.77"), 6: ip_address("2001:db8:77::77")}
+_DISTANT_HOSTS = {4: "198.51.100.77", 6: "2001:db8:77::77"}
 
 
 def _families(peer: ScriptedPeer) -> list[int]:
@@ -61,9 +61,10 @@ async def _source_is_checked(peer: ScriptedPeer, family: int) -> None:
         sender, source = peer, _unowned_host(peer, family)
     ping = sender.ping(session, source=source)
     await is_dropped(sender, f"a packet from {source}", ping, session)
-    distant = _DISTANT_HOSTS[family]
-    if not any(distant in network for network in sender.config.allowed_ips):
-        await is_dropped(sender, f"a packet from {distant}", sender.ping(session, source=str(distant)), session)
+    mapped = [f"::ffff:{sender.host()}"] if family == 6 else []
+    for host in (_DISTANT_HOSTS[family], *mapped):
+        if not any(ip_address(host) in network for network in sender.config.allowed_ips):
+            await is_dropped(sender, f"a packet from {host}", sender.ping(session, source=host), session)
     if peer.role == "responder":
         session = await sender.new_session()
         first = sender.ping(session, source=source)
@@ -80,7 +81,10 @@ async def foreign_source_ipv4(peer: ScriptedPeer) -> None:
 
 @row("§2, §3", number=2)
 async def foreign_source_ipv6(peer: ScriptedPeer) -> None:
-    """An inner IPv6 source outside the sender's AllowedIPs is not delivered."""
+    """An inner IPv6 source outside the sender's AllowedIPs is not delivered.
+
+    An IPv4 range does not cover the IPv4-mapped form of its addresses.
+    """
     await _source_is_checked(peer, 6)
 
 
@@ -111,11 +115,22 @@ async def best_match_source(peer: ScriptedPeer) -> None:
     peer.control("an answer to each peer's valid ping", all(worked))
 
 
+async def _shake_hands_while_a_packet_waits(peer: ScriptedPeer, other: ScriptedPeer) -> None:
+    """Restart the implementation, and give `peer` a session while a packet for `other` waits for one."""
+    initiation = await peer.their_initiation()
+    if peer.implementation.listens_at:
+        await other.get_response()  # a server keeps a packet only for a peer whose endpoint it knows
+    other.make_send()
+    await peer.settle()
+    await finish_handshake(peer, initiation)
+
+
 @row("§2, §3", number=4)
 async def routes_by_destination(peer: ScriptedPeer) -> None:
     """An outgoing packet goes to the peer that owns its destination, or to none.
 
-    For a destination that no peer owns, the kernel answers with an ICMP error and wireguard-go is silent.
+    This also holds for a packet that has waited for a handshake. For a destination that no peer owns, the kernel
+    answers with an ICMP error and wireguard-go is silent.
     """
     if not peer.implementation.chooses_hosts:
         peer.cannot_apply("the program cannot choose where its packets go")
@@ -133,6 +148,8 @@ async def routes_by_destination(peer: ScriptedPeer) -> None:
             peer.make_send(host)
         await peer.pause()
         peer.control("the program's packet at each peer", all([await each.next_data() for each in peers]))
+        if peer.other and peer.role == "initiator":
+            await _shake_hands_while_a_packet_waits(peer, peer.other)
     finally:  # a control fails if its answer goes to the wrong peer, and that answer is a breach
         for each in peers:
             strays = [m for m in each.since(since) if m.inner and owners.get(m.inner.destination, each) is not each]

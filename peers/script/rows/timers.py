@@ -126,14 +126,16 @@ async def _expect_keepalive(peer: ScriptedPeer, since: float) -> None:
     if message is None and any(each.is_handshake and each.at < since + 9.5 for each in peer.since(since)):
         # Any message stands in for the keepalive. wireguard-go on a busy machine may repeat an answered initiation.
         peer.control("a wait for the keepalive without a handshake", False)
-    peer.expect_after("the keepalive", message, since=since, least_s=9.5, most_s=12)
+    least_s = 0 if peer.config.keepalive_s else 9.5  # a persistent keepalive may keep a pace of its own
+    peer.expect_after("the keepalive", message, since=since, least_s=least_s, most_s=12)
 
 
 @row("§6.5", number=61)
 async def passive_keepalive(peer: ScriptedPeer) -> None:
     """Data that gets no reply is followed by an empty message after 10 s.
 
-    wireguard-go and the kernel count from the first unanswered data.
+    wireguard-go and the kernel count from the first unanswered data. Neither a keepalive from the peer nor a longer
+    PersistentKeepalive puts it off.
     """
     session = await quiet_session(peer)
     await peer.confirm(session)  # the data follows at once, which catches a timer that counts in coarse ticks
@@ -142,6 +144,7 @@ async def passive_keepalive(peer: ScriptedPeer) -> None:
     if peer.role == "initiator":  # more data must not put the keepalive off, but it would hide a coarse timer
         await peer.pause(MORE_DATA_S)
         peer.send(session.seal(peer.mute_packet()))
+        peer.send(session.seal())
     await _expect_keepalive(peer, since)
 
 
@@ -181,8 +184,8 @@ async def silent_after_keepalive(peer: ScriptedPeer) -> None:
 async def handshake_after_silence(peer: ScriptedPeer) -> None:
     """Data that is sent with nothing heard for 15 s starts a handshake, and not sooner.
 
-    A forged or replayed message does not count as heard. wireguard-go and the kernel add jitter, and count from the
-    first unanswered data.
+    A forged or replayed message does not count as heard, and its own persistent keepalives do not end the wait.
+    wireguard-go and the kernel add jitter, and count from the first unanswered data.
     """
     answer = await peer.confirm(session := await quiet_session(peer))
     peer.silent, replay = True, peer.last_sent
