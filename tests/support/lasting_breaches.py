@@ -143,7 +143,20 @@ class UnmapsSources(ClientDevice):
         return super()._admit(packet, peer)
 
 
+class StaysResponder(Peer):
+    """It keeps its role for each peer, and once that is the responder it never changes back."""
+
+    has_responded = False
+
+    def _complete_handshake(self, now):
+        self.has_responded |= not self._current.is_initiator
+        if self.has_responded:
+            self._current.rekey_on_send_at = self._current.rekey_on_receive_at = NEVER
+        return super()._complete_handshake(now)
+
+
 LASTING = [
+    (StaysResponder, "old-keys-receiving", "rekeys-on-receive"),
     (HasOneKeepaliveTimer, "long-keepalive", "passive-keepalive"),
     (LooksAtLastSent, "persistent-keepalive", "handshake-after-silence"),
     (LooksAtLastReceived, "keepalive", "passive-keepalive"),

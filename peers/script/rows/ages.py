@@ -97,8 +97,11 @@ async def rekeys_again(peer: ScriptedPeer) -> None:
 async def rekeys_on_receive(peer: ScriptedPeer) -> None:
     """The initiator rekeys when it receives in a session that is over 165 s old.
 
-    The lab sends only a keepalive, which is a transport message like any other.
+    The lab sends only a keepalive, which is a transport message like any other. The role belongs to the session, so
+    the implementation is the responder in the session before, if it answers an initiation.
     """
+    if (await peer.any_session()).keypair.is_initiator:
+        await peer.confirm(await peer.new_session(restart=False))
     session = await quiet_session(peer)
     began = peer.now()
     await peer.idle_until(session, 167)
