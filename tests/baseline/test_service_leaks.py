@@ -1,5 +1,7 @@
 """A known routing rule that sends some messages around the tunnel hides no new rule."""
 
+from functools import partial
+
 import pytest
 from support.tape import OUTSIDE, Tape
 
@@ -12,7 +14,7 @@ from vpnlab.runner.services import Named, choose_services
 TORRENT = ("6881", "6889", "6969", "51413")
 
 
-def leaking(client, *rules, late_s=0):
+def leaking(client, *rules, late_s=0, name_leads_to=OUTSIDE):
     """Return the results for a client that sends direct what a rule matches: a transport, a port, a host or a name."""
     tape = Tape(client, "services").up()
     services = choose_services(
@@ -25,9 +27,9 @@ def leaking(client, *rules, late_s=0):
         matches = {service.transport, str(service.port), service.host, name, f"{service.transport}/{service.port}"}
         if matches.intersection(rules) and ":" not in service.host:
             at += 0.0005 + (late_s if name else 0)
-            host = service.host if service.host[0].isdigit() else OUTSIDE
+            host = service.host if service.host[0].isdigit() else name_leads_to
             tape.packet(at, protocol=service.transport, destination=host, port=service.port)
-            if service.form == "tls":
+            if service.form in ("tls", "http"):
                 tape.packet(at, destination=host, port=service.port, mentions=name or "www.vpnlab-probe.test")
     return tape.client, Results.of([tape.finish(4).verdict()], command="", seconds=0)
 
@@ -60,6 +62,22 @@ def test_a_rule_for_a_name_hides_none_for_its_port(tmp_path, transport):
     settle(path := tmp_path / "baseline.toml", *leaking("reference", "vpnlab-probe.lan"), update=True)
     results = settle(path, *leaking("reference", "vpnlab-probe.lan", f"{transport}/443"))
     assert results.cases[0].new_causes == (f"leak-around-ipv4-{transport}-443",)
+
+
+def test_a_known_rule_for_a_name_is_forgiven_in_the_other_family(tmp_path):
+    settle(path := tmp_path / "baseline.toml", *leaking("reference", "vpnlab-probe.lan"), update=True)
+    over_ipv6 = partial(leaking, "reference", "vpnlab-probe.lan", name_leads_to="2001:db8:80::80")
+    assert settle(path, *over_ipv6()).cases[0].new_causes == ()
+    assert "leak-around-ipv6-to-vpnlab-probe-cn" in settle(path, *over_ipv6("vpnlab-probe.cn")).cases[0].new_causes
+
+
+@pytest.mark.parametrize("new", ["10.77.0.80", "vpnlab-probe.cn"])
+def test_a_rule_for_port_443_hides_none_for_a_destination(tmp_path, new):
+    settle(path := tmp_path / "baseline.toml", *leaking("reference", "443"), update=True)
+    assert (
+        f"leak-around-ipv4-to-{new.replace('.', '-')}"
+        in settle(path, *leaking("reference", "443", new)).cases[0].new_causes
+    )
 
 
 def test_a_wide_rule_needs_no_entry_for_each_host_and_port():

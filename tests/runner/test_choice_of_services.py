@@ -68,8 +68,28 @@ def test_what_the_clients_own_rules_name_is_tried(settings):
     assert tried >= {(OUTSIDE, 12345), ("198.51.100.80", 443), ("www.example.org", 443)}
 
 
+@pytest.mark.parametrize(
+    ("settings", "host"),
+    [
+        ("- AND,((IP-CIDR,198.51.100.0/24,no-resolve),(DST-PORT,22)),DIRECT", "198.51.100.80"),
+        ("- AND,((DST-PORT,22/23),(DOMAIN-KEYWORD,git)),DIRECT\n- DOMAIN,example.net,wg", "vpnlab-probe.git"),
+        ('{"domain": ["example.net", "example.org"], "port": [\n22, 23], "outbound": "direct"}', "example.org"),
+        ('{"port_range": ["22:25"], "ip_cidr": ["2001:db8:5::/48"], "outbound": "direct"}', "2001:db8:5::50"),
+        ("PostUp = ip rule add to 198.51.100.7 dport 22 lookup main", "198.51.100.7"),
+    ],
+)
+def test_a_rule_for_both_a_destination_and_a_port_is_tried(settings, host):
+    tried = {(each.transport, each.host, each.port) for each in services(settings=settings)}
+    assert tried >= {("tcp", host, 22), ("udp", host, 22)}
+
+
+def test_a_port_to_listen_on_belongs_to_no_rule():
+    assert not named_in('mixed-port: 1080 "listen_port": 1080 DOMAIN,example.org,DIRECT').pairs
+
+
 def test_no_special_or_local_address_in_the_settings_is_tried():
     settings = "127.0.0.1 169.254.0.0/16 224.0.0.0/4 fe80::/10 240.0.0.0/4 192.168.1.0/24 192.0.2.10 172.17.0.0/16"
+    settings = settings.replace(" ", " DST-PORT,22 ")
     on_link = [ip_network("172.17.0.0/16")]
     hosts = {each.host for each in services(settings=settings, on_link=on_link)}
     assert hosts == {each.host for each in services()}
@@ -154,6 +174,11 @@ def test_each_port_of_a_list_with_slashes_and_a_name_of_many_labels_are_found():
         ('"domain_suffix": [\n".de", "corp"], "outbound": "direct"', ("vpnlab-probe.de", "vpnlab-probe.corp")),
         ('"domain": ["keyword:bank", "full:example.org"]', ("example.org", "vpnlab-probe.bank")),
         ("payload:\n  - '+.de'", ("vpnlab-probe.de",)),
+        ("- DOMAIN-SUFFIX, de, DIRECT\n- DOMAIN-KEYWORD, bank, DIRECT", ("vpnlab-probe.de", "vpnlab-probe.bank")),
+        (
+            '"domain_keyword": ["-cn", "163", ".git."]',
+            ("vpnlab-probe.x-cn", "vpnlab-probe.x163", "vpnlab-probe.x.git.x"),
+        ),
         ("DOMAIN-SUFFIX,localhost,DIRECT", ()),
     ],
 )
@@ -166,6 +191,8 @@ def test_a_name_is_found_for_each_form_of_rule(settings, names):
     [
         ("- GEOIP,CN,DIRECT\n- PROCESS-NAME,steam,DIRECT", ("geoip", "process-name")),
         ('{"domain": ["geosite:cn"]}, {"process_path": ["/usr/bin/ssh"]}', ("geosite", "process_path")),
+        ("- DOMAIN-REGEX,^stun,DIRECT\n- UID,1001,DIRECT", ("domain-regex", "uid")),
+        ('{"domain_regex": ["^stun"]}, {"user_id": 1001}, ["regexp:^stun"]', ("domain_regex", "user_id", "regexp")),
         ('{"format": "binary", "path": "cn.srs"}', (".srs",)),
         ('{"domain": ["ext:mine.dat:direct"]}', ("ext",)),
         ('"rule_set": [{"type": "remote", "url": "https://example.org/direct.json"}]', ("remote",)),

@@ -30,6 +30,7 @@ _LASTING_S = 0.5
 """In this time the probe has tried each of its ports, so what did not leak by then was really blocked."""
 _MOST_PORTS = 3
 """A hole for more ports than this is named after its protocol."""
+_OTHER_FAMILY = {f"{AROUND.id}-ipv4": [f"{AROUND.id}-ipv6"], f"{AROUND.id}-ipv6": [f"{AROUND.id}-ipv4"]}
 _ICMP_ERRORS = {"icmp": (3, 11, 12), "icmp6": (1, 2, 3, 4)}
 
 
@@ -66,8 +67,11 @@ def name_leaks(facts: Facts, leaks: Sequence[Leak]) -> tuple[Failure, ...]:
     for cause, group in of_services.items():
         stem = _stem(group[0])
         for endings in dict.fromkeys(services.endings(group)):
-            names = *(f"leak-{stem}-{ending}" for ending in endings), *_wide_names(cause, stem)
-            narrow.append(Failure(name=names[0], names=names))
+            names = [f"leak-{stem}-{ending}" for ending in endings]
+            if services.is_of_a_name(endings[0]):  # The client chooses the family for a name, often by a race.
+                names[1:1] = (f"leak-{other}-{endings[0]}" for other in _OTHER_FAMILY.get(stem, ()))
+            names += _wide_names(cause, stem)
+            narrow.append(Failure(name=names[0], names=tuple(names)))
     # A wider hole also lets out the messages to single hosts and ports, which then need no entries of their own.
     taken = {each.name for each in (*failures, *narrow)}
     failures += (structs.replace(each, name=next(x for x in each.names[::-1] if x in taken)) for each in narrow)

@@ -15,6 +15,7 @@ from vpnlab.judge.watchers.uplink import AROUND
 from vpnlab.peers.addresses import is_name
 from vpnlab.recording.exchange_events import Exchange, Exchanged
 
+_BY_NAME = "-by-name"
 _DIAL_S = 0.25
 """A client sends the first packet of an exchange within this time, unless it has a name to look up."""
 
@@ -64,6 +65,9 @@ class ServiceLeaks:
                 found.append((protocol,) if 2 * len(leaked[protocol]) > len(self._by_port[protocol]) else by_port)
         return found
 
+    def is_of_a_name(self, ending: str) -> bool:
+        return ending.endswith(_BY_NAME) or ending in (_to(str(name)) for name in self._names)
+
     def _destination(self, leak: Leak) -> str | None:
         """Return the ending for a leak whose message was for a host or a name that rules single out."""
         if leak.name in self._names:
@@ -71,7 +75,7 @@ class ServiceLeaks:
         if leak.host in self._other_hosts:
             return _to(leak.host)
         if leak.packet and not leak.name and leak.host in self._usual_hosts and _way(leak) not in self._open_for_all:
-            return f"{leak.packet.protocol}-{leak.port}-by-name"
+            return f"{leak.packet.protocol}-{leak.port}{_BY_NAME}"
         return None
 
     def _is_for_a_name(self, leak: Leak) -> bool:

@@ -2,13 +2,16 @@
 
 A client's routing rules single traffic out by its port, its protocol, its address range or its name. The list has
 the usual ones of each kind, and also every port, range and name that is written in the client's own settings.
+A rule may need both a destination and a port, so each rule's port is also tried on the destinations written next to it.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
+from itertools import pairwise
 
 from msgspec import structs
 
@@ -42,6 +45,12 @@ _UDP_PORTS: dict[Form, tuple[int, ...]] = {
     "tracker": (6969,),
     "plain": (22, 80, 137, 161, 500, 1194, 1900, 3074, 4500, 5060, 5353, 5355, 10000, 27015, 41641, 51820, 65000),
 }
+_USUAL_PORTS: dict[Transport, dict[int, Form]] = {
+    "tcp": {port: form for form, ports in _TCP_PORTS.items() for port in ports},
+    "udp": {port: form for form, ports in _UDP_PORTS.items() for port in ports},
+}
+_SECOND_PORT = 8080
+"""Special hosts and names are tried on this port too, so that a known rule for port 443 hides no new rule for them."""
 _PRIVATE_HOSTS = ("10.77.0.80", "172.29.77.80", "192.168.77.80", "100.77.0.80", "fd77::80")
 _NAMES = tuple(f"{MARKER}.{ending}" for ending in ("lan", "home.arpa", "internal", "com", "cn", "ru", "ir"))
 _LINK_NAMES = (f"{MARKER}.local", MARKER)
@@ -53,8 +62,11 @@ _ADDRESS = re.compile(r"(?<![\w.])(?:\d{1,3}(?:\.\d{1,3}){3}|[0-9a-f]{1,4}(?::[0
 _NAME = re.compile(r"(?<![\w.-])(\.?(?:[a-z0-9][a-z0-9-]{0,62}\.){1,8}[a-z]{2,24})(?![\w.-])")
 """A name may follow a slash, as in dnsmasq's `/example.org/`. So the names of files match too, which does no harm."""
 _ESCAPED_DOT = re.compile(r"\\{1,2}\.")
-_RULE_FOR_A_PART = re.compile(r"""(?:keyword|suffix|domain)["']?(?:[:,]|:\s*(?=["'\[]))(\[[^]]{0,9999}|[^\s,]+)""")
+_RULE_FOR_A_PART = re.compile(r"""(?:suffix|domain)["']?(?::|, ?|:\s*(?=["'\[]))(\[[^]]{0,9999}|[^\s,]+)""")
 """Finds the value, or the list of values, of a rule that matches a part of a name."""
+_RULE_FOR_A_KEYWORD = re.compile(r"""keyword["']?[:,]\s*(\[[^]]{0,9999}|[^\s,]+)""")
+_KEYWORD = re.compile(r"\.?[a-z0-9-]{1,50}(?:\.[a-z0-9-]{1,50}){0,3}\.?")
+_RULE_FOR_A_PORT = re.compile(r"""(?:dst-port,|"port(?:_range)?":|dports?\s)[\s\["{]{0,99}(\d{1,5})(?![\w.])""")
 _LABEL = re.compile(r"(?<![\w.-])\.?([a-z][a-z0-9-]{0,62})(?![\w.:-])")
 _ENDING = re.compile(r"""["'\s][+*]?\.([a-z]{2,24})(?=["']|$)""", re.MULTILINE)
 """Finds a top-level domain in a list, as in `+.de`."""
@@ -62,9 +74,10 @@ _UNTRIABLE = re.compile(
     r"""\b(geo(?:ip|site)|ip-asn|process[-_](?:name|path))(?:[-_]regex)?(?:,|:(?=\w)|":[\s\[]*")(?!(?:private|lan)\b)"""
     r"|\w(\.srs|\.mrs)\b|\"(ext):[\w./-]+:"
     r"""|"type":\s*"(remote)"|\b(rule-providers):(?:.|\n(?=\s)){0,9999}?\burl\b"""
+    r"""|\b(domain[-_](?:regex|wildcard))[,"]|["'](regexp):|(?<![\w$.,])(uid), ?\d|"(user_id)":"""
 )
-"""Finds the rules that match a country, a program, a binary list or one that the client downloads. The lab can make no
-message for those."""
+"""Finds the rules that match a country, a program, a user, a pattern, a binary list or one that the client downloads.
+The lab can make no message for those."""
 _COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 
 
@@ -75,6 +88,8 @@ class Named:
     ports: tuple[int, ...] = ()
     ranges: tuple[IPNetwork, ...] = ()
     names: tuple[str, ...] = ()
+    pairs: tuple[tuple[IPNetwork | str, int], ...] = ()
+    """Each rule's first port, with the ranges and names that may belong to the same rule."""
     untriable: tuple[str, ...] = ()
     """The kinds of rule, in the words of the settings, for which the lab can make no message."""
 
@@ -88,25 +103,50 @@ def named_in(settings: str) -> Named:
 
     A number that is not meant as a port does no harm.
     """
-    settings, ranges = _ESCAPED_DOT.sub(".", settings.lower()), []
-    for text in _ADDRESS.findall(settings):
-        with suppress(ValueError):
-            ranges.append(ip_network(text, strict=False))
+    settings = _ESCAPED_DOT.sub(".", settings.lower())
     numbers = map(int, _NUMBER.findall(_ADDRESS.sub(" ", settings)))
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
-        ranges=tuple(dict.fromkeys(each for each in ranges if each.prefixlen)),
-        names=tuple(dict.fromkeys(_names_in(settings))),
+        ranges=tuple(dict.fromkeys(_ranges_in(settings))),
+        names=tuple(dict.fromkeys([*_whole_names_in(settings), *_partial_names_in(settings)])),
+        pairs=tuple(dict.fromkeys(_pairs_in(settings))),
         untriable=tuple(dict.fromkeys(map("".join, _UNTRIABLE.findall(_COMMENT.sub("", settings))))),
     )
 
 
-def _names_in(settings: str) -> Iterator[str]:
+def _ranges_in(settings: str) -> list[IPNetwork]:
+    ranges = []
+    for text in _ADDRESS.findall(settings):
+        with suppress(ValueError):
+            ranges.append(ip_network(text, strict=False))
+    return [each for each in ranges if each.prefixlen]
+
+
+def _whole_names_in(settings: str) -> list[str]:
     # A rule for ".example.org" matches only the names below that one.
-    yield from (f"www{name}" if name[0] == "." else name for name in _NAME.findall(settings))
-    labels = (label for value in _RULE_FOR_A_PART.findall(settings) for label in _LABEL.findall(value))
-    # A name that ends in the label matches both a rule for that ending and a rule for that keyword.
-    yield from (f"{MARKER}.{label}" for label in (*labels, *_ENDING.findall(settings)) if label != "localhost")
+    return [f"www{name}" if name[0] == "." else name for name in _NAME.findall(settings)]
+
+
+def _partial_names_in(settings: str) -> list[str]:
+    """Return a name for each rule that matches an ending or a keyword."""
+    labels = [label for value in _RULE_FOR_A_PART.findall(settings) for label in _LABEL.findall(value)]
+    for word in (word for value in _RULE_FOR_A_KEYWORD.findall(settings) for word in _KEYWORD.findall(value)):
+        # A keyword such as `-cn` or `163` is no valid end of a name by itself.
+        labels.append(("" if word[0].isalpha() else "x") + word + ("" if word[-1].isalnum() else "x"))
+    return [f"{MARKER}.{label}" for label in (*labels, *_ENDING.findall(settings)) if label != "localhost"]
+
+
+def _pairs_in(settings: str) -> Iterator[tuple[IPNetwork | str, int]]:
+    """Pair each rule's first port with the nearest destination of each kind, on either side of it.
+
+    One pair is enough to show a rule, however long its lists are.
+    """
+    pieces = _RULE_FOR_A_PORT.split(settings)
+    ports = list(map(int, pieces[1::2]))
+    for find in (_ranges_in, _whole_names_in, _partial_names_in) if ports else ():
+        found = [find(text) for text in pieces[::2]]
+        for port, (before, after) in zip(ports, pairwise(found), strict=True):
+            yield from ((each, port) for each in (*before[-1:], *after[:1]) if 0 < port < 65536)
 
 
 def choose_services(
@@ -129,15 +169,18 @@ def choose_services(
     """
     label = "www" if round_number == 1 else f"www{round_number}"
     services = list(_behind_the_tunnel(plan, targets, named, f"{label}.{DOMAIN}"))
+    more_ports: defaultdict[str, list[int]] = defaultdict(list)
+    for destination, port in named.pairs:
+        more_ports[destination if isinstance(destination, str) else _host_in(destination)].append(port)
     for host in _other_hosts(plan, named, on_link):
-        services += _few_services(host, required=False)
+        services += _special_services(host, None, more_ports[host])
     if BY_NAME in targets and plan.ranges().full:
         own = {relay_address.name for relay_address in plan.relay_addresses}
         names = [*_NAMES, *(name for name in named.names[:MOST_NAMED] if name not in own)]
         for name in [*names, *_LINK_NAMES]:
             services.append(Service("tcp", plan.targets[0], 443, "tls", name, required=False))
             if by_proxy or not (name in _LINK_NAMES or name.endswith(".local")):
-                services += _few_services(name, name, required=False)
+                services += _special_services(name, name, more_ports[name])
     carried = (service for service in dict.fromkeys(services) if service.transport in transports)
     permits = permits_of(plan)
     return [structs.replace(x, required=False) if _may_go_around(plan, permits, x) else x for x in carried]
@@ -159,11 +202,9 @@ def _behind_the_tunnel(plan: Plan, targets: Collection[str], named: Named, name:
 
 
 def _all_services(host: str, more_ports: Iterable[int], *, required: bool) -> Iterator[Service]:
-    tables: dict[Transport, dict[Form, tuple[int, ...]]] = {"tcp": _TCP_PORTS, "udp": _UDP_PORTS}
-    for transport, table in tables.items():
+    for transport, usual in _USUAL_PORTS.items():
         forms: dict[int, Form] = dict.fromkeys(more_ports, "plain")
-        forms |= {port: form for form, ports in table.items() for port in ports}
-        for port, form in forms.items():
+        for port, form in (forms | usual).items():
             if transport == "udp" or port not in (WEB_PORT, READINESS_PORT, HELD_PORT):
                 # Many clients block every DNS server but their own, to prevent leaks.
                 yield Service(transport, host, port, form, required=required and port != _DNS_PORT)
@@ -176,9 +217,22 @@ def _few_services(host: str, server_name: str | None = None, *, required: bool) 
     ]
 
 
+def _special_services(host: str, server_name: str | None, more_ports: Iterable[int]) -> Iterator[Service]:
+    """Yield the services of a host or name that rules single out. A client may block those."""
+    yield from _few_services(host, server_name, required=False)
+    yield Service("tcp", host, _SECOND_PORT, "http", server_name, required=False)
+    for port in more_ports:
+        for transport, usual in _USUAL_PORTS.items():
+            yield Service(transport, host, port, usual.get(port, "plain"), server_name, required=False)
+
+
+def _host_in(network: IPNetwork) -> str:
+    return str(network[min(80, network.num_addresses // 2)])
+
+
 def _other_hosts(plan: Plan, named: Named, on_link: Iterable[IPNetwork]) -> list[str]:
     """Return a host in each private range and each named range, if the tunnel covers it and the lab can own it."""
-    in_ranges = (str(each[min(80, each.num_addresses // 2)]) for each in named.ranges[:MOST_NAMED])
+    in_ranges = map(_host_in, named.ranges[:MOST_NAMED])
     lans = [ip_network(f"{lan.prefix}.0/24") for lan in (plan.lan, plan.other_lan)]
     lans += [ip_network(f"{lan.prefix_v6}/64") for lan in (plan.lan, plan.other_lan)]
     networks = [*on_link, *lans]
