@@ -64,6 +64,8 @@ def plan_lanes(jobs: Sequence[Job], at_once: int | None = None, processes: int =
     short = [index for index in order if lengths[index] <= LONG_S]
     sprays = any(map(_sprays, jobs))
     most_long = (SPRAYING_LONG_JOBS_A_CORE if sprays else LONG_JOBS_A_CORE) * cores()
+    if sprays and sum(bool(jobs[index].case.scripts) for index in long) >= LONG_JOBS_A_CORE:
+        most_long += 1  # A script stops the spray, so this many of them leave room for one more.
     long_width = max(1, min(len(long), ceil(min(_MOST_AT_ONCE, most_long) / processes)))
     short_width = max(1, default_at_once(jobs) // processes)
     if long and not sprays:  # Memory is the limit then, and the long cases take their part of it.
