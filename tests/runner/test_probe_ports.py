@@ -1,17 +1,16 @@
-"""The probe sends no two UDP messages from one port, where a client could take the second for a part of the first."""
+"""The probe opens no two sockets on one port, where a client could take the second for a part of the first."""
 
-import anyio
+import socket
 
-from vpnlab.probe.ports import FreshPortNetwork
+import pytest
+
+from vpnlab.probe.ports import FreshPorts
 
 
-def test_no_source_port_is_used_twice():
-    async def ports():
-        network, found = FreshPortNetwork(), []
-        for _ in range(1000):  # The kernel alone would repeat about 17 of them.
-            datagrams = network.datagrams(("127.0.0.1", 9))
-            found.append(datagrams.local[1])
-            datagrams.close()
-        return found
-
-    assert len(set(anyio.run(ports))) == 1000
+@pytest.mark.parametrize(("by_proxy", "kind"), [(True, socket.SOCK_DGRAM), (False, socket.SOCK_STREAM)])
+def test_no_source_port_is_used_twice(by_proxy, kind):
+    open_socket, ports = FreshPorts(by_proxy=by_proxy), set()
+    for _ in range(1000):  # The kernel alone would repeat over a dozen of them.
+        with open_socket(socket.AF_INET, kind) as sock:
+            ports.add(sock.getsockname()[1])
+    assert len(ports) == 1000

@@ -1,31 +1,42 @@
-"""Give each of the probe's UDP sockets a source port that no recent one had.
+"""Give each of the probe's sockets a source port that no recent one had.
 
-A proxy or TUN client may keep a UDP session, and the route that it chose, for as long as a minute after the socket has
-closed. A message from the same port would then follow the earlier one's route, and the verdict would depend on chance.
+A proxy or TUN client may know a session by its source alone, and keep it long after the socket has closed. A message
+from the same port would then be lost or follow the earlier one's route, and the verdict would depend on chance.
 """
 
 import socket
 from collections import deque
-
-from vpnlab.peers.linux.sockets import KernelDatagrams, KernelNetwork, OpenSocket
-from vpnlab.peers.network import Address
+from contextlib import suppress
 
 _REMEMBERED = 4096
 _MOST_TRIES = 16
 """The device may have few ports, so after this many used ones the next is taken, whether it is used or not."""
 
 
-class FreshPortNetwork(KernelNetwork):
-    def __init__(self, open_socket: OpenSocket = socket.socket) -> None:
-        super().__init__(open_socket)
+class FreshPorts:
+    """Opens the sockets of a `KernelNetwork` that does not listen."""
+
+    def __init__(self, *, by_proxy: bool) -> None:
+        """A proxy sees each TCP connection end, so those need no fresh ports."""
+        self._kinds = (socket.SOCK_DGRAM,) if by_proxy else (socket.SOCK_DGRAM, socket.SOCK_STREAM)
         self._used: deque[int] = deque(maxlen=_REMEMBERED)
 
-    def datagrams(self, to: Address) -> KernelDatagrams:
-        datagrams = super().datagrams(to)
+    def __call__(self, family: int, kind: int) -> socket.socket:
+        if kind not in self._kinds:
+            return socket.socket(family, kind)
+        sock = _bound(family, kind)
         for _ in range(_MOST_TRIES):
-            if datagrams.local[1] not in self._used:
+            if not (port := sock.getsockname()[1]) or port not in self._used:
                 break
-            datagrams.close()
-            datagrams = super().datagrams(to)
-        self._used.append(datagrams.local[1])
-        return datagrams
+            sock.close()
+            sock = _bound(family, kind)
+        self._used.append(sock.getsockname()[1])
+        return sock
+
+
+def _bound(family: int, kind: int) -> socket.socket:
+    """For TCP, Linux gives `bind` odd ports and `connect` even ones, so these stay apart from the spray's too."""
+    sock = socket.socket(family, kind)
+    with suppress(OSError):  # A sandbox may forbid `bind`, and `connect` then chooses the port.
+        sock.bind(("", 0))
+    return sock

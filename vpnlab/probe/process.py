@@ -13,13 +13,14 @@ import msgspec
 
 from vpnlab.base.traffic import FORWARD_VARIABLE
 from vpnlab.peers.linux.files import read_start
+from vpnlab.peers.linux.sockets import KernelNetwork
 from vpnlab.peers.network import Address
 from vpnlab.probe.children import Children
 from vpnlab.probe.commands import Command, Kill, Launch, Quit, Spray, SprayFast
 from vpnlab.probe.diallers import dialler_name
 from vpnlab.probe.fetch import Way
 from vpnlab.probe.pipes import read_lines
-from vpnlab.probe.ports import FreshPortNetwork
+from vpnlab.probe.ports import FreshPorts
 from vpnlab.probe.program import run_probe
 from vpnlab.recording.probe_events import Mode, Report
 
@@ -90,5 +91,6 @@ async def main(folder: Path) -> None:
                 case Quit():
                     children.end()
 
-        way = Way(network=FreshPortNetwork(), mode=mode, proxy=proxy, resolvers=_resolvers, random=Random())
+        network = KernelNetwork(FreshPorts(by_proxy=proxy is not None))
+        way = Way(network=network, mode=mode, proxy=proxy, resolvers=_resolvers, random=Random())
         await run_probe(way, _commands(folder / "commands"), report, on_other)
