@@ -176,12 +176,13 @@ def test_an_image_has_what_an_engine_gives_it_and_leaves_the_cache_alone(tmp_pat
     rm /old && touch /new /tmp/new && echo writes; rm /etc/resolv.conf 2>/dev/null || echo stays
     test -w /proc/sysrq-trigger || echo closed; touch /data/vpn/new && echo volume
     echo nameserver 10.9.0.1 | resolvconf -a wg0; stub; grep -c 10.9.0.1 /etc/resolv.conf
+    ip netns add inner && ip -n inner link set lo up && echo inner
     """
     keys = 'pid_1 = true\nconfig_at = "/config/my.conf"\nenv = {B = "file", DIR = "{dir}"}'
     entries = entry("old"), symlink("etc/resolv.conf", "/nowhere")
     entries += script("usr/bin/stub", "echo own"), symlink("usr/bin/resolvconf", "stub")
     said = started(tmp_path, programs, text, *entries, keys=keys, Env=["A=image", "B=image"], Volumes={"/data/vpn": {}})
-    expected = "1 image file unseen vpn 1500 nameserver 192.168.1.1 1 there writes stays closed volume own own 0"
+    expected = "1 image file unseen vpn 1500 nameserver 192.168.1.1 1 there writes stays closed volume own own 0 inner"
     assert " ".join(said) == expected
     (root,) = {each.resolve() for each in own_cache.glob("vpnlab/*/*/root")}
     assert [(root / name).exists() for name in ("old", "new", "tmp", "config")] == [True, False, False, False]

@@ -21,7 +21,7 @@ from vpnlab.base.programs import search_path
 from vpnlab.faults.device.controls import Role, User
 from vpnlab.peers.linux import namespaces, warm_start
 from vpnlab.peers.linux.namespaces import NetworkNamespace
-from vpnlab.worlds.kernel.device.image import finish_on_device
+from vpnlab.worlds.kernel.device.image import finish_on_device, share_sys
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, build_device_files, mount_sys, read_or_empty
 from vpnlab.worlds.kernel.device.processes import PARENT_NAMES
 from vpnlab.worlds.kernel.process.ids import share_ids
@@ -76,6 +76,7 @@ class Agent:
             self.network = self._await_network(helper)
         with self.network.entered():
             mount_sys()
+        share_sys()
         self.channel.send(b"go on")
         os.waitpid(helper, 0)
         self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MESSAGE_BYTES)

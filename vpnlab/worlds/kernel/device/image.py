@@ -29,7 +29,7 @@ _SHARED_FILES = ("/etc/resolv.conf", "/etc/hosts")
 _NAMED_NETWORKS = "/run/netns"
 _FILES_OF_NETWORKS = "/etc/netns"
 """`ip netns exec` gives the program the resolv.conf that the client has put here."""
-_FROM_DEVICE = ("/proc", "/sys", _NAMED_NETWORKS)
+_FROM_DEVICE = ("/proc", _NAMED_NETWORKS)
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "net/tun", "pts", "shm")
 _DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx", "stdin": "fd/0", "stdout": "fd/1", "stderr": "fd/2"}
 _OWN_RESOLVCONF = "/run/vpnlab-own/resolvconf"
@@ -86,7 +86,7 @@ def _mount_root(image: Image, setup: Setup) -> None:
             made.chmod(theirs.stat().st_mode & 0o1777 if theirs.is_dir() else 0o755)
         return made
 
-    for path in (*_FROM_DEVICE, _FILES_OF_NETWORKS, "/dev", str(SCRATCH), image.working_folder):
+    for path in (*_FROM_DEVICE, _FILES_OF_NETWORKS, "/sys", "/dev", str(SCRATCH), image.working_folder):
         add_folder(path)
     for path in _SHARED_FILES:
         (add_folder("/etc") / os.path.basename(path)).touch()
@@ -155,8 +155,17 @@ def _mount_devices(folder: Path) -> None:
         (folder / name).symlink_to(target)
 
 
+def share_sys() -> None:
+    """If there is an image, mount the device's /sys in it.
+
+    Call this in the lab, before the device's mount namespace is made. `ip -n` fails on a /sys that it can unmount.
+    """
+    if ROOT.is_dir():
+        bind("/sys", inside(ROOT, "/sys"), RECURSIVE)
+
+
 def finish_on_device() -> None:
-    """If there is an image, mount the device's /proc, /sys and /run/netns in it. Call this in the agent."""
+    """If there is an image, mount the device's /proc and /run/netns in it. Call this in the agent."""
     if ROOT.is_dir():
         os.makedirs(_NAMED_NETWORKS, exist_ok=True)
         bind(_NAMED_NETWORKS, _NAMED_NETWORKS)
