@@ -394,15 +394,15 @@ def test_an_unpacked_folder_is_used_where_it_is(path):
         opened(root, start=("up",), stop=("down",))
 
 
-@pytest.mark.parametrize("other", ["geteuid", "getegid"])
-def test_a_folder_that_an_ordinary_user_could_not_write_in_is_refused(path, monkeypatch, other):
+@pytest.mark.parametrize(("other", "id"), [("geteuid", 71), ("getegid", 71), ("geteuid", 0)])
+def test_a_folder_that_a_world_could_not_write_in_is_refused(path, monkeypatch, other, id):
     root = save_as_folder(path, {"up": b""})
     (root / "up").chmod(0o755)
     monkeypatch.setattr(os, "lstat", lambda path, real=os.lstat: os.stat_result((*real(path)[:4], 70, 70, 0, 0, 0, 0)))
     for name in ("geteuid", "getegid"):
         monkeypatch.setattr(os, name, lambda: 70)
     opened(root, start=("/up",))
-    monkeypatch.setattr(os, other, lambda: 71)
+    monkeypatch.setattr(os, other, lambda: id)
     with pytest.raises(InputError, match="'up' belongs to another user or group"):
         opened(root, start=("/up",))
 

@@ -68,15 +68,15 @@ def _read(path: Path) -> Image:
 
 
 def _require_own(root: Path) -> None:
-    """Refuse a folder with files of another user or group, which an ordinary user's world could not write to."""
-    if not (own := (os.geteuid(), os.getegid()))[0]:
-        return
+    """Refuse a folder with files of another user or group, which a world could not write to, even if root runs it."""
+    own = os.geteuid(), os.getegid()
     for folder, folders, files in os.walk(root):
         for path in (os.path.join(folder, name) for name in (*folders, *files)):
             if ((found := os.lstat(path)).st_uid, found.st_gid) != own:
                 raise BadImage(
                     f"its {os.path.relpath(path, root)!r:.200} belongs to another user or group, so the client could "
-                    f"not write there as it can in a container. Run `sudo chown -R {own[0]}:{own[1]}` on a copy."
+                    "not write there as it can in a container. Name an archive from `docker save` instead, or run "
+                    f"`sudo chown -R {own[0]}:{own[1]}` on a copy."
                 )
 
 
