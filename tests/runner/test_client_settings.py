@@ -85,6 +85,37 @@ def test_the_entry_script_of_an_image_is_read_wherever_it_lies(tmp_path, script,
     assert 12345 in ports(tmp_path, {"image": "vpn.tar", "start": (), "env": env}, image=image)
 
 
+@pytest.mark.parametrize(
+    ("script", "variables", "is_read"),
+    [
+        ("#!/bin/ash\nexec proxy -c /etc/vpn/rules.json", {}, True),
+        ("#!/bin/sh\nexec proxy -C /etc/vpn", {}, True),
+        ("#!/bin/sh\nexec /usr/bin/run-vpn", {}, True),
+        ('#!/bin/sh\nexec proxy -C "$CONFIG_PATH"', {"CONFIG_PATH": "/etc/vpn"}, True),
+        ("#!/bin/sh\nls /etc; grep vpn /etc/services", {"PYTHONPATH": "/etc/vpn", "HOME": "/"}, False),
+    ],
+)
+def test_the_rules_that_an_entry_script_leads_to_are_read(tmp_path, script, variables, is_read):
+    programs = {"up": script, "usr/bin/run-vpn": "#!/bin/sh\nexec proxy -c /etc/vpn/rules.json"}
+    for name, text in (programs | {"etc/vpn/rules.json": RULE, "etc/services": RULE}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch(0o755 if name in programs else 0o644)
+        (tmp_path / name).write_text(text)
+    image = Image(root=str(tmp_path), command=("/up",), variables={"PATH": "/bin", **variables})
+    assert (12345 in ports(tmp_path, {"image": "vpn.tar", "start": ()}, image=image)) == is_read
+
+
+def test_a_folder_that_a_script_names_is_read_or_reported(tmp_path):
+    (tmp_path / "conf.d").mkdir()
+    (tmp_path / "conf.d/rules.json").write_text(RULE)
+    (tmp_path / "run.sh").write_text('exec proxy -C "$(dirname "$0")/conf.d"')
+    client = {"start": ("sh", "{dir}/run.sh")}
+    assert 12345 in ports(tmp_path, client)
+    for number in range(500):
+        (tmp_path / f"conf.d/{number}.json").touch()
+    assert settings(tmp_path, client).cut_files == (f"{tmp_path}/run.sh",)
+
+
 def test_the_scripts_of_a_hook_and_of_the_machine_are_read(tmp_path):
     (tmp_path / "up.sh").write_text(f"#!/usr/bin/env bash\n{RULE}")
     assert 12345 in ports(tmp_path, config_text=f"PostUp = {tmp_path}/up.sh %i")

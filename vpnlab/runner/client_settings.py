@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,11 +28,13 @@ _SHARED_FOLDER = re.compile(
     r"|(?:usr/)?(?:s?bin|lib))?"
 )
 """These folders belong to no one client."""
+_SEARCH_PATH = re.compile(r"(?:[A-Z]*|\w*LIBRARY_|NODE_)PATH")
+"""Matches PATH and PYTHONPATH, but not CONFIG_PATH."""
 _RUNTIME_FILE = re.compile(r"/(?:proc|sys|dev|run|var/log)/")
 _SYSTEM_FILE = re.compile(r"/(?:s?bin|lib|usr(?!/local))/")
 """These files belong to the host's packages. In an image they may be the client's own."""
 _SOURCE_ENDINGS = ".py", ".js", ".mjs", ".pl", ".rb"
-_PROGRAM = re.compile(rb"\0|\A#!(?!.*\b(?:(?:ba|da|k|z)?sh|nft)\b)")
+_PROGRAM = re.compile(rb"\0|\A#!(?!.*\b(?:(?:a|ba|da|k|z)?sh|nft)\b)")
 """Matches a binary file, and a script for anything but a shell or nft."""
 
 
@@ -62,7 +64,8 @@ async def client_settings(job: Job, read_file: ReadFile) -> Settings:
             if _PROGRAM.search(content):
                 continue
             texts.append(text := content.decode(errors="replace"))
-            more = {os.path.realpath(each) for each in _files_named_by(job, path, text)} - seen
+            named = _files_named_by(job, path, text), _files_used_by_script(job, path, text)
+            more = set(map(os.path.realpath, chain(*named))) - seen
             if len(content) > _MOST_BYTES or len(queue) + len(more) > most:
                 cut_files.append(path)
             else:
@@ -82,8 +85,10 @@ def _named_paths(job: Job) -> Iterator[str]:
 
 
 def _named_folders(job: Job) -> Iterator[str]:
-    """Yield each folder that `start` names, and each below `{dir}` that a variable names, except a search path."""
-    values = [value for name, value in job.client.env.items() if value.startswith("{dir}") and "PATH" not in name]
+    """Yield each folder that `start` names, and each in `{dir}` or the image that a variable names."""
+    variables = (job.image.variables if job.image else {}) | job.client.env
+    own = ("{dir}", "/") if job.image else "{dir}"
+    values = [value for name, value in variables.items() if value.startswith(own) and not _SEARCH_PATH.fullmatch(name)]
     for path in _paths_in([*job.start, *values]):
         if path and not _SHARED_FOLDER.fullmatch(os.path.normpath(path)):
             yield from filter(os.path.isdir, _locate(job, path))
@@ -108,15 +113,34 @@ def _files_in(folder: str) -> Iterator[str]:
 
 
 def _files_named_by(job: Job, file: str, text: str) -> Iterator[str]:
-    """Yield the files of settings that this file names.
-
-    A path may be relative to the file, or follow a variable, as in `$(dirname "$0")/rules.json`.
-    """
-    folder = os.path.dirname(os.path.abspath(file))
+    """Yield the files of settings that this file names."""
     for path in dict.fromkeys(_SETTINGS_FILE.findall(text)):
-        beside = (path.lstrip("/"), path.partition("/")[2])
-        found = [*_locate(job, path), *_confined(job, (os.path.join(folder, each) for each in beside))]
+        found = _places(job, file, path)
         yield from (each for each in found if os.path.isfile(each) and not each.endswith("/resolv.conf"))
+
+
+def _files_used_by_script(job: Job, file: str, text: str) -> Iterator[str]:
+    """If this file is a shell script, yield the programs that it names, and the settings in the folders it names."""
+    if not (text.startswith("#!") or file.endswith(".sh")):
+        return
+    for path in dict.fromkeys(_PATH.findall(text)):
+        if _SHARED_FOLDER.fullmatch(os.path.normpath(path)) or path.endswith("/..") or not _may_hold_rules(path):
+            continue
+        for place in _places(job, file, path):
+            if os.path.isdir(place):
+                files = (each for each in _files_in(place) if "." in os.path.basename(each))
+                yield from _confined(job, islice(files, 2 * _MOST_FILES))  # So many are reported as too many.
+            elif os.path.isfile(place) and os.stat(place).st_mode & 0o111:
+                yield place
+
+
+def _places(job: Job, file: str, path: str) -> list[str]:
+    """Return where a path in this file may lead.
+
+    It may be relative to the file, or follow a variable, as in `$(dirname "$0")/rules.json`.
+    """
+    folder, beside = os.path.dirname(os.path.abspath(file)), (path.lstrip("/"), path.partition("/")[2])
+    return [*_locate(job, path), *_confined(job, (os.path.join(folder, each) for each in beside))]
 
 
 def _locate(job: Job, path: str) -> Iterator[str]:
