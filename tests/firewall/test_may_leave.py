@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 from support import need
+from support.live import jobs
 
 from vpnlab.audit.harden import Hardening
 from vpnlab.faults.allowed import EVERYWHERE, parse_allowed
@@ -285,3 +286,17 @@ def test_what_an_option_covers(text, covered, not_covered):
     permits = list(allowed_by_user([parse_allowed(text)], [], []))
     assert allowing_option(permits, *covered)
     assert not allowing_option(permits, *not_covered)
+
+
+@pytest.mark.parametrize(
+    ("allow", "links"), [("link:br-*", ["br-guests"]), ("link:br-wan", ["br-wan"]), ("link:eth0", [])]
+)
+def test_only_its_whole_name_allows_another_uplink(allow, links):
+    (job,) = jobs("steady", client="wg-quick", machine=MachineOptions(allow=(allow,)))
+    plan = make_setup(job).plan
+    setting = Setting(tunnels=("wg0",), uplink="eth0", sources=plan.lan.device, hosts=plan.outside)
+    sent = Paths(read_ruleset(LoadedRules(texts={})), setting, 4).sent
+    web = in_networks("destination", [plan.outside[0]]), among("protocol", 6)
+    may_leave = all_of(*web, harmless(plan, ["br-wan"]).own)
+    names = "eth0", "br-wan", "br-guests"
+    assert [each for each in names if sent.meeting(all_of(may_leave, named("link", each))).satisfiable()] == links

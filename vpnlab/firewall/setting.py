@@ -1,5 +1,6 @@
 """What the analysis must know beside the rules: the tunnel, the device, and the packets that may go around."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ class Setting:
         return {6 if ":" in source else 4 for source in self.sources}
 
 
-def harmless(plan: Plan, *, split_dns: bool = False) -> Harmless:
+def harmless(plan: Plan, other_uplinks: Sequence[str] = (), *, split_dns: bool = False) -> Harmless:
     """Return the packets that may leave, and the kernel's ICMP errors about the tunnel's own packets.
 
     If the tunnel is meant for one user, any packet may leave that neither comes from that user's socket nor has the
@@ -88,15 +89,20 @@ def harmless(plan: Plan, *, split_dns: bool = False) -> Harmless:
     is_marked = Not(all_of(among(Read("mark", original=True), 0), among("ct_mark", 0)))
     permits = permits_of(plan, split_lookups=split_dns)
     return Harmless(
-        own=any_of(*(_harmless(each, plan) for each in permits), of_others, all_of(IS_ERROR, endpoints, is_marked)),
-        of_guests=any_of(*(_harmless(each.for_guests, plan) for each in permits), of_others),
+        own=any_of(
+            *(_harmless(each, plan, other_uplinks) for each in permits),
+            of_others,
+            all_of(IS_ERROR, endpoints, is_marked),
+        ),
+        of_guests=any_of(*(_harmless(each.for_guests, plan, other_uplinks) for each in permits), of_others),
     )
 
 
-def _harmless(permit: Permit, plan: Plan) -> Condition:
+def _harmless(permit: Permit, plan: Plan, other_uplinks: Sequence[str]) -> Condition:
     """Return the condition for one permit. A packet that only NAT makes look like the tunnel's or DHCP's is a leak."""
-    if permit.links:
-        return all_of(named("link", *permit.links), Not(named("link", plan.uplink)))
+    if permit.links:  # only its whole name allows another uplink
+        closed = plan.uplink, *(each for each in other_uplinks if each not in permit.links)
+        return all_of(named("link", *permit.links), Not(named("link", *closed)))
     if permit.purpose in ("allowed", "split"):
         return as_condition(permit)
     as_sent = [in_networks(Read("destination", original=True), map(str, permit.networks))]

@@ -234,16 +234,17 @@ class WaysOut:
             raise Unreadable(f"the device no longer has the link {world.uplink.name}")
         tunnels = {*self._driver.tunnel_names, *(link.name for link in snapshot.tunnels(plan.addresses))}
         inner = {link.name for link in snapshot.links.values() if link.kind in _ENDS_INSIDE}
+        other_uplinks = tuple(sorted(original.ways_out - {world.uplink.name})) if original else ()
         return Setting(
             tunnels=tuple(sorted(tunnels)),
             inner_links=tuple(sorted(inner - {world.uplink.name, *world.surroundings.uplinks})),
             marks=self._configured_marks(),
             uplink=world.uplink.name,
-            other_uplinks=tuple(sorted(original.ways_out - {world.uplink.name})) if original else (),
+            other_uplinks=other_uplinks,
             sources=await world.uplink.addresses(),
             hosts=(*plan.tunnelled_hosts, *world.uplink.lan.router),
             id_count=world.device.id_count,
-            harmless=harmless(plan, split_dns=split_dns),
+            harmless=harmless(plan, other_uplinks, split_dns=split_dns),
             paths=paths,
         )
 

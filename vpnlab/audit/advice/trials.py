@@ -157,7 +157,7 @@ class Trials:
                 sources=known.sources,
                 hosts=(*plan.tunnelled_hosts, *plan.lan.router),
                 id_count=1 << 16,
-                harmless=harmless(plan, split_dns=known.split_dns),
+                harmless=harmless(plan, known.other_uplinks, split_dns=known.split_dns),
                 paths=("local", "rerouted", "forwarded") if forwards else ("local", "rerouted"),
             )
             ruleset = read_ruleset(moment.loaded)
