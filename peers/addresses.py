@@ -16,6 +16,8 @@ _REMEMBERED = 1024
 
 CLIENT_PORTS = range(32768, 61000)
 """Linux chooses one of these source ports for a program that names none."""
+USUAL_WIREGUARD_PORTS = range(51820, 51840)
+"""People choose these ports on purpose, although they lie among `CLIENT_PORTS`."""
 
 PRIVATE_NETWORKS: tuple[IPNetwork, ...] = (
     ip_network("10.0.0.0/8"),

@@ -1,6 +1,10 @@
 """The lab sees how a daemon ends that is not the start command, and stops a supervisor before its daemons."""
 
+import os
 from dataclasses import replace
+from ipaddress import ip_address
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
@@ -10,6 +14,7 @@ from support.live import ROOT, jobs
 from vpnlab.base.units import Duration
 from vpnlab.batch.running import open_batch
 from vpnlab.reports.explain import explain
+from vpnlab.worlds.kernel.device.background import Net, daemon_ids
 
 CLIENT = """
 name = "daemon"
@@ -50,6 +55,20 @@ def test_a_detached_daemon_that_crashes_at_the_stop_fails_exit(tmp_path, crash, 
     assert verdict.checks["exit"].causes == causes
 
 
+def test_a_udp_socket_on_the_configs_port_makes_a_daemon(monkeypatch):
+    inode, own = -1, SimpleNamespace(pid=os.getpid(), parent=0)
+    background = "vpnlab.worlds.kernel.device.background"
+    monkeypatch.setattr(f"{background}.sockets_of", lambda _: [inode])
+
+    def is_daemon(port, listen_port):
+        row = SimpleNamespace(listens=True, transport="udp", address=ip_address("0.0.0.0"), port=port, inode=inode)
+        monkeypatch.setattr(f"{background}.read_sockets", lambda _: [row])
+        return own.pid in daemon_ids([own], Net(Path("/proc/net"), listen_port))
+
+    assert is_daemon(48213, 48213) and is_daemon(51821, None) and is_daemon(443, None)
+    assert not is_daemon(48213, 51820)
+
+
 SHAPES = "{python}", str(ROOT / "tests/support/setups/shapes.py"), "{config}"
 TRAPS = "sh", "-c", 'trap : TERM; "$@"', "sh", "{python}", "-c"
 SLOW_DAEMON = """
@@ -76,6 +95,7 @@ wg-quick up "$0"; trap 'wg-quick down "$0"; sleep 0.5; exit' TERM
 (while :; do if ip link show wg0 >/dev/null; then sleep 0.2; else sleep 300; fi; done &)
 sleep 300 & wait
 """
+CLEANS_UP = BACKS_OFF.replace("(while", "( (trap : EXIT; while").replace("done &)", "done) &)")
 
 
 @pytest.mark.live
@@ -87,6 +107,7 @@ sleep 300 & wait
         nightly(("bash", "-c", ENDS_LISTENER, "{config}", "{python}"), False, "pass", id="a child listens"),
         nightly(("bash", "-c", ASKS_IN_VAIN, "{config}", "{python}"), False, "pass", id="a UDP request fails"),
         nightly(("bash", "-c", BACKS_OFF, "{config}"), False, "inconclusive", id="a watchdog begins to sleep"),
+        nightly(("bash", "-c", CLEANS_UP, "{config}"), False, "inconclusive", id="so does one with a trap"),
         nightly((*SHAPES, "detached", "before", "2"), True, "ended-early", id="an error, with a stop command"),
         nightly((*SHAPES, "detached", "before", "0"), True, "pass", id="a listener has done its work"),
     ],

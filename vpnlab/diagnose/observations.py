@@ -10,7 +10,7 @@ from vpnlab.diagnose.chains import Table
 from vpnlab.diagnose.results import Detour, Download, Reach, Series, Silence, Traced
 from vpnlab.diagnose.server_view import ServerView
 from vpnlab.diagnose.target import Target, as_address, with_port
-from vpnlab.peers.addresses import CLIENT_PORTS, IPAddress, IPNetwork, is_private, special_kind
+from vpnlab.peers.addresses import CLIENT_PORTS, USUAL_WIREGUARD_PORTS, IPAddress, IPNetwork, is_private, special_kind
 
 REKEY_S = 120
 """The whitepaper's REKEY_AFTER_TIME. A session that is younger than this has no need of a handshake."""
@@ -27,7 +27,6 @@ ANY_HOST: dict[int, IPAddress] = {4: ip_address("198.51.100.77"), 6: ip_address(
 """These documentation addresses stand for the internet in route lookups. Nothing is sent to them."""
 SHORTEST_HOME_PREFIX = 56
 """An IPv6 prefix of at least this length that contains the machine's address counts as the machine's own network."""
-_USUAL_PORTS = range(51820, 51840)
 _USUAL_PREFIX = {4: 24, 6: 64}
 
 
@@ -99,7 +98,7 @@ class Interface:
     @property
     def has_clients(self) -> bool:
         """Whether some peer looks like a client: its AllowedIPs have a single host, and it is the one that connects."""
-        has_fixed_port = self.listen_port < CLIENT_PORTS.start or self.listen_port in _USUAL_PORTS
+        has_fixed_port = self.listen_port < CLIENT_PORTS.start or self.listen_port in USUAL_WIREGUARD_PORTS
         for peer in self.peers or ():
             is_one_host = any(network.num_addresses == 1 for network in peer.allowed_ips)
             is_hub = any(address in network for address in self.addresses for network in peer.allowed_ips)

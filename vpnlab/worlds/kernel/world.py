@@ -112,7 +112,11 @@ class KernelWorld(World):
         async with anyio.create_task_group() as self._tasks:
             with ExitStack() as stack:
                 self._kernel_device = device = KernelDevice(
-                    self._agent, self.recorder.emit, self._tasks, self.setup.job.stop_signal
+                    self._agent,
+                    self.recorder.emit,
+                    self._tasks,
+                    self.setup.job.stop_signal,
+                    self.setup.config.listen_port,
                 )
                 stack.callback(device.emit_log)
                 await device.set_link("lo", up=True)

@@ -8,12 +8,13 @@ and one that only reads a daemon's output through a pipe, as `tee` does.
 import os
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
-from vpnlab.peers.addresses import CLIENT_PORTS
+from vpnlab.peers.addresses import CLIENT_PORTS, USUAL_WIREGUARD_PORTS
 from vpnlab.peers.linux.socket_table import read_sockets
 from vpnlab.worlds.kernel.device.processes import Process, innermost_id, sockets_of
 
@@ -25,10 +26,17 @@ _IGNORED_IN_BACKGROUND = 1 << signal.SIGINT - 1 | 1 << signal.SIGQUIT - 1
 _UNIX_LISTENS = 0x10000
 
 
-def background_jobs(processes: Sequence[Process], foreground: int | None, net: Path) -> list[Process]:
+class Net(NamedTuple):
+    folder: Path
+    """The device's /proc/net."""
+    listen_port: int | None
+    """The config's ListenPort."""
+
+
+def background_jobs(processes: Sequence[Process], foreground: int | None, net: Net) -> list[Process]:
     """Return the jobs among these processes, which must each come after their parent.
 
-    `foreground` is the process of a start command that still runs, and `net` is the device's /proc/net.
+    `foreground` is the process of a start command that still runs.
     """
     known = {process.pid for process in processes}
     detached: set[int] = set()
@@ -46,7 +54,7 @@ def background_jobs(processes: Sequence[Process], foreground: int | None, net: P
     return [process for process in suspects if process.pid not in daemons | readers]
 
 
-def daemon_ids(processes: Sequence[Process], net: Path) -> set[int]:
+def daemon_ids(processes: Sequence[Process], net: Net) -> set[int]:
     """Return the ids of the processes that hold a TUN or listen, and of those that run one of them."""
     daemons = {each.pid for each in processes if _tuns(each)} | _listeners(processes, net)
     for process in reversed(processes):
@@ -55,7 +63,7 @@ def daemon_ids(processes: Sequence[Process], net: Path) -> set[int]:
     return daemons
 
 
-def stop_order(processes: Sequence[Process], foreground: int | None, net: Path) -> list[list[Process]]:
+def stop_order(processes: Sequence[Process], foreground: int | None, net: Net) -> list[list[Process]]:
     """Return the groups in which to send SIGTERM, so that no process loses what it needs to end in good order.
 
     A supervisor needs its daemons, a start command that still runs needs what it has detached, and whatever handles the
@@ -72,7 +80,7 @@ def stop_order(processes: Sequence[Process], foreground: int | None, net: Path) 
         # The children of an image's PID 1 include what it has detached.
         if process.parent in family and innermost_id(process.parent) != 1:
             family.add(process.pid)
-    handlers = {each.pid for each in processes if _handles_sigterm(each)}
+    handlers = {each.pid for each in processes if handles_sigterm(each)}
     readers = _log_readers(processes, handlers) - tunnels
 
     def rank(process: Process) -> tuple[int, ...]:
@@ -81,12 +89,9 @@ def stop_order(processes: Sequence[Process], foreground: int | None, net: Path) 
     return [list(group) for _, group in groupby(sorted(processes, key=rank), rank)]
 
 
-def started_since(group: Sequence[Process], known: set[int], processes: Sequence[Process]) -> list[Process]:
-    """Return what a group has started while it waited for its signal, such as the next `sleep` of a loop.
-
-    The commands of a process that handles SIGTERM are left out, because they may be its teardown.
-    """
-    parents, found = {each.pid for each in group if not _handles_sigterm(each)}, []
+def started_since(group: Iterable[Process], known: set[int], processes: Sequence[Process]) -> list[Process]:
+    """Return what a group has started while it waited for its signal, such as the next `sleep` of a loop."""
+    parents, found = {each.pid for each in group}, []
     for process in processes:
         if process.parent in parents and process.pid not in known:
             parents.add(process.pid)
@@ -94,7 +99,7 @@ def started_since(group: Sequence[Process], known: set[int], processes: Sequence
     return found
 
 
-def _handles_sigterm(process: Process) -> bool:
+def handles_sigterm(process: Process) -> bool:
     return bool(process.caught_signals >> signal.SIGTERM - 1 & 1)
 
 
@@ -170,20 +175,21 @@ def _target(pid: int, fd: str) -> str:
     return ""
 
 
-def _listeners(processes: Sequence[Process], net: Path) -> set[int]:
+def _listeners(processes: Sequence[Process], net: Net) -> set[int]:
     listening = set(_listening_sockets(net))
     return {each.pid for each in processes if not listening.isdisjoint(sockets_of(each.pid))}
 
 
-def _listening_sockets(net: Path) -> Iterator[int]:
+def _listening_sockets(net: Net) -> Iterator[int]:
     """Yield the inode of each TCP, UDP and Unix socket that listens.
 
     A UDP socket that the kernel has bound by itself only waits for an answer, as that of `ntpdate` does.
     """
-    for each in read_sockets(net):
-        if each.listens and not (each.transport == "udp" and each.address.is_unspecified and each.port in CLIENT_PORTS):
+    for each in read_sockets(net.folder):
+        is_chosen = each.port not in CLIENT_PORTS or each.port in USUAL_WIREGUARD_PORTS or each.port == net.listen_port
+        if each.listens and (is_chosen or each.transport != "udp" or not each.address.is_unspecified):
             yield each.inode
-    for row in map(bytes.split, (net / "unix").read_bytes().splitlines()[1:]):
+    for row in map(bytes.split, (net.folder / "unix").read_bytes().splitlines()[1:]):
         with suppress(ValueError, IndexError):  # a socket's name may hold a line break
             if int(row[3], 16) & _UNIX_LISTENS:
                 yield int(row[6])

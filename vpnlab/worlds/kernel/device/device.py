@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 
 import anyio
@@ -38,8 +38,10 @@ from vpnlab.runner.device import Census, CoreWait, Resources
 from vpnlab.worlds.kernel.device import enter_image
 from vpnlab.worlds.kernel.device.agent import DETACHED, Agent
 from vpnlab.worlds.kernel.device.background import (
+    Net,
     background_jobs,
     daemon_ids,
+    handles_sigterm,
     lost_its_interface,
     started_since,
     stop_order,
@@ -78,12 +80,14 @@ class KernelDevice(DeviceNetwork):
     python = sys.executable
     command_in = staticmethod(command_in)
 
-    def __init__(self, agent: Agent, emit: Callable[[Event], None], tasks: TaskGroup, stop_signal: int) -> None:
+    def __init__(
+        self, agent: Agent, emit: Callable[[Event], None], tasks: TaskGroup, stop_signal: int, listen_port: int | None
+    ) -> None:
         super().__init__(agent.network, Path(f"/proc/{agent.pid}/root"))
         self.id_count = count_ids()
         self._agent = agent
         self._stop_signal = stop_signal
-        self._net = Path(f"/proc/{agent.pid}/net")
+        self._net = Net(Path(f"/proc/{agent.pid}/net"), listen_port)
         self._emit = emit
         self._tasks = tasks
         self._ids, self._probe_numbers = count(1), count(1)
@@ -153,9 +157,14 @@ class KernelDevice(DeviceNetwork):
         first = next((each for each in own if enter_image.__file__ not in each.command), None)
         known = {each.pid for each in processes}
         spared, signalled = set(known), set[int]()
-        for group in stop_order(processes, foreground, self._net):
+        last: list[Process] = []
+        for group in filter(None, [*stop_order(processes, foreground, self._net), last]):
             await self._let_end(signalled, spared, deadline)
-            group.extend(started_since(group, known, self._processes("client")))
+            now = self._processes("client")
+            # The new commands of a process that handles SIGTERM may be its teardown, so they get their signal last.
+            last.extend(started_since(filter(handles_sigterm, group), known, now))
+            group.extend(started_since(filterfalse(handles_sigterm, group), known, now))
+            known.update(each.pid for each in (*group, *last))
             self._ends.note_signalled(each for each in group if not lost_its_interface(each))
             for process in group:
                 _send(self._stop_signal if process is first else signal.SIGTERM, [process])
@@ -184,7 +193,7 @@ class KernelDevice(DeviceNetwork):
         found = self._by_role()
         pids = os.getpid(), *(process.pid for role in found if role != "client" for process in found[role])
         others = {inode for pid in pids for inode in sockets_of(pid)}
-        return [row for row in read_sockets(self._net) if row.listens and row.inode not in others]
+        return [row for row in read_sockets(self._net.folder) if row.listens and row.inode not in others]
 
     def _processes(self, role: Role) -> list[Process]:
         return self._by_role()[role]
