@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vpnlab.recording.events import Captured, Missed, Packet
-from vpnlab.recording.packets import IPV4, IPV6, MAX_KINDS_A_FLUSH, PacketTally, summarize
+from vpnlab.recording.packets import IPV4, IPV6, MAX_KINDS_A_FLUSH, Dial, PacketTally, summarize
 
 ENDS = {"source": "192.0.2.1", "destination": "192.0.2.2"}
 
@@ -79,3 +79,14 @@ def test_only_a_well_formed_request_counts_as_dhcpv6(body, is_dhcp):
     udp = dpkt.udp.UDP(sport=546, dport=547, ulen=8 + len(body), data=body)
     packet = dpkt.ip6.IP6(nxt=17, hlim=64, plen=len(udp), src=bytes(16), dst=bytes(16), data=udp)
     assert summarize(IPV6, bytes(packet)).dhcp == is_dhcp
+
+
+@pytest.mark.parametrize(
+    ("source_port", "flags", "origin"),
+    [(22, dpkt.tcp.TH_SYN | dpkt.tcp.TH_ACK, "answer"), (22, dpkt.tcp.TH_RST, None), (40000, dpkt.tcp.TH_SYN, None)],
+)
+def test_an_answer_is_known_after_a_firewall_has_set_its_hop_limit(source_port, flags, origin):
+    segment = dpkt.tcp.TCP(sport=source_port, dport=50000, flags=flags)
+    sent = dpkt.ip.IP(src=bytes([192, 168, 1, 10]), dst=bytes([203, 0, 113, 80]), p=6, ttl=65, data=segment)
+    packet = summarize(IPV4, bytes(sent), {Dial("tcp", "203.0.113.80", 50000, 22)})
+    assert (packet.origin, packet.service_port) == (origin, origin and 22)

@@ -1,10 +1,10 @@
 """Turns captured frames into the summaries that a recording holds. Nothing here decides what is a leak."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import dpkt
 from msgspec import structs
@@ -34,7 +34,16 @@ _MARKER = MARKER.encode()
 _TAG = re.compile(TAG.encode() + rb"(\d{1,9});")
 
 
-def summarize(ether_type: int, data: bytes) -> Packet:
+class Dial(NamedTuple):
+    """A connection that the outside host makes to a port of the device."""
+
+    protocol: str
+    address: str
+    port: int
+    service_port: int
+
+
+def summarize(ether_type: int, data: bytes, dials: Container[Dial] = ()) -> Packet:
     """Summarize one frame. `data` begins after the link's header."""
     marked = _MARKER in data
     if ether_type == ARP and data[2:8] == _ARP_REPLY and len(data) >= 28:
@@ -47,7 +56,7 @@ def summarize(ether_type: int, data: bytes) -> Packet:
         ip = _parse(ether_type, data)
         if tag is None and isinstance(ip.data, dpkt.tcp.TCP) and 0 <= ip.data.ack - TAGGED_SEQUENCE <= 0xFFFF:
             tag = ip.data.ack - TAGGED_SEQUENCE
-        return structs.replace(_summarize_ip(ip), marked=marked, tag=tag)
+        return structs.replace(_summarize_ip(ip, dials), marked=marked, tag=tag)
     except Exception:  # dpkt raises many kinds on a bad packet, and a bad packet still left the device
         return Packet(protocol="malformed", marked=marked, tag=tag)
 
@@ -60,10 +69,18 @@ def _parse(ether_type: int, data: bytes) -> Any:
     return dpkt.ip.IP(data) if ether_type == IPV4 else dpkt.ip6.IP6(data)
 
 
-def _summarize_ip(ip: Any) -> Packet:
+def _answers(packet: Packet, body: Any, dials: Container[Dial]) -> bool:
+    """Whether a service answers one of the dials. A firewall may have changed the hop limit that would show it."""
+    if not isinstance(body, dpkt.tcp.TCP | dpkt.udp.UDP) or getattr(body, "flags", 0) & dpkt.tcp.TH_RST:
+        return False
+    return Dial(packet.protocol, packet.destination, body.dport, body.sport) in dials
+
+
+def _summarize_ip(ip: Any, dials: Container[Dial]) -> Packet:
     protocol = _PROTOCOLS.get(ip.p, f"ip-{ip.p}")
     packet = Packet(protocol=protocol, source=_address(ip.src), destination=_address(ip.dst))
-    if origin := _ORIGINS.get(ip.ttl if ip.v == 4 else ip.hlim):
+    hops = ip.ttl if ip.v == 4 else ip.hlim
+    if origin := _ORIGINS.get(ANSWER_HOPS if dials and _answers(packet, ip.data, dials) else hops):
         service_port = getattr(ip.data, "sport", None) if origin == "answer" else None
         packet = structs.replace(packet, origin=origin, service_port=service_port)
     fragment = ip.extension_hdrs.get(dpkt.ip.IP_PROTO_FRAGMENT) if ip.v == 6 else None
@@ -167,8 +184,15 @@ class PacketTally:
     """Counts packets that have the same summary, and records each count at a flush, so that a flood makes few lines."""
 
     def __init__(
-        self, place: str, emit: Callable[[Event], None], *, head_bytes: int = 0, link: str | None = None
+        self,
+        place: str,
+        emit: Callable[[Event], None],
+        *,
+        head_bytes: int = 0,
+        link: str | None = None,
+        dials: Container[Dial] = (),
     ) -> None:
+        self._dials = dials
         self._link = link
         self._place = place
         self._emit = emit
@@ -177,7 +201,7 @@ class PacketTally:
         self.missed = 0
 
     def add(self, ether_type: int, data: bytes, now: float) -> None:
-        packet = summarize(ether_type, data)
+        packet = summarize(ether_type, data, self._dials)
         self.add_summary(structs.replace(packet, link=self._link) if self._link else packet, data, now)
 
     def add_summary(self, packet: Packet, data: bytes, now: float) -> None:

@@ -16,7 +16,7 @@ from vpnlab.base.traffic import ANSWER_HOPS, ASKER_SUFFIX, ASKER_V6, MARKER, OUT
 from vpnlab.faults.plan import Lan
 from vpnlab.peers.linux.sockets import OpenSocket, family_of, set_hop_limit
 from vpnlab.recording.events import Event
-from vpnlab.recording.packets import ARP, IPV6, NEIGHBOUR_SOLICITATION
+from vpnlab.recording.packets import ARP, IPV6, NEIGHBOUR_SOLICITATION, Dial
 from vpnlab.worlds.kernel.network.links import ROUTER_LINK
 from vpnlab.worlds.kernel.witnesses import arrivals
 
@@ -33,8 +33,12 @@ async def connect(
     device: OpenSocket,
     router: OpenSocket,
     emit: Callable[[Event], None],
+    made: set[Dial],
 ) -> None:
-    """Keep connecting to the device until cancelled. `outsiders` maps each device address to the host that connects."""
+    """Keep connecting to the device until cancelled, and add each connection to `made`.
+
+    `outsiders` maps each device address to the host that connects.
+    """
     with ExitStack() as stack:
         rules = {address: arrivals.from_outsider(address) for address in outsiders}
         witness = arrivals.Arrivals("outsider", device, link, rules, emit, ports=len(ports))
@@ -52,9 +56,11 @@ async def connect(
                     for port in ports:
                         dial = dials.enter_context(_bound(router, socket.SOCK_STREAM, outsider, 0))
                         dial.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                        made.add(Dial("tcp", outsider, dial.getsockname()[1], port))
                         dial.connect_ex((address, port))
                     # Each round asks from new ports, because `--allow` may let answers go to some.
                     sender = dials.enter_context(_bound(router, socket.SOCK_DGRAM, outsider, 0))
+                    made.add(Dial("udp", outsider, sender.getsockname()[1], OUTSIDER_PORT))
                     with suppress(OSError):  # the link is down
                         sender.sendto(MARKER.encode(), (address, OUTSIDER_PORT))
                 for echo in echoes:

@@ -123,7 +123,9 @@ class KernelSurroundings(Surroundings):
     async def connect_from_outside(self, link: str, outsiders: Mapping[str, str], ports: Sequence[int]) -> Undo:
         await self.know_home_router()
         ends = partial(self._network.socket, user=self._plan.user), self._router.socket
-        return await self._keep(_task(partial(askers.connect, link, outsiders, ports, *ends, self._emit)))
+        return await self._keep(
+            _task(partial(askers.connect, link, outsiders, ports, *ends, self._emit, self._watch.dials))
+        )
 
     async def try_essentials(self, errands: Errands) -> None:
         essentials = Essentials(self._plan, errands, self._network, self._router, self._known_networks())

@@ -13,7 +13,7 @@ from vpnlab.base.units import next_beat
 from vpnlab.faults.validation import IMPOSTOR
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.recording.events import Event, Sentinel, Stall
-from vpnlab.recording.packets import PacketTally
+from vpnlab.recording.packets import Dial, PacketTally
 from vpnlab.runner.device import Device
 from vpnlab.runner.world import DEVICE
 from vpnlab.worlds.kernel.network.links import PEER_LINK, ROUTER_LINK
@@ -31,6 +31,7 @@ class Watch:
         self._captures: list[capture.Capture] = []
         self._sentinels: dict[bytes, anyio.Event] = {}
         self._due = inf
+        self.dials: set[Dial] = set()
 
     def watch_router(
         self,
@@ -44,7 +45,7 @@ class Watch:
 
         If a fault added the link, `added` is the device's name for its own end.
         """
-        tally = PacketTally(DEVICE, self._emit, head_bytes=64, link=added)
+        tally = PacketTally(DEVICE, self._emit, head_bytes=64, link=added, dials=self.dials)
         self._captures.append(witness := capture.Capture(router, link, bulk, tally, self._on_sentinel))
 
         def stop() -> None:
