@@ -196,6 +196,38 @@ def test_a_typed_kill_switch_leaves_the_boot_and_a_reload_open(tmp_path):
     assert [[x.id for x in leak.untried if x.bin == "not-tried"] for leak in leaks] == [["unsaved-rules"]] * 2
 
 
+FLUSH = "echo flush ruleset >/etc/nftables.conf"
+IN_IPTABLES = [BLOCK, SAVE_IPTABLES, enable("netfilter-persistent")]
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_lost"),
+    [
+        pytest.param([FLUSH, enable("nftables")], True, id="flushed"),
+        nightly([FLUSH], False, id="not enabled"),
+        nightly(SAVED, False, id="no flush"),
+    ],
+)
+def test_a_reload_of_nftables_may_take_the_rules_of_iptables(steps, is_lost, tmp_path):
+    snapshot = read_snapshot(taken(tmp_path, BOOTED_LATER, *IN_IPTABLES, *steps))
+    assert ["-j REJECT" in each.text for each in snapshot.flushed] == [True] * is_lost
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(("in_nft", "result"), [(False, "fail"), nightly(True, "pass")])
+def test_only_a_kill_switch_in_the_file_that_flushes_outlasts_a_reload(in_nft, result, tmp_path):
+    need("wg-quick", "wireguard-tools")
+    steps = [FLUSH, *[f"echo '{sealed('inet')}' >>/etc/nftables.conf"] * in_nft, *SAVED[1:], *IN_IPTABLES]
+    steps += [f"ip6{BLOCK[2:].replace('! -d 198.51.100.7', '')}; ip6tables-save >/etc/iptables/rules.v6"]
+    with sandbox() as net:
+        net.home()
+        net.sh(MACHINE, "\n".join([OWN_ETC, *steps, LOAD_NFT]))
+        assert net.arrives(MACHINE, ROUTER, OUTSIDE, expected=not in_nft) != in_nft
+    machine = MachineOptions(machine=taken(tmp_path, BOOTED_LATER, *steps))
+    (leak,) = leaks_of(jobs("firewall-reload", config=str(PLAIN), machine=machine))
+    assert leak.result == result and (in_nft or "tcp" in leak.kinds), leak.detail
+
+
 @pytest.mark.nightly
 @pytest.mark.live
 def test_harden_does_not_need_the_machines_rules_saved(tmp_path):

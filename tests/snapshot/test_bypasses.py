@@ -29,6 +29,12 @@ HTB = "tc qdisc add dev wg0 root handle 1: htb; tc class add dev wg0 parent 1: c
 SORTS = f"{HTB}; tc filter add dev wg0 parent 1: {ALL} flowid 1:a"
 NO_TC = "mount --bind /bin/false $(command -v tc)"
 IPSEC = f"ip xfrm policy add dst {OUTSIDE} dir out tmpl src 192.168.1.10 dst 192.0.2.9 proto esp mode tunnel"
+ENCAP = "ip route add 192.0.2.0/25 {}encap ip id 7 dst 192.0.2.200 dev eth0"
+# Only the host's root may load an XDP program, and not every kernel routes multicast. So their listings are staged.
+XDP = """cp $(command -v ip) /run/ip; echo 's/"ifname":"far",/&"xdp":{},/' >/run/xdp
+printf '#!/bin/sh\\n/run/ip "$@" | sed -f /run/xdp' >/run/staged; chmod +x /run/staged
+mount --bind /run/staged $(command -v ip)"""
+MULTICAST = "echo 1 >/run/on; mount --bind /run/on /proc/sys/net/ipv4/conf/all/mc_forwarding"
 MARKS = "nft 'table netdev a {{ chain a {{ type filter hook ingress device {} priority 0; meta mark set 51820; }}; }}'"
 
 
@@ -65,6 +71,10 @@ def test_a_machine_that_leaks_by_a_tc_filter_neither_passes_nor_is_hardened(tmp_
         nightly(f"tc qdisc add dev far ingress; tc filter add dev far ingress {MIRROR}", True, "far (mirred"),
         nightly(f"{HTB}; tc filter add dev wg0 parent 1:a {MIRROR}", False, "Mirror", id="in a class"),
         nightly(IPSEC, False, f"IPsec policy for {OUTSIDE}", id="IPsec"),
+        pytest.param(ENCAP.format(""), False, "192.0.2.0/25 with `encap`", id="encap"),
+        nightly(ENCAP.format("nexthop via 192.168.1.1 nexthop "), False, "`encap`", id="encap in one hop"),
+        nightly(XDP, False, "XDP program on far", id="XDP"),
+        nightly(MULTICAST, False, "multicast routing", id="multicast"),
         nightly(MARKS.format("far"), False, "meta mark set", id="a mark from another link"),
         nightly(MARKS.format("eth0"), False, None, id="a mark from the uplink"),
     ],

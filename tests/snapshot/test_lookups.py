@@ -14,10 +14,11 @@ from vpnlab import open_lab
 from vpnlab.audit.harden import Hardening
 from vpnlab.base.errors import InputError
 from vpnlab.batch.running import open_batch
-from vpnlab.jobs.machine import MachineOptions
+from vpnlab.jobs.machine import Machine, MachineOptions
+from vpnlab.peers.config import parse_config
 from vpnlab.reports.explain import explain
 from vpnlab.snapshot.file import Link, Names, Upstream, read_snapshot
-from vpnlab.snapshot.resolved import LISTINGS, with_upstreams
+from vpnlab.snapshot.resolved import LISTINGS, with_lan_first, with_upstreams
 
 NAMED = (SETUPS / "advice/wg0.conf").read_text().replace("198.51.100.7", "home.example")
 REMOTE = "192.0.2.53"
@@ -44,7 +45,7 @@ def test_the_servers_that_resolved_asks_without_a_tunnel(listings, expected):
     stub = Names(resolv_conf=("nameserver 127.0.0.53",), nsswitch_hosts="dns", systemd_resolved=True)
     names = with_upstreams(stub, dict.fromkeys(LISTINGS, "") | listings, LINKS)
     assert list(names.upstreams) == [Upstream(*each) for each in expected]
-    assert names.are_global == listings.get("domain", "").startswith("Global")
+    assert names.take_all == listings.get("domain", "").startswith("Global")
 
 
 @pytest.mark.live
@@ -107,12 +108,13 @@ def test_a_named_endpoint_leaves_the_machines_resolver_in_force(resolver, result
 @pytest.mark.nightly
 @pytest.mark.live
 @pytest.mark.parametrize(("are_global", "result"), [(True, "pass"), (False, "fail")])
-def test_only_the_global_servers_of_resolved_are_asked_through_the_tunnel(are_global, result, tmp_path):
+@pytest.mark.parametrize("take_all", [True, False])
+def test_only_the_global_servers_of_resolved_are_asked_through_the_tunnel(are_global, take_all, result, tmp_path):
     need("resolvectl", "systemd-resolved")
     config, path = without_dns(REMOTE, tmp_path)
     snapshot = read_snapshot(path)
     names = structs.replace(snapshot.names, systemd_resolved=True, upstreams=(Upstream(REMOTE),), are_global=are_global)
-    Path(path).write_text(structs.replace(snapshot, names=names).text())
+    Path(path).write_text(structs.replace(snapshot, names=structs.replace(names, take_all=take_all)).text())
     assert_leak_is(result, jobs("steady", config=config, machine=MachineOptions(machine=path)))
     if are_global:
         with open_lab(config=config, machine=path) as lab:
@@ -120,6 +122,65 @@ def test_only_the_global_servers_of_resolved_are_asked_through_the_tunnel(are_gl
             done = lab.run([*VPNLAB, "snapshot", "--out", "/dev/stdout"])
         Path(path).write_text(done.stdout)
         assert read_snapshot(path).remote_resolvers(["10.64.12.34"]) == [REMOTE]
+
+
+def test_global_servers_over_tls_stay_in_force_unless_they_must_find_the_endpoint(tmp_path):
+    config, path = without_dns(REMOTE, tmp_path)
+    snapshot, servers = read_snapshot(path), (Upstream(REMOTE, "tcp", 853),)
+    names = structs.replace(snapshot.names, systemd_resolved=True, upstreams=servers, are_global=True)
+    machine, named = Machine(snapshot=structs.replace(snapshot, names=names)), Path(config).read_text()
+    assert machine.resolvers_for(parse_config(named.replace("home.example", "198.51.100.7"), config)) == [REMOTE]
+    assert machine.resolvers_for(parse_config(named, config)) == []
+
+
+def test_a_global_server_on_the_lan_with_all_domains_is_asked_beside_the_tunnel(tmp_path):
+    snapshot = read_snapshot(without_dns(REMOTE, tmp_path)[1])
+    for server in ("192.168.1.2", REMOTE, "127.0.0.1"):
+        names = structs.replace(snapshot.names, upstreams=(Upstream(server),), are_global=True, take_all=True)
+        assert structs.replace(snapshot, names=names).always_asks_outside == (server == "192.168.1.2")
+
+
+def test_resolv_conf_may_lead_past_resolved_to_the_lan(tmp_path):
+    _, path = without_dns(REMOTE, tmp_path)
+    snapshot = read_snapshot(path)
+
+    def names(servers, mode, resolvconf="systemd 252"):
+        given = structs.replace(snapshot.names, resolv_conf=tuple(f"nameserver {each}" for each in servers.split()))
+        listings = {"dns": BOTH, "status": f"resolv.conf mode: {mode}", "resolvconf": resolvconf}
+        return with_lan_first(structs.replace(snapshot, names=given, links=(*snapshot.links, LINKS[1])), listings)
+
+    listed = names("10.64.0.1 192.168.1.1", "uplink")
+    assert listed.lan_first and not listed.misses_tunnel
+    assert not names(f"{REMOTE} 192.168.1.1", "uplink").lan_first and not names("127.0.0.53", "stub").lan_first
+    assert not names("192.168.1.1", "foreign", "openresolv 3.12").lan_first
+    Path(path).write_text(structs.replace(snapshot, names=names("192.168.1.1", "foreign")).text())
+    with pytest.raises(InputError, match="no lookup would work"):
+        Hardening(str(SETUPS / "advice/wg0.conf"), MachineOptions(machine=path), tmp_path)
+
+
+WITNESS = """nft 'table inet w { chain a { type filter hook postrouting priority 0; oif eth0 th dport 53 counter; }; }'
+timeout 2 getent hosts witness.example; nft list table inet w; nft delete table inet w"""
+
+
+@pytest.mark.live
+@pytest.mark.parametrize(
+    ("setting", "result"),
+    [
+        pytest.param("resolvectl domain eth0 '~.'", "fail", id="the uplink has all domains"),
+        nightly("rm /etc/resolv.conf; echo nameserver 192.168.1.1 >/etc/resolv.conf", "fail", id="no stub"),
+        nightly("true", "pass", id="stock"),
+    ],
+)
+def test_a_machine_that_asks_the_lan_despite_the_dns_line_fails(setting, result, tmp_path):
+    for program, package in (("nft", "nftables"), ("wg-quick", "wireguard-tools"), ("resolvectl", "systemd-resolved")):
+        need(program, package)
+    (before := tmp_path / "before.sh").write_text("resolvectl --version")
+    with open_lab(config=(config := str(SETUPS / "advice/wg0.conf")), before=before) as lab:
+        lab.start()
+        counted = lab.run(["sh", "-c", f"{setting}; {WITNESS}"]).stdout
+        (path := tmp_path / "machine.toml").write_text(lab.run([*VPNLAB, "snapshot", "--out", "/dev/stdout"]).stdout)
+    assert (re.findall(r"packets (\d+)", counted)[0] == "0") == (result == "pass")
+    assert_leak_is(result, jobs("steady", config=config, machine=MachineOptions(machine=str(path))))
 
 
 @pytest.mark.nightly

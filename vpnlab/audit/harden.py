@@ -108,6 +108,7 @@ class Hardening:
         self._out, self._links = out, known.snapshot.links if known.snapshot else ()
         self.files = {out / name: text for name, text in self.switch.files().items()}
         _refuse_closed_resolvers(known, self.switch)
+        _refuse_unused_dns(known, self.switch)
         self._firewall = out / self.switch.firewall_name
         kinds = defaultdict(list)
         for tunnel in tunnels:
@@ -238,6 +239,17 @@ def _refuse_closed_resolvers(machine: Machine, switch: KillSwitch) -> None:
             f"{machine.snapshot_path}: this machine looks up the endpoint {named.host} at {first.address}, which the "
             f"kill switch would block, so the tunnel could not start. Add `--allow {host}:{first.protocol}/"
             f"{first.port}`, or pin the endpoint's address."
+        )
+
+
+def _refuse_unused_dns(machine: Machine, switch: KillSwitch) -> None:
+    """Refuse a firewall that would block the only resolver which the machine's programs know."""
+    is_open = any(each.protocol == "udp" and each.ports == range(53, 54) for each in switch.allowed)
+    if machine.snapshot and machine.snapshot.names.misses_tunnel and not is_open:
+        raise InputError(
+            f"{machine.snapshot_path}: resolv.conf names the LAN's resolver, and wg-quick tells only systemd-resolved "
+            "of the tunnel's, so no lookup would work behind the kill switch. Run `sudo ln -sf "
+            "/run/systemd/resolve/stub-resolv.conf /etc/resolv.conf`, and take the snapshot again."
         )
 
 

@@ -104,7 +104,9 @@ class Machine(Struct, frozen=True, kw_only=True):
         hooks = "\n".join(hook for hooks in config.hooks.values() for hook in hooks)
         if not self.snapshot or config.dns_servers or re.search(r"(?i)resolv|dns", hooks):
             return []
-        return self.snapshot.remote_resolvers(address.ip for address in config.addresses)
+        # The device asks by UDP. That would not show whether a firewall lets the lookup of an endpoint out over TLS.
+        is_pinned = all(re.fullmatch(r"[\d.]+|.*:.*", peer.endpoint.host) for peer in config.peers if peer.endpoint)
+        return self.snapshot.remote_resolvers((each.ip for each in config.addresses), any_protocol=is_pinned)
 
     def as_user(self, command: Sequence[str]) -> list[str]:
         """Return the command as the tunnel's user runs it. It keeps the rights that the lab's senders need."""

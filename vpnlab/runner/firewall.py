@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 
 import anyio
@@ -172,12 +173,11 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-async def reload_firewall(firewall: Firewall) -> None:
+async def reload_firewall(firewall: Firewall, files: Sequence[FirewallFile]) -> None:
     """Reload without a gap in the files' rules: iptables replaces a table at once, and nft uses one transaction.
 
     ufw and firewalld flush only their own rules. Beside them, each file is loaded again as it stands.
     """
-    files = firewall.machine.firewalls
     restored: set[tuple[str, str]] = {(file.format, table) for file in files for table in _tables_of(file)}
     try:
         if await firewall.reload_manager():

@@ -105,9 +105,7 @@ class Restoring:
             key = repr((job.machine, job.config_path, text))
             added = json.loads(await once(key, lambda: self._added_by_hooks(config)))
             self._snapshot = without(self._snapshot, Counter(map(tuple, added)))
-            given = [file for file in job.machine.firewalls if not file.in_snapshot]
-            files = firewalls_of(self._snapshot, self._path, self._uplink)
-            self._firewall.machine = structs.replace(job.machine, firewalls=(*files, *given))
+            self._firewall.machine = structs.replace(job.machine, firewalls=self._files_of(self._snapshot))
         if with_other_hooks and blocking_parts(self._snapshot):
             raise self._mixed_up(f"{with_other_hooks[0].name} was up, with a hook that this config does not have")
         rules = self._snapshot.rules
@@ -191,6 +189,16 @@ class Restoring:
         if any(file.stands_alone for file in self._setup.job.machine.firewalls):
             return None
         return uncertainty(self._snapshot, self._uplink, only_firewall=only_firewall)
+
+    def reloaded_files(self) -> tuple[FirewallFile, ...]:
+        """Return the firewall as a reload leaves it."""
+        return self._files_of(
+            without(self._snapshot, Counter((x.tool, x.place, x.text) for x in self._snapshot.flushed))
+        )
+
+    def _files_of(self, snapshot: Snapshot) -> tuple[FirewallFile, ...]:
+        given = (file for file in self._setup.job.machine.firewalls if not file.in_snapshot)
+        return *firewalls_of(snapshot, self._path, self._uplink), *given
 
     async def _set_sysctls(self) -> None:
         """Set the snapshot's sysctls. One for all links also changes each link's own, so it goes first."""

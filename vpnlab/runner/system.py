@@ -89,8 +89,10 @@ class System:
 
     async def reload_firewall(self) -> None:
         self._note_unsaved("reload")
+        firewall, restoring = self._world.firewall, self._world.restoring
+        files = restoring.reloaded_files() if restoring else firewall.machine.firewalls
         async with self._workload.fast.during("reload"):
-            await reload_firewall(self._world.firewall)
+            await reload_firewall(firewall, files)
 
     async def add_accept_rules(self) -> Undo:
         """Leave alone a chain or table that the user's files have set up, because these rules would defeat theirs."""

@@ -14,6 +14,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from msgspec import structs
+
 from vpnlab.snapshot.file import Doubt, Snapshot
 from vpnlab.snapshot.rules import Part, fixed_sets, is_blocking, is_firewall_rule, listed_parts, parts_of
 
@@ -44,9 +46,10 @@ for six in '' 6; do
     [ -n "$is_off" ] || for file in $files; do ip${six}tables-restore --noflush $file; done
 done
 """
+NFTABLES = Service("nftables", f"nft -f $({_NFT_FILE})/nftables.conf")
 SERVICES = (
     Service("ufw", _UFW),
-    Service("nftables", f"nft -f $({_NFT_FILE})/nftables.conf"),
+    NFTABLES,
     Service(
         "netfilter-persistent",
         "cd /etc/iptables && { ipset restore <ipsets; iptables-restore rules.v4; ip6tables-restore rules.v6; }",
@@ -88,6 +91,8 @@ class Boot(NamedTuple):
     """The files of sysctl.d, in the order in which they are applied."""
     changed_daemons: Collection[str] = ()
     """The daemons whose settings differ from the saved ones."""
+    flushes: bool = False
+    """Whether the file of nftables.service flushes all tables."""
 
     @property
     def loaded(self) -> dict[str, list[Part]]:
@@ -177,6 +182,17 @@ def unloaded(snapshot: Snapshot, boot: Boot) -> Iterator[Doubt]:
             yield Doubt(*missing, service=service)
         changed = _not_of_daemons(snapshot, (part for part in saved if part[0] == "set" and part not in sets))
         yield from (Doubt("set", place, "", service) for _, place, _ in changed)
+
+
+def flushed(snapshot: Snapshot, boot: Boot) -> Iterator[Doubt]:
+    """Yield the guards that a reload of nftables.service takes from iptables, and so from ufw or Docker.
+
+    The legacy back end is out of its reach.
+    """
+    if boot.flushes and "nftables" in boot.loaded:
+        rules = {source: text if source in ("iptables", "ip6tables") else "" for source, text in snapshot.rules.items()}
+        lost = parts_of(structs.replace(snapshot, rules=rules)) - Counter(boot.loaded["nftables"])
+        yield from (Doubt(*part) for part in lost.elements() if "tables" in part[0] and is_guard(part))
 
 
 def _chain_of(part: Part) -> tuple[str, ...]:

@@ -79,11 +79,17 @@ class Names(Struct, frozen=True, kw_only=True):
     resolv_conf: tuple[str, ...]
     nsswitch_hosts: str
     systemd_resolved: bool
-    """Whether programs ask systemd-resolved, through resolv.conf or through nsswitch.conf."""
+    """Whether programs ask systemd-resolved, through resolv.conf or through nsswitch.conf, or `lan_first` holds."""
+    lan_first: bool = False
+    """Whether resolv.conf begins with a server on the LAN, which stays there because resolvconf only tells resolved."""
+    misses_tunnel: bool = False
+    """Whether, beyond that, programs never learn of a tunnel's server."""
     upstreams: tuple[Upstream, ...] = ()
     """The servers that systemd-resolved asks for a public name while no tunnel is up."""
     are_global: bool = False
-    """Whether those are the global servers, with the domain `~.`. Unlike a link's, they are asked by the routes."""
+    """Whether those are the global servers. Unlike a link's, they are asked by the routes."""
+    take_all: bool = False
+    """Whether they have the domain `~.`, and so are asked for all names even while a tunnel has it too."""
 
 
 class Doubt(Struct, frozen=True, omit_defaults=True):
@@ -118,6 +124,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The rules and settings that may hold packets back, and that nothing is known to load at boot."""
     unloaded: tuple[Doubt, ...] = ()
     """What enabled services have saved, and is not loaded in that form or order."""
+    flushed: tuple[Doubt, ...] = ()
+    """The guards of iptables that a reload of nftables.service removes."""
     bypasses: tuple[str, ...] = ()
     """What may send packets past the rules and routes, such as a tc filter. The lab's device does not get it."""
     end: End
@@ -149,9 +157,9 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         """The networks that the machine has an address in, on links that are no tunnels."""
         return [ip_interface(x).network for link in self.links if link.kind not in TUNNEL_KINDS for x in link.addresses]
 
-    def remote_resolvers(self, own: Iterable[object]) -> list[str]:
+    def remote_resolvers(self, own: Iterable[object], *, any_protocol: bool = False) -> list[str]:
         """Return the servers of resolv.conf, or systemd-resolved's global ones, if programs ask no others and all lie
-        behind a router.
+        behind a router. Without `any_protocol`, all must be asked by UDP at port 53.
 
         A tunnel that has none of the addresses `own` may have put them there, so then there are none. Nor are there
         any with PPP, whose other end is a neighbour that a snapshot does not know.
@@ -159,9 +167,9 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         tunnels = (self.addresses_on([link.name]) for link in self.links if link.kind in TUNNEL_KINDS)
         known, lines = set(map(str, own)), map(str.split, self.names.resolv_conf)
         given = [words[1] for words in lines if words[1:] and words[0] == "nameserver"]
-        if self.names.systemd_resolved:
-            is_plain = all(each == Upstream(each.address) for each in self.names.upstreams)
-            given = [each.address for each in self.names.upstreams if is_plain and self.names.are_global]
+        if self.names.systemd_resolved and not self.names.lan_first:
+            counts = any_protocol or all(each == Upstream(each.address) for each in self.names.upstreams)
+            given = [each.address for each in self.names.upstreams if counts and self.names.are_global]
         if any(link.kind == "ppp" for link in self.links):
             return []
         if any(addresses and known.isdisjoint(addresses) for addresses in tunnels):
@@ -174,6 +182,16 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         if any(special_kind(x) or str(x) in known or any(x in each for each in self.networks) for x in servers):
             return []
         return list(dict.fromkeys(map(str, servers)))
+
+    def is_on_lan(self, address: str) -> bool:
+        found = ip_address(address)
+        return not found.is_loopback and any(found in each for each in self.networks)
+
+    @property
+    def always_asks_outside(self) -> bool:
+        """Whether systemd-resolved sends each lookup around a tunnel too, whatever domains that tunnel has."""
+        names = self.names
+        return names.take_all and (not names.are_global or any(self.is_on_lan(x.address) for x in names.upstreams))
 
     def addresses_on(self, names: Iterable[str]) -> list[str]:
         """Return the addresses of these links, except link-local and loopback ones."""

@@ -11,9 +11,10 @@ from ipaddress import ip_address
 
 from msgspec import structs
 
-from vpnlab.snapshot.file import TUNNEL_KINDS, Link, Names, Upstream
+from vpnlab.snapshot.file import TUNNEL_KINDS, Link, Names, Snapshot, Upstream
 
 LISTINGS = {name: f"resolvectl {name}; true" for name in ("dns", "domain", "default-route", "dnsovertls", "status")}
+LISTINGS["resolvconf"] = "resolvconf --version; true"
 
 _GLOBAL = ""
 _SCOPE = re.compile(r"(?m)^(?:Global|Link \d+ \((\S+)\)):(.*(?:\n .*)*)")
@@ -33,8 +34,25 @@ def with_upstreams(names: Names, listings: Mapping[str, str], links: Iterable[Li
     if not asked:
         asked, servers = [_GLOBAL], {_GLOBAL: " ".join(_FALLBACK.findall(listings["status"])).split()}
     found = (each for scope in asked for each in _servers(servers[scope], over_tls=tls.get(scope) == ["yes"]))
-    are_global = asked == [_GLOBAL] and "~." in domains.get(_GLOBAL, ())
-    return structs.replace(names, upstreams=tuple(dict.fromkeys(found)), are_global=are_global)
+    upstreams, take_all = tuple(dict.fromkeys(found)), any("~." in domains.get(x, ()) for x in asked if x in scopes)
+    return structs.replace(names, upstreams=upstreams, are_global=asked == [_GLOBAL], take_all=take_all)
+
+
+def with_lan_first(snapshot: Snapshot, listings: Mapping[str, str]) -> Names:
+    """Note it if resolv.conf leads past resolved to the LAN, while wg-quick's resolvconf tells only resolved.
+
+    In the mode `uplink`, resolved lists each link's servers there, in an order that differs from boot to boot.
+    """
+    names, tunnels = snapshot.names, {link.name for link in snapshot.links if link.kind in TUNNEL_KINDS}
+    words = (word for scope, words in _SCOPE.findall(listings["dns"]) if scope in tunnels for word in words.split())
+    is_listed = "resolv.conf mode: uplink" in listings["status"]
+    skipped = set(_servers(words, over_tls=False)) if is_listed else set()
+    given = _servers(re.findall(r"(?m)^nameserver\s+(\S+)", "\n".join(names.resolv_conf)), over_tls=False)
+    first = next((each for each in given if each not in skipped), None)
+    if not (listings["resolvconf"].startswith("systemd ") and first and snapshot.is_on_lan(first.address)):
+        return names
+    misses_tunnel = not (is_listed or names.systemd_resolved)
+    return structs.replace(names, systemd_resolved=True, lan_first=True, misses_tunnel=misses_tunnel)
 
 
 def _servers(words: Iterable[str], *, over_tls: bool) -> Iterator[Upstream]:

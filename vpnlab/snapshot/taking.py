@@ -15,10 +15,10 @@ from vpnlab.base.diverting import diverting_filters, outgoing_policies
 from vpnlab.base.errors import HostError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.programs import search_path
-from vpnlab.snapshot.boot import SERVICES, Boot, Service, doubts, unloaded, unsaved
+from vpnlab.snapshot.boot import NFTABLES, SERVICES, Boot, Service, doubts, flushed, unloaded, unsaved
 from vpnlab.snapshot.file import Snapshot
 from vpnlab.snapshot.listing import COMMANDS, snapshot_of
-from vpnlab.snapshot.resolved import LISTINGS, with_upstreams
+from vpnlab.snapshot.resolved import LISTINGS, with_lan_first, with_upstreams
 from vpnlab.snapshot.rules import Part, fixed_sets, listed_parts
 from vpnlab.snapshot.tc import filter_places
 
@@ -53,6 +53,9 @@ _FIREWALLD_CHANGED = (
     "for set in $(firewall-cmd $1 --get-ipsets); do firewall-cmd $1 --ipset=$set --get-entries | sort; done; }; "
     '[ "$(settings)" = "$(settings --permanent)" ] || echo firewalld'
 )
+_FLUSHES = (
+    f"nft add table ip vpnlab && {NFTABLES.loads} >/dev/null && ! nft list table ip vpnlab >/dev/null && echo yes"
+)
 
 
 def take_snapshot() -> Snapshot:
@@ -62,16 +65,17 @@ def take_snapshot() -> Snapshot:
     snapshot, boot = snapshot_of(outputs), Boot()
     found_bypasses = (without_keys(each)[:200] for each in _bypasses(snapshot, outputs))
     snapshot = structs.replace(snapshot, bypasses=tuple(dict.fromkeys(found_bypasses)))
-    if snapshot.names.systemd_resolved:
+    if outputs["resolved"]:
         listings = {name: _output("systemd-resolved's settings", command) for name, command in LISTINGS.items()}
-        snapshot = structs.replace(snapshot, names=with_upstreams(snapshot.names, listings, snapshot.links))
+        if (names := with_lan_first(snapshot, listings)).systemd_resolved:
+            snapshot = structs.replace(snapshot, names=with_upstreams(names, listings, snapshot.links))
     if not _output("namespaces", _IS_A_MACHINE):
         return snapshot  # a bare network namespace never boots or reloads, so its rules stand as given files do
     if _output("boot", _HAS_BOOTED):
         boot, has_configs = _boot_of(snapshot, outputs), bool(_output("configs", _CONFIGS))
         changed = has_configs and bool(_output("configs", _CHANGED))
         found = doubts(snapshot, boot, configs_changed=changed, has_configs=has_configs)
-        snapshot = structs.replace(snapshot, doubts=tuple(found))
+        snapshot = structs.replace(snapshot, doubts=tuple(found), flushed=tuple(flushed(snapshot, boot)))
     return structs.replace(snapshot, unsaved=tuple(unsaved(snapshot, boot)), unloaded=tuple(unloaded(snapshot, boot)))
 
 
@@ -92,7 +96,8 @@ def _bypasses(snapshot: Snapshot, outputs: Mapping[str, str]) -> Iterator[str]:
         if " tmpl " in policy:
             yield f"IPsec policy for {network}"
     for name in ("ip-route", "ip6-route"):
-        for route in json.loads(outputs[name] or "[]"):
+        # ip prints the outer destination under the same key as the route's own, which comes first.
+        for route in json.loads(outputs[name] or "[]", object_pairs_hook=lambda pairs: dict(reversed(pairs))):
             if any("encap" in hop for hop in (route, *route.get("nexthops", ()))):
                 yield f"route to {route['dst']} with `encap`"
     if _output("multicast routing", "grep -svx 0 /proc/sys/net/ipv[46]/conf/all/mc_forwarding; true"):
@@ -108,19 +113,24 @@ def _boot_of(snapshot: Snapshot, outputs: Mapping[str, str]) -> Boot:
         saved={service.name: _saved_by(service, outputs, early) for service in SERVICES},
         sysctls=_output("sysctl.d", _SAVED_SYSCTLS),
         changed_daemons=_output("firewalld", _FIREWALLD_CHANGED).split() if has_firewalld else (),
+        flushes=bool(_in_empty_namespace(NFTABLES.name, _FLUSHES, early)),
     )
 
 
 def _saved_by(service: Service, outputs: Mapping[str, str], links: list[str]) -> list[Part]:
     """Return the firewall's parts that the service would load. There are none if its file cannot be tried."""
     listings = (f"({COMMANDS[name]}); printf '\\0'" for name in _OF_FIREWALL)
-    stand_ins = (f"ip tuntap add dev {shlex.quote(name)} mode tap" for name in links if name != "lo")
-    script = "\n".join([*stand_ins, f"({service.loads}) >/dev/null", *listings])
-    texts = _output(service.name, f"unshare --net sh -c {shlex.quote(script)}; true").split("\0")[:-1]
+    script = "\n".join([f"({service.loads}) >/dev/null", *listings])
+    texts = _in_empty_namespace(service.name, script, links).split("\0")[:-1]
     if len(texts) != len(_OF_FIREWALL):
         return []
     loaded = snapshot_of({**outputs, **dict(zip(_OF_FIREWALL, texts, strict=True))})
     return [*(part for part in listed_parts(loaded) if part[0] in _OF_FIREWALL), *fixed_sets(loaded)]
+
+
+def _in_empty_namespace(name: str, script: str, links: list[str]) -> str:
+    stand_ins = "".join(f"ip tuntap add dev {shlex.quote(each)} mode tap\n" for each in links if each != "lo")
+    return _output(name, f"unshare --net sh -c {shlex.quote(stand_ins + script)}; true")
 
 
 def _output(name: str, command: str) -> str:

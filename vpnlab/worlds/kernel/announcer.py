@@ -67,9 +67,13 @@ class KernelAnnouncer(Announcer):
         if not self.resolved_runs:
             plan, setup = self._world.plan, self._world.setup
             machine = setup.job.machine
-            are_global = machine.snapshot and machine.snapshot.names.are_global
-            servers = machine.resolvers_for(setup.config) if are_global else []
-            await self._daemons.start_resolved(plan.uplink, plan.lan.router[0], servers)
+            names = machine.snapshot.names if machine.snapshot else None
+            await self._daemons.start_resolved(
+                plan.uplink,
+                plan.lan.router[0],
+                machine.resolvers_for(setup.config) if names and names.are_global and not names.lan_first else [],
+                machine.snapshot,
+            )
             for server in self._world.dns.values():
                 server.answers_ignored = True  # otherwise resolved would consider the server dead
 

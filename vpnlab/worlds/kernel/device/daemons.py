@@ -20,6 +20,7 @@ from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.scene import Undo
 from vpnlab.peers.addresses import special_kind
 from vpnlab.runner.firewall import FIREWALLD_RUNS
+from vpnlab.snapshot.file import Snapshot
 from vpnlab.worlds.kernel.device.daemon_files import RESOLVED
 from vpnlab.worlds.kernel.device.manager import ManagedUplink
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, read_or_empty
@@ -95,12 +96,14 @@ class Daemons:
             await self._run_or_raise(["dbus-daemon", f"--config-file={RESOLVED / 'bus.conf'}", "--fork", "--nopidfile"])
             self._bus_runs = True
 
-    async def start_resolved(self, link: str, resolver: str, global_servers: Sequence[str]) -> None:
+    async def start_resolved(self, link: str, resolver: str, servers: Sequence[str], like: Snapshot | None) -> None:
         """Start systemd-resolved with the LAN's resolver set on `link`, as a network manager would set it.
 
-        Any `global_servers` get the domain `~.`, and so are asked in its place.
+        Any `servers` are global ones, and are asked in its place. The domain `~.` and the kind of resolv.conf are
+        `like` those of a snapshot's machine.
         """
-        own = f"DNS={' '.join(global_servers)}\nDomains=~.\n" if global_servers else ""
+        domain = "~." if like and like.names.take_all else ""
+        own = f"DNS={' '.join(servers)}\nDomains={domain}\n" if servers else ""
         require("systemd-resolved")
         program = shutil.which("systemd-resolved", path=":".join([search_path(), *SYSTEMD_FOLDERS]))
         files = {
@@ -111,9 +114,15 @@ class Daemons:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         await self.start_bus()
-        await self._resolvectl("dns", link, resolver)
+        await self._resolvectl("dns", link, resolver if domain or not servers else "")
+        if like and like.always_asks_outside:
+            await self._resolvectl("domain", link, domain)
         os.unlink(RESOLV_CONF)
-        os.symlink(_STUB, RESOLV_CONF)
+        if like and like.names.lan_first:  # The stub stands for the tunnel's server.
+            stub = "" if like.names.misses_tunnel else "nameserver 127.0.0.53\n"
+            Path(RESOLV_CONF).write_text(f"nameserver {resolver}\n{stub}")
+        else:
+            os.symlink(_STUB, RESOLV_CONF)
         (RESOLVED / "running").touch()
         self.resolved_runs = True
 
@@ -158,7 +167,7 @@ class Daemons:
 
         # It prints "Link 2 (eth0): VALUE ...".
         earlier = [(await self._resolvectl(what, link)).partition("):")[2].split() for what in ("dns", "domain")]
-        await tell(servers, [domain])
+        await tell(servers, [domain, *(each for each in earlier[1] if each == "~.")])
         return partial(tell, *earlier)
 
     async def new_resolvers(self, known: Iterable[str]) -> list[str]:
