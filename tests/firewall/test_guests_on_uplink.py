@@ -11,9 +11,12 @@ from support.live import ROOT, jobs, with_lines
 from vpnlab.audit.advice.guard import Guard
 from vpnlab.audit.advice.placing import Placing
 from vpnlab.audit.harden import Hardening
+from vpnlab.firewall.other_uplinks import egress_chains, with_guests
+from vpnlab.firewall.rules import named
 from vpnlab.firewall.way_out import ON_UPLINK
 from vpnlab.jobs.machine import FirewallFile, Machine, MachineOptions
 from vpnlab.jobs.setup import make_setup
+from vpnlab.snapshot.file import End, Link, Names, Route, Snapshot
 
 FIRST = (ROOT / "docs/configs/first.nft").read_text()
 PASSED = "meta mark 0x70617373 meta cgroup >= 0 accept"
@@ -58,6 +61,50 @@ def bridge(rules):
 def test_ways(path, rules, rule, packet):
     loaded = loaded_with_uplink(rules)
     assert_one_way(analysis_of(loaded, paths=(path,), ipv6=True), rule, packet)
+
+
+@pytest.mark.parametrize(
+    ("rules", "leaks"),
+    [
+        (wire("ip daddr 198.51.100.7 accept"), True),
+        (wire("meta l4proto 0-255 ip daddr 198.51.100.7 accept"), False),
+        (wire("ether type { vlan, 8021ad } drop; ip daddr 198.51.100.7 accept"), False),
+        (wire("meta protocol { vlan, 8021ad } drop; ip daddr 198.51.100.7 accept"), True),
+        (wire("ip daddr 198.51.100.7 accept") + "\n" + bridge("meta l4proto 0-255 accept; drop"), True),
+    ],
+)
+def test_an_address_is_not_trusted_behind_vlan_tags(rules, leaks):
+    """Recent kernels take a frame with two tags for IP at egress, and read its source as `ip daddr`."""
+    loaded = loaded_with_uplink(rules.replace(".7 accept", ".7 ip protocol gre accept"))  # which leaves out DNS
+    ways = analysis_of(loaded, paths=("bridged",), allow=("198.51.100.7",)).ways
+    assert bool(ways) == leaks, ways
+
+
+def test_a_statement_at_egress_that_is_not_understood_is_one():
+    rules = wire("ip daddr 192.0.2.10 udp dport 51820 fwd to eth0")
+    ways = analysis_of(loaded_with_uplink(rules), paths=ON_UPLINK, only=named("link", "eth0")).ways
+    assert ways and all("fwd" in way.rule for way in ways)
+
+
+def snapshot_with(*links, uplinks, nft=""):
+    routes = tuple(Route(destination="0.0.0.0/0", link=name) for name in uplinks)
+    names = Names(resolv_conf=(), nsswitch_hosts="", systemd_resolved=False)
+    rules, end = {"nft": nft}, End(complete=True)
+    return Snapshot(format=1, links=links, routes=routes, names=names, sysctls={}, rules=rules, end=end)
+
+
+def test_they_leave_a_snapshots_bridge_by_its_physical_ports():
+    bridges = Link(name="br0", kind="bridge"), Link(name="virbr0", kind="bridge")
+    ports = Link(name="bond0", kind="bond", master="br0"), Link(name="vnet0", kind="tun", master="br0")
+    others = Link(name="eth0", master="bond0"), Link(name="vnet1", kind="tun", master="virbr0")
+    assert with_guests(snapshot_with(*bridges, *ports, *others, uplinks=["br0"]), "br0") == ("bond0",)
+
+
+@pytest.mark.parametrize(("given", "is_hooked"), [("", False), ("delete table netdev vpnlab_killswitch", True)])
+def test_a_snapshot_that_has_hardens_file_without_its_script_lacks_the_second_chain(given, is_hooked):
+    chain = '\tchain link_0 {\n\t\ttype filter hook egress device "eth0" priority 300; policy accept;\n\t}\n'
+    snapshot = snapshot_with(uplinks=["eth0", "eth1"], nft=f"table netdev vpnlab_killswitch {{\n{chain}}}\n")
+    assert bool(list(egress_chains(snapshot, ["eth1"], given))) == is_hooked
 
 
 @pytest.mark.parametrize(

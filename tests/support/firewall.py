@@ -15,6 +15,7 @@ from support.live import ROOT
 from vpnlab.faults.device.rules import COMMANDS, POLICY, ROUTES, LoadedRules
 from vpnlab.firewall.analysis import analyse
 from vpnlab.firewall.loaded import read_ruleset
+from vpnlab.firewall.rules import ALWAYS
 from vpnlab.firewall.setting import Setting, harmless
 from vpnlab.firewall.words import describe
 from vpnlab.jobs.selection import Selection
@@ -72,7 +73,7 @@ def loaded_by_nft(text):
     return loaded_by_script(f"nft -f - <<'END'\n{text}\nEND")
 
 
-def analysis_of(texts, paths=("local", "rerouted"), ipv6=False, allow=()):
+def analysis_of(texts, paths=("local", "rerouted"), ipv6=False, allow=(), only=ALWAYS):
     """On the lab's device, with wg-quick's routes."""
     (job,) = Selection(cases=["steady"], clients=["wg-quick"]).jobs()
     plan = structs.replace(make_setup(job).plan, allowed=tuple(allow))
@@ -85,7 +86,7 @@ def analysis_of(texts, paths=("local", "rerouted"), ipv6=False, allow=()):
         harmless=harmless(plan),
         paths=paths,
     )
-    return analyse(read_ruleset(LoadedRules(texts={"ip-rule": _POLICY, "ip-route": _ROUTES, **texts})), setting)
+    return analyse(read_ruleset(LoadedRules(texts={"ip-rule": _POLICY, "ip-route": _ROUTES, **texts})), setting, only)
 
 
 def assert_one_way(analysis, rule, packet):

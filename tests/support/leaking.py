@@ -150,11 +150,15 @@ class Device(Machine):
         fcntl.ioctl(port, _TUNSETIFF, struct.pack("16sH", b"port0", _TAP))
         return port
 
-    def from_bridged_guest(self, packet, br_netfilter=False):
+    def from_bridged_guest(self, packet, br_netfilter=False, tags=b"", answering=None):
         port = self._port()
         self.sh(f"sysctl -qew net.bridge.bridge-nf-call-ip{'6' * (self.version == 6)}tables={int(br_netfilter)}")
         self.ip("link add br0 up type bridge", "link set port0 master br0 up", "link set eth0 master br0")
-        port.write(_TO_ROUTER + _ETHER_TYPES[self.version].to_bytes(2) + packet)
+        if answering:
+            self._links["eth0"].write(
+                _TO_ROUTER[6:] + _TO_ROUTER[:6] + _ETHER_TYPES[self.version].to_bytes(2) + answering
+            )
+        port.write(_TO_ROUTER + tags + _ETHER_TYPES[self.version].to_bytes(2) + packet)
 
     def from_macvlan_guest(self, packet, tags=b"", label=None):
         """Send a frame by a packet socket, which a container may have. `label` is the protocol that it tells Linux."""

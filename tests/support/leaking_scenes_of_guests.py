@@ -26,6 +26,58 @@ def frame_with_priority_tags(d):
 
 
 @scene()
+def frame_with_two_kinds_of_tag(d):
+    _sealed(d, "meta protocol { ip, ip6, vlan } drop; ether type { ip, ip6, 8021ad } drop")
+    yield
+    d.from_bridged_guest(d.packet(), tags=PRIORITY_TAG + bytes.fromhex("88a80000"))
+
+
+@scene()
+def raw_match_on_a_frame_with_tags(d):
+    _sealed(d, f"meta protocol {{ ip, ip6 }} drop; @nh,72,8 17 accept; {NO_IP}")
+    yield
+    d.from_macvlan_guest(d.packet(), tags=2 * PRIORITY_TAG)
+
+
+@scene()
+def bridge_of_the_uplink_that_is_trusted_for_its_kind(d):
+    _sealed(d, forward='meta oifkind "bridge" accept')
+    yield
+    d.from_bridged_guest(d.packet(), br_netfilter=True)
+
+
+def _answers_far_host(d, accepted, port):
+    d.kill_switch(forward=None)
+    d.chain("postrouting", f'iif != 0 oifname != "wg0" drop; ct direction reply {accepted} mark set {PASSED}', 300)
+    d.wire(f"mark {PASSED} accept; {NO_IP}")
+    yield
+    question = d.packet(False, source=FAR, destination=d.guest, source_port=443, port=port)
+    d.from_bridged_guest(d.packet(destination=FAR), br_netfilter=True, answering=question)
+
+
+@scene()
+def marked_connection_of_a_bridged_guest(d):
+    d.chain("forward", f"ct direction original ip saddr {FAR} ct mark set 7")
+    yield from _answers_far_host(d, "ct mark 7", 5000)
+
+
+@scene()
+def translated_connection_of_a_bridged_guest(d):
+    d.chain("prerouting", "udp dport 6000 dnat to :5000", -100, "nat")
+    yield from _answers_far_host(d, "ct status dnat", 6000)
+
+
+@scene()
+def map_that_a_program_fills_for_a_bridged_guest(d):
+    d.nft("table inet t { map m { type inet_service : verdict; }; }")
+    _sealed(d, forward="udp dport vmap @m")
+    d.chain("postrouting", f"{INSIDE}; {TO_ENDPOINT}; {DHCP}", 200, policy="drop")
+    yield
+    d.nft("add element inet t m { 67 : accept }")
+    d.from_bridged_guest(d.packet(source_port=68, port=67), br_netfilter=True)
+
+
+@scene()
 def bridged_frame_that_no_policy_rule_sees(d):
     _sealed(d, forward=f"ip daddr {FAR} accept")
     d.ip(f"rule add to {FAR} prohibit pref 100")

@@ -16,7 +16,7 @@ from vpnlab.firewall.paths import Followed, Paths
 from vpnlab.firewall.rules import ALWAYS, Condition, Read, Rule, Unreadable
 from vpnlab.firewall.sets import MAX_NODES, Packets
 from vpnlab.firewall.setting import Setting
-from vpnlab.firewall.way_out import OF_GUESTS, Path, WayOut
+from vpnlab.firewall.way_out import OF_GUESTS, ON_UPLINK, Path, WayOut
 
 MAX_WAYS = 32
 """The most ways out that are listed for one family and path."""
@@ -58,6 +58,8 @@ def add_ways(analysis: Analysis, paths: Paths, setting: Setting, only: Condition
     for path in paths.possible():
         followed, examples = paths.follow(path), Examples(paths, setting, path)
         header = followed.walk.header
+        if path in ON_UPLINK:  # only this analysis has the egress chains of a snapshot's other uplinks
+            unguarded += (each.rule for each in followed.walk.escapes if each.chain.hook == "egress")
         leaks = followed.left & ~paths.harmless(header, path) & header.meeting(only)
         analysis.to_inner_links |= (leaks & paths.to_inner_links).satisfiable()
         leaks &= ~paths.to_inner_links
@@ -72,7 +74,7 @@ def add_ways(analysis: Analysis, paths: Paths, setting: Setting, only: Condition
             seen.add(share.rule)
             analysis.ways.append(_way(followed, share, leaks, examples, len(analysis.ways)))
     named = {way.rule for way in analysis.ways}
-    for rule in [each for each in unguarded if shortened(each.quote) not in named][:MAX_WAYS]:
+    for rule in [each for each in dict.fromkeys(unguarded) if shortened(each.quote) not in named][:MAX_WAYS]:
         examples = Examples(paths, setting, "local")
         example, _ = examples.choose(examples.usual, len(analysis.ways))
         reason = "none of the lab's packets reaches that rule"

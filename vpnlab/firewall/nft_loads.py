@@ -1,6 +1,6 @@
 """Gives the value that each nftables expression which reads a packet loads into a register."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -54,11 +54,19 @@ def _unknown(size: int) -> Value:
     return (UNKNOWN,) * size
 
 
-_PROTOCOL, _HOPS = field("protocol", 1), field("hops", 1)
-_HEADERS = {
-    4: _unknown(8) + _HOPS + _PROTOCOL + _unknown(2) + field("source", 4) + field("destination", 4),
-    6: _unknown(6) + field("next_header", 1) + _HOPS + field("source", 16) + field("destination", 16),
-}
+def _headers(known_if: Condition | None) -> dict[int, Value]:
+    def of(name: Field, size: int) -> Value:
+        return loaded(Source(size, Read(name), known_if=known_if))
+
+    return {
+        4: _unknown(8) + of("hops", 1) + of("protocol", 1) + _unknown(2) + of("source", 4) + of("destination", 4),
+        6: _unknown(6) + of("next_header", 1) + of("hops", 1) + of("source", 16) + of("destination", 16),
+    }
+
+
+_HEADERS = _headers(None)
+_HEADERS_IN_FRAMES = _headers(_UNTAGGED)
+"""In a frame with VLAN tags, nftables may count from a tag. Then `ip daddr` reads the source, or any other bytes."""
 _TRANSPORT = field("source_port", 2) + field("port", 2) + _unknown(9) + field("flags", 1)
 _IS_LONG_ENOUGH = all_of(
     HAS_TRANSPORT_HEADER, any_of(all_of(among("protocol", TCP), named("in_link", "")), Unknown(usually=True))
@@ -70,18 +78,20 @@ HAS_PROTOCOL = Not(all_of(Family(6), Not(HAS_TRANSPORT_HEADER), among("protocol"
 
 def payload(base: int, offset: int, size: int, version: Callable[[], int], table_family: str) -> Load | None:
     if base == _NETWORK_HEADER:
-        load = Load(_HEADERS[version()][offset : offset + size])
+        value = _HEADERS[version()][offset : offset + size]
+        load = Load(_HEADERS_IN_FRAMES[version()][offset : offset + size] if table_family in _OF_FRAMES else value)
     elif base == _TRANSPORT_HEADER:
-        load = Load(_TRANSPORT[offset : offset + size], HAS_TRANSPORT_HEADER if offset + size <= 4 else _IS_LONG_ENOUGH)
+        needs = HAS_TRANSPORT_HEADER if offset + size <= 4 else _IS_LONG_ENOUGH
+        load = behind_tag(Load(_TRANSPORT[offset : offset + size], needs), table_family)
     elif (base, offset, size) == (_LINK_HEADER, _ETHER_TYPE_AT, 2) and table_family in _OF_FRAMES:
-        return _ether_type(version())
+        return _ether_type(version(), table_family)
     else:
         return None
-    return behind_tag(load, table_family) if len(load.value) == size else None
+    return load if len(load.value) == size else None
 
 
 def behind_tag(load: Load, table_family: str) -> Load:
-    """Return the load for a field of the IP packet, which nftables does not find in a frame with VLAN tags."""
+    """Return the load for the protocol or its header, which nftables does not find in a frame with VLAN tags."""
     return Load(load.value, all_of(_UNTAGGED, load.needs)) if table_family in _OF_FRAMES else load
 
 
@@ -91,30 +101,43 @@ def of_family(key: str, version: int, table_family: str) -> Load:
         return Load(constant(bytes([_OF_FRAMES.get(table_family, FAMILY_NUMBERS[version])])))
     if table_family not in _OF_FRAMES:
         return Load(constant(_ETHER_TYPES[version].to_bytes(2)))
-    return Load(loaded(Source(2, test=partial(_frame_type, version))))
+    return Load(loaded(Source(2, test=partial(_protocol_of_frame, version, table_family))))
 
 
-def _frame_type(version: int, mask: int, value: int) -> Condition:
-    tags = [at for at, each in enumerate((_ETHER_TYPES[version], *TAGS)) if each & mask == value]
-    return among("tag", *tags) if tags else NEVER
+def _one_type(types: Sequence[int], about: str, mask: int, value: int) -> Condition:
+    """Test a number that is one of the `types`, usually the first. All tests with the same `about` see the same one."""
+    first, *others = types
+    test = ALWAYS if first & mask == value else NEVER
+    if not others or all((each & mask == value) == (test is ALWAYS) for each in others):
+        return test
+    is_first = Unknown(True, f"whether {about} is {first:#06x}", is_shared=True)
+    return any_of(all_of(is_first, test), all_of(Not(is_first), _one_type(others, about, mask, value)))
 
 
-def _ether_type(version: int) -> Load:
+def _protocol_of_frame(version: int, table_family: str, mask: int, value: int) -> Condition:
+    """Test `meta protocol`. With VLAN tags it is that of any of them, or the packet's, as recent kernels skip a tag."""
+    types, about = (*TAGS, _ETHER_TYPES[version]), f"the `meta protocol` of its frame in a {table_family} table"
+    return any_of(
+        all_of(_UNTAGGED, _one_type(types[-1:], about, mask, value)),
+        all_of(Not(_UNTAGGED), _one_type(types, about, mask, value)),
+    )
+
+
+def _ether_type(version: int, table_family: str) -> Load:
     """Load `ether type`. It is that of the packet's family or of a VLAN tag, and so never ARP's.
 
-    No more is known, because the link may have no such header, and a tag that `meta protocol` skips shows here. Of a
-    guest on the uplink it is also known that its frame has the header.
+    No more is known, because the link may have no such header, and a tag that hides nothing shows here too. A bridge
+    may add or strip that one. Of a guest on the uplink it is also known that its frame has the header.
     """
+    about = f"the `ether type` of its frame in a {table_family} table"
 
     def test(mask: int, value: int) -> Condition:
-        fits = [each & mask == value for each in (_ETHER_TYPES[version], *TAGS)]
-        if not any(fits):
+        if not any(each & mask == value for each in (_ETHER_TYPES[version], *TAGS)):
             return NEVER
-        shows_tag = Unknown(False, "whether its frame gets a VLAN tag", is_shared=True)
-        is_outer = Unknown(False, "whether that tag is an outer one", is_shared=True)
-        skipped: tuple[Condition, ...] = Not(shows_tag), all_of(shows_tag, Not(is_outer)), all_of(shows_tag, is_outer)
-        hidden = any_of(*(each for each, fit in zip(skipped, fits, strict=True) if fit))
-        return any_of(all_of(_UNTAGGED, hidden), all_of(Not(_UNTAGGED), _frame_type(version, mask, value)))
+        return any_of(
+            all_of(_UNTAGGED, _one_type((_ETHER_TYPES[version], *TAGS), about, mask, value)),
+            all_of(Not(_UNTAGGED), _one_type(TAGS, about, mask, value)),
+        )
 
     return Load(loaded(Source(2, test=test)), any_of(_ON_UPLINK, Unknown(usually=True)))
 
@@ -127,11 +150,13 @@ def _link_type(mask: int, value: int) -> Condition:
 def _link_kind(mask: int, value: int) -> Condition:
     """Test `meta oifkind`.
 
-    A bridge is assumed to lead to guests, and the case `uplink-bridge` tries one that does not.
+    A bridge is assumed to lead to guests, and the case `uplink-bridge` tries one that does not. Nor does that of a
+    guest on the uplink.
     """
     bridge = int.from_bytes(b"bridge".ljust(NAME_BYTES, b"\0"))
     is_whole_name = mask >> 8 * (NAME_BYTES - len(b"bridge\0")) == (1 << 8 * len(b"bridge\0")) - 1
-    return all_of(named("link", *INNER_LINKS), Unknown()) if is_whole_name and value == bridge else Unknown()
+    may_be_one = any_of(_ON_UPLINK, named("link", *INNER_LINKS))
+    return all_of(may_be_one, Unknown()) if is_whole_name and value == bridge else Unknown()
 
 
 _MARKED_BY_GUEST = all_of(_ON_UPLINK, Not(among(Read("mark", original=True), 0)))
@@ -146,7 +171,7 @@ META = {
     "oifname": Load(field("link", NAME_BYTES)),
     "skuid": Load(field("user", 4, HOST), HAS_SOCKET),
     "skgid": Load(field("group", 4, HOST), HAS_SOCKET),
-    "l4proto": Load(_PROTOCOL, HAS_PROTOCOL),
+    "l4proto": Load(field("protocol", 1), HAS_PROTOCOL),
 }
 
 

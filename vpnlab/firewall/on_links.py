@@ -13,7 +13,7 @@ MARKS_ON_MACVLAN = any_of(among("mark", 0), among("socket", 0))
 of such a packet, as it is in another namespace. They do see that of a virtual machine, which cannot set a mark."""
 _OF_THE_SOCKET: tuple[Field, ...] = "socket", "user", "group"
 _LINKS: tuple[Field, ...] = "link", "in_link"
-_TAGGED = "whether its frame has VLAN tags, and so the `meta protocol` vlan or 8021ad"
+_TAGGED = "whether its frame has VLAN tags, behind which nftables misreads addresses and finds no `meta l4proto`"
 _BR_NETFILTER = {"prerouting": 0, "forward": -1, "postrouting": (1 << 31) - 1}
 """The priority at which br_netfilter runs the IP chains of each hook, among the chains of a bridge."""
 
@@ -84,8 +84,8 @@ def straight_onto_uplink(
     header, space = hooks.header, hooks.space
     header.set("on_uplink", [space.all])
     # Hosts take a frame with the VLAN number 0 as one without a tag. Linux looks behind only one such tag, if any.
-    tagged, is_outer = space.unknown(_TAGGED, usually=False), space.unknown(_TAGGED, usually=False)
-    header.set("tag", [tagged & ~is_outer, tagged & is_outer])
+    tagged = space.unknown(_TAGGED, usually=False)
+    header.set("tag", [tagged])
     calls = space.none
     if bridge:
         calls = ~tagged & space.unknown("whether br_netfilter is loaded", usually=False)
@@ -101,6 +101,7 @@ def straight_onto_uplink(
         packets = hooks.through("forward", packets)
         header.set("in_link", space.constant("in_link", 0))  # a bridge does not tell postrouting the first port
         packets = hooks.through("postrouting", packets)
+        header.set("tag", [tagged | ~calls & space.unknown(_TAGGED, usually=False)])  # a bridge sees behind more tags
     return hooks.walk, egress(hooks, packets, may_be_cut=calls)
 
 

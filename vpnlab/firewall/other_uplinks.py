@@ -12,6 +12,8 @@ from vpnlab.snapshot.file import Snapshot
 from vpnlab.snapshot.rules import NFT_TABLE, standing_for
 
 _EGRESS = 1
+_HARDENS_TABLE, _HARDENS_CHAIN = "vpnlab_killswitch", "link_0"
+"""The file of `harden` has this chain for the first uplink. Its script replaces it by one for each physical link."""
 _EGRESS_CHAIN = re.compile(
     r"(?m)^\tchain (?P<name>\S+) \{\n(?:\t\tcomment .*\n)?\t\ttype filter hook egress devices? (?P<devices>.*) "
     r"priority (?:filter)?(?P<priority>[-+ \d]*); policy (?P<policy>\w+);"
@@ -29,19 +31,28 @@ class Hooked(NamedTuple):
 
 
 def with_guests(snapshot: Snapshot, uplink: str) -> tuple[str, ...]:
-    """Return the other uplinks that a guest may be joined to. A PPP link carries no Ethernet frames."""
+    """Return the other links by which a guest's frames may leave. A PPP link carries no Ethernet frames.
+
+    A bridged guest's go straight to a port of the bridge, and do not meet the bridge's own egress chain.
+    """
+    beneath = {name for link in (uplink, *snapshot.ways_out) for name in snapshot.beneath(link)}
+    bridges = {link.name for link in snapshot.links if link.kind == "bridge" and link.name in beneath}
+    of_bridges = {link.name: link.master for link in snapshot.links if link.master in bridges}
+    # A port leads out if filters on all the other ports would not be enough.
+    ports = (name for name, bridge in of_bridges.items() if not snapshot.is_behind(bridge, of_bridges.keys() - {name}))
     without = uplink, *(link.name for link in snapshot.links if link.kind == "ppp")
-    return tuple(sorted(snapshot.ways_out.difference(without)))
+    return tuple(sorted(snapshot.ways_out.union(ports).difference(without)))
 
 
 def egress_chains(snapshot: Snapshot, links: Iterable[str], given: str) -> Iterator[Hooked]:
     """Yield the chains of these links, except in the tables that the later rules `given` may replace."""
     tables = NFT_TABLE.finditer(snapshot.rules["nft"])
     kept = [x for x in tables if not re.search(rf"flush\s+ruleset|table\s+netdev\s+{re.escape(x['name'])}\b", given)]
+    is_without_script = any(x["name"] == _HARDENS_TABLE and f"chain {_HARDENS_CHAIN} " in x[0] for x in kept)
     for link in links:
         beneath = standing_for(link, snapshot)
-        # The script of `harden` gives each uplink the chain that its file has only for the first.
-        yield Hooked(link, "vpnlab_killswitch", "link_0", 300)
+        if not is_without_script:
+            yield Hooked(link, _HARDENS_TABLE, _HARDENS_CHAIN, 300)
         for table in kept:
             for found in _EGRESS_CHAIN.finditer(table[0]):
                 if not beneath.isdisjoint(re.findall(r'[^\s",{}]+', found["devices"])):

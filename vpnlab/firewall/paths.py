@@ -143,9 +143,10 @@ class Paths:
     def follow(self, path: Path, *, writes: bool = True) -> Followed:
         if path in ON_UPLINK:
             marks = among("mark", 0) if path == "bridged" else MARKS_ON_MACVLAN
-            fresh = marks, among("ct_mark", 0), among("dnat", 0), among("snat", 0), among("past", 0)
-            ends = named("link", *self._setting.uplinks), Not(_NO_SOURCE), Not(_NO_DESTINATION)
-            started = self._any_connection & self.space.names("in_link") & self.sent.meeting(all_of(*fresh, *ends))
+            ends = named("link", *self._setting.uplinks), Not(_NO_SOURCE), Not(_NO_DESTINATION), among("past", 0)
+            started = self._any_connection & self.space.names("in_link") & self.sent.meeting(all_of(marks, *ends))
+            fresh = self.sent.meeting(all_of(among("ct_mark", 0), among("dnat", 0), among("snat", 0)))
+            started &= self._connection_marks.forwarded if path == "bridged" else fresh  # br_netfilter tracks those
             taken = "", "lo", *self._setting.uplinks, *self._setting.tunnels, *INNER_LINKS, *self._setting.inner_links
             bridge = Not(named("link", *taken)) if path == "bridged" else None
             walk, left = straight_onto_uplink(self.sent, self.chains, started, bridge=bridge, writes=writes)

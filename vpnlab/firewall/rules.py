@@ -24,7 +24,7 @@ foreign      The device sent it from an address that is not its own.
 expired      It is sent after the elements of sets that have a timeout have expired.
 past         It is an earlier packet, from when the device had other links or addresses. Only its connection remains.
 on_uplink    It is an Ethernet frame that a guest sends straight onto the uplink.
-tag          The VLAN tag that hides its headers from the chains of links and bridges: 0 for none, 1 or 2 for `TAGS`.
+tag          A VLAN tag hides its headers from the chains of links and bridges.
 next_mark    A spare field, in which the analysis holds the mark that a later packet will have.
 next_header  The first IPv6 extension header, or `NO_EXTENSION`, in which case rules read the protocol here.
 flags        TCP's flags.

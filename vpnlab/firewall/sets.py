@@ -24,7 +24,7 @@ MAX_UNKNOWNS = 20_000
 FIELDS: tuple[Field, ...] = get_args(Field)
 _WIDTHS: dict[Field, int] = {
     "link": 8 * NAME_BYTES, "in_link": 8 * NAME_BYTES, "state": 7, "user": 32, "group": 32, "next_header": 8,
-    "protocol": 8, "hops": 8, "flags": 8, "port": 16, "source_port": 16, "tag": 2,
+    "protocol": 8, "hops": 8, "flags": 8, "port": 16, "source_port": 16,
 }  # fmt: skip
 """Widths in bits. An address has the width of its family, a mark has 32 bits, and any other field has one."""
 _MARKS: tuple[Field, ...] = ("mark", "ct_mark", "next_mark")

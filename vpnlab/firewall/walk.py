@@ -28,6 +28,7 @@ from vpnlab.firewall.rules import (
     Unreadable,
     Write,
     address_span,
+    among,
     in_state,
 )
 from vpnlab.firewall.sets import Bits, Packets, Space, without
@@ -210,6 +211,10 @@ class Walk:
                     self.write(rule, step, packets)
                 case Anything():
                     self.escapes.append(Escape(self._passage.chain, rule, step, packets))
+                    # No guard is proved for a guest on the uplink, so there the statement may also accept.
+                    if (some := packets & self.header.meeting(among("on_uplink", 1))).satisfiable():
+                        some &= space.unknown(rule.quote, usually=False)
+                        packets, gone = self._decide(Run(some, some, rule), packets, jumps), gone | some
                     packets &= space.unknown(rule.quote, usually=True)
                 case _:
                     packets &= self.header.meeting(step, rule.quote)

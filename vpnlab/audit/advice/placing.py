@@ -87,6 +87,7 @@ class Placing:
 
         A container on a macvlan link can set the mark itself, so it counts only with a cgroup, which takes a socket of
         the device's. The rest is accepted by its addresses, and last come the later fragments, which have no ports.
+        Behind VLAN tags Linux may misread the addresses, and then finds no protocol.
 
         With br_netfilter a bridged guest's frames pass the guard, where they look like the device's own housekeeping.
         NAT may give them any source port.
@@ -107,7 +108,7 @@ class Placing:
             f"table netdev {self._name} {{ chain passed {{",
             *(f"    {line}" for line in passed),
             f'  }}; chain uplink {{ type filter hook egress device "{self._guard.plan.uplink}" priority -500;',
-            f"    meta mark & {_PASSED} != 0 meta mark set meta mark & {_OTHER_BITS} goto passed",
+            f"    meta mark & {_PASSED} != 0 meta l4proto 0-255 meta mark set meta mark & {_OTHER_BITS} goto passed",
             "    ip daddr 255.255.255.255 udp sport 68 udp dport 67 accept",
             f"    meta protocol {_IP_OR_TAGGED} drop; ether type {_IP_OR_TAGGED} drop; }}; }}",
         ]
