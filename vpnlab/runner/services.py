@@ -75,6 +75,7 @@ _UNTRIABLE = re.compile(
     r"|\w(\.srs|\.mrs)\b|\"(ext):[\w./-]+:"
     r"""|"type":\s*"(remote)"|\b(rule-providers):(?:.|\n(?=\s)){0,9999}?\burl\b"""
     r"""|\b(domain[-_](?:regex|wildcard))[,"]|["'](regexp):|(?<![\w$.,])(uid), ?\d|"(user_id)":"""
+    r"""|"(user)":(?:\s*\[|[^{}]{0,9999}"outbound")"""
 )
 """Finds the rules that match a country, a program, a user, a pattern, a binary list or one that the client downloads.
 The lab can make no message for those."""
