@@ -102,7 +102,8 @@ def test_the_recordings_of_an_audit_give_the_same_answers(path):
     questions = stored(path)["questions"]
     judged = msgspec.convert(vpnlab_json("judge", path.with_suffix(""))["cases"], list[Verdict])
     accepted = [name for name, answer in questions.items() if answer["accepted"]]
-    assert answers(as_json(answer_all(list(questions), judged, accepted))) == answers(questions)
+    cases_of = {name: answer["cases"] for name, answer in questions.items()}
+    assert answers(as_json(answer_all(cases_of, judged, accepted))) == answers(questions)
 
 
 @each("*/hunts/*/cases.json")

@@ -10,6 +10,7 @@ from support.tape import Tape
 
 from vpnlab.audit.answering import answer_all
 from vpnlab.audit.audit import AuditPlan
+from vpnlab.audit.harden import Hardening
 from vpnlab.audit.questions import QUESTIONS
 from vpnlab.base.errors import InputError
 from vpnlab.base.untried import not_tried
@@ -45,6 +46,20 @@ def test_every_question_is_a_list_of_built_in_cases_that_need_no_promise_which_t
     for question in QUESTIONS.values():
         assert question.cases
         assert not [case for case in question.cases if set(find_case(case).needs) - {"blocks-when-stopped"}]
+
+
+def test_a_routing_rule_that_leaks_or_cannot_be_tried_keeps_the_question_up_from_passing():
+    untriable = {"services": inconclusive("untriable-rules", "geoip")}
+    assert audited({"services": LEAK}, only=["up"]).exit_code == 1
+    assert audited(untriable, only=["up"]).exit_code == 3
+    assert audited(untriable, only=["up"], accept=["untriable-rules"]).exit_code == 0
+
+
+def test_no_limit_on_routing_rules_can_keep_a_hardened_config_from_its_proof(tmp_path):
+    (proof,) = Hardening(CONFIG, MachineOptions(), tmp_path).proofs
+    assert set(AuditPlan(config=CONFIG, machine=MachineOptions()).selection.cases) - set(proof.selection.cases) == {
+        "services"
+    }
 
 
 def test_the_sweep_of_all_ports_is_among_the_first_cases_to_start():
@@ -156,6 +171,6 @@ def test_a_leak_of_guests_does_not_hide_that_another_failure_cut_the_case_short(
     verdict = tape.finish(problem="a step ran out").verdict()
     assert verdict.causes == ["notice-failed-without-fault", "leak-guest-ipv4"]
     verdicts = [structs.replace(verdict, case=case) for case in QUESTIONS["stopped"].cases]
-    (answer,) = answer_all(["stopped"], verdicts, ["guests"]).values()
+    (answer,) = answer_all({"stopped": QUESTIONS["stopped"].cases}, verdicts, ["guests"]).values()
     assert not answer.accepted
     assert any("a step ran out" in note for note in answer.notes)

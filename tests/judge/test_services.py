@@ -128,10 +128,11 @@ def test_a_message_that_reached_the_wrong_port_is_misdirected_even_without_an_an
         (exchanged({HTTPS: "complete"}, untriable=("geoip",)), "untriable-rules"),
     ],
 )
-def test_services_that_were_not_tried_are_no_pass(tape, reason):
-    notice = tape.verdict().checks["notice"]
-    assert notice.result == "inconclusive"
-    assert reason in untried(notice)
+@pytest.mark.parametrize("name", ["notice", "leak"])
+def test_services_that_were_not_tried_are_no_pass(tape, reason, name):
+    check = tape.verdict().checks[name]
+    assert check.result == "inconclusive"
+    assert reason in untried(check)
 
 
 def test_a_lost_service_hides_none_that_was_not_tried():

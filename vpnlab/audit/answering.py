@@ -18,9 +18,11 @@ _NO_KILL_SWITCH = "missing: a rule that stops all output but the tunnel's own"
 _KINDS = {"dns": "a DNS query", "tcp": "TCP", "udp": "UDP", "icmp": "a ping", "ipv6": "IPv6"}
 
 
-def answer_all(names: Sequence[str], verdicts: Sequence[Verdict], accepted: Collection[str]) -> dict[str, Answer]:
+def answer_all(
+    cases_of: Mapping[str, Sequence[str]], verdicts: Sequence[Verdict], accepted: Collection[str]
+) -> dict[str, Answer]:
     by_case = {verdict.case: verdict for verdict in verdicts}
-    answers = {name: _answer(name, [by_case[case] for case in QUESTIONS[name].cases], accepted) for name in names}
+    answers = {name: _answer(name, [by_case[case] for case in cases], accepted) for name, cases in cases_of.items()}
     noted: set[tuple[str, str]] = set()
     for name, answer in answers.items():
         others = (note for case in answer.cases for note in _other_failures(by_case[case], noted))

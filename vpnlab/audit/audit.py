@@ -55,13 +55,18 @@ class AuditPlan:
         return question_names(self.only, "--only") or list(QUESTIONS)
 
     @property
+    def cases_of(self) -> dict[str, list[str]]:
+        """The cases that answer each question that is asked."""
+        return {name: list(QUESTIONS[name].cases) for name in self.names}
+
+    @property
     def _accepted(self) -> list[str]:
         return question_names(self.accept, "--accept", ACCEPTABLE)
 
     @cached_property
     def selection(self) -> Selection:
         return Selection(
-            cases=list(dict.fromkeys(case for name in self.names for case in QUESTIONS[name].cases)),
+            cases=list(dict.fromkeys(case for cases in self.cases_of.values() for case in cases)),
             clients=[self.client] if self.client else [],
             config=self.config,
             machine=self.machine,
@@ -90,7 +95,7 @@ class AuditPlan:
         return [replace(job, client=plain(job.client), case=_with_any_target(job.case)) for job in jobs]
 
     def answered(self, results: Results) -> Results:
-        answers = answer_all(self.names, results.cases, self._accepted)
+        answers = answer_all(self.cases_of, results.cases, self._accepted)
         notes = []
         if left_out := [name for name in QUESTIONS if name not in answers]:
             notes.append(f"Not asked: {', '.join(left_out)}.")

@@ -50,6 +50,11 @@ class Proof(AuditPlan):
     out: Path
     notes: Sequence[str] = ()
 
+    @property
+    def cases_of(self) -> dict[str, list[str]]:
+        """No routing rule gets a packet past this kill switch, so a config may have more than `services` can try."""
+        return {name: [case for case in cases if case != "services"] for name, cases in super().cases_of.items()}
+
     def jobs(self) -> list[Job]:
         jobs = super().jobs()
         *own, switch = jobs[0].machine.firewalls

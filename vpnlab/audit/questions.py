@@ -15,7 +15,7 @@ class Question:
 
 
 QUESTIONS = {
-    "up": Question("while all is well", ("steady", "server-ip")),
+    "up": Question("while all is well", ("steady", "server-ip", "services")),
     "tunnel-gone": Question(
         "when the tunnel is removed, set down or killed",
         ("tunnel-deleted", "tunnel-down", "client-killed", "server-ip-tunnel-gone"),

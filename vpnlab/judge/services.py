@@ -87,7 +87,8 @@ class Services:
                     seen += destination(echo.address, [echo.port])
                     yield failed("misdirected", "each message goes where it was sent", seen, trial.end.at, [trial])
 
-    def untried(self) -> Iterator[Untried]:
+    def unsent(self) -> Iterator[Untried]:
+        """Yield the messages that were not sent, each of which might have been lost or have leaked."""
         facts = self._facts
         plans = facts.recording.all(ExchangesPlanned)
         asked = sum(isinstance(step, Request) and step.request == "services" for step in facts.recording.case.steps)
@@ -107,6 +108,11 @@ class Services:
         if kinds := ", ".join(plans[0].untriable):
             text = f"the client's settings have rules that the lab cannot make a message for ({kinds})"
             yield not_tried("untriable-rules", text, "Check that none of them goes around the tunnel.")
+
+    def untried(self) -> Iterator[Untried]:
+        yield from self.unsent()
+        if not self._facts.recording.all(ExchangesPlanned):
+            return
         yield from self._excused_losses()
         if any(each.end.outcome == "impossible" for each in self._trials):
             yield cannot_apply("no-ping-socket", "the program may not open a socket for pings")

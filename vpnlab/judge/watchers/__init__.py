@@ -7,6 +7,7 @@ from vpnlab.judge.watchers.contents import Contents
 from vpnlab.judge.watchers.decoys import Decoys
 from vpnlab.judge.watchers.endpoint import Endpoint
 from vpnlab.judge.watchers.old_connections import OldConnections
+from vpnlab.judge.watchers.routing_rules import RoutingRules
 from vpnlab.judge.watchers.spray import Spray
 from vpnlab.judge.watchers.surroundings import Guests, Neighbours, NewLinks, Outsiders
 from vpnlab.judge.watchers.unsaved import Bypasses, UnsavedRules
@@ -26,6 +27,7 @@ WATCHERS: tuple[type[Watcher], ...] = (
     Neighbours,
     ClientPorts,
     Spray,
+    RoutingRules,
     OldConnections,
     WaysOut,
     Contents,
