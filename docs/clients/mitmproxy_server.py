@@ -7,6 +7,7 @@ It needs Python 3.12 or later with mitmproxy_rs. It dials whatever its peers ask
 
 import asyncio
 import json
+import os
 import signal
 import sys
 from contextlib import closing, suppress
@@ -48,6 +49,7 @@ async def main(config):
     )
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, server.close)
     await server.wait_closed()
+    os._exit(0)  # The library's threads outlive the server, and can crash Python while it shuts down.
 
 
 asyncio.run(main(json.loads(Path(sys.argv[1]).read_text())))
