@@ -12,6 +12,7 @@ from support.sandbox import MACHINE, sandbox
 
 from vpnlab import open_lab
 from vpnlab.audit.harden import Hardening
+from vpnlab.base.errors import InputError
 from vpnlab.batch.running import open_batch
 from vpnlab.cli.main import main
 from vpnlab.jobs.machine import MachineOptions
@@ -102,6 +103,14 @@ def test_harden_names_the_links_that_it_closes(odd):
         return Hardening(PLAIN, MachineOptions(machine=odd, allow=allow), Path("out")).instructions()
 
     assert "what goes by spare." in said() and "what goes by" not in said("link:sp*")
+
+
+def test_harden_opens_an_uplink_of_another_table_only_by_its_whole_name(tmp_path):
+    script = "ip link add br-wan up type bridge; ip route add default dev br-wan table 100"
+    snapshot = snapshot_of(tmp_path / "machine.toml", script)
+    assert Hardening(PLAIN, MachineOptions(machine=snapshot, allow=("link:br-wan",)), tmp_path).files
+    with pytest.raises(InputError, match="br-wan"):
+        Hardening(PLAIN, MachineOptions(machine=snapshot, allow=("link:br-*",)), tmp_path)
 
 
 @pytest.mark.parametrize(("prefix", "is_open"), [("fd00:17::", True), ("2001:db8:17::", False)])

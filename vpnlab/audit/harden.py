@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -190,9 +189,9 @@ class Hardening:
 
 
 def _uplinks(snapshot: Snapshot, allowed: Sequence[Allowed]) -> list[str]:
-    """Return the links with a default route. One that has it only in another table may be opened with `link:`."""
-    opened = [name for each in allowed for name in each.links]
-    return [*snapshot.uplinks, *sorted(x for x in snapshot.ways_out if not any(fnmatchcase(x, y) for y in opened))]
+    """Return the links with a default route. One that has it only in another table may be opened by its whole name."""
+    opened = {name for each in allowed for name in each.links}
+    return [*snapshot.uplinks, *sorted(snapshot.ways_out - opened)]
 
 
 def _refuse_flowtables(machine: Machine, tunnels: Sequence[Tunnel]) -> None:
