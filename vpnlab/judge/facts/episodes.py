@@ -129,6 +129,8 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
             return sum(injected.id in query.faults for query in recording.all(Query))
         case peer.PeerUnderLoad():
             return sum(each.message == "cookie" and during(each.at) for each in recording.all(Handshake))
+        case peer.PeerNotForwarding() if set(recording.plan.targets) <= set(recording.plan.dns_servers):
+            return 0  # the program's host is the peer itself, so there is nothing to pass on
         case peer.PeerFault():
             up = (each for each in recording.all(Traffic) if each.direction == "up")
             return sum(each.delivered for each in up if during(each.at))
