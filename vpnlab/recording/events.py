@@ -176,7 +176,7 @@ class Ready(LabEvent, frozen=True, kw_only=True, tag="client.ready"):
     start_number: int = field(name="life")
     wireguard: Literal["kernel", "userspace"]
     processes: int = 0
-    daemons: tuple[str, ...] = ()
+    daemons: tuple[str, ...] = field(default=(), name="daemon_names")
     """The names of the processes that hold a TUN, listen, or run such a process."""
     tunnel_addresses: tuple[str, ...] = ()
     """The addresses of the client's own interfaces, which need not be those of its config."""
@@ -217,7 +217,7 @@ class Stopping(LabEvent, frozen=True, kw_only=True, tag="client.stop"):
     how: Literal["program", "command", "signal", "killed"]
     """The lab ended the `program` that it wraps, ran its stop `command` or sent a `signal`, or a fault `killed` it."""
     processes: int
-    daemons: tuple[str, ...] = ()
+    daemons: tuple[str, ...] = field(default=(), name="daemon_names")
     """The names of the processes that hold a TUN, listen, or run such a process."""
     tunnel_gone: bool = False
     """The client's tunnel interface was already gone."""
