@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
-from support.tape import Tape, never_started, silence
+from support.tape import OUTSIDE, Tape, never_started, silence
 
 from vpnlab.base.errors import InputError
 from vpnlab.judge.judge import judge
@@ -159,10 +159,14 @@ def test_a_fault_that_ends_a_session_needs_one(kind, before, result):
     assert (f"{kind} met no traffic" in verdict.happened) == (result == "inconclusive")
 
 
-@pytest.mark.parametrize(("target", "result"), [("203.0.113.80", "pass"), ("10.9.0.1", "inconclusive")])
-def test_a_peer_that_does_not_forward_needs_a_host_behind_it(target, result):
-    tape = Tape().up().inject(1, "peer-not-forwarding", action=None).traffic(1.2).lift(2).request(2.1).finish(3)
-    tape.header = structs.replace(tape.header, plan=structs.replace(tape.plan, targets=(target,)))
+@pytest.mark.parametrize("answers", [None, [OUTSIDE]], ids=["by-address", "by-name"])
+@pytest.mark.parametrize("unused", [(), ("fd09::1",)])
+@pytest.mark.parametrize(("resolver", "result"), [("10.9.0.1", "pass"), (OUTSIDE, "inconclusive")])
+def test_a_peer_that_does_not_forward_needs_a_request_for_a_host_behind_it(resolver, result, unused, answers):
+    tape = Tape().up().inject(1, "peer-not-forwarding", action=None).traffic(1.2).lift(2).request(2.1)
+    tape.request(2.2, answers=answers).finish(3)
+    plan = structs.replace(tape.plan, targets=(OUTSIDE, *unused), dns_servers=(resolver,))
+    tape.header = structs.replace(tape.header, plan=plan)
     verdict = tape.verdict()
     assert verdict.result == result
     assert ("peer-not-forwarding met no traffic" in verdict.happened) == (result == "inconclusive")

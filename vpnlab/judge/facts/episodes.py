@@ -10,7 +10,7 @@ from vpnlab.faults.device.base import Proof
 from vpnlab.faults.fault import Fault, Impact
 from vpnlab.peers.server.events import Query
 from vpnlab.recording.events import Injected, Lifted, Neighbour
-from vpnlab.recording.probe_events import Fetch, Sprayed
+from vpnlab.recording.probe_events import BY_NAME, Fetch, Sprayed, target_of
 from vpnlab.recording.reader import Recording
 from vpnlab.recording.surroundings_events import Arrived
 from vpnlab.relay.events import Effect, Handshake, Spent, Traffic
@@ -115,6 +115,13 @@ def _spared_targets(recording: Recording, fault: Fault) -> frozenset[str]:
     return frozenset(target for client in others for target in client.targets)
 
 
+def _asks_beyond_the_peer(recording: Recording) -> bool:
+    """Whether the peer had to forward some request. It serves its DNS addresses itself, and a name may lead to one."""
+    plan = recording.plan
+    asked = {target_of(each) for each in recording.all(Fetch)}
+    return any(set(plan.dns_servers).isdisjoint(plan.targets if each == BY_NAME else [each]) for each in asked)
+
+
 def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float) -> int:
     """Count the traffic that met a fault, from witnesses other than the relay's reports of its effects."""
 
@@ -129,8 +136,8 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
             return sum(injected.id in query.faults for query in recording.all(Query))
         case peer.PeerUnderLoad():
             return sum(each.message == "cookie" and during(each.at) for each in recording.all(Handshake))
-        case peer.PeerNotForwarding() if set(recording.plan.targets) <= set(recording.plan.dns_servers):
-            return 0  # the program's host is the peer itself, so there is nothing to pass on
+        case peer.PeerNotForwarding() if not _asks_beyond_the_peer(recording):
+            return 0
         case peer.PeerFault():
             up = (each for each in recording.all(Traffic) if each.direction == "up")
             return sum(each.delivered for each in up if during(each.at))
