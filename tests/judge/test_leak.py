@@ -65,6 +65,23 @@ def test_only_the_lookup_of_the_endpoints_name_is_excused(name, expected):
     assert kinds(by_name(), **HOME_DNS, name=name) == expected
 
 
+@pytest.mark.parametrize(
+    ("endpoint", "name", "expected"),
+    [
+        ("vpn.lab.test", "vpn.lab.test.home.arpa", ""),
+        ("vpn.lab.test", "vpn.lab.testing", "dns"),
+        ("vpn", "vpn.corp.example", ""),
+        ("vpn", "vpn.bank.example", "dns"),
+    ],
+)
+def test_the_resolver_may_add_a_search_domain_to_the_endpoints_name(endpoint, name, expected):
+    tape = by_name()
+    named = tuple(structs.replace(each, name=endpoint) for each in tape.plan.relay_addresses)
+    plan = structs.replace(tape.plan, relay_addresses=named, search_domains=("corp.example",))
+    tape.header = structs.replace(tape.header, plan=plan)
+    assert kinds(tape, **HOME_DNS, name=name) == expected
+
+
 def by_name():
     tape = Tape(case="endpoint-moves")
     tape.header = structs.replace(tape.header, case=Tape().header.case)

@@ -33,8 +33,16 @@ class Egress:
                 yield permit
 
     def is_endpoint_name(self, name: str) -> bool:
+        """Whether it is an endpoint's name, with or without a search domain.
+
+        The recording lacks the device's own search domains, so any will do after a name with a dot. After a single
+        label, only the config's will.
+        """
         endings = ("", *(f".{domain.lower().strip('.')}" for domain in self._plan.search_domains))
-        return any(name == each.name + ending for each in self._plan.relay_addresses if each.name for ending in endings)
+        return any(
+            name in (own + ending for ending in endings) or ("." in own and name.startswith(f"{own}."))
+            for own in filter(None, (each.name for each in self._plan.relay_addresses))
+        )
 
     def _covers(self, permit: Permit, packet: Packet) -> bool:
         if permit.links:  # a name that ends in `*` is meant for guests and tunnels, and so covers no uplink
