@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -136,6 +137,26 @@ def test_a_job_that_pid_1_has_adopted_is_seen(tmp_path, programs, own_cache, sta
 def test_pid_1_gets_the_stop_signal_before_the_daemon_that_it_has_adopted(tmp_path, programs, own_cache):
     text = KILL_SWITCH.replace("trap '", "trap 'sleep 0.5; ").replace("; exit'", "; exit $?'")
     verdict = vpnlab.run_case("steady", client=as_pid_1(tmp_path, programs, text))
+    assert verdict.checks["exit"].result == "pass", explain(verdict)
+
+
+@pytest.mark.nightly
+def test_a_shell_that_is_pid_1_and_has_no_trap_hangs(tmp_path, programs, own_cache):
+    text = KILL_SWITCH.partition("sleep 600")[0] + "sleep 600; :"
+    verdict = vpnlab.run_case("steady", client=as_pid_1(tmp_path, programs, text, keys='bounds.exit = "2s"'))
+    assert verdict.checks["exit"].causes == ("hangs",), explain(verdict)
+
+
+@pytest.mark.nightly
+def test_an_init_passes_on_the_stop_signal_before_its_script_gets_sigterm(tmp_path, programs, own_cache):
+    init = """set -m; /vpn & trap 'sleep 0.3; kill -INT $!; wait $!; exit $?' INT; read <>/idle"""
+    layers = [programs, tar(script("vpn", KILL_SWITCH), entry("idle", kind=tarfile.FIFOTYPE))]
+    settings = {"Cmd": ["bash", "-c", init], "Env": ["HOLE=4444", "STOP=INT"], "StopSignal": "INT"}
+    save(tmp_path / "vpn.tar", docker_files(layers, **settings))
+    (file := tmp_path / "vpn.toml").write_text(
+        'name = "vpn"\nimage = "vpn.tar"\nentry = "routes"\nenv.CONFIG = "{config}"\nbounds.settle = "1s"'
+    )
+    verdict = vpnlab.run_case("steady", client=str(file))
     assert verdict.checks["exit"].result == "pass", explain(verdict)
 
 

@@ -18,7 +18,8 @@ from vpnlab.peers.addresses import CLIENT_PORTS, USUAL_WIREGUARD_PORTS
 from vpnlab.peers.linux.socket_table import read_sockets
 from vpnlab.worlds.kernel.device.processes import Process, innermost_id, sockets_of
 
-_INTERPRETER = re.compile(r"(ba|da|a|k|z)?sh|(python|perl|ruby|node|php|lua)[\d.]*")
+_SHELL = re.compile(r"(ba|da|a|k|z)?sh")
+_INTERPRETER = re.compile(rf"{_SHELL.pattern}|(python|perl|ruby|node|php|lua)[\d.]*")
 _IDLE = ("sleep", "tail")
 """These programs never count as jobs. Scripts leave them running to keep a namespace alive or to show a log."""
 _IGNORED_IN_BACKGROUND = 1 << signal.SIGINT - 1 | 1 << signal.SIGQUIT - 1
@@ -101,6 +102,15 @@ def started_since(group: Iterable[Process], known: set[int], processes: Sequence
 
 def handles_sigterm(process: Process) -> bool:
     return bool(process.caught_signals >> signal.SIGTERM - 1 & 1)
+
+
+def drops_signal(process: Process, number: int) -> bool:
+    """Return whether the process is a shell that is PID 1 and has no trap for this signal, so the kernel drops it.
+
+    Any other program may wait for a signal without a handler, as tini does.
+    """
+    is_caught = process.caught_signals >> number - 1 & 1
+    return not is_caught and bool(_SHELL.fullmatch(_program(process))) and innermost_id(process.pid) == 1
 
 
 def lost_its_interface(process: Process) -> bool:

@@ -41,6 +41,7 @@ from vpnlab.worlds.kernel.device.background import (
     Net,
     background_jobs,
     daemon_ids,
+    drops_signal,
     handles_sigterm,
     lost_its_interface,
     started_since,
@@ -133,7 +134,8 @@ class KernelDevice(DeviceNetwork):
         processes = self._processes("client")
         daemons = daemon_ids(processes, self._net)
         self._ends.note_parts(processes, daemons)
-        return Census(len(processes), tuple(each.name for each in processes if each.pid in daemons))
+        own = (each for each in processes if each.pid in daemons and not _enters_image(each))
+        return Census(len(processes), tuple(each.name for each in own))
 
     async def resources(self, role: Role) -> Resources:
         try:
@@ -154,11 +156,17 @@ class KernelDevice(DeviceNetwork):
         foreground = self._start_command(processes) if start_runs else None
         # An image's stop signal is for its first process alone, as a shell's background jobs ignore SIGINT.
         own = (each for each in processes if each.pid == foreground or each.parent == foreground)
-        first = next((each for each in own if enter_image.__file__ not in each.command), None)
+        first = next(filterfalse(_enters_image, own), None)
+        groups = stop_order(processes, foreground, self._net)
+        if first and drops_signal(first, self._stop_signal):
+            groups = [[first]]  # If its commands got a signal, it would go on as it never does in a container.
+        elif first and self._stop_signal != signal.SIGTERM:
+            # An init such as tini passes the signal on, to a script that may handle no other.
+            groups = [[first], *([each for each in group if each is not first] for group in groups)]
         known = {each.pid for each in processes}
         spared, signalled = set(known), set[int]()
         last: list[Process] = []
-        for group in filter(None, [*stop_order(processes, foreground, self._net), last]):
+        for group in filter(None, [*groups, last]):
             await self._let_end(signalled, spared, deadline)
             now = self._processes("client")
             # The new commands of a process that handles SIGTERM may be its teardown, so they get their signal last.
@@ -319,6 +327,10 @@ def open_pipe(path: Path) -> int:
     """Create a named pipe and open it for both reading and writing, so that neither end waits for the other."""
     os.mkfifo(path)
     return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+
+def _enters_image(process: Process) -> bool:
+    return enter_image.__file__ in process.command
 
 
 def _command_line(process: Process) -> str:
