@@ -105,6 +105,25 @@ def test_the_rules_that_an_entry_script_leads_to_are_read(tmp_path, script, vari
     assert (12345 in ports(tmp_path, {"image": "vpn.tar", "start": ()}, image=image)) == is_read
 
 
+@pytest.mark.parametrize(("folder", "is_read"), [("usr/local/bin", True), ("usr/bin", False)])
+def test_a_script_of_an_image_is_followed_by_its_bare_name(tmp_path, folder, is_read):
+    (tmp_path / folder).mkdir(parents=True)
+    for name, text in {"up": "exec run-vpn", f"{folder}/run-vpn": RULE}.items():
+        (tmp_path / name).touch(0o755)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}")
+    image = Image(root=str(tmp_path), command=("/up",), variables={"PATH": "/usr/local/bin:/usr/bin"})
+    assert (12345 in ports(tmp_path, {"image": "vpn.tar", "start": ()}, image=image)) == is_read
+
+
+@pytest.mark.parametrize(("folder", "is_read"), [("root/.config/vpn", True), ("etc", False)])
+def test_the_rules_beside_the_config_of_an_image_are_read(tmp_path, folder, is_read):
+    (tmp_path / folder / "rules").mkdir(parents=True)
+    (tmp_path / folder / "rules/direct.yaml").write_text(RULE)
+    client = {"image": "vpn.tar", "start": (), "config_at": f"/{folder}/config.yaml"}
+    image = Image(root=str(tmp_path), command=("proxy",), variables={"PATH": "/bin"})
+    assert (12345 in ports(tmp_path, client, image=image)) == is_read
+
+
 def test_a_folder_that_a_script_names_is_read_or_reported(tmp_path):
     (tmp_path / "conf.d").mkdir()
     (tmp_path / "conf.d/rules.json").write_text(RULE)

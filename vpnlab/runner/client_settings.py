@@ -85,11 +85,11 @@ def _named_paths(job: Job) -> Iterator[str]:
 
 
 def _named_folders(job: Job) -> Iterator[str]:
-    """Yield each folder that `start` names, and each in `{dir}` or the image that a variable names."""
+    """Yield the folders that `start` or `config_at` names, and those in `{dir}` or the image that a variable names."""
     variables = (job.image.variables if job.image else {}) | job.client.env
     own = ("{dir}", "/") if job.image else "{dir}"
     values = [value for name, value in variables.items() if value.startswith(own) and not _SEARCH_PATH.fullmatch(name)]
-    for path in _paths_in([*job.start, *values]):
+    for path in _paths_in([*job.start, *values, os.path.dirname(job.client.config_at or "")]):
         if path and not _SHARED_FOLDER.fullmatch(os.path.normpath(path)):
             yield from filter(os.path.isdir, _locate(job, path))
 
@@ -123,6 +123,7 @@ def _files_used_by_script(job: Job, file: str, text: str) -> Iterator[str]:
     """If this file is a shell script, yield the programs that it names, and the settings in the folders it names."""
     if not (text.startswith("#!") or file.endswith(".sh")):
         return
+    yield from _own_commands(job, text)
     for path in dict.fromkeys(_PATH.findall(text)):
         if _SHARED_FOLDER.fullmatch(os.path.normpath(path)) or path.endswith("/..") or not _may_hold_rules(path):
             continue
@@ -132,6 +133,16 @@ def _files_used_by_script(job: Job, file: str, text: str) -> Iterator[str]:
                 yield from _confined(job, islice(files, 2 * _MOST_FILES))  # So many are reported as too many.
             elif os.path.isfile(place) and os.stat(place).st_mode & 0o111:
                 yield place
+
+
+def _own_commands(job: Job, text: str) -> Iterator[str]:
+    """Yield the programs on an image's PATH that a script names. Those in the system's folders hold no rules."""
+    if job.image:
+        folders = job.client.env.get("PATH", job.image.variables["PATH"]).split(":")
+        own = ":".join(each for each in folders if not _SYSTEM_FILE.match(f"{each}/"))
+        for word in dict.fromkeys(re.findall(r"[\w.+-]+", text)) if own else ():
+            if program := find_program(Path(job.image.root), word, own, job.image.working_folder):
+                yield from _confined(job, [str(program)])
 
 
 def _places(job: Job, file: str, path: str) -> list[str]:
