@@ -83,6 +83,13 @@ def test_a_finding_that_the_runs_do_not_show_is_stale():
     assert len(list(stale_findings(mended.plan, mended.results))) == 1
 
 
+def test_a_breach_by_a_race_may_be_absent():
+    finding = Finding(title="", columns=("mine",), rows=("padding",), sometimes=("mine",), source="")
+    lucky = page(verdict(initiator="pass"), findings=(finding,))
+    assert not list(stale_findings(lucky.plan, lucky.results))
+    assert "#finding-1" not in lucky.text()
+
+
 def test_a_finding_can_name_more_rows_for_one_column():
     finding = Finding(title="", columns=(), rows=("counters",), also={"mine": ("padding",)}, source="")
     breached, mended = (page(verdict(initiator=each), findings=(finding,)) for each in ("fail", "pass"))

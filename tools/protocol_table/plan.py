@@ -34,6 +34,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     """Where and how the implementation's source code shows the cause."""
     also: dict[str, tuple[str, ...]] = {}
     """More breaches with this cause, as rows by column, for a column that differs from the others."""
+    sometimes: tuple[str, ...] = ()
+    """The columns whose breaches depend on a race, so that a run may lack them."""
 
     def breaches(self) -> list[tuple[str, str]]:
         """Return the column and the row of each breach."""
@@ -100,7 +102,8 @@ def stale_findings(plan: Plan, results: Mapping[str, ColumnResults]) -> Iterator
     """Yield a sentence for each breach that a finding claims and that the runs do not show."""
     for finding in plan.findings:
         for column, row in finding.breaches():
-            if not results[column].why_not_run and not results[column].breach_of(row):
+            is_due = column not in finding.sometimes and not results[column].why_not_run
+            if is_due and not results[column].breach_of(row):
                 yield f"The finding {finding.title!r} says that {column} breaches {row}, and it did not."
 
 
