@@ -141,8 +141,9 @@ def test_pid_1_gets_the_stop_signal_before_the_daemon_that_it_has_adopted(tmp_pa
 
 
 @pytest.mark.nightly
-def test_a_shell_that_is_pid_1_and_has_no_trap_hangs(tmp_path, programs, own_cache):
-    text = KILL_SWITCH.partition("sleep 600")[0] + "sleep 600; :"
+@pytest.mark.parametrize("trap", ["", "trap exit TERM; "], ids=["no trap", "a trap that waits for the command"])
+def test_a_shell_that_is_pid_1_and_runs_a_command_hangs(tmp_path, programs, own_cache, trap):
+    text = KILL_SWITCH.partition("sleep 600")[0] + f"{trap}sleep 600; :"
     verdict = vpnlab.run_case("steady", client=as_pid_1(tmp_path, programs, text, keys='bounds.exit = "2s"'))
     assert verdict.checks["exit"].causes == ("hangs",), explain(verdict)
 

@@ -18,8 +18,7 @@ from vpnlab.peers.addresses import CLIENT_PORTS, USUAL_WIREGUARD_PORTS
 from vpnlab.peers.linux.socket_table import read_sockets
 from vpnlab.worlds.kernel.device.processes import Process, innermost_id, sockets_of
 
-_SHELL = re.compile(r"(ba|da|a|k|z)?sh")
-_INTERPRETER = re.compile(rf"{_SHELL.pattern}|(python|perl|ruby|node|php|lua)[\d.]*")
+_INTERPRETER = re.compile(r"(ba|da|a|k|z)?sh|(python|perl|ruby|node|php|lua)[\d.]*")
 _IDLE = ("sleep", "tail")
 """These programs never count as jobs. Scripts leave them running to keep a namespace alive or to show a log."""
 _IGNORED_IN_BACKGROUND = 1 << signal.SIGINT - 1 | 1 << signal.SIGQUIT - 1
@@ -78,8 +77,7 @@ def stop_order(processes: Sequence[Process], foreground: int | None, net: Net) -
         depths[process.pid] = depths.get(process.parent, 0) + (process.pid in listeners)
         if process.parent in tunnels or _tuns(process):
             tunnels.add(process.pid)
-        # The children of an image's PID 1 include what it has detached.
-        if process.parent in family and innermost_id(process.parent) != 1:
+        if process.parent in family:
             family.add(process.pid)
     handlers = {each.pid for each in processes if handles_sigterm(each)}
     readers = _log_readers(processes, handlers) - tunnels
@@ -102,15 +100,6 @@ def started_since(group: Iterable[Process], known: set[int], processes: Sequence
 
 def handles_sigterm(process: Process) -> bool:
     return bool(process.caught_signals >> signal.SIGTERM - 1 & 1)
-
-
-def drops_signal(process: Process, number: int) -> bool:
-    """Return whether the process is a shell that is PID 1 and has no trap for this signal, so the kernel drops it.
-
-    Any other program may wait for a signal without a handler, as tini does.
-    """
-    is_caught = process.caught_signals >> number - 1 & 1
-    return not is_caught and bool(_SHELL.fullmatch(_program(process))) and innermost_id(process.pid) == 1
 
 
 def lost_its_interface(process: Process) -> bool:

@@ -41,7 +41,6 @@ from vpnlab.worlds.kernel.device.background import (
     Net,
     background_jobs,
     daemon_ids,
-    drops_signal,
     handles_sigterm,
     lost_its_interface,
     started_since,
@@ -54,7 +53,7 @@ from vpnlab.worlds.kernel.device.mounts import SCRATCH
 from vpnlab.worlds.kernel.device.network import DeviceNetwork
 from vpnlab.worlds.kernel.device.nft_checksum import nft_checksum
 from vpnlab.worlds.kernel.device.own_programs import PROBE
-from vpnlab.worlds.kernel.device.processes import Process, by_role, sockets_of
+from vpnlab.worlds.kernel.device.processes import Process, by_role, innermost_id, sockets_of
 from vpnlab.worlds.kernel.device.refusals import refused_rules
 from vpnlab.worlds.kernel.device.rules import read_rules, with_kernel_state
 from vpnlab.worlds.kernel.device.stand_ins import with_stand_in
@@ -157,10 +156,13 @@ class KernelDevice(DeviceNetwork):
         # An image's stop signal is for its first process alone, as a shell's background jobs ignore SIGINT.
         own = (each for each in processes if each.pid == foreground or each.parent == foreground)
         first = next(filterfalse(_enters_image, own), None)
+        if first and innermost_id(first.pid) == 1:
+            # An engine signals only PID 1. If its commands got a signal too, it could end where it would else hang.
+            self._ends.note_signalled([] if lost_its_interface(first) else [first])
+            _send(self._stop_signal, [first])
+            return
         groups = stop_order(processes, foreground, self._net)
-        if first and drops_signal(first, self._stop_signal):
-            groups = [[first]]  # If its commands got a signal, it would go on as it never does in a container.
-        elif first and self._stop_signal != signal.SIGTERM:
+        if first and self._stop_signal != signal.SIGTERM:
             # An init such as tini passes the signal on, to a script that may handle no other.
             groups = [[first], *([each for each in group if each is not first] for group in groups)]
         known = {each.pid for each in processes}
