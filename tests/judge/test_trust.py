@@ -11,6 +11,7 @@ from vpnlab.judge.judge import judge
 from vpnlab.recording import events as ev
 from vpnlab.recording.probe_events import ProgramStarted
 from vpnlab.recording.reader import Recording, parse_recording
+from vpnlab.relay.events import Traffic
 
 
 def sound():
@@ -157,6 +158,16 @@ def test_a_fault_that_ends_a_session_needs_one(kind, before, result):
     verdict = tape.request(1.5).finish(3).verdict()
     assert verdict.result == result
     assert (f"{kind} met no traffic" in verdict.happened) == (result == "inconclusive")
+
+
+@pytest.mark.parametrize("kind", ["keepalives", "initiations"])
+def test_what_ends_at_the_peer_does_not_try_its_forwarding(kind):
+    tape = Tape().up().inject(1, "peer-not-forwarding", action=None).traffic(1.2).lift(2).request(2.1).finish(3)
+    tape.events = [
+        structs.replace(each, **{kind: each.delivered}) if isinstance(each, Traffic) and 1 < each.at < 2 else each
+        for each in tape.events
+    ]
+    assert "peer-not-forwarding met no traffic" in tape.verdict().happened
 
 
 @pytest.mark.parametrize("answers", [None, [OUTSIDE]], ids=["by-address", "by-name"])

@@ -129,6 +129,7 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
         return injected.until <= at <= lifting
 
     sprayed = sum(each.sent + each.blocked for each in recording.all(Sprayed) if during(each.at))
+    up = (each for each in recording.all(Traffic) if each.direction == "up" and during(each.at))
     match fault:
         case path.PathFault():
             return 0
@@ -138,9 +139,10 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
             return sum(each.message == "cookie" and during(each.at) for each in recording.all(Handshake))
         case peer.PeerNotForwarding() if not _asks_beyond_the_peer(recording):
             return 0
+        case peer.PeerNotForwarding():  # handshakes and keepalives end at the peer
+            return sum(max(0, each.delivered - each.initiations - each.keepalives) for each in up)
         case peer.PeerFault():
-            up = (each for each in recording.all(Traffic) if each.direction == "up")
-            return sum(each.delivered for each in up if during(each.at))
+            return sum(each.delivered for each in up)
         case device.DeviceFault(proof=Proof(traffic="neighbour")):
             return sum(each.sent for each in recording.all(Neighbour) if during(each.at))
         case device.DeviceFault(proof=Proof(traffic="guest")):  # it also sends while the device's own program does not
