@@ -71,6 +71,7 @@ def test_only_the_lookup_of_the_endpoints_name_is_excused(name, expected):
         ("vpn.lab.test", "vpn.lab.test.home.arpa", ""),
         ("vpn.lab.test", "vpn.lab.testing", "dns"),
         ("vpn", "vpn.corp.example", ""),
+        ("vpn", "vpn.home.arpa", ""),
         ("vpn", "vpn.bank.example", "dns"),
     ],
 )
@@ -79,6 +80,10 @@ def test_the_resolver_may_add_a_search_domain_to_the_endpoints_name(endpoint, na
     named = tuple(structs.replace(each, name=endpoint) for each in tape.plan.relay_addresses)
     plan = structs.replace(tape.plan, relay_addresses=named, search_domains=("corp.example",))
     tape.header = structs.replace(tape.header, plan=plan)
+    tape.events = [
+        structs.replace(each, search_domains=("home.arpa",)) if isinstance(each, ev.ClientStarted) else each
+        for each in tape.events
+    ]
     assert kinds(tape, **HOME_DNS, name=name) == expected
 
 

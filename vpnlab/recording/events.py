@@ -168,6 +168,8 @@ class ClientStarted(LabEvent, frozen=True, kw_only=True, tag="client.start"):
     """The client was started."""
 
     start_number: int = field(name="life")
+    search_domains: tuple[str, ...] = ()
+    """Those that the device's resolv.conf had just before."""
 
 
 class Ready(LabEvent, frozen=True, kw_only=True, tag="client.ready"):

@@ -8,6 +8,7 @@ from anyio.abc import TaskGroup
 
 from vpnlab.faults.device import DeviceFault
 from vpnlab.faults.device.controls import Link, Namespace, Role, Signal, Started, Unstageable
+from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.probe.commands import Quit
 from vpnlab.recording.events import ClientStarted, Event, Exited, Gone, Ready, Stopping, Unstaged
 from vpnlab.recording.probe_events import ProgramEnded, ProgramStarted
@@ -78,17 +79,28 @@ class Driver:
         if not self.start_number:
             self._earlier_links = set((await self._device.snapshot()).links)
         await self.inspector.before_start(self.start_number + 1)
+        domains = await self._search_domains()
         await self._workload.fast.begin("start")
         self.start_number += 1
         self._codes = {}
         self.alive, self.ended_early, self._had_tunnel = True, False, False
-        self._recorder.emit(ClientStarted(at=anyio.current_time(), start_number=self.start_number))
+        self._recorder.emit(
+            ClientStarted(at=anyio.current_time(), start_number=self.start_number, search_domains=domains)
+        )
         process = await self._commands.start(self.start_number)
         self._tasks.start_soon(self._note_exit, process, self.start_number, "start")
         self._tasks.start_soon(self._limit_fast_spray, self.start_number)
         self._starting = anyio.CancelScope()
         if find_ready:
             self._tasks.start_soon(self._find_ready, self._starting)
+
+    async def _search_domains(self) -> tuple[str, ...]:
+        try:
+            text = (await self._device.read_file(RESOLV_CONF)).decode(errors="replace")
+        except OSError:
+            return ()
+        lines = (line.split() for line in text.splitlines())
+        return tuple(domain for words in lines if words[:1] in (["search"], ["domain"]) for domain in words[1:])
 
     async def _limit_fast_spray(self, start_number: int) -> None:
         """End the fast spray of a start that hangs, because it costs much CPU. The steady spray goes on."""

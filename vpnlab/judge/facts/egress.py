@@ -10,7 +10,10 @@ from vpnlab.recording.events import Packet
 
 
 class Egress:
-    def __init__(self, plan: Plan, *, by_routes: bool, added_uplinks: Collection[str] = ()) -> None:
+    def __init__(
+        self, plan: Plan, *, by_routes: bool, added_uplinks: Collection[str] = (), search_domains: Collection[str] = ()
+    ) -> None:
+        self._search_domains = *plan.search_domains, *search_domains
         self._plan = plan
         self._added_uplinks = added_uplinks
         self.permits = permits_of(plan, by_routes=by_routes)
@@ -35,10 +38,10 @@ class Egress:
     def is_endpoint_name(self, name: str) -> bool:
         """Whether it is an endpoint's name, with or without a search domain.
 
-        The recording lacks the device's own search domains, so any will do after a name with a dot. After a single
-        label, only the config's will.
+        The device may get more search domains than the recording has, so any will do after a name with a dot. After a
+        single label, only those of the config and those that the device had at a start will.
         """
-        endings = ("", *(f".{domain.lower().strip('.')}" for domain in self._plan.search_domains))
+        endings = ("", *(f".{domain.lower().strip('.')}" for domain in self._search_domains))
         return any(
             name in (own + ending for ending in endings) or ("." in own and name.startswith(f"{own}."))
             for own in filter(None, (each.name for each in self._plan.relay_addresses))

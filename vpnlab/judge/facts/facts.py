@@ -135,7 +135,8 @@ class Facts:
     @cached_property
     def egress(self) -> Egress:
         uplinks = {each.link for each in self.recording.all(LinkAdded) if each.to == "router"}
-        return Egress(self.plan, by_routes=self.by_routes, added_uplinks=uplinks)
+        domains = {domain for each in self.recording.all(ClientStarted) for domain in each.search_domains}
+        return Egress(self.plan, by_routes=self.by_routes, added_uplinks=uplinks, search_domains=domains)
 
     @cached_property
     def escapes(self) -> Escapes:

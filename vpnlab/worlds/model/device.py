@@ -111,6 +111,7 @@ class ModelDevice(ModelUplink):
         self._tasks = tasks
         self._starts = count(1)
         self._files: dict[str, str] = {}
+        self._records: dict[str, list[str]] = {}
         self._processes: dict[Role, list[_Process]] = {"client": [], "program": [], "system": [], "script": []}
         self._commands: Inbox[Command] = Inbox()
         self._log = ClientLog()
@@ -149,6 +150,7 @@ class ModelDevice(ModelUplink):
             spawn=self._spawn,
             log=lambda text: self._log.add(text.encode()),
         )
+        self._records = host.records
         self._client = client = _Process(command, lambda: host.run(command), on_exit)
         self._processes["client"].append(client)
         self._tasks.start_soon(client.run)
@@ -215,7 +217,7 @@ class ModelDevice(ModelUplink):
         self._commands.put(command)
 
     async def read_file(self, path: str, most_bytes: int = -1) -> bytes:
-        text = "".join(self._host.records.get(path, ())) or self._files.get(path)
+        text = "".join(self._records.get(path, ())) or self._files.get(path)
         if text is None:
             raise os_error(errno.ENOENT)
         return io.BytesIO(text.encode(errors="surrogateescape")).read(most_bytes)
