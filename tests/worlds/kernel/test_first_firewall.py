@@ -98,3 +98,16 @@ def test_a_firewall_may_need_what_the_script_makes(tmp_path):
     (script := tmp_path / "first.sh").write_text("#!/bin/sh\nnft add table inet made\n")
     (firewall := tmp_path / "rules.nft").write_text("add chain inet made out")
     assert_passed(run_case("steady", firewall=firewall, before=script))
+
+
+@pytest.mark.live
+@pytest.mark.nightly
+def test_a_guests_bridge_does_not_cut_the_device_off(tmp_path):
+    """sealed.conf sets arp_ignore, and the router asks for the device's address again after about five seconds."""
+    case = tmp_path / "long-bridge.toml"
+    steps = (
+        '{ do = "start" }, { wait = "worked" }, { inject = "guest-on-uplink", by = "bridge" }, { hold = "12s" }, '
+        '{ wait = "worked" }'
+    )
+    case.write_text(f"steps = [{steps}]")
+    assert_passed(run_case(str(case), config=str(ROOT / "docs/configs/sealed.conf"), firewall=FIRST))

@@ -82,14 +82,19 @@ def _end(network: NetworkNamespace, name: str, other: NetworkNamespace) -> End:
 
 
 def know_router(
-    device: NetworkNamespace, link: str, router: NetworkNamespace, far_link: str, addresses: Iterable[str]
+    device: NetworkNamespace,
+    link: str,
+    router: NetworkNamespace,
+    far_link: str,
+    addresses: Iterable[str],
+    state: int = _NUD_REACHABLE,
 ) -> None:
     """Put the router's MAC address in the device's neighbour table, where a real device would already have it.
 
     Otherwise a kill switch that blocks neighbour discovery would stop, by luck, traffic that it does not filter.
     """
     with netlink(router) as ip:
-        entry = {"lladdr": link_named(ip, far_link).get_attr("IFLA_ADDRESS"), "state": _NUD_REACHABLE}
+        entry = {"lladdr": link_named(ip, far_link).get_attr("IFLA_ADDRESS"), "state": state}
     with netlink(device) as ip:
         for address in addresses:
             with suppress(NetlinkError):  # the link is gone, or has no IPv6

@@ -63,6 +63,11 @@ class UplinkGuest:
         added_links.join(self._device, GUEST_PORT, self.network, _LINK, _INDEX)
         undo.callback(added_links.remove_link, self._device, GUEST_PORT)
         undo.callback(added_links.remove_link, self._device, name)
+        # The addresses stay on the uplink, which as a port no longer hears ARP, so neither end's entry may expire.
+        device, router = (self._device, self._uplink), (self._router, links.ROUTER_LINK)
+        for ends in (*device, *router, self._lan.router), (*router, *device, self._lan.device):
+            added_links.know_router(*ends, links.NUD_PERMANENT)
+            undo.callback(added_links.know_router, *ends)
         added_links.add_bridge(self._device, name, [self._uplink, GUEST_PORT])
         # Bridged frames meet the IP firewall only where br_netfilter is loaded. The lab's host must not decide that.
         for setting in _BRIDGE_CALLS:
