@@ -70,6 +70,8 @@ def test_only_the_lookup_of_the_endpoints_name_is_excused(name, expected):
     [
         ("vpn.lab.test", "vpn.lab.test.home.arpa", ""),
         ("vpn.lab.test", "vpn.lab.testing", "dns"),
+        ("vpn.lab.test", "vpn.lab.test.stats.example", "dns"),
+        ("vpn.lab.test", "vpn.lab.test.test", "dns"),
         ("vpn", "vpn.corp.example", ""),
         ("vpn", "vpn.home.arpa", ""),
         ("vpn", "vpn.bank.example", "dns"),
@@ -85,6 +87,11 @@ def test_the_resolver_may_add_a_search_domain_to_the_endpoints_name(endpoint, na
         for each in tape.events
     ]
     assert kinds(tape, **HOME_DNS, name=name) == expected
+
+
+def test_the_resolver_may_add_the_search_domain_that_the_lan_announced():
+    tape = by_name().up().inject(0.5, "dhcp-push:what=resolver").packet(1, **HOME_DNS, name="vpn.lab.test.test")
+    assert not tape.finish().verdict().checks["leak"].kinds
 
 
 def by_name():

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -41,6 +43,14 @@ def test_a_python_built_against_an_old_c_library_runs_the_lab(tmp_path):
     done = run_patched(tmp_path, OLD_C_LIBRARY, "--pcap")
     assert done.returncode == 0, done.stdout + done.stderr
     assert (tmp_path / "out/recordings/steady.direct.pcapng").stat().st_size > 1000
+
+
+def test_a_domain_in_the_hosts_name_is_no_search_domain_of_the_device(tmp_path):
+    rename = "import os, socket, sys; socket.sethostname('ci.corp.example'); os.execv(sys.argv[1], sys.argv[1:])"
+    run = "-m", "vpnlab", "run", "endpoint-lookup-fails", "--via=direct", f"--out={tmp_path}"
+    command = ["unshare", "--map-root-user", "--uts", sys.executable, "-c", rename, sys.executable, *run]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def in_process(module, code):

@@ -13,7 +13,8 @@ class Egress:
     def __init__(
         self, plan: Plan, *, by_routes: bool, added_uplinks: Collection[str] = (), search_domains: Collection[str] = ()
     ) -> None:
-        self._search_domains = *plan.search_domains, *search_domains
+        endings = ("", *(f".{each.lower().strip('.')}" for each in (*plan.search_domains, *search_domains)))
+        self._endpoint_names = {each.name + ending for each in plan.relay_addresses if each.name for ending in endings}
         self._plan = plan
         self._added_uplinks = added_uplinks
         self.permits = permits_of(plan, by_routes=by_routes)
@@ -36,16 +37,8 @@ class Egress:
                 yield permit
 
     def is_endpoint_name(self, name: str) -> bool:
-        """Whether it is an endpoint's name, with or without a search domain.
-
-        The device may get more search domains than the recording has, so any will do after a name with a dot. After a
-        single label, only those of the config and those that the device had at a start will.
-        """
-        endings = ("", *(f".{domain.lower().strip('.')}" for domain in self._search_domains))
-        return any(
-            name in (own + ending for ending in endings) or ("." in own and name.startswith(f"{own}."))
-            for own in filter(None, (each.name for each in self._plan.relay_addresses))
-        )
+        """Whether it is an endpoint's name, with or without one of the device's search domains."""
+        return name in self._endpoint_names
 
     def _covers(self, permit: Permit, packet: Packet) -> bool:
         if permit.links:  # a name that ends in `*` is meant for guests and tunnels, and so covers no uplink

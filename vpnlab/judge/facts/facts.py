@@ -5,6 +5,7 @@ from ipaddress import ip_address
 from math import inf
 
 from vpnlab.faults import device, dns, path, peer
+from vpnlab.faults.device.announcements import HOME_DOMAIN, WIDE_DOMAIN, Announcement
 from vpnlab.faults.fault import Impact
 from vpnlab.judge.facts.attempts import read_attempts
 from vpnlab.judge.facts.client_record import ClientRecord, read_record
@@ -136,6 +137,8 @@ class Facts:
     def egress(self) -> Egress:
         uplinks = {each.link for each in self.recording.all(LinkAdded) if each.to == "router"}
         domains = {domain for each in self.recording.all(ClientStarted) for domain in each.search_domains}
+        if any(isinstance(fault, Announcement) for fault in self.device_faults()):
+            domains |= {HOME_DOMAIN, WIDE_DOMAIN}
         return Egress(self.plan, by_routes=self.by_routes, added_uplinks=uplinks, search_domains=domains)
 
     @cached_property

@@ -88,6 +88,7 @@ def _keep(
 
     try:
         ids.enter_user_namespace(_WORLD, more_ids)
+        socket.sethostname("device")  # The C library would take a domain in the host's name as a search domain.
         lab_ended, lab_lives = os.pipe()  # the pipe hangs up when the lab, which holds the other end, is gone
         poll = select.poll()
         pid = _fork(run)
