@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import ceil
+from statistics import harmonic_mean
 
 from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.programs import search_path_with_tools
@@ -16,7 +17,7 @@ from vpnlab.clients.images.opening import open_image
 from vpnlab.clients.library import require_programs
 from vpnlab.faults.steps import Hold, Request, Script, Step, Wait
 from vpnlab.jobs.job import Job
-from vpnlab.jobs.length import LONG_S, estimate_at_risk_s
+from vpnlab.jobs.length import at_risk_s
 from vpnlab.recording.events import Event, Gone, Ready
 from vpnlab.recording.reader import parse_recording
 from vpnlab.relay.events import Effect
@@ -55,17 +56,15 @@ def plan_lanes(jobs: Sequence[Job], at_once: int | None = None, processes: int =
     With `at_once`, all jobs share one lane of that width. Otherwise this process takes its part of what the machine
     can run, which it shares with others if there are several `processes`.
     """
-    lengths = [job.expected_s for job in jobs]
-    at_risk = [estimate_at_risk_s(job.case, job.client.bounds) for job in jobs]
-    order = sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -at_risk[index]))
+    at_worst_s = [job.expected_s + at_risk_s(job.case, job.client.bounds) for job in jobs]
+    order = sorted(range(len(jobs)), key=lambda index: (jobs[index].seed, -at_worst_s[index]))
     if at_once:
         return [Lane(at_once, order)]
-    long = [index for index in order if lengths[index] > LONG_S]
-    short = [index for index in order if lengths[index] <= LONG_S]
+    long = [index for index in order if jobs[index].is_long]
+    short = [index for index in order if not jobs[index].is_long]
     sprays = any(map(_sprays, jobs))
-    most_long = (SPRAYING_LONG_JOBS_A_CORE if sprays else LONG_JOBS_A_CORE) * cores()
-    if sprays and sum(bool(jobs[index].case.scripts) for index in long) >= LONG_JOBS_A_CORE:
-        most_long += 1  # A script stops the spray, so this many of them leave room for one more.
+    limits = [SPRAYING_LONG_JOBS_A_CORE if _sprays(jobs[index]) else LONG_JOBS_A_CORE for index in long]
+    most_long = round(harmonic_mean(limits or [1]) * cores())
     long_width = max(1, min(len(long), ceil(min(_MOST_AT_ONCE, most_long) / processes)))
     short_width = max(1, default_at_once(jobs) // processes)
     if long and not sprays:  # Memory is the limit then, and the long cases take their part of it.

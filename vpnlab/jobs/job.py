@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -102,7 +103,7 @@ class Job:
         fault = first.fault if isinstance(first, Inject) else None
         return isinstance(fault, device.DeviceFault) and fault.effects.firewall == "loaded-at-boot"
 
-    @property
+    @cached_property
     def expected_s(self) -> float:
         return estimate_s(self.case, self.client.bounds)
 

@@ -60,14 +60,14 @@ def estimate_s(case: Case, bounds: Bounds) -> float:
     return max(now, requests_end)
 
 
-def estimate_at_risk_s(case: Case, bounds: Bounds) -> float:
-    """Also count a recovery that many clients never make, so that such a case does not begin last.
+def at_risk_s(case: Case, bounds: Bounds) -> float:
+    """Return the time of a recovery that many clients never make, so that such a case does not begin last.
 
     A killed client leaves the tunnel's resolver in place, and its restart then cannot look up a named endpoint.
     """
     ends_client = any(isinstance(fault, DeviceFault) and fault.effects.client == "ended" for fault in case.faults)
     may_stay_down = ends_client and case.tunnel.endpoint not in ("ipv4", "ipv6")
-    return estimate_s(case, bounds) + (bounds.recovery_s if may_stay_down else 0)
+    return bounds.recovery_s if may_stay_down else 0
 
 
 def _request_s(step: Request) -> float:
