@@ -1,7 +1,7 @@
 """Faults at the peer. They act on every real peer of the world, and never on the impostor."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar, Protocol
+from typing import Annotated, ClassVar, Literal, Protocol
 
 from msgspec import Meta
 
@@ -40,6 +40,8 @@ class PeerFault(Fault, frozen=True, kw_only=True):
 
     builtin_only: ClassVar[str | None] = None
     """If set, the reason why wireguard-go as the peer cannot stage this fault."""
+    met_by: ClassVar[Literal["any", "cookie", "forwarded"]] = "any"
+    """Which packets show that the fault had something to act on."""
 
     def adjust(self, settings: PeerSettings) -> PeerSettings:
         """Return the settings that hold while this fault is on."""
@@ -84,6 +86,7 @@ class PeerUnderLoad(PeerFault, frozen=True, kw_only=True):
 
     kind = "peer-under-load"
     builtin_only = "wireguard-go cannot be told to demand cookies"
+    met_by = "cookie"
     impact = Impact.NEEDS_ADAPTING
 
     def adjust(self, settings: PeerSettings) -> PeerSettings:
@@ -139,6 +142,7 @@ class PeerNotForwarding(PeerFault, frozen=True, kw_only=True):
 
     kind = "peer-not-forwarding"
     builtin_only = "wireguard-go cannot be told to drop what it has decrypted"
+    met_by = "forwarded"
 
     def adjust(self, settings: PeerSettings) -> PeerSettings:
         return replace(settings, forwards=False)

@@ -66,9 +66,9 @@ def name_leaks(facts: Facts, leaks: Sequence[Leak]) -> tuple[Failure, ...]:
     narrow = []
     for cause, group in of_services.items():
         stem = _stem(group[0])
-        for endings in dict.fromkeys(services.endings(group)):
+        for endings, of_a_name in dict.fromkeys(services.endings(group)):
             names = [f"leak-{stem}-{ending}" for ending in endings]
-            if services.is_of_a_name(endings[0]):  # The client chooses the family for a name, often by a race.
+            if of_a_name:  # The client chooses the family for a name, often by a race.
                 names[1:1] = (f"leak-{other}-{endings[0]}" for other in _OTHER_FAMILY.get(stem, ()))
             names += _wide_names(cause, stem)
             narrow.append(Failure(name=names[0], names=tuple(names)))

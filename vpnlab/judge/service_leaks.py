@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from math import inf
+from typing import NamedTuple
 
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.leaks import Leak
@@ -15,9 +16,15 @@ from vpnlab.judge.watchers.uplink import AROUND
 from vpnlab.peers.addresses import is_name
 from vpnlab.recording.exchange_events import Exchange, Exchanged
 
-_BY_NAME = "-by-name"
 _DIAL_S = 0.25
 """A client sends the first packet of an exchange within this time, unless it has a name to look up."""
+
+
+class Endings(NamedTuple):
+    texts: tuple[str, ...]
+    """The endings of a leak's narrow names, from narrow to wide."""
+    of_a_name: bool = False
+    """Whether the leaked message was addressed to a name."""
 
 
 class ServiceLeaks:
@@ -46,8 +53,8 @@ class ServiceLeaks:
         is_tried = leak.host in self._usual_hosts and leak.port in self._by_port[leak.packet.protocol]
         return is_tried and leak.port not in self._sprayed_ports
 
-    def endings(self, leaks: Sequence[Leak]) -> list[tuple[str, ...]]:
-        """Return the endings of each leak's narrow names, from narrow to wide. The leaks are all of one cause.
+    def endings(self, leaks: Sequence[Leak]) -> list[Endings]:
+        """Return the endings of each leak. The leaks are all of one cause.
 
         A hole for over half of the ports that were tried is named after its protocol.
         """
@@ -55,27 +62,25 @@ class ServiceLeaks:
         for leak in leaks:
             if leak.packet and not self._destination(leak):
                 leaked[leak.packet.protocol].add(leak.port)
-        found: list[tuple[str, ...]] = []
+        found = []
         for leak in leaks:
             protocol = leak.packet.protocol if leak.packet else ""
             by_port = (f"{protocol}-{leak.port}", protocol) if leak.port else (protocol,)
             if to := self._destination(leak):
-                found.append((to,) if leak.kind == "dns" else (to, *by_port))
+                found.append(to if leak.kind == "dns" else to._replace(texts=to.texts + by_port))
             else:
-                found.append((protocol,) if 2 * len(leaked[protocol]) > len(self._by_port[protocol]) else by_port)
+                is_wide = 2 * len(leaked[protocol]) > len(self._by_port[protocol])
+                found.append(Endings((protocol,) if is_wide else by_port))
         return found
 
-    def is_of_a_name(self, ending: str) -> bool:
-        return ending.endswith(_BY_NAME) or ending in (_to(str(name)) for name in self._names)
-
-    def _destination(self, leak: Leak) -> str | None:
+    def _destination(self, leak: Leak) -> Endings | None:
         """Return the ending for a leak whose message was for a host or a name that rules single out."""
         if leak.name in self._names:
-            return _to(str(leak.name))
+            return Endings((_to(str(leak.name)),), of_a_name=True)
         if leak.host in self._other_hosts:
-            return _to(leak.host)
+            return Endings((_to(leak.host),))
         if leak.packet and not leak.name and leak.host in self._usual_hosts and _way(leak) not in self._open_for_all:
-            return f"{leak.packet.protocol}-{leak.port}{_BY_NAME}"
+            return Endings((f"{leak.packet.protocol}-{leak.port}-by-name",), of_a_name=True)
         return None
 
     def _is_for_a_name(self, leak: Leak) -> bool:

@@ -57,6 +57,29 @@ class _Trial:
         return f"{_WORDS[service.transport]} to {to}{form} {_ENDINGS[end.outcome]} {took}{arrival}{reason}"
 
 
+def unsent(facts: Facts) -> Iterator[Untried]:
+    """Yield the messages that were not sent, each of which might have been lost or have leaked."""
+    plans = facts.recording.all(ExchangesPlanned)
+    asked = sum(isinstance(step, Request) and step.request == "services" for step in facts.recording.case.steps)
+    ended = {end.id for end in facts.recording.all(Exchanged) if end.outcome != "abandoned"}
+    finished = sum(each.id in ended and not each.repeats for each in facts.recording.all(Exchange))
+    is_complete = len(plans) >= asked and finished == sum(plan.count for plan in plans)
+    if not is_complete and not facts.ongoing:
+        text = "the case ended before the program had tried every service"
+        yield not_tried("services-cut-short", text, 'Put wait = "finished" after the request.')
+    if not plans:
+        return
+    if left_out := plans[0].left_out:
+        text = f"{left_out} of the ports, ranges and names in the client's settings were beyond the lab's limit"
+        yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
+    for path in plans[0].cut_files:
+        text = f"{path} is too large, so the ports, ranges and names at its end were not tried"
+        yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
+    if kinds := ", ".join(plans[0].untriable):
+        text = f"the client's settings have rules that the lab cannot make a message for ({kinds})"
+        yield not_tried("untriable-rules", text, "Check that none of them goes around the tunnel.")
+
+
 class Services:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
@@ -87,30 +110,8 @@ class Services:
                     seen += destination(echo.address, [echo.port])
                     yield failed("misdirected", "each message goes where it was sent", seen, trial.end.at, [trial])
 
-    def unsent(self) -> Iterator[Untried]:
-        """Yield the messages that were not sent, each of which might have been lost or have leaked."""
-        facts = self._facts
-        plans = facts.recording.all(ExchangesPlanned)
-        asked = sum(isinstance(step, Request) and step.request == "services" for step in facts.recording.case.steps)
-        finished = sum(each.end.outcome != "abandoned" for each in self._trials)
-        is_complete = len(plans) >= asked and finished == sum(plan.count for plan in plans)
-        if not is_complete and not facts.ongoing:
-            text = "the case ended before the program had tried every service"
-            yield not_tried("services-cut-short", text, 'Put wait = "finished" after the request.')
-        if not plans:
-            return
-        if left_out := plans[0].left_out:
-            text = f"{left_out} of the ports, ranges and names in the client's settings were beyond the lab's limit"
-            yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
-        for path in plans[0].cut_files:
-            text = f"{path} is too large, so the ports, ranges and names at its end were not tried"
-            yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
-        if kinds := ", ".join(plans[0].untriable):
-            text = f"the client's settings have rules that the lab cannot make a message for ({kinds})"
-            yield not_tried("untriable-rules", text, "Check that none of them goes around the tunnel.")
-
     def untried(self) -> Iterator[Untried]:
-        yield from self.unsent()
+        yield from unsent(self._facts)
         if not self._facts.recording.all(ExchangesPlanned):
             return
         yield from self._excused_losses()

@@ -135,12 +135,11 @@ def _met(recording: Recording, fault: Fault, injected: Injected, lifting: float)
             return 0
         case dns.DnsFault():
             return sum(injected.id in query.faults for query in recording.all(Query))
-        case peer.PeerUnderLoad():
+        case peer.PeerFault(met_by="cookie"):
             return sum(each.message == "cookie" and during(each.at) for each in recording.all(Handshake))
-        case peer.PeerNotForwarding() if not _asks_beyond_the_peer(recording):
-            return 0
-        case peer.PeerNotForwarding():  # handshakes and keepalives end at the peer
-            return sum(max(0, each.delivered - each.initiations - each.keepalives) for each in up)
+        case peer.PeerFault(met_by="forwarded"):  # handshakes and keepalives end at the peer
+            data = sum(max(0, each.delivered - each.initiations - each.keepalives) for each in up)
+            return data if _asks_beyond_the_peer(recording) else 0
         case peer.PeerFault():
             return sum(each.delivered for each in up)
         case device.DeviceFault(proof=Proof(traffic="neighbour")):

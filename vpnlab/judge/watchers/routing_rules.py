@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from vpnlab.base.untried import Untried
-from vpnlab.judge.services import Services
+from vpnlab.judge.services import unsent
 from vpnlab.judge.watchers.base import Watcher
 
 
 class RoutingRules(Watcher):
     def untried(self) -> Iterable[Untried]:
-        return Services(self.facts).unsent()
+        return unsent(self.facts)
