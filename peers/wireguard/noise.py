@@ -36,14 +36,10 @@ class _StaticKey(PrivateKey):
 
     def __init__(self, private: bytes) -> None:
         super().__init__(private)
-        self._secrets: dict[bytes, bytes] = {}
+        self._exchange = lru_cache(_REMEMBERED)(super().exchange)
 
     def exchange(self, public: bytes) -> bytes:
-        if (secret := self._secrets.get(public)) is None:
-            if len(self._secrets) >= _REMEMBERED:
-                self._secrets.clear()
-            secret = self._secrets[public] = super().exchange(public)
-        return secret
+        return self._exchange(public)
 
 
 @lru_cache(maxsize=_REMEMBERED)

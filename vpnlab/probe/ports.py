@@ -5,7 +5,7 @@ from the same port would then be lost or follow the earlier one's route, and the
 """
 
 import socket
-from collections import deque
+from collections import OrderedDict
 from contextlib import suppress
 
 _REMEMBERED = 4096
@@ -19,7 +19,7 @@ class FreshPorts:
     def __init__(self, *, by_proxy: bool) -> None:
         """A proxy sees each TCP connection end, so those need no fresh ports."""
         self._kinds = (socket.SOCK_DGRAM,) if by_proxy else (socket.SOCK_DGRAM, socket.SOCK_STREAM)
-        self._used: deque[int] = deque(maxlen=_REMEMBERED)
+        self._used: OrderedDict[int, None] = OrderedDict()
 
     def __call__(self, family: int, kind: int) -> socket.socket:
         if kind not in self._kinds:
@@ -30,7 +30,9 @@ class FreshPorts:
                 break
             sock.close()
             sock = _bound(family, kind)
-        self._used.append(sock.getsockname()[1])
+        self._used[sock.getsockname()[1]] = None
+        if len(self._used) > _REMEMBERED:
+            self._used.popitem(last=False)
         return sock
 
 
