@@ -105,14 +105,48 @@ def test_the_rules_that_an_entry_script_leads_to_are_read(tmp_path, script, vari
     assert (12345 in ports(tmp_path, {"image": "vpn.tar", "start": ()}, image=image)) == is_read
 
 
-@pytest.mark.parametrize(("folder", "is_read"), [("usr/local/bin", True), ("usr/bin", False)])
-def test_a_script_of_an_image_is_followed_by_its_bare_name(tmp_path, folder, is_read):
-    (tmp_path / folder).mkdir(parents=True)
-    for name, text in {"up": "exec run-vpn", f"{folder}/run-vpn": RULE}.items():
-        (tmp_path / name).touch(0o755)
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}")
-    image = Image(root=str(tmp_path), command=("/up",), variables={"PATH": "/usr/local/bin:/usr/bin"})
-    assert (12345 in ports(tmp_path, {"image": "vpn.tar", "start": ()}, image=image)) == is_read
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch(0o755 if text.startswith("#!") else 0o644)
+        (root / name).write_text(text)
+
+
+HELPER = f"#!/bin/sh\n{RULE}"
+
+
+@pytest.mark.parametrize("in_image", [True, False])
+@pytest.mark.parametrize(
+    ("start", "script", "files", "is_read"),
+    [
+        ("ROOT/app/up", "exec helper", {"usr/bin/helper": HELPER}, True),
+        ("ROOT/app/up", "# no helper", {"usr/bin/helper": HELPER}, False),
+        ("ROOT/app/up", 'echo "no helper"; wg-quick up', {"usr/bin/helper": HELPER, "usr/bin/wg-quick": HELPER}, False),
+        ("ROOT/app/up", 'echo "$(helper)"', {"usr/bin/helper": HELPER}, True),
+        ("exec helper", "", {"usr/bin/helper": HELPER}, True),
+        ("ROOT/app/up", '"$HERE/helper"', {"app/helper": HELPER}, True),
+        ("ROOT/app/up", "cd ROOT/opt/vpn; ./helper", {"opt/vpn/helper": HELPER}, True),
+        ("ROOT/app/up", "run-parts ROOT/etc/vpn.d", {"etc/vpn.d/10-helper": HELPER}, True),
+        ("ROOT/app/up", ". ROOT/etc/default/vpn", {"etc/default/vpn": RULE}, True),
+        ("ROOT/app/up", ". ./.env", {"app/.env": RULE}, True),
+        ("ROOT/app/up", '. "$HERE/functions"', {"app/functions": "helper", "usr/bin/helper": HELPER}, True),
+        ("ROOT/app/up", "cat ROOT/app/ca.crt", {"app/ca.crt": RULE, "app/LICENSE": RULE}, False),
+    ],
+)
+def test_what_a_script_runs_or_sources_is_read(tmp_path, monkeypatch, in_image, start, script, files, is_read):
+    root = "" if in_image else str(tmp_path)
+    write(tmp_path, {"app/up": f"#!/bin/sh\n{script.replace('ROOT', root)}", **files})
+    client = {"start": ("sh", "-c", start.replace("ROOT", root)), "image": "vpn.tar" if in_image else ""}
+    image = Image(root=str(tmp_path), variables={"PATH": "/usr/bin"}) if in_image else None
+    monkeypatch.setenv("PATH", "/usr/bin" if in_image else f"{tmp_path}/usr/bin")
+    assert (12345 in ports(tmp_path, client, image=image)) == is_read
+
+
+def test_the_programs_that_a_script_calls_are_not_too_many_files(tmp_path):
+    names = [f"tool{number}" for number in range(300)]
+    write(tmp_path, {"up": f"#!/bin/sh\n{' '.join(names)}", **{f"bin/{name}": "#!/bin/perl" for name in names}})
+    image = Image(root=str(tmp_path), command=("/up",), variables={"PATH": "/bin"})
+    assert not settings(tmp_path, {"image": "vpn.tar", "start": ()}, image=image).cut_files
 
 
 @pytest.mark.parametrize(("folder", "is_read"), [("root/.config/vpn", True), ("etc", False)])

@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from vpnlab.base.programs import search_path
 from vpnlab.clients.images.image import Image
-from vpnlab.clients.images.paths import find_program, inside
+from vpnlab.clients.images.paths import inside
 from vpnlab.clients.script import RUNNER
 from vpnlab.jobs.job import Job
 
@@ -25,17 +26,22 @@ _ENDINGS = "json|jsonc|yaml|yml|toml|ini|conf|cfg|txt|list|acl|rules|nft|sh"
 _SETTINGS_FILE = re.compile(rf"(?<![\w./@+-])[\w./@+-]+\.(?:{_ENDINGS})(?![\w.-])")
 _SHARED_FOLDER = re.compile(
     r"/(?:etc|tmp|var|var/tmp|var/lib|usr|usr/local|usr/share|opt|srv|root|home|home/[^/]+|proc|sys|dev|run"
-    r"|(?:usr/)?(?:s?bin|lib))?"
+    r"|(?:usr/(?:local/)?)?(?:s?bin|lib))?"
 )
 """These folders belong to no one client."""
 _SEARCH_PATH = re.compile(r"(?:[A-Z]*|\w*LIBRARY_|NODE_)PATH")
 """Matches PATH and PYTHONPATH, but not CONFIG_PATH."""
 _RUNTIME_FILE = re.compile(r"/(?:proc|sys|dev|run|var/log)/")
+_SYSTEM_TABLE = re.compile(r"/etc/(?:services|protocols|hosts|passwd|group|g?shadow|fstab|mtab)")
 _SYSTEM_FILE = re.compile(r"/(?:s?bin|lib|usr(?!/local))/")
 """These files belong to the host's packages. In an image they may be the client's own."""
 _SOURCE_ENDINGS = ".py", ".js", ".mjs", ".pl", ".rb"
 _PROGRAM = re.compile(rb"\0|\A#!(?!.*\b(?:(?:a|ba|da|k|z)?sh|nft)\b)")
 """Matches a binary file, and a script for anything but a shell or nft."""
+_WORD = re.compile(r"^[ \t]*#.*|\b(?:echo|printf) [^\n;|&`(<]*|([\w.+-]+)", re.MULTILINE)
+"""Finds the words of a script. A comment and a message each give an empty one."""
+_STOCK_SCRIPTS = {"wg-quick", "resolvconf"}
+"""These have no rules of their own, and their numbers would take most of the ports that the lab tries."""
 
 
 class Settings(NamedTuple):
@@ -58,14 +64,17 @@ async def client_settings(job: Job, read_file: ReadFile) -> Settings:
             cut_files.append(folder)
     queue, most = list(paths), len(paths) + _MOST_FILES
     seen = set(map(os.path.realpath, queue))
+    scripts = {each for word in job.start for each in _locate(job, word)}  # These need no `#!`, as in `sh up`.
     for path in queue:
         with suppress(OSError):  # Most words of a command name no file.
             content = await read_file(path, _MOST_BYTES + 1)
             if _PROGRAM.search(content):
                 continue
             texts.append(text := content.decode(errors="replace"))
-            named = _files_named_by(job, path, text), _files_used_by_script(job, path, text)
-            more = set(map(os.path.realpath, chain(*named))) - seen
+            is_script = text.startswith("#!") or path.endswith(".sh") or (path in scripts and _has_no_ending(path))
+            used = set(map(os.path.realpath, _files_used_by_script(job, path, text) if is_script else ()))
+            scripts |= used
+            more = (used | set(map(os.path.realpath, _files_named_by(job, path, text)))) - seen
             if len(content) > _MOST_BYTES or len(queue) + len(more) > most:
                 cut_files.append(path)
             else:
@@ -82,6 +91,7 @@ def _named_paths(job: Job) -> Iterator[str]:
     paths += (path for path in _PATH.findall(job.config_text or "") if path.endswith(".sh"))
     for path in paths:
         yield from _locate(job, path)
+    yield from _commands(job, " ".join(job.start))  # Any word may be the program, as in `tini -- vpn`.
 
 
 def _named_folders(job: Job) -> Iterator[str]:
@@ -120,29 +130,58 @@ def _files_named_by(job: Job, file: str, text: str) -> Iterator[str]:
 
 
 def _files_used_by_script(job: Job, file: str, text: str) -> Iterator[str]:
-    """If this file is a shell script, yield the programs that it names, and the settings in the folders it names."""
-    if not (text.startswith("#!") or file.endswith(".sh")):
-        return
-    yield from _own_commands(job, text)
+    """Yield the files that a shell script may run, source or read, also in the folders that it names."""
+    yield from _commands(job, text)
+    yield from filter(_is_for_script, _mentioned(job, text, [os.path.dirname(file)]))  # as in `"$HERE/helper"`
     for path in dict.fromkeys(_PATH.findall(text)):
         if _SHARED_FOLDER.fullmatch(os.path.normpath(path)) or path.endswith("/..") or not _may_hold_rules(path):
             continue
         for place in _places(job, file, path):
             if os.path.isdir(place):
-                files = (each for each in _files_in(place) if "." in os.path.basename(each))
-                yield from _confined(job, islice(files, 2 * _MOST_FILES))  # So many are reported as too many.
-            elif os.path.isfile(place) and os.stat(place).st_mode & 0o111:
+                files = _confined(job, _files_in(place))
+                wanted = (each for each in files if not _has_no_ending(each) or _is_runnable(each))
+                yield from islice(wanted, 2 * _MOST_FILES)  # So many are reported as too many.
+            elif _is_for_script(place):
                 yield place
 
 
-def _own_commands(job: Job, text: str) -> Iterator[str]:
-    """Yield the programs on an image's PATH that a script names. Those in the system's folders hold no rules."""
-    if job.image:
-        folders = job.client.env.get("PATH", job.image.variables["PATH"]).split(":")
-        own = ":".join(each for each in folders if not _SYSTEM_FILE.match(f"{each}/"))
-        for word in dict.fromkeys(re.findall(r"[\w.+-]+", text)) if own else ():
-            if program := find_program(Path(job.image.root), word, own, job.image.working_folder):
-                yield from _confined(job, [str(program)])
+def _commands(job: Job, text: str) -> Iterator[str]:
+    """Yield the shell scripts on the client's PATH that this text names, but no shim of pyenv and its like."""
+    path = job.client.env.get("PATH", job.image.variables["PATH"]) if job.image else search_path()
+    folders = (
+        found for each in path.split(":") if each and not each.endswith("/shims") for found in _locate(job, f"{each}/")
+    )
+    return filter(_is_runnable, _mentioned(job, text, folders))
+
+
+def _mentioned(job: Job, script: str, folders: Iterable[str]) -> Iterator[str]:
+    """Yield the files in these folders whose names are words of the script."""
+    words = set(_WORD.findall(script)) - _STOCK_SCRIPTS
+    for folder in folders:
+        with suppress(OSError):
+            names = sorted(words.intersection(os.listdir(folder or ".")))
+            yield from _confined(job, (os.path.join(folder, name) for name in names))
+
+
+def _has_no_ending(path: str) -> bool:
+    return "." not in os.path.basename(path)
+
+
+def _is_for_script(path: str) -> bool:
+    """Whether a script that names this file may take rules from it, although it has no ending of a settings file."""
+    return _is_runnable(path) or ((_has_no_ending(path) or path.endswith(".env")) and _is_text(path))
+
+
+def _is_runnable(path: str) -> bool:
+    return os.access(path, os.X_OK) and _is_text(path)
+
+
+def _is_text(path: str) -> bool:
+    """Look at the file's start, so that the programs which a script calls do not count towards `_MOST_FILES`."""
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return not _PROGRAM.search(file.read(256))
+    return False
 
 
 def _places(job: Job, file: str, path: str) -> list[str]:
@@ -157,9 +196,7 @@ def _places(job: Job, file: str, path: str) -> list[str]:
 def _locate(job: Job, path: str) -> Iterator[str]:
     """Yield where the lab finds what this path names for the client, if it may hold rules."""
     if job.image and not path.startswith("{dir}"):
-        # Any word of the command may be the program, as in `tini -- vpn`.
-        search_path = job.client.env.get("PATH", job.image.variables["PATH"]) if path in job.start else None
-        yield from _in_image(job.image, path, search_path)
+        yield from _in_image(job.image, path)
     elif _may_hold_rules(path) and not _SYSTEM_FILE.match(path):
         yield path.replace("{dir}", job.client_dir)
 
@@ -169,19 +206,18 @@ def _confined(job: Job, files: Iterable[str]) -> Iterator[str]:
     for file in files:
         if job.image and file.startswith(f"{job.image.root}/"):
             yield from _in_image(job.image, file.removeprefix(job.image.root))
-        else:
+        elif not _SYSTEM_TABLE.fullmatch(file):
             yield file
 
 
-def _in_image(image: Image, path: str, search_path: str | None = None) -> Iterator[str]:
-    """Yield where the lab finds the file or the program that this path names in the image, if it may hold rules."""
-    root = Path(image.root)
+def _in_image(image: Image, path: str) -> Iterator[str]:
+    """Yield where the lab finds the file that this path names in the image, if it may hold rules."""
     with suppress(OSError):
-        program = find_program(root, path, search_path, image.working_folder) if search_path else None
-        for file in filter(None, (program, inside(root, os.path.join(image.working_folder, path)))):
-            if _may_hold_rules(f"/{file.relative_to(root)}"):
-                yield str(file)
+        file = inside(root := Path(image.root), os.path.join(image.working_folder, path))
+        if _may_hold_rules(f"/{file.relative_to(root)}"):
+            yield str(file)
 
 
 def _may_hold_rules(path: str) -> bool:
-    return not (path == RUNNER or path.endswith(_SOURCE_ENDINGS) or _RUNTIME_FILE.match(path))
+    is_of_machine = _RUNTIME_FILE.match(path) or _SYSTEM_TABLE.fullmatch(path)
+    return not (path == RUNNER or path.endswith(_SOURCE_ENDINGS) or is_of_machine)
