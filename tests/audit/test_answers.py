@@ -14,6 +14,7 @@ from vpnlab.audit.harden import Hardening
 from vpnlab.audit.questions import QUESTIONS
 from vpnlab.base.errors import InputError
 from vpnlab.base.untried import not_tried
+from vpnlab.cli.hardening import _only_lacks_programs
 from vpnlab.faults.validation import find_case
 from vpnlab.jobs.machine import MachineOptions
 from vpnlab.judge.findings import inconclusive, with_untried
@@ -60,6 +61,15 @@ def test_no_limit_on_routing_rules_can_keep_a_hardened_config_from_its_proof(tmp
     assert set(AuditPlan(config=CONFIG, machine=MachineOptions()).selection.cases) - set(proof.selection.cases) == {
         "services"
     }
+
+
+@pytest.mark.parametrize(("accept", "is_written"), [(["guest-mark"], True), (["guests"], True), ([], False)])
+def test_what_the_proof_accepts_does_not_keep_the_script_from_a_machine_that_lacks_a_program(accept, is_written):
+    leaks = {
+        "guest-macvlan": inconclusive("guest-mark", "a guest may guess the mark"),
+        "resolved-lan-resolver": inconclusive("missing-systemd-resolved", "it is missing"),
+    }
+    assert _only_lacks_programs(audited(leaks, accept=accept)) == is_written
 
 
 def test_the_sweep_of_all_ports_is_among_the_first_cases_to_start():

@@ -69,6 +69,12 @@ def _notes(working: Working) -> Iterator[str]:
 
 
 def _only_lacks_programs(results: Results) -> bool:
-    leaks = (verdict.checks["leak"] for verdict in results.cases)
-    not_tried = {each.id for leak in leaks for each in leak.untried if each.bin == "not-tried"}
+    """Whether the audit would pass but for what this machine lacks. What the proof accepts does not count."""
+    open_cases = {case for answer in results.questions.values() if not answer.accepted for case in answer.cases}
+    not_tried = {
+        each.id
+        for verdict in results.cases
+        for each in verdict.checks["leak"].untried
+        if verdict.case in open_cases and each.bin == "not-tried" and each.id not in verdict.accepted
+    }
     return results.exit_code == CANNOT_TELL and not results.errors and bool(not_tried) and not_tried <= {*MACHINE_LACKS}
