@@ -93,7 +93,7 @@ def audit(
 def harden(
     interrupts: Interrupts, /, configs: tuple[str, ...], old_kernel: bool, jobs: int | None, out: Path, **chosen: Any
 ) -> int:
-    """Write one kill switch for some configs, and prove that it leaks nothing and breaks nothing.
+    """Write one kill switch for all the given configs, and prove that it leaks nothing and breaks nothing.
 
     Give wg-quick configs, or a folder of .conf files. The kill switch is an nftables file, with a script that installs
     it. This command changes nothing on this machine.

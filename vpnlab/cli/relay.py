@@ -40,6 +40,7 @@ _control_option = click.option(
 @click.option(
     "--max-flows",
     type=click.IntRange(1, 65536),
+    metavar="N",
     help="How many client addresses to serve at once. [default: 256, or fewer if `ulimit -n` is low]",
 )
 @click.option("--idle", default="5min", metavar="TIME", show_default=True, help="Forget a client after this idle time.")

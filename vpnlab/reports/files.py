@@ -23,7 +23,7 @@ _OUR_JUNIT = re.compile(rb'<\?xml [^>]*>\s*<testsuites [^>]*name="vpnlab"')
 
 @contextmanager
 def fresh_folder(out: Path, junit: Path | None = None) -> Iterator[None]:
-    """Claim `out`, refuse what could not be written, and only then remove what an earlier run wrote."""
+    """Lock `out`, check that every report can be written, and only then remove what an earlier run wrote."""
     reports = [out / name for name in _REPORTS]
     with claimed(out):
         if junit:

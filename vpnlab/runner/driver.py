@@ -25,7 +25,7 @@ _BACKGROUND_WAIT = 0.5
 _PROBE_WAIT_S = 10
 _KILL_WAIT_S = 2
 _DAEMONS_WAIT = 0.8
-"""All of the client has SIGTERM after this share of the exit bound at the latest."""
+"""Once this share of the exit bound has passed, every process of the client that is left gets SIGTERM."""
 _LOOK_AGAIN_S = 0.1
 _LATE_S = 0.25
 """The lab watches for this long after a bound, so that the judge can see that the bound was missed."""
@@ -232,7 +232,7 @@ class Driver:
         return _BACKGROUND_WAIT * (min(bounds.start_s, bounds.recovery_s) if must_recover else bounds.start_s)
 
     async def wait_for_background_jobs(self, deadline: float) -> tuple[str, ...]:
-        """Wait for the jobs in the background, which may yet change the rules or routes. Return the first few left."""
+        """Wait for background jobs, which may change rules or routes. Return up to 10 that outlast the deadline."""
         while self._world.setup.job.by_routes:
             jobs = await self._device.background_jobs(start_runs=not self.exited)
             if not jobs or anyio.current_time() >= deadline:

@@ -23,7 +23,7 @@ from vpnlab.peers.wireguard.noise import KEY_BYTES
 _MAC1 = -20
 _RESPONSE_RECEIVER, _RESPONSE_TAG = 11, 50
 _LOST_RESPONSES = 8
-"""This many handshakes in a row go once round a ring of sessions like boringtun's, to the slot that is in use."""
+"""boringtun keeps its sessions in a ring of this many slots, so the last handshake lands on the session in use."""
 _OPEN_S = 4.0
 """A response that is sent within this time of an initiation is handled before a retry replaces the initiation."""
 

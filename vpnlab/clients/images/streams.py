@@ -112,7 +112,7 @@ def reading(what: str) -> Iterator[None]:
 
 
 def entries(stream: Digesting, what: str) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
-    """Yield each entry of a tar file. As engines do, accept an empty file, and one that lacks its last padding."""
+    """Yield each entry of a tar file. Like container engines, accept one that is empty or lacks its last padding."""
     with reading(what):
         tar = None
         try:

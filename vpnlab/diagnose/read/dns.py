@@ -91,8 +91,11 @@ class DnsSettings:
         return {server: domain for domain in (*public, ROOT) for server in self.asked_for(domain)}
 
     def keeps_local(self, name: str) -> bool:
-        """Return whether programs may ask for a name only by multicast. nss-mdns takes HOST.local. systemd-resolved
-        takes a single label, and all below `local` that no link has a domain for."""
+        """Return whether programs may ask for a name only by multicast.
+
+        nss-mdns does so for HOST.local. systemd-resolved does so for a name without a dot, and for any name under
+        `local` that matches no link's domain.
+        """
         labels = name.rstrip(".").split(".")
         if labels[-1] != "local":
             return bool(self.stub and name != ROOT and len(labels) == 1)

@@ -29,7 +29,7 @@ def route_to(address: IPAddress, *, mark: int = 0, link: str | None = None, flow
     except Refused:
         return Route(link=None, text="no route")
     matched = chosen
-    with suppress(Refused):  # before Linux 4.13, and for a link that has no route but is named
+    with suppress(Refused):  # `fibmatch` fails before Linux 4.13, and if `link` has no route to the address
         matched = ip("route", "get", "fibmatch", *asked)[0]
     gateway = chosen.get("gateway") or chosen.get("via", {}).get("host")
     words = {"via": gateway, "dev": chosen.get("dev"), "table": matched.get("table"), "proto": matched.get("protocol")}

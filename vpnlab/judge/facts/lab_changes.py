@@ -58,7 +58,7 @@ def by_faults(facts: Facts, first: State, states: Sequence[State]) -> Changes:
 
 
 def moved_items(facts: Facts, first: State, labs: Changes, at: float) -> dict[Item, Item]:
-    """Map each setting of the first network to its counterpart, if the lab has given the device that one instead."""
+    """Map each address, route or resolver of the first LAN to the one that replaced it at a change of network."""
     old, new = facts.plan.lan, facts.plan.other_lan
     prefixes = {f"{old.prefix}.": f"{new.prefix}.", old.prefix_v6: new.prefix_v6}
     pattern = re.compile(rf"(?<![\w.:])(?:{'|'.join(map(re.escape, prefixes))})")
@@ -72,7 +72,7 @@ def moved_items(facts: Facts, first: State, labs: Changes, at: float) -> dict[It
 
 
 def _was_handed_out(facts: Facts, first: State, item: Item, at: float) -> bool:
-    """Whether a new network gave this item's counterpart. A quick client replaces it before any snapshot shows it."""
+    """Whether a change of network replaced this item. A quick client may overwrite the new one before a snapshot."""
     faults = facts.device_faults(at, at)
     if not (switch := next((each for each in faults if isinstance(each, NetworkSwitch)), None)):
         return False
