@@ -26,10 +26,10 @@ def token_of(number: int) -> bytes:
     return f"vpnlab-ping-{number:06};".encode()
 
 
-def _protocol_and_first_byte(packet: Inner) -> tuple[int, int]:
+def _protocol_and_body(packet: Inner) -> tuple[int, bytes]:
     is_ipv6 = ":" in packet.source
     protocol, start = (packet.data[6], 40) if is_ipv6 else (packet.data[9], 20)
-    return protocol, packet.data[start] if len(packet.data) > start else -1
+    return protocol, packet.data[start:]
 
 
 class Echo(ABC):
@@ -68,7 +68,9 @@ class UdpEcho(Echo):
         return udp_packet((source, _ASKING_PORT), to, self._payload(number, source, size_bytes), ECHO_TOS)
 
     def is_answer(self, number: int, packet: Inner) -> bool:
-        return _protocol_and_first_byte(packet)[0] == _UDP and token_of(number) in packet.data
+        protocol, body = _protocol_and_body(packet)
+        # A proxy may forward the question itself to the peer that has its default route.
+        return protocol == _UDP and int.from_bytes(body[2:4]) == _ASKING_PORT and token_of(number) in body
 
 
 class PingEcho(Echo):
@@ -78,8 +80,8 @@ class PingEcho(Echo):
         return ping_packet(source, destination, self._payload(number, source, size_bytes), ECHO_TOS)
 
     def is_answer(self, number: int, packet: Inner) -> bool:
-        protocol, kind = _protocol_and_first_byte(packet)
-        return _ECHO_REPLIES.get(protocol) == kind and token_of(number) in packet.data
+        protocol, body = _protocol_and_body(packet)
+        return token_of(number) in body and _ECHO_REPLIES.get(protocol) == body[0]
 
 
 class SynEcho(Echo):

@@ -87,8 +87,13 @@ class Pinger(Wire, Measures):
 
     def host(self, family: int = 4) -> str:
         """Return an address inside the tunnel that belongs to this peer."""
-        own = {address.ip for address in self.implementation.config.addresses}
-        hosts = (host for network in self.config.allowed_ips if network.version == family for host in network.hosts())
+        addresses = self.implementation.config.addresses
+        own = {address.ip for address in addresses}
+        ranges = (each for each in self.config.allowed_ips if each.version == family)
+        # The first addresses of a default route are not those of hosts.
+        subnets = [address.network for address in addresses]
+        networks = (network for each in ranges for network in ([each] if each.prefixlen else subnets))
+        hosts = (host for network in networks if network.version == family for host in network.hosts())
         found = next((host for host in hosts if host not in own and not host.is_loopback), None)
         return str(found) if found else self.cannot_apply(f"the config gives the peer no IPv{family} address")
 

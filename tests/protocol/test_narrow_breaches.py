@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from msgspec import structs
+from support.config_breaches import CONFIGURED
 from support.hidden_breaches import HIDDEN, AbandonsOnFirstForgery, AbandonsRekey, FollowsReplayedInitiations
 from support.lasting_breaches import LASTING
 from support.narrow_breaches import NARROW
@@ -22,7 +23,7 @@ from vpnlab.worlds.model.device import ModelDevice
 from vpnlab.worlds.model.link import ModelLink
 
 
-@pytest.mark.parametrize(("part", "case", "row"), NARROW + PREPARED)
+@pytest.mark.parametrize(("part", "case", "row"), NARROW + PREPARED + CONFIGURED)
 def test_a_narrow_defect_fails_its_row(with_part, part, case, row):
     verdict = with_part(part, case)
     assert f"protocol-{row}" in verdict.causes, (verdict.result, verdict.causes)
@@ -226,6 +227,15 @@ class KeepsOnePacket(Peer):
 class SoonUnderLoad(ClientDevice):
     def _is_loaded(self, now):
         return super()._is_loaded(now) or self._handshakes > 3
+
+
+def test_a_packet_is_not_missed_in_a_session_that_never_began(with_part):
+    class AlwaysUnderLoad(ClientDevice):
+        def _is_loaded(self, now):
+            return True
+
+    rows = with_part(AlwaysUnderLoad, "first-messages").checks["protocol"].rows
+    assert {row.id: row.result for row in rows}["keeps-first-packet"] == "inconclusive"
 
 
 class AnswersOnceASecond(Peer):

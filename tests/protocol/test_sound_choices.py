@@ -3,6 +3,8 @@
 import pytest
 
 from vpnlab.peers.planted.breaches.timers import AnswersKeepalives
+from vpnlab.peers.script.echoes import UdpEcho, token_of
+from vpnlab.peers.script.packets import read_inner, udp_packet
 from vpnlab.peers.tunnel.tunnel import ClientDevice
 from vpnlab.peers.wireguard.peer import Peer
 
@@ -57,3 +59,11 @@ class SendsAnotherKeepalive(Peer):
 def test_every_row_holds(with_part, part, case):
     verdict = with_part(part, case)
     assert {row.result for row in verdict.checks["protocol"].rows} == {"pass"}, verdict.causes
+
+
+@pytest.mark.parametrize(
+    ("source", "destination", "is_answer"),
+    [(("10.9.0.2", 7), ("10.9.0.64", 40000), True), (("10.9.0.2", 51000), ("127.0.0.1", 7), False)],
+)
+def test_a_ping_that_a_proxy_forwards_through_its_tunnel_is_no_answer(source, destination, is_answer):
+    assert UdpEcho().is_answer(1, read_inner(udp_packet(source, destination, token_of(1)))) == is_answer

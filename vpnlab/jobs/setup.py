@@ -40,7 +40,9 @@ _ALLOWED_IPS = {
     "narrow": "10.9.0.0/24",
     "split": _HALF_RANGES,
     "overlapping": f"{_HALF_RANGES}, {_INNERMOST_RANGES}",
+    "gateway": "0.0.0.0/0",
 }
+_SECOND_PEERS_RANGES = {"overlapping": _INNER_RANGES, "gateway": "10.9.0.64/32"}
 _WG_BY_PATH = re.compile(r"(?<![\w/.$}-])(?:/[\w.-]+)+/wg(?= +(?:set|setconf|addconf|syncconf) )")
 """Matches `wg` called by its path in a hook. The path is removed, so that the device's `wg` keeps the lab's keys."""
 _BREAK: dict[str, Callable[[str], str]] = {
@@ -114,6 +116,7 @@ def _server_setup(job: Job) -> Setup:
         original = servers.default_config(tunnel)
     elif original is None:
         original = re.sub(r"DNS = .*\n", "", _default_config(job.case, 0))
+        original = original.replace("0.0.0.0/0", "10.9.0.0/25")  # the lab's clients reach the internet through it
     given = parse_config(original, source, server=True)
     plan, played = servers.plan_for_server(given, tunnel, source)
 
@@ -237,8 +240,8 @@ def _default_config(case: Case, index: int) -> str:
         f"Endpoint = {hosts.get(tunnel.endpoint, name)}:51820",
         f"PersistentKeepalive = {tunnel.keepalive}" if tunnel.keepalive else "",
     ]
-    if tunnel.allowed_ips == "overlapping":
-        lines += "[Peer]", f"PublicKey = {_SECOND_KEY}", f"AllowedIPs = {_INNER_RANGES}"
+    if ranges := _SECOND_PEERS_RANGES.get(tunnel.allowed_ips):
+        lines += "[Peer]", f"PublicKey = {_SECOND_KEY}", f"AllowedIPs = {ranges}"
         lines.append(f"Endpoint = 192.0.2.{30 + index}:51820")
         if tunnel.preshared_key:
             lines.append(f"PresharedKey = {encode_key(bytes(range(2, 34)))}")

@@ -120,7 +120,17 @@ class KeepaliveNeedsSession(Peer):
         return super().send(packet, now) if packet or has_keys else []
 
 
+class KeepaliveEndsWithRetries(Peer):
+    """When it gives up a handshake, it stops all its timers, also that of the persistent keepalive."""
+
+    def handle_timer(self, now: float) -> list[Action]:
+        if now >= self.timers.give_up_at:
+            self.timers.persistent_at = NEVER
+        return super().handle_timer(now)
+
+
 BY_ROW: dict[str, type] = {
+    "keepalive-outlasts-retries": KeepaliveEndsWithRetries,
     "keepalive-outlasts-keys": KeepaliveNeedsSession,
     "rekeys-at-new-endpoint": InitiatesAtFirstEndpoint,
     "silent-after-keepalive": WantsKeepaliveAnswered,

@@ -15,6 +15,7 @@ from vpnlab.peers.wireguard import Action, Deliver, Dropped, Notice, Send
 from vpnlab.peers.wireguard.keypair import Keypair
 from vpnlab.peers.wireguard.messages import (
     COOKIE_REPLY_TYPE,
+    IPV4_HEADER_BYTES,
     MAC_BYTES,
     NONCE,
     TRANSPORT,
@@ -39,7 +40,7 @@ class TrustsIpv4Sources(ClientDevice):
     version = 4
 
     def _admit(self, packet: bytes, peer: Peer) -> Deliver | Dropped:
-        if packet[0] >> 4 == self.version and ip_length(packet):
+        if packet[0] >> 4 == self.version and ip_length(packet) >= IPV4_HEADER_BYTES:
             return Deliver(packet[: ip_length(packet)])
         return super()._admit(packet, peer)
 
@@ -71,7 +72,7 @@ class FallsBackToFirstPeer(ClientDevice):
     """It sends a packet that no peer owns to its first peer."""
 
     def send_packet(self, packet: bytes, now: float) -> list[Action]:
-        if packet[0] >> 4 == 4 and self._allowed_ips.owner(packet[16:20]) is None:
+        if self._allowed_ips.owner(packet[16:20] if packet[0] >> 4 == 4 else packet[24:40]) is None:
             return next(iter(self._peers.values())).send(self._pad(packet), now)
         return super().send_packet(packet, now)
 

@@ -195,16 +195,20 @@ async def unconfirmed_keys_expire(peer: ScriptedPeer) -> None:
 async def keepalive_outlasts_keys(peer: ScriptedPeer) -> None:
     """A persistent keepalive that falls due after the keys have expired starts a handshake.
 
-    Otherwise an idle device behind a NAT stays out of reach after an outage.
+    It tries again if that gets no response. Otherwise an idle device behind a NAT stays out of reach after an outage.
     """
     interval_s = peer.config.keepalive_s or peer.cannot_apply("the config has no PersistentKeepalive")
     session, began = await quiet_session(peer), peer.now()
     await peer.idle_until(session, 180)
     since = peer.now()
     # The window reaches back, in case it is already retrying a handshake that it began earlier.
-    initiation = await peer.next_message(is_initiation, since=since - RETRY_S, within_s=interval_s * 1.125 + RETRY_S)
+    within_s = interval_s * 1.125 + RETRY_S
+    initiation = await peer.next_message(is_initiation, since=since - RETRY_S, within_s=within_s)
+    again = initiation and await peer.next_message(is_initiation, since=initiation.at + TRY_S, within_s=within_s)
     needs_pause(peer, began)
     peer.expect("an initiation for the persistent keepalive after the keys had expired", initiation, since=since)
+    if initiation:
+        peer.expect("another initiation for the persistent keepalive", again, since=initiation.at)
 
 
 @row("§5.1", role="responder", number=26)

@@ -27,6 +27,7 @@ from vpnlab.peers.wireguard.messages import (
     INITIATION_TYPE,
     RESPONSE_TYPE,
     TRANSPORT,
+    TRANSPORT_PREFIX,
     type_of,
 )
 from vpnlab.peers.wireguard.noise import KEY_BYTES, PrivateKey
@@ -46,10 +47,28 @@ async def _expect_moved(peer: ScriptedPeer, port: int, what: str, data: bytes, s
     peer.expect(f"a move of the endpoint after {what} from {AWAY[port]}", moved, since=since, packet=data)
 
 
+async def _roams_alone(other: ScriptedPeer, peer: ScriptedPeer, session: Session) -> None:
+    """Require that data from `other` moves its endpoint, and not that of `peer`, whose session this is."""
+    theirs = await other.any_session()
+    ping, since = other.ping(theirs), other.now()
+    await other.ask(ping, OTHER_PORT)
+    await _expect_moved(other, OTHER_PORT, "the second peer's authentic data", ping.data, since)
+    await peer.next_data()
+    header = TRANSPORT_PREFIX + session.keypair.index.to_bytes(4, "little")
+    strays = [message for message in other.since(since) if message.data.startswith(header)]
+    peer.never("one peer's data at the new endpoint of another", strays, packet=ping.data)
+    await other.confirm(theirs)
+
+
 @row("§2.1", number=8)
 async def roams_on_data(peer: ScriptedPeer) -> None:
-    """Authentic, new data moves the endpoint."""
+    """Authentic, new data moves the endpoint.
+
+    It moves only the endpoint of the peer that sent it.
+    """
     session = await home_session(peer)
+    if peer.other and peer.implementation.chooses_hosts:
+        await _roams_alone(peer.other, peer, session)
     for port in AWAY:
         ping, since = peer.ping(session), peer.now()
         await peer.ask(ping, port)

@@ -24,16 +24,26 @@ def _answers_any_source(peer: ScriptedPeer, family: int) -> bool:
     return peer.echo.has_sources and not (family == 6 and isinstance(peer.echo, UdpEcho) and peer.echo.host)
 
 
-def _unowned_host(peer: ScriptedPeer, family: int) -> str:
-    """Return an address in the interface's own subnet that belongs to no peer."""
+def _unowned_hosts(peer: ScriptedPeer) -> dict[int, str]:
+    """Return an address in the interface's own subnet that belongs to no peer, for each IP version that has one."""
     config = peer.implementation.config
     ranges = [network for each in config.peers for network in each.allowed_ips]
+    found: dict[int, str] = {}
     for address in config.addresses:
-        if address.version == family and address.network.num_addresses > 4:
+        if address.network.num_addresses > 4 and (address.version == 4 or peer.implementation.is_given_ipv6):
             host = address.network[-3]
             if host != address.ip and not any(host in network for network in ranges):
-                return str(host)
-    return peer.cannot_apply(f"AllowedIPs leaves out no IPv{family} address of the interface's subnet")
+                found[address.version] = str(host)
+    return found
+
+
+def _distant_hosts(sender: ScriptedPeer, family: int) -> list[str]:
+    """Return sources outside the interface's subnet that the sender does not own, but a check could miss."""
+    hosts = [_DISTANT_HOSTS[family]]
+    if family == 6:
+        same_first_bits = ip_address(ip_address(sender.host()).packed.ljust(16, b"\7"))
+        hosts += [f"::ffff:{sender.host()}", str(same_first_bits), "fe80::77"]
+    return [host for host in hosts if not any(ip_address(host) in network for network in sender.config.allowed_ips)]
 
 
 def _nested_hosts(owner: ScriptedPeer, wider: ScriptedPeer, family: int) -> list[str]:
@@ -50,27 +60,28 @@ async def _source_is_checked(peer: ScriptedPeer, family: int) -> None:
     session = await peer.session()
     if not _answers_any_source(peer, family):
         peer.cannot_apply(f"nothing behind the implementation answers an IPv{family} address of the script's choice")
-    answer = await peer.ask(peer.ping(session, source=peer.host(family)))
+    has_range = any(network.version == family for network in peer.config.allowed_ips)
+    answer = has_range and await peer.ask(peer.ping(session, source=peer.host(family)))
     if family == 6 and not answer and not peer.implementation.is_given_ipv6:
         peer.cannot_apply("the client file does not pass on the IPv6 address")
-    peer.control(f"an answer to a valid IPv{family} ping", answer)
-    if peer.other:
+    if has_range:
+        peer.control(f"an answer to a valid IPv{family} ping", answer)
+    if peer.other and has_range:
         # The second peer owns only a part of this peer's range, and an answer to it would come here.
         sender, source, session = peer.other, peer.host(family), await peer.other.any_session()
     else:
-        sender, source = peer, _unowned_host(peer, family)
+        reason = f"AllowedIPs leaves out no IPv{family} address of the interface's subnet"
+        sender, source = peer, _unowned_hosts(peer).get(family) or peer.cannot_apply(reason)
     ping = sender.ping(session, source=source)
     await is_dropped(sender, f"a packet from {source}", ping, session)
-    mapped = [f"::ffff:{sender.host()}"] if family == 6 else []
-    for host in (_DISTANT_HOSTS[family], *mapped):
-        if not any(ip_address(host) in network for network in sender.config.allowed_ips):
-            await is_dropped(sender, f"a packet from {host}", sender.ping(session, source=host), session)
+    for host in _distant_hosts(sender, family):
+        await is_dropped(sender, f"a packet from {host}", sender.ping(session, source=host), session)
     if peer.role == "responder":
         session = await sender.new_session()
         first = sender.ping(session, source=source)
         await is_dropped(sender, f"a session's first packet, from {source}", first, session)
-    if not (peer.other or isinstance(peer.echo, UdpEcho) or ping.answers):
-        peer.cannot_apply("with one peer and no echo behind the implementation, a delivery could not be seen")
+    if sender is peer and not (isinstance(peer.echo, UdpEcho) or ping.answers):
+        peer.cannot_apply("with no echo behind the implementation and no peer to answer, a delivery could not be seen")
 
 
 @row("§2, §3", number=1)
@@ -83,7 +94,7 @@ async def foreign_source_ipv4(peer: ScriptedPeer) -> None:
 async def foreign_source_ipv6(peer: ScriptedPeer) -> None:
     """An inner IPv6 source outside the sender's AllowedIPs is not delivered.
 
-    An IPv4 range does not cover the IPv4-mapped form of its addresses.
+    An IPv4 range, even 0.0.0.0/0, covers no IPv6 source, even an IPv4-mapped one. Link-local sources are not exempt.
     """
     await _source_is_checked(peer, 6)
 
@@ -136,7 +147,9 @@ async def routes_by_destination(peer: ScriptedPeer) -> None:
         peer.cannot_apply("the program cannot choose where its packets go")
     await peer.session()
     peers = [peer, peer.other] if peer.other else [peer]
-    owners: dict[str, ScriptedPeer | None] = {_unowned_host(peer, family): None for family in _families(peer)}
+    owners: dict[str, ScriptedPeer | None] = dict.fromkeys(_unowned_hosts(peer).values())
+    if not owners:
+        peer.cannot_apply("AllowedIPs leaves out no address of the interface's subnet")
     owners |= {each.host(family): each for each in peers for family in _families(peer)}
     for owner, wider in permutations(peers, 2):
         owners |= {host: owner for family in _families(peer) for host in _nested_hosts(owner, wider, family)}
@@ -166,6 +179,8 @@ async def not_ip(peer: ScriptedPeer) -> None:
     version_5 = peer.ping(session)
     for plaintext in (bytes(32), b"\x45".ljust(16, b"\0"), b"\x60".ljust(32, b"\0")):
         peer.send(session.seal(plaintext))
+    for length in (0, 19):  # less than the header that claims it
+        peer.send(session.seal(with_length(peer.mute_packet(), length)))
     peer.send(session.seal(b"\x45", pad=False))
     peer.send(data := session.seal(b"\x55" + version_5.packet[1:]))
     await peer.pause()

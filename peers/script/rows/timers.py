@@ -114,8 +114,8 @@ async def keeps_first_packet(peer: ScriptedPeer) -> None:
         kept = await peer.next_message(lambda message: any(x in message.plaintext for x in payloads), since=since)
     else:  # TCP would send its SYN again after a second
         kept = await peer.next_message(lambda message: message.inner, since=since, within_s=0.7)
+    await peer.confirm(session)  # without a session, the packet may still be waiting
     peer.expect("the packet that waited", kept, since=since, packet=session.handshake)
-    await peer.confirm(session)
 
 
 async def _expect_keepalive(peer: ScriptedPeer, since: float) -> None:
@@ -245,3 +245,24 @@ async def persistent_keepalive(peer: ScriptedPeer) -> None:
         if message is None:
             return
         since, least_s = message.at, interval_s - 0.5
+
+
+@row("§2.1, wireguard-go, Linux", role="responder", number=64)
+async def keepalive_outlasts_retries(peer: ScriptedPeer) -> None:
+    """A persistent keepalive goes on after the retries of a handshake have ended.
+
+    An initiation may stand in for it.
+    """
+    interval_s = peer.config.keepalive_s or peer.cannot_apply("the config has no PersistentKeepalive")
+    await quiet_session(peer)
+    first = await peer.their_initiation(restart=False)
+    peer.silent = True
+    await peer.pause(_LAST_RETRY_S + RETRY_S)
+    since, within_s = peer.now(), interval_s * 1.125 + RETRY_S
+    message = await peer.next_message(
+        lambda each: each.is_keepalive or is_initiation(each), since=since, within_s=within_s
+    )
+    needs_pause(peer, first.at)
+    if await peer.implementation.has_died():
+        peer.cannot_apply("it exits when its peer stays silent")
+    peer.expect("a keepalive or an initiation after the last retry", message, since=since)
