@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import IPv4Interface, IPv4Network, IPv6Interface, IPv6Network
 
-from vpnlab.peers.linux.netlink import attribute, request
+from vpnlab.base.netlink import attribute, request
 
 _TUNSETIFF = 0x400454CA
 _SIOCGIFFLAGS, _SIOCSIFFLAGS, _SIOCSIFMTU = 0x8913, 0x8914, 0x8922

@@ -117,6 +117,25 @@ while True:
 
 relay() { read -r < <(on "$1" "$PYTHON" -IS -c "$RELAY" 2>/dev/null); } # HOST. It stands for wstunnel, on port 51999.
 
+neighbour() { # joins the client's LAN, and takes the client as its gateway
+    ip netns add neighbour
+    printf '%s\n' "link add lan up type bridge" "link add neighbour up type veth peer eth0 netns neighbour" \
+        "link set neighbour master lan" "link set client master lan" "address flush dev client" \
+        "address add 192.168.7.1/24 dev lan" | on net ip -batch -
+    printf '%s\n' "link set eth0 up" "address add 192.168.7.20/24 dev eth0" "route add default via 192.168.7.10" |
+        on neighbour ip -batch -
+    on client ip neighbour flush dev eth0
+}
+
+gets_through() { [[ $(on "$1" timeout 3 bash -c ': </dev/tcp/203.0.113.80/9' 2>&1) = *refused* ]]; } # HOST
+
+ipv6() { # gives the tunnel IPv6, as far as the server
+    on server ip address add fd64::1/64 dev hub
+    wg set hub peer "$(public "$CLIENT")" allowed-ips 10.64.0.2/32,fd64::2/128
+    wg set vpn peer "$(public "$SERVER")" allowed-ips 0.0.0.0/0,::/0
+    printf '%s\n' "address add fd64::2/64 dev vpn" "route add ::/0 dev vpn" | on client ip -batch -
+}
+
 ip netns add net
 set_on net ipv4/ip_forward 1
 host client 192.168.7 10

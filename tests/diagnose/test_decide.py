@@ -571,6 +571,41 @@ def test_the_text_has_a_line_for_each_layer_and_says_what_was_not_seen():
     assert lines[-2:] == ["Not seen:", "  The firewall's rules: nft needs root."]
 
 
+DNS_V6, PUBLIC_DNS_V6 = ip("fd64::1"), ip("2001:db8:53::53")
+
+
+@pytest.mark.parametrize(
+    ("resolvers", "answer", "result"),
+    [
+        ({}, "healthy", "untried"),
+        ({DNS_V6: "answered"}, "healthy", "untried"),
+        ({DNS_V6: "silent", PUBLIC_DNS_V6: "answered"}, "healthy", "ok"),
+        ({DNS_V6: "silent"}, "one-family-dead", "fault"),
+        ({DNS_V6: "answered", PUBLIC_DNS_V6: "silent"}, "one-family-dead", "fault"),
+        ({DNS_V6: "blocked"}, "unknown", "unsure"),
+    ],
+)
+def test_only_a_resolver_shows_ipv6_if_the_target_lacks_it(resolvers, answer, result):
+    table = as_table(decide(seen(BOTH, **at(V4), resolver_hosts=resolvers)))
+    assert (table["answer"], table["layers"]["ipv6"]["result"]) == (answer, result)
+    assert ("IPv6 was not tried" in table["summary"]) == (result == "untried")
+
+
+def test_healthy_says_that_a_tunnel_only_stops_ipv6():
+    assert "It carries no IPv6" in decide(seen(V6_UNUSED, **at(V4))).summary
+
+
+def test_healthy_says_that_ipv4_was_not_tried():
+    assert "IPv4 was not tried" in decide(seen(BOTH, **at(V6), reaches=(reach("answered", "answered", V6),))).summary
+
+
+def test_a_silent_port_80_must_be_seen_to_get_past_the_server():
+    quiet = (reach("answered", "answered", lost_port=80, may_ignore_port=True),)
+    assert decide(seen(reaches=quiet)).answer == "unknown"
+    diagnosis = decide(seen(reaches=quiet, passed_on=quiet))
+    assert diagnosis.answer == "healthy" and "Port 80 of the target gives no answer" in diagnosis.summary
+
+
 def test_causes_that_look_alike_are_named():
     def alike(observations):
         return " ".join(decide(observations).finding.alike)

@@ -71,10 +71,20 @@ PUBLIC_RESOLVER = (
     "echo nameserver 203.0.113.80 >/etc/resolv.conf; serve web 53 ''; "
     'read -r < <(on web "$PYTHON" -IS -c "$RESOLVER" 2>/dev/null)'
 )
-BRIDGE = (
+SECOND_LAN = (
     "on client ip link add docker0 up type veth peer guest; on client ip link set guest up; "
     "on client ip address add 172.17.0.1/16 dev docker0; set_on client ipv4/ip_forward 1"
 )
+BRIDGE = f"{SECOND_LAN}; rule client nat postrouting 'ip saddr != 192.168.7.0/24 masquerade'"
+GATEWAY = "set_on client ipv4/ip_forward 1"
+NAT_INTO_TUNNEL = "rule client nat postrouting 'oifname vpn masquerade'"
+SERVER_KNOWS_LAN = (
+    f"{TO_CLIENT} allowed-ips 10.64.0.2/32,192.168.7.0/24; on server ip route add 192.168.7.0/24 dev hub; "
+    "rule net nat postrouting 'oifname server ip saddr 192.168.7.10 masquerade'"
+)
+BOTH_PORTS = "serve web 80 hello; serve web 443 hello"
+AT_80 = AT_443.replace("443", "80")
+IPV6_RESOLVER = "echo nameserver {} >>/etc/resolv.conf"
 SERVER_OFF = "on server ip link set eth0 down"
 TO_PROVIDER = (
     "printf '%s\\n' '[Interface]' \"PrivateKey = $SPARE\" 'FwMark = 9' '[Peer]' \"PublicKey = $(wg genkey)\" "
@@ -633,12 +643,74 @@ TROUBLES = {
         "healthy",
     ),
     "a gateway with one link sends a neighbour around the tunnel, and then all of them": (
-        f"set_on client ipv4/ip_forward 1; {CLIENT}; on client ip rule add from 192.168.7.20 lookup main; {CLIENT}; "
+        f"{GATEWAY}; on client ip rule add from 192.168.7.20 lookup main; {CLIENT}; "
         f"on client ip rule add from 192.168.7.0/24 lookup main; {CLIENT}; "
-        f"rule client nat postrouting 'oifname vpn masquerade'; {CLIENT}",
-        "healthy",
+        f"{NAT_INTO_TUNNEL}; {CLIENT}",
         "unknown",
         "healthy",
+        "unknown",
+    ),
+    "a gateway with one link has no NAT, and then has it": (
+        f"{GATEWAY}; neighbour; ! gets_through neighbour || exit; {CLIENT}; "
+        f"{NAT_INTO_TUNNEL}; gets_through neighbour; {CLIENT}",
+        "unknown",
+        "healthy",
+    ),
+    "a gateway with one link has no NAT, and then the server knows its LAN": (
+        f"{GATEWAY}; {CLIENT}; {SERVER_KNOWS_LAN}; neighbour; gets_through neighbour; {CLIENT}",
+        "unknown",
+        "healthy",
+    ),
+    "a gateway with one link has no NAT into a split tunnel, and then serves the other way": (
+        f"{GATEWAY}; {ONLY_WEB}; {CLIENT}; rule client nat postrouting 'oifname eth0 masquerade'; {CLIENT}",
+        "unknown",
+        "healthy",
+    ),
+    "a host of containers becomes a gateway when a neighbour uses it": (
+        f"{BRIDGE}; neighbour; {CLIENT}; ! gets_through neighbour || exit; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "a host of containers becomes a gateway when its firewall lets the LAN in": (
+        f"{BRIDGE}; on client iptables -P FORWARD DROP; on client iptables -A FORWARD -i docker0 -j ACCEPT; {CLIENT}; "
+        f"on client iptables -A FORWARD -i eth0 -o vpn -j ACCEPT; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "a gateway with two links has no NAT at all": (f"{SECOND_LAN}; {CLIENT}", "unknown"),
+    "the server drops HTTP alone": (
+        f"{BOTH_PORTS}; {CLIENT}; {AT_80.format('drop')}; {CLIENT}; {CLIENT}:443",
+        "healthy",
+        "unknown port-filtered",
+        "healthy",
+    ),
+    "the server rejects HTTP alone": (f"{BOTH_PORTS}; {AT_80.format('reject')}; {CLIENT}", "unknown"),
+    "the server resets HTTP alone": (f"{BOTH_PORTS}; {AT_80.format('reject with tcp reset')}; {CLIENT}", "unknown"),
+    "the server's proxy for HTTP alone gets nowhere": (
+        f"{BOTH_PORTS}; dead_proxy server; {TO_PROXY.replace('{ 80, 443 }', '80')}; {CLIENT}",
+        "unknown proxy-broken",
+    ),
+    "the client drops the answers from HTTP alone": (
+        f"{BOTH_PORTS}; rule client filter input 'tcp sport 80 drop'; {CLIENT}",
+        "unknown port-filtered",
+    ),
+    "sound: the target refuses HTTP, and then ignores it": (
+        f"serve web 443 hello; {CLIENT}; rule web filter input 'tcp dport 80 drop'; {CLIENT}",
+        "healthy",
+        "healthy",
+    ),
+    "the target has only IPv4, and IPv6 is dead in the tunnel": (
+        f"ipv6; {IPV6_RESOLVER.format('fd64::1')}; {CLIENT}; {TO_CLIENT} allowed-ips 10.64.0.2/32; {CLIENT}",
+        "healthy",
+        "one-family-dead wrong-address",
+    ),
+    "the target has only IPv4, and IPv6 ends at the server": (
+        f"ipv6; {IPV6_RESOLVER.format('fd64::1')}; {IPV6_RESOLVER.format('2001:db8:53::53')}; {CLIENT}",
+        "one-family-dead forwarding-off",
+    ),
+    "a filter on the LAN's link copies packets to the uplink": (
+        f"{BRIDGE}; on client tc qdisc add dev docker0 ingress; "
+        f"on client tc filter add dev docker0 ingress u32 match u32 0 0 action mirred egress mirror dev eth0; {CLIENT}",
         "unknown",
     ),
     "a mesh with its own table leaves around the tunnel": (
@@ -675,7 +747,7 @@ TROUBLES = {
         "unknown no-nat",
     ),
     "a router has NAT only for its uplink, and then for the tunnel too": (
-        f"{BRIDGE}; rule client nat postrouting 'oifname eth0 masquerade'; {CLIENT}; "
+        f"{SECOND_LAN}; rule client nat postrouting 'oifname eth0 masquerade'; {CLIENT}; "
         f"rule client nat postrouting 'oifname vpn masquerade'; {CLIENT}",
         "unknown",
         "healthy",
@@ -707,7 +779,7 @@ TROUBLES = {
     "the client stops HTTP, and then HTTPS in its place": (
         f"serve web 80 hello; serve web 443 hello; on client iptables -A OUTPUT -p tcp --dport 80 -j DROP; {CLIENT}; "
         f"on client iptables -R OUTPUT 1 -p tcp --dport 443 -j DROP; {CLIENT}",
-        "healthy",
+        "unknown port-filtered",
         "unknown port-filtered",
     ),
     "sound: a table that drops all is dormant": (
@@ -721,6 +793,7 @@ IN_EVERY_RUN = (
     "one key on two devices",
     "the server's proxy is off",
     "HTTP is open, and then the server drops HTTPS",
+    "a gateway with one link has no NAT, and then has it",
 )
 
 

@@ -7,8 +7,8 @@ from support.leaking import SECRET
 from support.leaking_scenes import ENDPOINT, SOUND, TO_ENDPOINT, scene
 from support.leaking_scenes_around_rules import FAR, FAR6, INSIDE
 from tools.firewall_check.machine import sysctl
+from vpnlab.base import netlink
 from vpnlab.base.checksum import checksum
-from vpnlab.peers.linux import netlink
 
 _IP_PKTINFO = 8
 

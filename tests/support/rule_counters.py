@@ -16,6 +16,7 @@ from tools.firewall_check.dice import GUEST, GUESTS, HOSTS, NETWORKS, OWN, RANGE
 from tools.firewall_check.machine import Machine, run
 from tools.firewall_check.traffic import forget_connections
 from tools.firewall_check.trial import as_it_was_sent, setting_of
+from vpnlab.base import netlink
 from vpnlab.firewall import iptables, nft_rules
 from vpnlab.firewall.loaded import read_ruleset
 from vpnlab.firewall.marks import ConnectionMarks
@@ -25,7 +26,6 @@ from vpnlab.firewall.paths import Paths
 from vpnlab.firewall.rules import Anything, Condition, Rule, Write, all_of, named
 from vpnlab.firewall.walk import Walk
 from vpnlab.firewall.way_out import Example
-from vpnlab.peers.linux import netlink
 from vpnlab.probe import conntrack
 from vpnlab.probe.example_bytes import packet_of
 from vpnlab.probe.examples import raw_socket, send_from

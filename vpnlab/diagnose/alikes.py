@@ -261,6 +261,12 @@ ALIKES = {
         "curl -4 -m 5 {target}; curl -6 -m 5 {target}",
         "fails in that version too",
     ),
+    "other-resolver-off": Alike(
+        "a resolver of that IP version that is off, or whose address is mistyped",
+        "here",
+        "vpnlab diagnose NAME-WITH-IPV4-AND-IPV6",
+        "says `healthy`",
+    ),
     "port-filtered": Alike(
         "a firewall that stops one web port: here, beyond the server or at the target",
         "here",

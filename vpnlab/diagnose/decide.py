@@ -6,7 +6,19 @@ from dataclasses import dataclass, replace
 
 from vpnlab.diagnose.answers import ANSWERS, HEALTHY, UNKNOWN
 from vpnlab.diagnose.choice import examines_server
-from vpnlab.diagnose.layers import Finding, Layer, dns, firewall, forwarding, routing, rules, server, traffic, tunnel
+from vpnlab.diagnose.layers import (
+    Finding,
+    Layer,
+    dns,
+    firewall,
+    forwarding,
+    routing,
+    rules,
+    server,
+    traffic,
+    tunnel,
+    versions,
+)
 from vpnlab.diagnose.observations import ANY_HOST, Observations
 
 LAYERS: dict[str, Callable[[Observations], Layer]] = {
@@ -18,7 +30,7 @@ LAYERS: dict[str, Callable[[Observations], Layer]] = {
     "dns": dns.dns,
     "routes": routing.routes,
     "rules": rules.rules,
-    "ipv6": routing.ipv6,
+    "ipv6": versions.ipv6,
     "forwarding": forwarding.forwarding,
     "target": traffic.target,
     "loss": traffic.loss,
@@ -49,6 +61,13 @@ class Diagnosis:
     @property
     def answer(self) -> str:
         return self.finding.answer
+
+    @property
+    def summary(self) -> str:
+        caveats = [layer.caveat for layer in self.layers.values() if layer.caveat]
+        if self.answer == HEALTHY and caveats:
+            return " ".join(["The tunnel works as far as it was tried.", *caveats])
+        return ANSWERS[self.answer].meaning
 
 
 def decide(seen: Observations) -> Diagnosis:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from vpnlab.diagnose import clock
 from vpnlab.diagnose.choice import choose_interface, choose_peer, examines_server, to_dial, to_trace
-from vpnlab.diagnose.lookups import ask, ask_the_rest
+from vpnlab.diagnose.lookups import ask, ask_the_rest, try_other_version
 from vpnlab.diagnose.observations import (
     ANY_HOST,
     KEEPALIVE_S,
@@ -22,7 +22,7 @@ from vpnlab.diagnose.observations import (
     Resolver,
     first_of_each_family,
 )
-from vpnlab.diagnose.quality import measure
+from vpnlab.diagnose.quality import measure, without_known_lans
 from vpnlab.diagnose.read import dns
 from vpnlab.diagnose.read.detours import detours
 from vpnlab.diagnose.read.firewall import read_firewall
@@ -103,11 +103,12 @@ class _Gathering:
         try:
             seen.hooks = read_hooks(seen) if seen.probed and seen.interface and seen.firewall else ()
         except Unreadable as why:
-            self._not_seen(f"The IPsec policies and tc filters, which can divert traffic: {why}.")
+            self._not_seen(f"The IPsec policies, tc filters and BPF programs, which can divert traffic: {why}.")
         try:
             for work in self._surveys:
                 work.result()
             seen.detours = detours(seen, self._kept) if seen.probed and seen.heard and seen.interface else ()
+            seen.detours = without_known_lans(seen)
         except Unreadable as why:
             self._not_seen(f"The routes and policy rules: {why}.")
             return
@@ -141,10 +142,12 @@ class _Gathering:
         seen.reverse_path_drops = reverse_path_drops() - drops_before
         second_opinion = clock.start(self._ask_resolver_despite_hosts_file)
         other_lookups = clock.start(ask_the_rest, seen, self._dns) if seen.heard else None
+        other_version = clock.start(try_other_version, seen, self._dns) if self._got_answer() else None
         if seen.heard and self._left_s() > _ANSWER_S:
             measure(seen)
         if other_lookups:
             other_lookups.result()
+        seen.resolver_hosts = other_version.result() if other_version else {}
         seen.resolver_addresses = second_opinion.result()
         seen.traced = traced.result() if seen.heard else None
 

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vpnlab.diagnose import clock
-from vpnlab.diagnose.observations import ROOT, Lookup, Observations, Resolver
+from vpnlab.diagnose.observations import ROOT, Lookup, Observations, Resolver, first_of_each_family
 from vpnlab.diagnose.read.dns import DnsSettings
-from vpnlab.diagnose.read.routes import routed_by
+from vpnlab.diagnose.read.routes import route_to, routed_by
+from vpnlab.diagnose.results import ProbeResult
 from vpnlab.diagnose.send.dns import look_up
+from vpnlab.diagnose.send.ping import ping
+from vpnlab.peers.addresses import IPAddress
 
 _ANSWER_S = 2.5
+_MOST_OF_A_FAMILY = 3
 _LEAVE_S = 0.6
 """The wait for a query of which it only matters whether it can leave."""
 
@@ -24,6 +28,27 @@ def _ask_one(resolver: Resolver, name: str, wait_s: float) -> Lookup:
     if lookup.left_by is None:
         return replace(lookup, left_by=routed_by(resolver.address, "udp", [resolver.port], resolver.link))
     return lookup
+
+
+def try_other_version(seen: Observations, settings: DnsSettings) -> dict[IPAddress, ProbeResult]:
+    """Probe the resolvers behind the peer, in each IP version in which the target has no address there."""
+    tried = {each.address.version for each in seen.tunnelled_reaches()}
+    inside = {x.address: x for x in settings.servers if seen.is_behind_peer(x.address, x.route)}
+    wanted = (x for x in inside if x.version not in tried and seen.tunnel.has_address(x.version))
+    works = {x: clock.start(_try_host, seen, inside[x]) for x in first_of_each_family(wanted, _MOST_OF_A_FAMILY)}
+    return {address: work.result() for address, work in works.items()}
+
+
+def _try_host(seen: Observations, resolver: Resolver) -> ProbeResult:
+    if any(x.worked and x.resolver == resolver for x in seen.lookups):
+        return "answered"
+    # A ping is not bound to the resolver's link, so it could take another way.
+    is_inside = seen.is_behind_peer(resolver.address, route_to(resolver.address))
+    pinged = clock.start(ping, resolver.address, _ANSWER_S) if is_inside else None
+    result = look_up(resolver, ROOT, _ANSWER_S).result
+    if result in ("answered", "no-such-name") or (pinged and pinged.result() == "answered"):
+        return "answered"
+    return "refused" if result == "error" else "blocked" if result == "blocked" else "silent"
 
 
 def ask_the_rest(seen: Observations, settings: DnsSettings) -> None:

@@ -7,7 +7,7 @@ from ipaddress import collapse_addresses, ip_address, ip_network
 from typing import Any, Literal
 
 from vpnlab.diagnose.chains import Table
-from vpnlab.diagnose.results import Detour, Download, Reach, Series, Silence, Traced
+from vpnlab.diagnose.results import Detour, Download, ProbeResult, Reach, Series, Silence, Traced
 from vpnlab.diagnose.server_view import ServerView
 from vpnlab.diagnose.target import Target, as_address, with_port
 from vpnlab.peers.addresses import CLIENT_PORTS, USUAL_WIREGUARD_PORTS, IPAddress, IPNetwork, is_private, special_kind
@@ -266,10 +266,14 @@ class Observations:
     """The targets that accept a connection, and then act like a proxy that gets nowhere."""
     intercepted: tuple[Reach, ...] = ()
     """The connections that the server or a router seems to answer in the target's place."""
+    passed_on: tuple[Reach, ...] = ()
+    """The targets whose `lost_port` is not stopped on the way there, as far as routers report."""
+    resolver_hosts: dict[IPAddress, ProbeResult] = field(default_factory=dict)
+    """Whether the resolvers behind the peer answer a query or a ping, in an IP version in which no target was tried."""
     firewall: Firewall | None = None
     detours: tuple[Detour, ...] = ()
     hooks: tuple[str, ...] = ()
-    """The IPsec policies and tc filters that may take traffic which is routed into the tunnel."""
+    """The IPsec policies, tc filters and BPF programs that may take traffic which is routed into the tunnel."""
     unseen: tuple[str, ...] = ()
     """Each line says what could not be read or tried, and why."""
     finished: bool = False

@@ -19,7 +19,7 @@ def as_table(diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "answer": diagnosis.answer,
-        "summary": answer.meaning,
+        "summary": diagnosis.summary,
         "evidence": _safe(diagnosis.finding.evidence),
         "alike": ["{cause}: {where}, `{command}` {sign}".format_map(each) for each in alikes],
         "look_alikes": alikes,

@@ -18,10 +18,13 @@ class Reach:
     ping: ProbeResult = "not-sent"
     tcp: ProbeResult = "not-sent"
     port: int = 0
-    refusing: tuple[int, ...] = ()
-    """The ports that refused, as far as the first open one."""
+    answering: tuple[int, ...] = ()
+    """The ports that accepted or refused."""
     lost_port: int | None = None
-    """A port that gave no answer, while another refused or a later one was open."""
+    """A port that gave no answer, while another did."""
+    may_ignore_port: bool = False
+    """Whether the host may mean to be silent at `lost_port`. Programs prefer a port that is open, and nothing on this
+    machine stopped the connection."""
     watched: bool = True
     """Whether packets were captured, so that it is known whether the connection left the machine."""
     left_by: tuple[str, ...] | None = None
@@ -128,5 +131,7 @@ class Detour:
     traffic: str = ""
     """For a policy rule, the arguments of `ip route get` that show its leak. The tunnel's own datagrams never count."""
     skips_tunnel: bool = False
-    """Whether it is a NAT rule that serves forwarded `traffic` on an uplink, while none does in the tunnel."""
+    """Whether forwarded `traffic` enters the tunnel without NAT. `rule` then says why this seems to be a gateway."""
+    stand_in: IPAddress | None = None
+    """This machine's address in the subnet of that traffic, if its packets enter the tunnel without NAT too."""
     unexamined: bool = False

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 
+from vpnlab.base.netlink import attribute, request
 from vpnlab.firewall.rules import ICMP, TCP
 from vpnlab.firewall.way_out import Example
-from vpnlab.peers.linux.netlink import attribute, request
 from vpnlab.peers.linux.sockets import family_of
 from vpnlab.probe.example_bytes import PING_ID
 

@@ -11,16 +11,17 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import structs
 
+from vpnlab.base.bpf import diverting_programs
 from vpnlab.base.diverting import diverting_filters, outgoing_policies
 from vpnlab.base.errors import HostError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.programs import search_path
+from vpnlab.base.tc import filter_places
 from vpnlab.snapshot.boot import NFTABLES, SERVICES, Boot, Service, doubts, flushed, unloaded, unsaved
 from vpnlab.snapshot.file import Snapshot
 from vpnlab.snapshot.listing import COMMANDS, snapshot_of
 from vpnlab.snapshot.resolved import LISTINGS, with_lan_first, with_upstreams
 from vpnlab.snapshot.rules import Part, fixed_sets, listed_parts
-from vpnlab.snapshot.tc import filter_places
 
 _WAIT_S = 120
 _OF_FIREWALL = [name for name in COMMANDS if name.startswith(("nft", "ipset")) or "tables" in name]
@@ -92,6 +93,10 @@ def _bypasses(snapshot: Snapshot, outputs: Mapping[str, str]) -> Iterator[str]:
         for each in diverting_filters(listing, shapers, marks=True) if listing else ["install tc to have it read"]:
             yield f"tc filter on {link} ({each})"
     yield from (f"XDP program on {each['ifname']}" for each in json.loads(outputs["links"]) if "xdp" in each)
+    try:
+        yield from diverting_programs()
+    except OSError as error:
+        yield f"BPF programs that could not be listed ({error.strerror})"
     for network, policy in outgoing_policies(_output("IPsec policies", "ip xfrm policy list nosock; true")):
         if " tmpl " in policy:
             yield f"IPsec policy for {network}"

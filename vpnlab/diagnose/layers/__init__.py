@@ -27,6 +27,8 @@ class Layer:
     tried: bool = True
     is_needed: bool = True
     """Whether `healthy` needs the result `ok` from this layer."""
+    caveat: str | None = None
+    """What `healthy` does not cover. It goes into the summary."""
     notes: list[str] = field(default_factory=list)
 
     @property

@@ -120,8 +120,10 @@ def ipv6(seen: Observations) -> Layer:
     if not around:
         if not (link := seen.routes[watched[0]].link):
             return Layer("has no route, so it cannot leak")
-        tried = any(x and x.address.version == 6 for x in (*seen.reaches, seen.resolver_reach))
-        return Layer(f"by {link}" if tried else f"is routed by {link}; no IPv6 host was tried")
+        if link == seen.tunnel.name and not any(x.version == 6 and not x.is_link_local for x in seen.tunnel.addresses):
+            caveat = f"It carries no IPv6, as {link} has no IPv6 address."
+            return Layer(f"ends in {link}, which has no IPv6 address, so it cannot leak", caveat=caveat)
+        return Layer(f"is routed by {link}")
     return _ipv6_around(seen, around)
 
 

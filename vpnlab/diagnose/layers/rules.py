@@ -1,4 +1,4 @@
-"""Checks whether a policy rule, a mark, NAT, IPsec or tc diverts traffic that the routes send into the tunnel.
+"""Checks whether a policy rule, a mark, NAT, IPsec, tc or BPF diverts traffic that the routes send into the tunnel.
 
 The evidence for each answer:
 
@@ -43,7 +43,8 @@ def rules(seen: Observations) -> Layer:
         layer.detail = "forwarded packets enter the tunnel without NAT"
         layer.gap = (
             f"Forwarded packets enter {seen.tunnel.name} without NAT, so they get through only if the server's "
-            f"AllowedIPs have their range. This NAT rule is for another link: {_quoted(without_nat)}."
+            f"AllowedIPs have their range, and no probe showed that. Add NAT for {seen.tunnel.name}, or stop "
+            f"forwarding if this machine is no gateway. It seems to be one by: {_quoted(without_nat)}."
         )
     if others := [each for each in seen.detours if each not in (*around, *without_nat)]:
         layer.notes.append(f"Rules choose a way by protocol, port or user, and not all were tried: {_quoted(others)}.")

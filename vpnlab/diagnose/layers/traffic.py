@@ -57,6 +57,12 @@ def _target(seen: Observations, target: Target) -> Layer:
     doubts = filter(None, (_doubt(seen, each) for each in needed))
     layer = next(doubts, Layer(_describe(max(served, key=lambda each: each.tcp == "answered"))))
     layer.notes = [f"Of the target's addresses, {_describe(each)}." for each in reaches if each not in served]
+    if quiet := next((each for each in seen.passed_on if not layer.gap), None):
+        layer.detail += f", but {quiet.address} gives no answer at port {quiet.lost_port}"
+        layer.caveat = (
+            f"Port {quiet.lost_port} of the target gives no answer. Those connections get past the server, "
+            "so the target may ignore them, or a firewall stops them later or on the way back."
+        )
     return layer
 
 
@@ -79,7 +85,8 @@ def _doubt(seen: Observations, reach: Reach) -> Layer | None:
     if reach.tcp not in _TCP:
         gap = f"Programs may hang at one of the target's addresses: {detail}."
         return Layer(detail, gap=gap, alike=("target-down", "server-firewall"))
-    if reach.lost_port:
+    is_passed_on = reach.may_ignore_port and any(x.address.version == reach.address.version for x in seen.passed_on)
+    if reach.lost_port and not is_passed_on:
         detail += f", but gives no answer at port {reach.lost_port}"
         gap = f"{detail}. A firewall may stop that port. Name the one that you need, as HOST:PORT."
         return Layer(detail, gap=gap, alike=("server-firewall", "port-filtered"))

@@ -8,6 +8,7 @@ kernel is then asked for the route of every combination of intervals.
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from ipaddress import ip_address
 from itertools import islice, product
 from typing import Any
 
@@ -21,6 +22,7 @@ from vpnlab.diagnose.chains import (
     translated_by,
 )
 from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Observations
+from vpnlab.diagnose.read.connections import tracked_connections
 from vpnlab.diagnose.read.routes import (
     can_be_asked,
     listed_routes,
@@ -111,7 +113,8 @@ def _forwarded(seen: Observations, version: int, kept: list[IPAddress]) -> Itera
     marks = dict.fromkeys([0, *(mark for rule in early for mark in _marks_of(rule))])
     left, every_rule, is_full = _MOST_QUESTIONS, policy_rules(version, None), seen.tunnel.is_full(4)
     uplinks = seen.outside(x["dev"] for network, x in listed_routes() if not network.prefixlen and "dev" in x)
-    for link, networks in _subnets(seen, version).items():
+    subnets = _subnets(seen, version)
+    for link, networks in subnets.items():
         if version == 4 and not sysctl(f"ipv4/conf/{link}/forwarding"):
             continue
         rules = [rule for rule in every_rule if rule.get("iif", link) == link or "not" in rule]
@@ -141,16 +144,60 @@ def _forwarded(seen: Observations, version: int, kept: list[IPAddress]) -> Itera
                     return
         if is_full:
             yield from _readdressed(seen, senders, uplinks)
-            entering = [flow for flow, links in zip(flows, ways[0], strict=True) if seen.tunnel.name in links]
-            yield from islice(_without_nat(seen, entering, uplinks), 1)
+        entering = {x["from"]: x for x, links in zip(flows, ways[0], strict=True) if seen.tunnel.name in links}
+        passing = (x for x in entering.values() if _may_pass(seen, x, seen.tunnel.name))
+        bare = [x for x in passing if not _has_nat_into_tunnel(seen, [x])] if seen.tunnel.has_address(version) else []
+        # Forwarding is on for some purpose, which is an uplink's neighbours only if there are no others.
+        is_only_lan = [x for x in subnets if x not in uplinks] in ([], [link])
+        for subnet in networks:
+            if inside := [x for x in bare if ip_address(x["from"]) in subnet]:
+                yield from _without_nat(seen, subnet, inside, hosts, uplinks, is_only_lan=is_only_lan)
 
 
-def _without_nat(seen: Observations, flows: list[Flow], uplinks: list[str]) -> Iterator[Detour]:
-    """Yield the NAT rules that would serve these flows on an uplink, where none serves them in the tunnel."""
-    for flow in {x["from"]: x for x in flows if x["iif"] not in uplinks}.values():
-        if _may_pass(seen, flow, seen.tunnel.name) and not _has_nat_into_tunnel(seen, [flow]):
-            rules = (translated_by(_tables(seen), x) for link in uplinks for x in _packets(flow, link))
-            yield from (Detour(rule=x, traffic=f"iif {flow['iif']}", skips_tunnel=True) for x in rules if x)
+def _without_nat(
+    seen: Observations,
+    subnet: IPNetwork,
+    flows: list[Flow],
+    hosts: list[IPAddress],
+    uplinks: list[str],
+    *,
+    is_only_lan: bool,
+) -> Iterator[Detour]:
+    """Yield a `Detour` if the subnet, whose `flows` enter the tunnel without NAT, has this machine as its gateway."""
+    source = route_to(ip_address(flows[0]["from"])).source
+    own = source if source and source in subnet else None
+    signs = (_sign_of_gateway(seen, x, uplinks, is_only_lan=is_only_lan and own is not None) for x in flows)
+    if sign := next(filter(None, signs), None) or _connection_from(seen, subnet, flows[0]):
+        is_alike = own and _links(hosts, [{"from": str(own)}]) == [(seen.tunnel.name,)]
+        is_alike = is_alike and not _has_nat_into_tunnel(seen, [{"from": str(own), "iif": LOOPBACK}])
+        yield Detour(rule=sign, traffic=f"from {subnet}", skips_tunnel=True, stand_in=own if is_alike else None)
+
+
+def _sign_of_gateway(seen: Observations, flow: Flow, uplinks: list[str], *, is_only_lan: bool) -> str | None:
+    """Return the setting which shows that this flow's sender is meant to use the tunnel."""
+    link, is_full, version = flow["iif"], seen.tunnel.is_full(4), ip_address(flow["from"]).version
+    # A split tunnel with NAT on the LAN serves those who come out of it.
+    peers = ({"from": str(x[-2 % x.num_addresses]), "iif": seen.tunnel.name} for x in seen.tunnel.allowed_ips)
+    inward = (x for peer in peers for x in _packets(peer, link) if x.version == version)
+    if not is_full and any(translated_by(_tables(seen), x) for x in inward):
+        return None
+    outward = (x for uplink in uplinks for x in _packets(flow, uplink) if is_full and link not in uplinks)
+    if rule := next(filter(None, (translated_by(_tables(seen), x) for x in outward)), None):
+        return rule
+    if is_only_lan:
+        return f"net.ipv{version}.conf.{link if version == 4 else 'all'}.forwarding = 1"
+    if is_full and not _may_pass(seen, {"from": str(ANY_HOST[version]), "iif": LOOPBACK}, seen.tunnel.name):
+        return f"the firewall's exception for {link}"
+    return None
+
+
+def _connection_from(seen: Observations, subnet: IPNetwork, flow: Flow) -> str | None:
+    """Name a neighbour that has lately sent into the tunnel without NAT."""
+    pairs = ((x, to) for x, to in tracked_connections(subnet.version) if x in subnet and to not in subnet)
+    ranges = ((x, to, seen.tunnel.range_of(to)) for x, to in pairs if to not in seen.tunnel.addresses)
+    senders = {x: None for x, to, network in ranges if network and (is_public(to) or network.prefixlen > 7)}
+    bare = (x for x in senders if not _has_nat_into_tunnel(seen, [flow | {"from": str(x)}]))
+    return next((f"a connection from {x}" for x in bare if not route_to(x).is_own_address), None)
 
 
 def _readdressed(seen: Observations, senders: list[Flow], uplinks: list[str]) -> Iterator[Detour]:

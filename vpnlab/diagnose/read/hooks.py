@@ -1,21 +1,27 @@
-"""Reads what can take a packet after the routes and the firewall chose the tunnel: IPsec policies and tc filters.
+"""Reads what can take a packet past the routes and the firewall: IPsec policies, tc filters and BPF programs.
 
-`ip route get` shows neither. They are not followed, so each one that is not known to be harmless counts.
+`ip route get` shows none of them. They are not followed, so each one that is not known to be harmless counts.
 """
 
-import re
+from collections.abc import Iterator
 
+from vpnlab.base.bpf import diverting_programs
 from vpnlab.base.diverting import diverting_filters, outgoing_policies
+from vpnlab.base.tc import filter_places
 from vpnlab.diagnose.observations import Observations
 from vpnlab.diagnose.read.space import is_left_free
-from vpnlab.diagnose.read.system import Refused, ip, output_of
+from vpnlab.diagnose.read.system import Refused, Unreadable, ip, output_of
 from vpnlab.peers.addresses import IPNetwork
 
 
 def read_hooks(seen: Observations) -> tuple[str, ...]:
-    """Return each policy and filter that may divert or copy the tunnel's traffic. This needs root."""
+    """Return each policy, filter and program that may divert or copy the tunnel's traffic. This needs root."""
     policies = (text for network, text in outgoing_policies(_policies()) if _matters(seen, network))
-    return tuple(dict.fromkeys([*policies, *_filters(seen.tunnel.name)]))
+    xdp = (f"XDP program on {each['ifname']}" for each in ip("link", "show") if "xdp" in each)
+    try:
+        return tuple(dict.fromkeys([*policies, *_filters(seen.tunnel.name), *xdp, *diverting_programs()]))
+    except OSError as error:
+        raise Unreadable(f"the kernel did not list them ({error.strerror})") from None
 
 
 def _policies() -> str:
@@ -36,13 +42,10 @@ def _matters(seen: Observations, network: IPNetwork) -> bool:
     return has_target or ((overlaps or seen.tunnel.is_full(4)) and not is_left_free(seen, network))
 
 
-def _filters(link: str) -> list[str]:
-    listing = output_of("tc", "-batch", "-", input=f"qdisc show dev {link}\nclass show dev {link}\n")
-    places: list[str] = []
-    for kind, handle in re.findall(r"(?m)^(?:qdisc|class) (\S+) ([0-9a-f]+:[0-9a-f]*)", listing):
-        places += ["ingress", "egress"] if kind == "clsact" else [] if handle == "0:" else [f"parent {handle}"]
-    if not places:
-        return []
-    text = output_of("tc", "-batch", "-", input="".join(f"filter show dev {link} {place}\n" for place in places))
-    shapers = [each["ifname"] for each in ip("link", "show", "type", "ifb")]
-    return [f"tc filter on {link}: {each}" for each in diverting_filters(text, shapers)]
+def _filters(tunnel: str) -> Iterator[str]:
+    """Yield those of the tunnel, and those that another link's packets meet before they are routed into it."""
+    places = [(link, parent) for link, parent, direction in filter_places() if link == tunnel or direction == "ingress"]
+    shapers = [each["ifname"] for each in ip("link", "show", "type", "ifb")] if places else []
+    for link, parent in places:
+        text = output_of("tc", "filter", "show", "dev", link, "parent", f"{parent >> 16:x}:{parent & 0xFFFF:x}")
+        yield from (f"tc filter on {link}: {each}" for each in diverting_filters(text, shapers))

@@ -31,7 +31,7 @@ _HEADER_BYTES = {4: 52, 6: 72}
 
 
 def connect(address: IPAddress, ports: Sequence[int], wait_s: float, source: IPAddress | None = None) -> Reach:
-    """Connect to each port and return the best result. An open port settles it only once those before it have ended.
+    """Connect to each port and return the best result.
 
     A silent port is tried again on a new socket, because the kernel would resend only after 1 s.
     """
@@ -49,33 +49,26 @@ def connect(address: IPAddress, ports: Sequence[int], wait_s: float, source: IPA
                     if (code := sock.connect_ex((str(address), port))) != errno.EINPROGRESS:
                         errors[sock] = code
             until = time.monotonic() + wait_s / _TRIES
-            while not (is_settled := _is_settled(ports, {tries[sock]: code for sock, code in errors.items()})):
-                pending = [x for x in tries if x not in errors and tries[x] not in map(tries.get, errors)]
+            while pending := [x for x in tries if tries[x] not in map(tries.get, errors)]:
                 if not (ended := select.select([], pending, [], max(0, until - time.monotonic()))[1]):
                     break
                 errors.update({sock: sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for sock in ended})
-            if is_settled:
-                break
         seen = watch.read(socket.IPPROTO_TCP, ports)
         results = [(_result(sock, errors.get(sock), seen), port) for sock, port in tries.items()]
     result, port = min(results, key=lambda each: (_BEST_FIRST.index(each[0]), ports.index(each[1])))
-    # Programs prefer the first port, so those after an open one do not count.
-    needed = ports[: ports.index(port)] if result == "answered" else ports if result == "refused" else ()
-    refusing = tuple(x for x in needed if ("refused", x) in results)
+    answering = tuple(x for x in ports if {("answered", x), ("refused", x)} & {*results})
+    lost = next((x for x in ports if x not in answering), None) if result in ("answered", "refused") else None
+    is_only_silent = {each for each, x in results if x == lost} == {"silent"}
     return Reach(
         address=address,
         tcp=result,
         port=port,
-        refusing=refusing,
-        lost_port=next((x for x in needed if x not in refusing), None),
+        answering=answering,
+        lost_port=lost,
+        may_ignore_port=is_only_silent and ("answered", ports[0]) in results,
         watched=seen is not None or result == "answered",
         left_by=links_left_by(seen, own_ports),
     )
-
-
-def _is_settled(ports: Sequence[int], errors: dict[int, int]) -> bool:
-    """Return whether each port has ended in an error, as far as the first that is open."""
-    return next((errors.get(port) for port in ports if not errors.get(port)), 0) == 0
 
 
 def _bound(address: IPAddress, source: IPAddress | None) -> socket.socket:

@@ -14,6 +14,8 @@ from pathlib import Path
 import msgspec
 from msgspec import structs
 
+from vpnlab.base import netlink
+from vpnlab.base.tc import filter_places
 from vpnlab.faults.device.rules import (
     FIRST_FREE_PORT,
     IPV6_ON_LINK,
@@ -28,8 +30,6 @@ from vpnlab.faults.device.rules import (
     TC,
 )
 from vpnlab.firewall.nft_dump import Dump, DumpBuilder, as_text, attributes
-from vpnlab.peers.linux import netlink
-from vpnlab.snapshot.tc import filter_places
 from vpnlab.worlds.kernel.device.legacy_tables import mislisted_tables
 
 _NETLINK_NETFILTER, _NFTABLES = 12, 10 << 8

@@ -5,8 +5,8 @@ import re
 import socket
 from contextlib import suppress
 
+from vpnlab.base import netlink
 from vpnlab.firewall.nft_dump import attributes
-from vpnlab.peers.linux import netlink
 
 _NETLINK_NETFILTER = 12
 _GET_CHAINS, _GET_RULES = 10 << 8 | 4, 10 << 8 | 7

@@ -9,9 +9,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from vpnlab.base import netlink
 from vpnlab.faults.device.controls import Link, Route
 from vpnlab.firewall.nft_dump import as_text, attributes
-from vpnlab.peers.linux import netlink
 from vpnlab.worlds.kernel.device.mounts import read_or_empty
 from vpnlab.worlds.kernel.network.links import IFF_UP
 

@@ -4,7 +4,7 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from vpnlab.peers.linux import netlink
+from vpnlab.base import netlink
 
 _GET_QDISCS, _GET_CLASSES, _GET_FILTERS, _TC_HEAD = 38, 42, 46, struct.Struct("4xiII4x")
 _CLSACT, _CLSACT_PLACES = 0xFFFFFFF1, ((0xFFFFFFF2, "ingress"), (0xFFFFFFF3, "egress"))
