@@ -130,17 +130,52 @@ def test_a_guest_with_its_own_address_on_the_lan_is_held_in(machine, by):
     machine.stops("guest", ROUTER, "10.124.0.5")
 
 
-@pytest.mark.parametrize(("allow", "gets_out"), [("192.0.2.9:udp/9", False), ("in:tcp/22", True)])
-def test_a_macvlan_guest_that_sets_the_firewalls_mark(machine, allow, gets_out):
+@pytest.mark.parametrize("allow", ["192.0.2.9:udp/9", "in:udp/22", "link:br-lan", "tcp/30000-65535", "lan:udp/53"])
+def test_a_macvlan_guest_that_sets_the_firewalls_mark(machine, allow):
     net = machine.net
     net.home()
     net.sh("guest", "true")
     net.sh(MACHINE, "ip link add own link eth0 netns guest type macvlan; ip -n guest link set own up")
     net.address("guest", "own", 20)
-    switch = machine.harden(allow)
-    assert switch.trusts_mark == gets_out
+    switch = machine.harden(allow, configs=machine.config(endpoint="home.example:9") if allow == "lan:udp/53" else None)
     for host in (OUTSIDE, OUTSIDE_V6):
-        assert net.arrives("guest", ROUTER, host, expected=gets_out, mark=int(switch.passed_mark, 0)) == gets_out
+        machine.stops("guest", ROUTER, host, source=("", 22), mark=int(switch.passed_mark, 0), size=3000)
+
+
+@pytest.mark.parametrize(("host", "own"), [(OUTSIDE, "172.17.0.2"), (OUTSIDE_V6, "fd00:17::2")])
+def test_answers_without_a_socket_pass_egress_in_fragments_too(machine, host, own):
+    machine.net.home()
+    machine.add_guests("docker0", "one")
+    machine.net.sh(ROUTER, f"ip route add {own} via {'2001:db8:1::10' if ':' in own else '192.168.1.10'}")
+    machine.harden("in:udp/22")
+    machine.stops("one", ROUTER, host, 4000, source=(own, 22))
+    machine.net.sh(MACHINE, "nft delete table ip nat")
+    machine.passes(ROUTER, "one", own, 22, source=(host, 4001))
+    machine.passes("one", ROUTER, host, 4001, source=(own, 22), size=3000)
+
+
+def test_the_tunnels_packets_without_a_socket_reach_an_endpoint_that_is_a_name(machine):
+    """A forwarded packet with the tunnel's mark stands in for those of the kernel's WireGuard."""
+    machine.net.home()
+    machine.add_guests("docker0", "one")
+    machine.harden("lan:udp/53", configs=machine.config(endpoint="home.example:4500"))
+    machine.net.sh(MACHINE, f"nft insert rule inet vpnlab_killswitch forwarding meta mark set {MARK} accept")
+    for host in (OUTSIDE, OUTSIDE_V6):
+        machine.passes("one", ROUTER, host, 4500, size=3000)
+        machine.stops("one", ROUTER, host, 4501)
+
+
+def test_what_is_forwarded_to_an_allowed_link_passes_the_physical_link_below_it(machine):
+    net = machine.net
+    net.home()
+    machine.add_guests("docker0", "one")
+    net.sh(MACHINE, "ip link add office up link eth0 type macvlan")
+    net.address(MACHINE, "office", 10, "192.168.5", "2001:db8:5::", routed=False)
+    net.address(ROUTER, "lan0", 1, "192.168.5", "2001:db8:5::")
+    machine.harden("link:office")
+    for host in ("192.168.5.1", "2001:db8:5::1"):
+        machine.passes("one", ROUTER, host)
+    machine.stops("one", ROUTER, OUTSIDE)
 
 
 def test_large_datagrams_without_a_socket_of_the_machine_pass_egress(machine):

@@ -107,17 +107,38 @@ def test_a_snapshot_that_has_hardens_file_without_its_script_lacks_the_second_ch
     assert bool(list(egress_chains(snapshot, ["eth1"], given))) == is_hooked
 
 
+def hardened(folder, *allow):
+    (config := folder / "wg0.conf").write_text((ROOT / "docs/configs/sealed.conf").read_text())
+    hardening = Hardening(str(config), MachineOptions(allow=allow), folder)
+    assert not hardening.proofs[0].accept
+    return next(iter(hardening.files.values()))
+
+
+@pytest.mark.parametrize("allow", [(), ("lan", "198.51.100.7:udp/500"), ("in:tcp/22", "link:br-lan")])
+def test_the_firewall_of_harden_has_none(allow, tmp_path):
+    loaded = loaded_with_uplink(hardened(tmp_path, *allow))
+    assert analysis_of(loaded, paths=ON_UPLINK, ipv6=True, allow=allow).ways == []
+
+
 @pytest.mark.parametrize(
-    ("allow", "trusts_mark"), [((), False), (("lan", "198.51.100.7:udp/500"), False), (("in:tcp/22",), True)]
+    ("old", "new"),
+    [
+        ('egress device "lo"', 'egress devices = { "lo", "far" }'),
+        ("ip saddr . ip daddr", "ip saddr . ip saddr"),
+        ("flags dynamic, timeout; timeout 5s", "flags dynamic"),
+    ],
 )
-def test_the_firewall_of_harden_has_none_but_by_a_mark_that_it_must_trust(allow, trusts_mark, tmp_path):
-    (config := tmp_path / "wg0.conf").write_text((ROOT / "docs/configs/sealed.conf").read_text())
-    hardening = Hardening(str(config), MachineOptions(allow=allow), tmp_path)
-    rules = next(iter(hardening.files.values()))
-    loaded = loaded_with_uplink(rules)
-    ways = analysis_of(loaded, paths=ON_UPLINK, ipv6=True, allow=allow).ways
-    assert {way.needs_guests_mark for way in ways} == ({True} if trusts_mark else set()), ways
-    assert ("guest-mark" in hardening.proofs[0].accept) == trusts_mark
+def test_only_a_set_of_what_the_device_has_just_sent_on_lo_keeps_a_guest_in(old, new, tmp_path):
+    loaded = loaded_with_uplink(hardened(tmp_path, "in:tcp/22").replace(old, new))
+    assert any(way.needs_guests_mark for way in analysis_of(loaded, paths=("macvlan",), allow=("in:tcp/22",)).ways)
+
+
+def test_a_copy_for_lo_is_untracked_and_may_be_routed_again():
+    rules = """table ip t { chain out { type route hook output priority 0; meta mark set 7; }
+    chain last { type filter hook postrouting priority 0; policy drop; ct state untracked accept; oifname "lo" accept
+    udp dport 9 dup to 127.0.0.1 device "lo"; }; }"""
+    ways = analysis_of(loaded_with_uplink(rules), paths=("rerouted",)).ways
+    assert any(way.example.state == "untracked" for way in ways)
 
 
 @pytest.mark.parametrize(

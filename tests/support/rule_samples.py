@@ -88,6 +88,7 @@ NFT_STATEMENTS = {
     "log": ["log group 7"],
     "last": ["last"],
     "notrack": ["notrack"],
+    "dup": ['ip6 daddr ::2 dup to ::1 device "lo"', 'ip daddr 0.0.0.2 dup to 127.0.0.1 device "lo"'],
     "exthdr": ["tcp option maxseg size set 1300"],
     "meta": ["meta mark set th dport map { 53 : 5 }", "meta mark set th dport map { 54 : 5 }"],
     "meta set mark": ["meta mark set 5", "meta mark set meta mark ^ 4", "meta mark set ct mark"],

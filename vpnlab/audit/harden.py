@@ -124,7 +124,7 @@ class Hardening:
             proof = Proof(
                 config=alike[0].source,
                 machine=structs.replace(options, firewall=(*machine.firewall, os.fspath(self._firewall))),
-                accept=["guests"] if old_kernel else ["guest-mark"] if self.switch.trusts_mark else [],
+                accept=["guests"] if old_kernel else [],
                 switch=self.switch,
                 tunnels=alike,
                 out=out / ("audit" if number == 1 else f"audit-{number}"),

@@ -24,7 +24,8 @@ from vpnlab.peers.addresses import IPNetwork
 
 SIGNATURE = "# Written by vpnlab harden."
 SCRIPT, UNIT, TABLE = "killswitch.sh", "vpnlab-killswitch.service", "vpnlab_killswitch"
-UNLOAD = "".join(f"table {each} {TABLE}\ndelete table {each} {TABLE}\n" for each in ("arp", "bridge", "netdev", "inet"))
+_TABLES = [f"table {family} {TABLE}" for family in ("arp", "bridge", "netdev", "ip", "ip6", "inet")]
+UNLOAD = "".join(f"{each}\ndelete {each}\n" for each in _TABLES)
 """These commands of nft remove any kill switch that `harden` has written."""
 FORGET_RESOLVER = "resolvconf -d %i -f; resolvconf -d tun.%i -f; true"
 """This removes the resolver that a killed tunnel has left. With Debian's resolvconf, wg-quick names it `tun.NAME`."""
@@ -102,16 +103,8 @@ class KillSwitch:
     @property
     def later_fragments(self) -> list[Permit]:
         """The permits for UDP without their ports, which only the first fragment of a datagram has."""
-        permits = *self.endpoint_permits, *self.permits
+        permits = *self.endpoint_permits, *(each for each in self.permits if not each.answers)
         return [replace(each, ports=None) for each in permits if each.protocol == "udp" and each.ports]
-
-    @property
-    def trusts_mark(self) -> bool:
-        """Whether egress must accept by `passed_mark` alone, although a macvlan guest that guesses it can set it.
-
-        That hook knows neither connections nor a packet's earlier links, and a named endpoint has no fixed address.
-        """
-        return bool(self.ports_of_names) or any(x.answers or x.except_answers or x.links for x in self.permits)
 
     @property
     def ports_of_names(self) -> list[int]:

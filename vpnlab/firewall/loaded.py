@@ -47,6 +47,8 @@ class Ruleset:
     stacks: Stacks = field(default_factory=Stacks)
     links: tuple[str, ...] = ()
     """The names of the links that exist."""
+    has_copies: bool = False
+    """Whether a rule may copy packets. Connection tracking leaves a copy untracked."""
 
     @property
     def first_free_port(self) -> int | None:
@@ -100,7 +102,8 @@ def read_ruleset(loaded: LoadedRules, hooked: Iterable[Hooked] = ()) -> Ruleset:
                 _not_read("a route with `encap`", "output", among("destination", *found.encapsulated), version)
             )
     links = tuple(dump.links.values()) if dump else ()
-    return Ruleset(chains, routing, sysctls, Stacks.read(loaded.texts.get(STACKS, "")), links)
+    has_copies = dump is not None and any(name == "dup" for name, _ in dump.expressions)
+    return Ruleset(chains, routing, sysctls, Stacks.read(loaded.texts.get(STACKS, "")), links, has_copies)
 
 
 def _not_read(

@@ -6,6 +6,7 @@ from typing import Literal
 
 from vpnlab.firewall import nft_loads, understood
 from vpnlab.firewall.nft_dump import as_text, attributes
+from vpnlab.firewall.nft_expressions import Expression
 from vpnlab.firewall.nft_loads import FAMILY_NUMBERS, Load
 from vpnlab.firewall.nft_registers import (
     HOST,
@@ -53,22 +54,8 @@ _INVERTED = 0x1
 _FIB_ADDRESS_TYPE = 3
 _TCP_OPTION = 1
 _INET = 1
+_LOOPBACK_INDEX = (1).to_bytes(4, HOST)
 _RANDOM_PORT = 0x4 | 0x10
-_ATTRIBUTE_NAMES = {name: dict(enumerate(names.split(), 1)) for name, names in understood.NFT_ATTRIBUTES.items()}
-
-
-class Expression:
-    def __init__(self, name: str, data: bytes, steps: tuple[Step, ...] | None = None) -> None:
-        """The `steps` are those of an iptables extension, whose own data the lab does not read."""
-        self.name, self.steps = name, steps
-        self.is_extension = name.startswith(("match ", "target "))
-        found, names = attributes(data), _ATTRIBUTE_NAMES.get(name)
-        self.is_understood = names is not None and found.keys() <= names.keys()
-        self.raw = {names[number]: value for number, value in found.items() if number in names} if names else {}
-        self.numbers = {key: int.from_bytes(value) for key, value in self.raw.items()}
-
-    def data(self, key: str) -> bytes:
-        return attributes(self.raw[key])[1]
 
 
 @dataclass
@@ -81,18 +68,6 @@ class Context:
     link_indexes: Mapping[str, Load]
     comparisons: dict[tuple[Expression, Value], Condition] = field(default_factory=dict)
     """A cache of the condition for each comparison, since most comparisons occur in many rules."""
-
-
-def with_extensions(
-    expressions: Sequence[Expression], listed: Mapping[str, list[tuple[Step, ...]]]
-) -> Iterator[Expression]:
-    """Give each iptables extension its steps from iptables-save, if that lists it as often as the kernel does."""
-    names = [each.name for each in expressions]
-    for position, expression in enumerate(expressions):
-        if expression.is_extension and len(found := listed.get(expression.name, ())) == names.count(expression.name):
-            yield Expression(expression.name, b"", found[names[:position].count(expression.name)])
-        else:
-            yield expression
 
 
 def steps_of(expressions: Sequence[Expression], context: Context) -> tuple[Step, ...]:
@@ -321,6 +296,13 @@ class _Machine:
         if self._context.family in ("netdev", "bridge"):  # its answer goes straight to the link
             yield Anything(skips_routing=True)
         yield DROP
+
+    def dup(self, expression: Expression) -> Iterator[Step]:
+        """The copy starts in output, as an untracked packet for `lo`. `Paths` follows all such packets."""
+        link = as_constant(self._registers.read(expression.numbers["link"], 4))
+        if self._context.family not in ("ip", "ip6") or link != _LOOPBACK_INDEX:
+            raise NotUnderstood
+        yield ALWAYS
 
     def notrack(self, _: Expression) -> Iterator[Step]:
         yield Write("state", STATES["untracked"])

@@ -1,21 +1,24 @@
 """The sets and maps of one nftables table, as conditions on the key that a rule looks up."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from vpnlab.firewall.nft_dump import CATCH_ALL, CONSTANT, FILLED_BY_RULES, INTERVAL, INTERVAL_END, TIMEOUT, Element, Set
 from vpnlab.firewall.nft_registers import Range, Value, in_ranges, one_of
-from vpnlab.firewall.rules import ALWAYS, Condition, Not, Unknown, any_of, changing_set
+from vpnlab.firewall.rules import ALWAYS, Condition, Not, Read, Unknown, all_of, among, any_of, changing_set
 
 _Entry = tuple[Element, Range]
 
 
 class Sets:
-    def __init__(self, sets: Mapping[str, Set], written: Collection[str]) -> None:
-        """`written` names the sets that rules add to or delete from as packets pass."""
+    def __init__(self, sets: Mapping[str, Set], written: Collection[str], from_lo: Collection[str]) -> None:
+        """`written` names the sets that rules add to or delete from as packets pass.
+
+        `from_lo` names those of them that only an egress chain of `lo` writes.
+        """
         self.by_name = sets
-        self._written = written
+        self._written, self._from_lo = written, from_lo
         self._members: dict[tuple[str, Value], Condition] = {}
 
     def may_change(self, name: str) -> bool:
@@ -41,6 +44,8 @@ class Sets:
             if self.may_change(name):
                 lasting = [entry for entry in entries if not entry[0].expires]
                 member = changing_set(f"@{name}", member, _matching(found, key, lasting))
+                if name in self._from_lo and found.flags & TIMEOUT and not lasting and _has_both_addresses(key):
+                    member = all_of(among("on_uplink", 0), member)  # it lists what the device itself has just sent
             self._members[name, key] = member
         return self._members[name, key]
 
@@ -54,6 +59,12 @@ class Sets:
         for element in found.elements:
             if element.flags & CATCH_ALL:
                 yield Not(any_of(*conditions.values())), bytes.fromhex(element.data)
+
+
+def _has_both_addresses(key: Value) -> bool:
+    whole = Counter(byte.source for byte in key if byte.mask == 0xFF)
+    reads = {source.read for source, count in whole.items() if source and count == source.size}
+    return {Read("source"), Read("destination")} <= reads
 
 
 def _entries(found: Set) -> Iterator[_Entry]:

@@ -4,7 +4,7 @@ iptables-nft keeps its rules here too, but the dump has only the names of their 
 that iptables-save lists at the same place. The rest of the line is not used, because it too can differ from what runs.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -12,9 +12,10 @@ from vpnlab.firewall.ipsets import IpSets
 from vpnlab.firewall.iptables import SavedTable, options_of
 from vpnlab.firewall.iptables_rules import extensions_of
 from vpnlab.firewall.nft_dump import DORMANT, Chain, Dump, Table, as_text
+from vpnlab.firewall.nft_expressions import Expression, with_extensions
 from vpnlab.firewall.nft_listing import Quotes, TableKey, quote, read_quotes
 from vpnlab.firewall.nft_loads import link_indexes
-from vpnlab.firewall.nft_rules import Context, Expression, steps_of, with_extensions
+from vpnlab.firewall.nft_rules import Context, steps_of
 from vpnlab.firewall.nft_sets import Sets
 from vpnlab.firewall.rules import (
     ALWAYS,
@@ -61,11 +62,15 @@ def read_nftables(dump: Dump, listing: str, saved: Mapping[TableKey, SavedTable]
 
 
 def _context(table: Table, dump: Dump, expressions: Sequence[Expression]) -> Context:
-    used = {at for chain in table.chains.values() for _, positions in chain.rules for at in positions}
-    written = {as_text(expressions[at].raw["set"]) for at in used if expressions[at].name == "dynset"}
-    return Context(
-        table.family, _VERSIONS[table.family], Sets(table.sets, written), link_indexes(dump.links, dump.highest_index)
-    )
+    def written_by(chains: Iterable[Chain]) -> set[str]:
+        used = {at for chain in chains for _, positions in chain.rules for at in positions}
+        return {as_text(expressions[at].raw["set"]) for at in used if expressions[at].name == "dynset"}
+
+    on_lo = table.family, _NETDEV_HOOKS.index("egress"), ["lo"], list[str]()
+    others = (x for x in table.chains.values() if ("netdev", x.hook, x.devices, x.device_prefixes) != on_lo)
+    written = written_by(table.chains.values())
+    sets = Sets(table.sets, written, written - written_by(others))
+    return Context(table.family, _VERSIONS[table.family], sets, link_indexes(dump.links, dump.highest_index))
 
 
 def _rules(

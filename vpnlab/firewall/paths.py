@@ -50,6 +50,7 @@ from vpnlab.peers.addresses import PRIVATE_NETWORKS
 _NO_DESTINATION = in_networks("destination", ["0.0.0.0", "::"])
 _NO_SOURCE = in_networks("source", ["224.0.0.0/4", "255.255.255.255", "ff00::/8"])
 _LOOPBACK_SOURCE = in_networks("source", ["127.0.0.0/8"])
+_LIKE_DISCOVERY = all_of(among("protocol", 58), among("icmp_type", (130, 143)))
 _MARK_ROUNDS = 4
 _KEEPS_ADDRESS = "whether the uplink keeps its address"
 _REDIRECT = all_of(Family(6), among("socket", 0), among("protocol", 58), among("icmp_type", 137))
@@ -76,8 +77,8 @@ class Paths:
         self.space = space or Space(version)
         self.sent = Header(self.space, ruleset.routing[version])
         self.chains = Chains(chain for chain in ruleset.chains if version in chain.versions)
-        self._setting = setting
-        self._marks = ruleset.marks_of_tunnel(setting.marks)
+        self._setting, self._marks = setting, ruleset.marks_of_tunnel(setting.marks)
+        self._has_copies = ruleset.has_copies
         self._sysctls, self._stacks, self._links = ruleset.sysctls, ruleset.stacks, ruleset.links
         harmless = setting.harmless.with_free_ports(ruleset.first_free_port)
         self._excused, self._excused_guests = (Excused(self.sent, self.chains, each) for each in harmless)
@@ -247,8 +248,8 @@ class Paths:
         for flag, side in flags.items():
             later = any_of(older, all_of(in_state("new"), among("repeat", 1)))
             parts.append(any_of(among(flag, 0), later) if self.chains.may_translate(side) else among(flag, 0))
-        # Connection tracking leaves only neighbour discovery and its like untracked, and gives that no connection.
-        parts.append(any_of(Not(in_state("untracked")), all_of(among("protocol", 58), among("icmp_type", (130, 143)))))
+        # Only copies, neighbour discovery and its like are untracked. The latter never gets a connection.
+        parts.append(any_of(Not(in_state("untracked")), all_of() if self._has_copies else _LIKE_DISCOVERY))
         discovery = all_of(among("protocol", 58), among("fragment", 0), among("icmp_type", (130, 136), 143))
         parts.append(Not(all_of(Family(6), discovery, older)))
         return self._well_formed & self.sent.meeting(all_of(*parts))

@@ -34,6 +34,7 @@ NFT_ATTRIBUTES = {
     "connlimit": "count flags",
     "counter": "bytes packets pad",
     "ct": "dreg key direction sreg",
+    "dup": "address link",
     "dynset": "set set_id op sreg_key sreg_data timeout expr pad flags expressions",
     "exthdr": "dreg type offset len flags op sreg",
     "fib": "dreg result flags",
@@ -60,8 +61,8 @@ NFT_ATTRIBUTES = {
     "xfrm": "dreg key dir spnum",
 }
 """The expressions of the kernel's nftables, each with its attributes from number 1 on, as linux/netfilter/nf_tables.h
-has them. Among those that are left out are `queue`, `dup`, `fwd`, `tproxy`, `synproxy` and `flow_offload`, and the
-attributes with which `payload` writes."""
+has them. Among those that are left out are `queue`, `fwd`, `tproxy`, `synproxy` and `flow_offload`, and the attributes
+with which `payload` writes. `dup` is understood only if it gives the copy to `lo`, in the family ip or ip6."""
 
 META_LOADS = {1: "protocol", 3: "mark", 4: "iif", 5: "oif", 6: "iifname", 7: "oifname", 10: "skuid", 11: "skgid"}
 META_LOADS |= {8: "iiftype", 15: "nfproto", 16: "l4proto", 23: "cgroup", 27: "oifkind"}

@@ -272,7 +272,7 @@ def _names_in(devices: re.Match[str]) -> set[str]:
 
 
 def loadable_nft(text: str, uplink: str, beneath: Collection[str]) -> str:
-    """Rewrite an nftables ruleset so that it works on the lab's device, which has no link but the uplink.
+    """Rewrite an nftables ruleset so that it works on the lab's device, which has only the uplink and `lo`.
 
     Links are matched by name and not by index. A chain on one of the links `beneath` the uplink moves to the uplink,
     and one on any other link loses its hook. The flags `owner` and `persist` are removed, because an owned table would
@@ -281,7 +281,7 @@ def loadable_nft(text: str, uplink: str, beneath: Collection[str]) -> str:
 
     def on_uplink(found: re.Match[str]) -> str:
         if not _names_in(found) & set(beneath):
-            return ""
+            return found[0] if _names_in(found) == {"lo"} else ""
         devices = f'device "{uplink}"' if found["before"].strip() else f'devices = {{ "{uplink}" }}'
         return f"{found['before']}{devices}{found['after']}"
 
