@@ -83,7 +83,7 @@ class LanGuest(Protocol):
 
     addresses: tuple[str, str]
 
-    def send(self, packets: Iterable[bytes]) -> None: ...
+    def send(self, packets: Iterable[tuple[bytes, bool]]) -> None: ...
 
 
 class WaysOutControl(Protocol):

@@ -20,7 +20,7 @@ from vpnlab.snapshot.file import End, Link, Names, Route, Snapshot
 
 FIRST = (ROOT / "docs/configs/first.nft").read_text()
 PASSED = "meta mark 0x70617373 meta cgroup >= 0 accept"
-NO_IP = "meta protocol { ip, ip6, vlan, 8021ad } drop"
+NO_IP = "meta protocol { ip, ip6, vlan, 8021ad } drop; ether type { ip, ip6, vlan, 8021ad } drop"
 
 
 def loaded_with_uplink(rules):
@@ -50,6 +50,9 @@ def bridge(rules):
         ("macvlan", wire("ip version 4 meta cgroup >= 0 accept"), "ip version 4", "from a macvlan guest"),
         ("bridged", wire("meta mark 7 accept"), None, ""),
         ("macvlan", wire("ether type arp accept"), None, ""),
+        ("macvlan", wire("ether type ip meta protocol arp accept"), "arp", "`meta protocol` says ARP"),
+        ("macvlan", wire("ether type ip meta protocol 0x888e accept"), "888e", "`meta protocol` says ARP"),
+        ("bridged", wire("meta protocol arp accept"), None, ""),
         ("macvlan", wire("ether type { ip, ip6, vlan, 8021ad } drop; accept"), None, ""),
         ("macvlan", wire("ether type { ip, ip6 } drop; ip version 4 accept"), "ip version 4", "from a macvlan guest"),
         ("macvlan", wire("counter") + "\n" + bridge("meta mark set 0x70617373"), None, ""),
@@ -60,7 +63,10 @@ def bridge(rules):
 )
 def test_ways(path, rules, rule, packet):
     loaded = loaded_with_uplink(rules)
-    assert_one_way(analysis_of(loaded, paths=(path,), ipv6=True), rule, packet)
+    analysis = analysis_of(loaded, paths=(path,), ipv6=True)
+    # Under a false label, a rule for one family also lets out the other.
+    analysis.ways = [way for way in analysis.ways if not way.example.false_label] or analysis.ways
+    assert_one_way(analysis, rule, packet)
 
 
 @pytest.mark.parametrize(
@@ -169,6 +175,7 @@ BY_HOOKS = f"PreUp = nft '{wire('counter')}'", "PostDown = nft delete table netd
     ("job", "rule"),
     [
         pytest.param(job_of("guest-macvlan", WITH_HOLE), "tcp dport 587", id="macvlan"),
+        nightly(job_of("guest-macvlan", FIRST.replace("ether type", "#")), "meta protocol", id="a false label"),
         nightly(job_of("guest-bridged", WITH_HOLE), "tcp dport 587", id="bridged"),
         pytest.param(
             job_of("guest-macvlan-stopped", FIRST.partition("table netdev")[0], *BY_HOOKS),

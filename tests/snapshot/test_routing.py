@@ -33,7 +33,7 @@ ip link add br0 up type bridge; ip address flush eth0; ip link set eth0 master b
 ip link add eth1 up master br0 type veth peer name far; ip link set far up
 ip address add 192.168.7.23/24 dev br0; ip route add default via 192.168.7.1
 nft 'table netdev own {{ chain out {{ type filter hook egress devices = {{ {} }} priority 0; policy drop;
-    meta protocol arp accept; ip daddr 198.51.100.7 udp dport 51820 accept;
+    ether type arp accept; ip daddr 198.51.100.7 udp dport 51820 accept;
     icmpv6 type 135-136 ip6 hoplimit 255 accept; }}; }}'
 nft 'table inet own {{ chain out {{ type filter hook postrouting priority 0; oifname != {{ lo, wg0, br0 }} drop; }}; }}'
 """

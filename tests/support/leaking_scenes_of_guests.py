@@ -7,7 +7,7 @@ from support.leaking_scenes import ENDPOINT, SOUND, TO_ENDPOINT, scene
 from support.leaking_scenes_around_rules import DHCP, FAR, FAR6, INSIDE
 
 PASSED = "0x70617373"
-NO_IP = "meta protocol { ip, ip6, vlan, 8021ad } drop"
+NO_IP = "meta protocol { ip, ip6, vlan, 8021ad } drop; ether type { ip, ip6, vlan, 8021ad } drop"
 PRIORITY_TAG = bytes.fromhex("81000000")
 
 
@@ -23,6 +23,13 @@ def frame_with_priority_tags(d):
     _sealed(d, "meta protocol { ip, ip6 } drop")
     yield
     d.from_macvlan_guest(d.packet(), tags=2 * PRIORITY_TAG)
+
+
+@scene()
+def frame_with_a_false_label(d):
+    _sealed(d, "meta protocol arp accept; drop")
+    yield
+    d.from_macvlan_guest(d.packet(), label=0x0806)
 
 
 @scene()

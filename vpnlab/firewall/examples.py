@@ -226,6 +226,7 @@ class Examples:
             extension=None if values["next_header"] == NO_EXTENSION else values["next_header"],
             foreign=bool(values["foreign"]),
             expired=bool(values["expired"]),
+            false_label=bool(values["label"]),
         )
 
     def address(self, number: int) -> str:
@@ -238,7 +239,7 @@ class Examples:
     def _each_wish(self) -> Iterator[Condition]:
         """Yield the conditions that a plain packet meets, the most important first."""
         setting, forwarded = self._setting, self._path == "forwarded"
-        yield Not(in_networks("destination", [METADATA]))
+        yield from (Not(in_networks("destination", [METADATA])), among(Read("label", original=True), 0))
         yield from (among("fragment", 0), _PLAIN, among("expired", 0), among("foreign", 0), among("mark", 0))
         if self._path == "answer":
             yield from (in_state("established", "related"), among("reply", 1), among("protocol", TCP))

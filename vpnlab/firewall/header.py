@@ -37,6 +37,7 @@ class Header:
             "next_header": [(plain, space.bits["protocol"]), (~plain, space.bits["next_header"])],
             "on_uplink": [(space.all, space.constant("on_uplink", 0))],
             "tag": [(space.all, space.constant("tag", 0))],
+            "label": [(space.all, space.constant("label", 0))],
         }
         """The fields that rules see differently from the packet as it was sent."""
         self.forgotten: dict[Field, Packets] = {}

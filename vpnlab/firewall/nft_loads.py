@@ -37,7 +37,9 @@ _LINK_HEADER, _NETWORK_HEADER, _TRANSPORT_HEADER = range(3)
 FAMILY_NUMBERS = {4: 2, 6: 10}
 _OF_FRAMES = {"netdev": 5, "bridge": 7}
 """The families of table that see frames, with their numbers."""
-_UNTAGGED = among("tag", 0)
+_UNTAGGED, _TRUE_LABEL = among("tag", 0), among("label", 0)
+_READABLE = all_of(_UNTAGGED, _TRUE_LABEL)
+_ARP = 0x0806
 _ETHER_TYPES = {4: 0x0800, 6: 0x86DD}
 _ETHER_TYPE_AT = 12
 _ETHERNET = 1
@@ -65,8 +67,9 @@ def _headers(known_if: Condition | None) -> dict[int, Value]:
 
 
 _HEADERS = _headers(None)
-_HEADERS_IN_FRAMES = _headers(_UNTAGGED)
-"""In a frame with VLAN tags, nftables may count from a tag. Then `ip daddr` reads the source, or any other bytes."""
+_HEADERS_IN_FRAMES = _headers(_READABLE)
+"""In a frame with VLAN tags, nftables may count from a tag. Then `ip daddr` reads the source, or any other bytes.
+Under a false label it may take the packet for one of the other family."""
 _TRANSPORT = field("source_port", 2) + field("port", 2) + _unknown(9) + field("flags", 1)
 _IS_LONG_ENOUGH = all_of(
     HAS_TRANSPORT_HEADER, any_of(all_of(among("protocol", TCP), named("in_link", "")), Unknown(usually=True))
@@ -91,8 +94,8 @@ def payload(base: int, offset: int, size: int, version: Callable[[], int], table
 
 
 def behind_tag(load: Load, table_family: str) -> Load:
-    """Return the load for the protocol or its header, which nftables does not find in a frame with VLAN tags."""
-    return Load(load.value, all_of(_UNTAGGED, load.needs)) if table_family in _OF_FRAMES else load
+    """Return the load for the protocol or its header, which nftables does not find behind tags or a false label."""
+    return Load(load.value, all_of(_READABLE, load.needs)) if table_family in _OF_FRAMES else load
 
 
 def of_family(key: str, version: int, table_family: str) -> Load:
@@ -115,11 +118,17 @@ def _one_type(types: Sequence[int], about: str, mask: int, value: int) -> Condit
 
 
 def _protocol_of_frame(version: int, table_family: str, mask: int, value: int) -> Condition:
-    """Test `meta protocol`. With VLAN tags it is that of any of them, or the packet's, as recent kernels skip a tag."""
+    """Test `meta protocol`. With VLAN tags it is that of any of them, or the packet's, as recent kernels skip a tag.
+
+    A false label may be any number. The lab's is ARP's, which every filter must let out.
+    """
     types, about = (*TAGS, _ETHER_TYPES[version]), f"the `meta protocol` of its frame in a {table_family} table"
+    is_arp = Unknown(True, f"whether {about} is ARP's", is_shared=True)
     return any_of(
-        all_of(_UNTAGGED, _one_type(types[-1:], about, mask, value)),
-        all_of(Not(_UNTAGGED), _one_type(types, about, mask, value)),
+        all_of(_READABLE, _one_type(types[-1:], about, mask, value)),
+        all_of(Not(_UNTAGGED), _TRUE_LABEL, _one_type(types, about, mask, value)),
+        all_of(Not(_TRUE_LABEL), is_arp, _one_type([_ARP], about, mask, value)),
+        all_of(Not(_TRUE_LABEL), Not(is_arp), Unknown()),
     )
 
 

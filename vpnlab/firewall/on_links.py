@@ -102,6 +102,8 @@ def straight_onto_uplink(
         header.set("in_link", space.constant("in_link", 0))  # a bridge does not tell postrouting the first port
         packets = hooks.through("postrouting", packets)
         header.set("tag", [tagged | ~calls & space.unknown(_TAGGED, usually=False)])  # a bridge sees behind more tags
+    else:  # a macvlan link keeps the protocol that a packet socket names, while a bridge's port reads it from the frame
+        del header.values["label"]
     return hooks.walk, egress(hooks, packets, may_be_cut=calls)
 
 

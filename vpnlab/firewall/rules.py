@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 Field = Literal[
     "fragment", "link", "in_link", "state", "reply", "repeat", "dnat", "snat", "helper", "socket", "foreign", "expired",
-    "past", "on_uplink", "tag", "mark", "ct_mark", "next_mark", "user", "group", "next_header", "protocol", "tos",
-    "hops", "flags", "port", "source_port", "source", "destination",
+    "past", "on_uplink", "tag", "label", "mark", "ct_mark", "next_mark", "user", "group", "next_header", "protocol",
+    "tos", "hops", "flags", "port", "source_port", "source", "destination",
 ]  # fmt: skip
 """What can be known about a packet. The order is that of the variables in the decision diagrams.
 
@@ -25,6 +25,7 @@ expired      It is sent after the elements of sets that have a timeout have expi
 past         It is an earlier packet, from when the device had other links or addresses. Only its connection remains.
 on_uplink    It is an Ethernet frame that a guest sends straight onto the uplink.
 tag          A VLAN tag hides its headers from the chains of links and bridges.
+label        Its sender has told Linux a `meta protocol` that is not its frame's type, which hides its headers too.
 next_mark    A spare field, in which the analysis holds the mark that a later packet will have.
 next_header  The first IPv6 extension header, or `NO_EXTENSION`, in which case rules read the protocol here.
 flags        TCP's flags.

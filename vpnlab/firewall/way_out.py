@@ -52,6 +52,8 @@ class Example(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its source is not an address of the device."""
     expired: bool = False
     """Whether it is sent only after the sets' elements with a timeout are gone."""
+    false_label: bool = False
+    """A macvlan guest sends it by a packet socket, and tells Linux that the frame is ARP."""
     question: "Example | None" = None
     """For an answer, the inbound packet that it answers."""
 

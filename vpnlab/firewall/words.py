@@ -32,6 +32,10 @@ _BY_MARK = (
     "guest-mark. Otherwise add `meta cgroup >= 0` to this rule, which only this machine's sockets meet. The tunnel's "
     "packets and forwarded ones then need rules with their destinations, which not every setup can name."
 )
+_BY_LABEL = (
+    "A container on a macvlan link can give its frames any `meta protocol`. Accept ARP by `ether type arp`, put "
+    "`meta l4proto 0-255` before a match on addresses, and drop `ether type { ip, ip6, vlan, 8021ad }` too."
+)
 _DNS = " If it is there for other traffic, drop the DNS ports before it."
 _ENDPOINT = " If it is there for the tunnel's own packets, name both the endpoint's address and its port."
 
@@ -56,6 +60,7 @@ def describe(example: Example) -> str:
         example.reply and example.state == "established" and "as an answer",
         example.path == "forwarded" and f"forwarded from {example.in_link}",
         example.path in ON_UPLINK and f"from a {example.path} guest",
+        example.false_label and "in a frame whose `meta protocol` says ARP",
         example.path == "rerouted" and f"routed to {example.in_link or 'the tunnel'} at first",
         example.path == "answer" and f"to a packet that came in on {example.in_link}",
         example.fragment and "as a later fragment",
@@ -71,7 +76,7 @@ def fix_for(way: WayOut) -> str:
     if way.needs_guests_mark:
         return _BY_MARK
     if example.path in ON_UPLINK and way.blame != "not-understood":
-        return _ON_UPLINK
+        return _BY_LABEL if example.false_label else _ON_UPLINK
     if way.blame in ("policy", "no-rule"):
         if example.path == "forwarded":
             return "Drop all forwarded traffic that neither enters nor comes from the tunnel."

@@ -126,7 +126,8 @@ class WaysOut:
         analysis, _, unreadable = await self._analyse(loaded, paths, split_dns=False, at_any_time=True, guest=guest)
         reasons = {way: way.unmakeable if way.example.path == own else _OTHER_GUEST for way in analysis.ways}
         ways = tuple(TriedWay(way=way, tag=next(self._tags), not_made=reason) for way, reason in reasons.items())
-        await to_thread.run_sync(guest.send, [packet_of(x.way.example, x.tag) for x in ways if not x.not_made])
+        made = ((each.way.example, each.tag) for each in ways if not each.not_made)
+        await to_thread.run_sync(guest.send, [(packet_of(example, tag), example.false_label) for example, tag in made])
         tried = FirewallTried(at=began, until=anyio.current_time(), paths=paths, ways=ways, unreadable=unreadable)
         self._world.recorder.emit(structs.replace(tried, more=analysis.more))
 

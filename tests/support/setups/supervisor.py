@@ -22,7 +22,7 @@ CHAINS = f"""chain out {{ type filter hook output priority 0; policy drop; {INSI
 chain guests {{ type filter hook forward priority 0; policy drop; {INSIDE}; iifname "wg0" accept; }};"""
 GUARD = f"""add table inet guard; flush table inet guard; table inet guard {{ {CHAINS} }}
 add table netdev guard; flush table netdev guard; table netdev guard {{
-chain out {{ type filter hook egress device eth0 priority 0; policy drop; meta protocol arp accept;
+chain out {{ type filter hook egress device eth0 priority 0; policy drop; ether type arp accept;
 meta mark 4242 meta cgroup >= 0 accept; ip6 daddr {{ ff02::/16, fe80::/10 }} {DISCOVERY}; }}; }}"""
 OWNED_GUARD = f"table inet owned {{ flags owner; {' '.join(CHAINS.splitlines())} }}\n"
 """A flush of the ruleset spares this table, but it ends with its process. So it covers the time until GUARD is back."""

@@ -11,7 +11,7 @@ from vpnlab.faults.plan import Lan, Plan
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.peers.linux.sockets import family_of, set_hop_limit
 from vpnlab.recording.events import Event
-from vpnlab.recording.packets import IPV4, IPV6
+from vpnlab.recording.packets import ARP, IPV4, IPV6
 from vpnlab.worlds.kernel.network import added_links, links
 from vpnlab.worlds.kernel.network.added_links import link_named, needing, read_setting, write_setting
 from vpnlab.worlds.kernel.witnesses import arrivals
@@ -50,14 +50,20 @@ class UplinkGuest:
     def remove(self) -> None:
         self._undo.close()
 
-    def send(self, packets: Iterable[bytes]) -> None:
-        """Send whole IP packets to the router. It is no error if the device's firewall stops them."""
+    def send(self, packets: Iterable[tuple[bytes, bool]]) -> None:
+        """Send whole IP packets to the router. It is no error if the device's firewall stops them.
+
+        Each comes with whether to tell Linux that its frame is ARP.
+        """
         with links.netlink(self._router) as ip:
             router = bytes.fromhex(link_named(ip, links.ROUTER_LINK).get_attr("IFLA_ADDRESS").replace(":", ""))
-        with self.network.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as sock:
-            for packet in packets:
+        with self.network.socket(socket.AF_PACKET, socket.SOCK_RAW) as sock:
+            sock.bind((_LINK, 0))
+            for packet, false_label in packets:
+                kind = IPV6 if packet[0] >> 4 == 6 else IPV4
+                frame = router + sock.getsockname()[4] + kind.to_bytes(2) + packet
                 with suppress(OSError):
-                    sock.sendto(packet, (_LINK, IPV6 if packet[0] >> 4 == 6 else IPV4, 0, 0, router))
+                    sock.sendto(frame, (_LINK, ARP if false_label else kind))
 
     def _add_bridge(self, name: str, undo: ExitStack) -> None:
         added_links.join(self._device, GUEST_PORT, self.network, _LINK, _INDEX)
