@@ -178,13 +178,14 @@ def test_what_is_forwarded_to_an_allowed_link_passes_the_physical_link_below_it(
     machine.stops("one", ROUTER, OUTSIDE)
 
 
-def test_large_datagrams_without_a_socket_of_the_machine_pass_egress(machine):
+@pytest.mark.parametrize("ports", ["40000", "1024-65535"])
+def test_large_datagrams_without_a_socket_of_the_machine_pass_egress(machine, ports):
     """A forwarded packet stands in for those of the kernel's WireGuard too."""
     machine.net.home()
     machine.add_guests("docker0", "one")
-    machine.harden(f"{OUTSIDE},[{OUTSIDE_V6}]:udp/9")
+    machine.harden(f"{OUTSIDE},[{OUTSIDE_V6}]:udp/{ports}")
     for host in (OUTSIDE, OUTSIDE_V6):
-        machine.passes("one", ROUTER, host, size=3000)
+        machine.passes("one", ROUTER, host, 40000, size=3000)
 
 
 def test_a_routed_guest_without_nat_reaches_no_provider_through_an_uplink_bridge(machine):
