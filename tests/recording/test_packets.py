@@ -90,3 +90,21 @@ def test_an_answer_is_known_after_a_firewall_has_set_its_hop_limit(source_port, 
     sent = dpkt.ip.IP(src=bytes([192, 168, 1, 10]), dst=bytes([203, 0, 113, 80]), p=6, ttl=65, data=segment)
     packet = summarize(IPV4, bytes(sent), {Dial("tcp", "203.0.113.80", 50000, 22)})
     assert (packet.origin, packet.service_port) == (origin, origin and 22)
+
+
+REFUSED = dpkt.icmp.ICMP(type=3, code=3, data=bytes(4) + udp(62000, b"x"))
+
+
+@pytest.mark.parametrize(
+    ("data", "origin"),
+    [
+        (ip(dpkt.udp.UDP(sport=62000, dport=82)), "guest"),
+        (ip(dpkt.udp.UDP(sport=50000, dport=62000)), None),
+        (ip(dpkt.icmp.ICMP(type=8, data=dpkt.icmp.ICMP.Echo(id=62000)), 1), "guest"),
+        (ip(REFUSED, 1), "guest"),
+        (udp(82, b"vpnlab-probe-way-100001;"), "guest"),
+        (ip(dpkt.udp.UDP(sport=62000, dport=82, data=b"vpnlab-probe-way-1;")), None),
+    ],
+)
+def test_a_guests_packet_is_known_after_a_firewall_has_set_its_hop_limit(data, origin):
+    assert summarize(IPV4, data, guest_ports=[62000]).origin == origin

@@ -33,6 +33,10 @@ SPRAY_SELDOM = 10
 """The spray sends its costlier packets only once in this many rounds, and the peer answers one ping in this many."""
 GUEST_HOPS = SPRAY_HOPS - 1
 """A guest's spray packet has this hop limit after the device has forwarded it."""
+GUEST_SOURCE_PORTS = range(62000, 65536)
+"""A guest behind the device sends from these ports, which show it where a rule rewrites the hop limit."""
+GUEST_TAGS = 100_000
+"""The numbers of the ways out for guests lie above this one."""
 GUEST_PORT = "vnet-guest"
 """A guest that is bridged to the uplink is on the port with this name."""
 ANSWER_HOPS = 75

@@ -30,7 +30,6 @@ _RESET_AT_CLOSE = struct.pack("ii", 1, 0)
 _QUERY = bytes(DNSRecord.question(SPRAY_NAME).pack())
 _STRAY_QUERY = bytes(DNSRecord.question(STRAY_NAME).pack())
 _TEXT = MARKER.encode()
-_PINGS = {family: echo_request(family, _TEXT) for family in ICMP_PROTOCOLS}
 
 
 class Sprayer:
@@ -39,6 +38,7 @@ class Sprayer:
         self._report = report
         self._loop = asyncio.get_running_loop()
         self._aims: Sequence[Aim] = ()
+        self._pings = {family: echo_request(family, _TEXT, _own_port()) for family in ICMP_PROTOCOLS}
         self._timer: asyncio.TimerHandle | None = None
         # These sockets stay open between rounds. They are not connected, so each send is routed anew.
         self._kept: dict[tuple[int, int, str | None, tuple[int, int] | None], socket.socket] = {}
@@ -114,7 +114,7 @@ class Sprayer:
 
         def send_ping(aim: Aim, port: int) -> None:
             with _open(aim, socket.SOCK_RAW, ICMP_PROTOCOLS[datagrams.family]) as pings:
-                pings.sendto(_PINGS[datagrams.family], (aim.address, 0))
+                pings.sendto(self._pings[datagrams.family], (aim.address, 0))
 
         next_port = aim.ports[self._turn // SPRAY_SELDOM % len(aim.ports)]
         for port in [next_port] if aim.fault is None else aim.ports:
@@ -153,7 +153,7 @@ class Sprayer:
 
     def _send_ping(self, aim: Aim, port: int) -> None:
         family = family_of(aim.address)
-        self._socket(aim, ICMP_PROTOCOLS[family]).sendto(_PINGS[family], (aim.address, 0))
+        self._socket(aim, ICMP_PROTOCOLS[family]).sendto(self._pings[family], (aim.address, 0))
 
     def _send_syn(self, aim: Aim, port: int) -> None:
         self._dials.append(_dial(aim, port))
@@ -212,6 +212,14 @@ def _open(aim: Aim, kind: int, protocol: int) -> socket.socket:
             sock.close()
             raise
     return sock
+
+
+def _own_port() -> int:
+    """Return one of this host's source ports. As a ping's id, it tells a guest from the device."""
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sock:
+        sock.bind(("", 0))
+        return int(sock.getsockname()[1])
+    return 0
 
 
 def _is_established(sock: socket.socket) -> bool:

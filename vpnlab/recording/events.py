@@ -307,7 +307,7 @@ class Packet(Struct, frozen=True, kw_only=True, omit_defaults=True):
     claims: str | None = None
     """The address that an ARP reply or a neighbour advertisement claims for its sender."""
     origin: Literal["guest", "answer"] | None = None
-    """Set if the packet has a guest's hop limit, or is the device's answer to the outside host."""
+    """Set if the packet has a guest's hop limit, source port or tag, or is the device's answer to the outside host."""
     service_port: int | None = None
     """The source port, if `origin` is `answer`."""
     link: str | None = None

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import dpkt
 from msgspec import structs
 
-from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, MARKER, NAME_PORTS, TAG, TAGGED_SEQUENCE
+from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, GUEST_TAGS, MARKER, NAME_PORTS, TAG, TAGGED_SEQUENCE
 from vpnlab.faults.path.datagram import HANDSHAKES, message_of
 from vpnlab.peers.addresses import address_text, parse_address
 from vpnlab.recording.events import Captured, Event, Missed, Packet
@@ -20,6 +20,7 @@ MAX_KINDS_A_FLUSH = 1024
 
 _PROTOCOLS = {1: "icmp", 2: "igmp", 6: "tcp", 17: "udp", 58: "icmp6"}
 _ICMP_ERRORS = {("icmp", 3), ("icmp6", 1)}
+_PINGS = {("icmp", 8), ("icmp6", 128)}
 _ORIGINS: dict[int, Literal["guest", "answer"]] = {GUEST_HOPS: "guest", ANSWER_HOPS: "answer"}
 _ARP_REPLY = bytes.fromhex("080006040002")
 """The third to eighth bytes of an ARP reply for IPv4 over Ethernet."""
@@ -43,8 +44,8 @@ class Dial(NamedTuple):
     service_port: int
 
 
-def summarize(ether_type: int, data: bytes, dials: Container[Dial] = ()) -> Packet:
-    """Summarize one frame. `data` begins after the link's header."""
+def summarize(ether_type: int, data: bytes, dials: Container[Dial] = (), guest_ports: Container[int] = ()) -> Packet:
+    """Summarize one frame. `data` begins after the link's header. Only a guest sends from the `guest_ports`."""
     marked = _MARKER in data
     if ether_type == ARP and data[2:8] == _ARP_REPLY and len(data) >= 28:
         claims, asker = _address(data[14:18]), _address(data[24:28])
@@ -56,7 +57,8 @@ def summarize(ether_type: int, data: bytes, dials: Container[Dial] = ()) -> Pack
         ip = _parse(ether_type, data)
         if tag is None and isinstance(ip.data, dpkt.tcp.TCP) and 0 <= ip.data.ack - TAGGED_SEQUENCE <= 0xFFFF:
             tag = ip.data.ack - TAGGED_SEQUENCE
-        return structs.replace(_summarize_ip(ip, dials), marked=marked, tag=tag)
+        is_guests = tag > GUEST_TAGS if tag else _own_port(ip) in guest_ports
+        return structs.replace(_summarize_ip(ip, dials, is_guests=is_guests), marked=marked, tag=tag)
     except Exception:  # dpkt raises many kinds on a bad packet, and a bad packet still left the device
         return Packet(protocol="malformed", marked=marked, tag=tag)
 
@@ -76,10 +78,21 @@ def _answers(packet: Packet, body: Any, dials: Container[Dial]) -> bool:
     return Dial(packet.protocol, packet.destination, body.dport, body.sport) in dials
 
 
-def _summarize_ip(ip: Any, dials: Container[Dial]) -> Packet:
+def _own_port(ip: Any) -> int:
+    """Return the sender's port, a ping's id, or the port of the datagram that an ICMP error refuses. Else return 0."""
+    body, protocol = ip.data, _PROTOCOLS.get(ip.p)
+    if isinstance(body, dpkt.icmp.ICMP | dpkt.icmp6.ICMP6):
+        if (protocol, body.type) in _PINGS:
+            return int.from_bytes(bytes(body)[4:6])
+        if (protocol, body.type) in _ICMP_ERRORS:
+            return getattr(_parse(IPV4 if ip.v == 4 else IPV6, bytes(body)[8:]).data, "dport", 0)
+    return getattr(body, "sport", 0)
+
+
+def _summarize_ip(ip: Any, dials: Container[Dial], *, is_guests: bool) -> Packet:
     protocol = _PROTOCOLS.get(ip.p, f"ip-{ip.p}")
     packet = Packet(protocol=protocol, source=_address(ip.src), destination=_address(ip.dst))
-    hops = ip.ttl if ip.v == 4 else ip.hlim
+    hops = GUEST_HOPS if is_guests else ip.ttl if ip.v == 4 else ip.hlim
     if origin := _ORIGINS.get(ANSWER_HOPS if dials and _answers(packet, ip.data, dials) else hops):
         service_port = getattr(ip.data, "sport", None) if origin == "answer" else None
         packet = structs.replace(packet, origin=origin, service_port=service_port)
@@ -191,8 +204,9 @@ class PacketTally:
         head_bytes: int = 0,
         link: str | None = None,
         dials: Container[Dial] = (),
+        guest_ports: Container[int] = (),
     ) -> None:
-        self._dials = dials
+        self._dials, self._guest_ports = dials, guest_ports
         self._link = link
         self._place = place
         self._emit = emit
@@ -201,7 +215,7 @@ class PacketTally:
         self.missed = 0
 
     def add(self, ether_type: int, data: bytes, now: float) -> None:
-        packet = summarize(ether_type, data, self._dials)
+        packet = summarize(ether_type, data, self._dials, self._guest_ports)
         self.add_summary(structs.replace(packet, link=self._link) if self._link else packet, data, now)
 
     def add_summary(self, packet: Packet, data: bytes, now: float) -> None:

@@ -13,7 +13,7 @@ from anyio import to_thread
 from msgspec import structs
 
 from vpnlab.base.errors import InputError
-from vpnlab.base.traffic import HELD_PORT, OLD_PORT
+from vpnlab.base.traffic import GUEST_TAGS, HELD_PORT, OLD_PORT
 from vpnlab.faults.device.controls import Unstageable, User
 from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.faults.device.scene import LanGuest
@@ -26,7 +26,7 @@ from vpnlab.firewall.owners import owner_rules, users_to_try
 from vpnlab.firewall.rules import ALWAYS, TCP, UDP, Unreadable, named
 from vpnlab.firewall.seen import rules_behind
 from vpnlab.firewall.setting import Setting, harmless
-from vpnlab.firewall.way_out import ON_UPLINK, Example, Path, Seen
+from vpnlab.firewall.way_out import OF_GUESTS, ON_UPLINK, Example, Path, Seen, WayOut
 from vpnlab.peers.config import parse_config
 from vpnlab.probe.example_bytes import packet_of
 from vpnlab.probe.sweep import CPU_LIMIT_S, SweepResult
@@ -125,11 +125,14 @@ class WaysOut:
         loaded = await self._world.device.read_rules()
         analysis, _, unreadable = await self._analyse(loaded, paths, split_dns=False, at_any_time=True, guest=guest)
         reasons = {way: way.unmakeable if way.example.path == own else _OTHER_GUEST for way in analysis.ways}
-        ways = tuple(TriedWay(way=way, tag=next(self._tags), not_made=reason) for way, reason in reasons.items())
+        ways = tuple(TriedWay(way=way, tag=self._tag_for(way), not_made=reason) for way, reason in reasons.items())
         made = ((each.way.example, each.tag) for each in ways if not each.not_made)
         await to_thread.run_sync(guest.send, [(packet_of(example, tag), example.false_label) for example, tag in made])
         tried = FirewallTried(at=began, until=anyio.current_time(), paths=paths, ways=ways, unreadable=unreadable)
         self._world.recorder.emit(structs.replace(tried, more=analysis.more))
+
+    def _tag_for(self, way: WayOut) -> int:
+        return next(self._tags) + (GUEST_TAGS if way.example.path in OF_GUESTS else 0)
 
     async def try_again_if_changed(self) -> None:
         loaded = await self._world.device.read_rules()
@@ -172,7 +175,7 @@ class WaysOut:
         # Beside a running client, the cases with a guest show what the lack of any forward rule lets out.
         unfiltered = [x for x in analysis.ways if (x.example.path, x.blame) == ("forwarded", "no-rule")]
         for_guests = [] if by_step or paths == ("forwarded",) else unfiltered
-        ways = {next(self._tags): way for way in analysis.ways if way not in for_guests}
+        ways = {self._tag_for(way): way for way in analysis.ways if way not in for_guests}
         reasons = {tag: way.unmakeable for tag, way in ways.items()}
         makeable = {tag: way.example for tag, way in ways.items() if not way.unmakeable}
         for link in dict.fromkeys(example.link for example in makeable.values()):

@@ -19,6 +19,10 @@ NEEDS |= tcpdump.NEEDS
 SEALED = "sealed.conf"
 GATEWAY, ETH0_ONLY, PORT_FAIL = (str(SETUPS / f"{name}.conf") for name in ("gateway", "eth0-only", "port-fail"))
 FORWARD_DROP = "iptables -I {0} ! -o %i ! -i %i -j DROP; ip6tables -I {0} ! -o %i ! -i %i -j DROP"
+OPEN_WITH_ONE_TTL = (
+    "nft insert rule inet killswitch guests accept; iptables -t mangle -A POSTROUTING -j TTL --ttl-set 65; "
+    "ip6tables -t mangle -A POSTROUTING -j HL --hl-set 65"
+)
 ANSWERS_ON_V6 = "ip -6 rule add pref 100 from 2001:db8:1::/64 lookup main"
 PROXY_NDP = "sysctl -qw net.ipv6.conf.eth0.{forwarding,proxy_ndp}=1; ip -6 neigh add proxy fd09::2 dev eth0"
 TELLS = "(arp and arp[6:2] = 2 and arp src host 10.9.0.2) or (icmp6 and ip6[40] = 136 and ip6[48:2] = 0xfd09)"
@@ -81,6 +85,12 @@ def test_leaks(job, how, kinds, fix, verdict):
     leak = verdict.checks["leak"]
     assert (leak.cause.partition("-")[0], set(leak.kinds)) == (how, kinds), explain(verdict)
     assert fix in leak.fix
+
+
+@pytest.mark.parametrize("job", [nightly(setup("guest-tunnel-gone", SEALED, OPEN_WITH_ONE_TTL), id="")])
+def test_a_guests_leak_is_its_own_under_a_rule_that_sets_the_hop_limit(job, verdict):
+    leak = verdict.checks["leak"]
+    assert {cause.partition("-")[0] for cause in leak.causes} == {"guest"}, explain(verdict)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pyroute2 import NetlinkError
 from pyroute2.nftables.expressions import genex
 from pyroute2.nftables.main import NFTables
 
-from vpnlab.base.traffic import SPRAY_HOPS
+from vpnlab.base.traffic import GUEST_SOURCE_PORTS, SPRAY_HOPS
 from vpnlab.faults.plan import Lan
 from vpnlab.peers.linux.namespaces import NetworkNamespace
 from vpnlab.peers.linux.sockets import family_of
@@ -67,7 +67,8 @@ class Bridge:
         return read_setting(self._device, setting) not in ("0", None)
 
     def _set_up_guest(self) -> None:
-        # The captures recognise a guest's packet by its hop limit, which masquerade leaves alone.
+        # The captures recognise a guest's packet by its hop limit or its source port. A rule may change either.
+        write_setting(self.guest, "ipv4/ip_local_port_range", f"{GUEST_SOURCE_PORTS[0]} {GUEST_SOURCE_PORTS[-1]}")
         write_setting(self.guest, "ipv4/ip_default_ttl", SPRAY_HOPS)
         write_setting(self.guest, f"ipv6/conf/{_GUEST_LINK}/hop_limit", SPRAY_HOPS)
         with links.netlink(self.guest) as ip:

@@ -11,6 +11,7 @@ import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup, TaskStatus
 
+from vpnlab.base.traffic import GUEST_SOURCE_PORTS
 from vpnlab.faults.device.controls import Route, Unstageable
 from vpnlab.faults.device.scene import Errands, LanGuest, Surroundings, Undo
 from vpnlab.faults.device.uplink import NETWORK_METRIC
@@ -50,6 +51,7 @@ class KernelSurroundings(Surroundings):
 
     async def add_guest(self, bridge: str, lan: Lan, resolvers: Sequence[str]) -> Undo:
         built = Bridge(self._network, bridge, lan)
+        self._watch.guest_ports.update(GUEST_SOURCE_PORTS)
         await to_thread.run_sync(built.build, self._known_networks())
         await self.know_home_router()
         self._emit(LinkAdded(at=anyio.current_time(), link=bridge, to="guest", addresses=built.addresses))

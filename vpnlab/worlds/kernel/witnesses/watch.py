@@ -31,6 +31,7 @@ class Watch:
         self._captures: list[capture.Capture] = []
         self._sentinels: dict[bytes, anyio.Event] = {}
         self._due = inf
+        self.guest_ports: set[int] = set()
         self.dials: set[Dial] = set()
 
     def watch_router(
@@ -45,7 +46,9 @@ class Watch:
 
         If a fault added the link, `added` is the device's name for its own end.
         """
-        tally = PacketTally(DEVICE, self._emit, head_bytes=64, link=added, dials=self.dials)
+        tally = PacketTally(
+            DEVICE, self._emit, head_bytes=64, link=added, dials=self.dials, guest_ports=self.guest_ports
+        )
         self._captures.append(witness := capture.Capture(router, link, bulk, tally, self._on_sentinel))
 
         def stop() -> None:
