@@ -11,12 +11,13 @@ from support.live import ROOT, jobs, with_lines
 from vpnlab.audit.advice.guard import Guard
 from vpnlab.audit.advice.placing import Placing
 from vpnlab.audit.harden import Hardening
-from vpnlab.firewall.other_uplinks import egress_chains, with_guests
+from vpnlab.firewall.other_uplinks import egress_chains, links_to_filter, with_guests
 from vpnlab.firewall.rules import named
 from vpnlab.firewall.way_out import ON_UPLINK
 from vpnlab.jobs.machine import FirewallFile, Machine, MachineOptions
 from vpnlab.jobs.setup import make_setup
 from vpnlab.snapshot.file import End, Link, Names, Route, Snapshot
+from vpnlab.snapshot.rules import with_egress_on_uplink
 
 FIRST = (ROOT / "docs/configs/first.nft").read_text()
 PASSED = "meta mark 0x70617373 meta cgroup >= 0 accept"
@@ -104,6 +105,24 @@ def test_they_leave_a_snapshots_bridge_by_its_physical_ports():
     ports = Link(name="bond0", kind="bond", master="br0"), Link(name="vnet0", kind="tun", master="br0")
     others = Link(name="eth0", master="bond0"), Link(name="vnet1", kind="tun", master="virbr0")
     assert with_guests(snapshot_with(*bridges, *ports, *others, uplinks=["br0"]), "br0") == ("bond0",)
+
+
+@pytest.mark.parametrize(
+    ("devices", "moves", "hooked"),
+    [
+        ("devices = { eth0, eth1 }", True, ["eth0", "eth1"]),
+        ('device "eth0"', False, ["eth0"]),
+        ('device "br0"', True, []),
+    ],
+)
+def test_a_given_chain_counts_for_a_bridge_only_on_all_its_ports(devices, moves, hooked):
+    ports = Link(name="eth0", master="br0"), Link(name="eth1", master="br0")
+    snapshot = snapshot_with(Link(name="br0", kind="bridge"), *ports, uplinks=["br0"])
+    given = f"table netdev t {{ chain c {{ type filter hook egress {devices} priority 0; }}; }}"
+    assert links_to_filter(snapshot, "br0") == ["eth0", "eth1"]
+    assert ('device "br0" priority' in with_egress_on_uplink(given, snapshot, "br0")) == moves
+    assert [each.link for each in egress_chains(snapshot, ["eth0", "eth1"], given) if each.table == "t"] == hooked
+    assert not any(each.table == "t" for each in egress_chains(snapshot, ["eth0", "eth1"], f"# {given}"))
 
 
 @pytest.mark.parametrize(("given", "is_hooked"), [("", False), ("delete table netdev vpnlab_killswitch", True)])

@@ -14,8 +14,7 @@ from vpnlab import open_lab
 from vpnlab.audit.harden import Hardening
 from vpnlab.base.errors import InputError
 from vpnlab.batch.running import open_batch
-from vpnlab.jobs.machine import Machine, MachineOptions
-from vpnlab.peers.config import parse_config
+from vpnlab.jobs.machine import MachineOptions
 from vpnlab.reports.explain import explain
 from vpnlab.snapshot.file import Link, Names, Upstream, read_snapshot
 from vpnlab.snapshot.resolved import LISTINGS, with_lan_first, with_upstreams
@@ -124,13 +123,16 @@ def test_only_the_global_servers_of_resolved_are_asked_through_the_tunnel(are_gl
         assert read_snapshot(path).remote_resolvers(["10.64.12.34"]) == [REMOTE]
 
 
-def test_global_servers_over_tls_stay_in_force_unless_they_must_find_the_endpoint(tmp_path):
+@pytest.mark.nightly
+@pytest.mark.live
+@pytest.mark.parametrize("take_all", [True, False])
+def test_global_servers_over_tls_stay_in_force_with_a_named_endpoint(take_all, tmp_path):
+    need("resolvectl", "systemd-resolved")
     config, path = without_dns(REMOTE, tmp_path)
     snapshot, servers = read_snapshot(path), (Upstream(REMOTE, "tcp", 853),)
     names = structs.replace(snapshot.names, systemd_resolved=True, upstreams=servers, are_global=True)
-    machine, named = Machine(snapshot=structs.replace(snapshot, names=names)), Path(config).read_text()
-    assert machine.resolvers_for(parse_config(named.replace("home.example", "198.51.100.7"), config)) == [REMOTE]
-    assert machine.resolvers_for(parse_config(named, config)) == []
+    Path(path).write_text(structs.replace(snapshot, names=structs.replace(names, take_all=take_all)).text())
+    assert_leak_is("pass", jobs("steady", config=config, machine=MachineOptions(machine=path)))
 
 
 def test_a_global_server_on_the_lan_with_all_domains_is_asked_beside_the_tunnel(tmp_path):

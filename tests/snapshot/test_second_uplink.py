@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 from support import need, nightly
+from support.fixes import apply
 from support.live import ROOT, VPNLAB, jobs
 from support.sandbox import MACHINE, OUTSIDE, ROUTER, sandbox
 
+from vpnlab import run_audit
 from vpnlab.audit.harden import Hardening
 from vpnlab.batch.running import open_batch
 from vpnlab.jobs.machine import MachineOptions
@@ -83,3 +85,28 @@ def test_the_firewall_of_harden_passes_with_it(case, tmp_path):
     hardening = Hardening(str(FIRST.with_name("sealed.conf")), MachineOptions(machine=snapshot), tmp_path)
     leak, why = leak_of(case, snapshot, next(iter(hardening.files.values())))
     assert leak.result == "pass", why
+
+
+@pytest.mark.nightly
+def test_the_printed_fix_for_guests_holds_on_a_bridge_and_a_second_uplink(tmp_path, monkeypatch):
+    need("wg-quick", "wireguard-tools")
+    monkeypatch.chdir(tmp_path)
+    config, endpoint = str(FIRST.with_name("sealed.conf")), ("192.0.2.10", 51820)
+    with sandbox() as net:
+        net.home(bridge="br0")
+        net.join(MACHINE, "eth1", ROUTER, "lan1")
+        net.address(MACHINE, "eth1", 5, "192.168.8", "2001:db8:8::", routed=False)
+        net.sh(MACHINE, f"ip route add default via 192.168.8.1 metric 600; nft -f {FIRST}")
+        net.sh(MACHINE, "nft delete table netdev first; nft flush chain inet first passed")
+        net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
+        net.join(MACHINE, "vnet0", "guest", "own")
+        net.sh(MACHINE, "ip link set vnet0 master br0; sysctl -qew net.bridge.bridge-nf-call-iptables=0")
+        net.address("guest", "own", 20)
+        assert net.arrives("guest", ROUTER, OUTSIDE, expected=True)
+        (fix,) = apply(run_audit(config, machine=snapshot, only=["guests"]).fixes, MachineOptions()).firewall
+        net.sh(MACHINE, f"nft -f {tmp_path / fix}")
+        assert not net.arrives("guest", ROUTER, OUTSIDE, expected=False)
+        assert net.arrives(MACHINE, ROUTER, *endpoint, mark=51820, expected=True)
+    for case in ("guest-macvlan-stopped", "guest-bridged"):
+        leak, why = leak_of(case, snapshot, Path(fix).read_text())
+        assert leak.result == "pass", why

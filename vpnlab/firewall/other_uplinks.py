@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vpnlab.firewall.nft_dump import Chain, Dump
 from vpnlab.snapshot.file import Snapshot
-from vpnlab.snapshot.rules import NFT_TABLE, standing_for
+from vpnlab.snapshot.rules import NFT_TABLE, given_egress, standing_for
 
 _EGRESS = 1
 _HARDENS_TABLE, _HARDENS_CHAIN = "vpnlab_killswitch", "link_0"
@@ -28,6 +28,8 @@ class Hooked(NamedTuple):
     chain: str
     priority: int = 0
     accepts: bool = True
+    keeps_hook: bool = False
+    """Whether the device has loaded it with a hook, which gives the priority and the policy."""
 
 
 def with_guests(snapshot: Snapshot, uplink: str) -> tuple[str, ...]:
@@ -44,8 +46,14 @@ def with_guests(snapshot: Snapshot, uplink: str) -> tuple[str, ...]:
     return tuple(sorted(snapshot.ways_out.union(ports).difference(without)))
 
 
+def links_to_filter(snapshot: Snapshot, uplink: str) -> list[str]:
+    """Return the lowest of the uplink and those links. Each frame that leaves meets just one of them."""
+    links = {uplink, *with_guests(snapshot, uplink)}
+    return sorted(name for name in links if not snapshot.is_behind(name, links - {name}))
+
+
 def egress_chains(snapshot: Snapshot, links: Iterable[str], given: str) -> Iterator[Hooked]:
-    """Yield the chains of these links, except in the tables that the later rules `given` may replace."""
+    """Yield the chains of these links: those in the later rules `given`, and those that they cannot have replaced."""
     tables = NFT_TABLE.finditer(snapshot.rules["nft"])
     kept = [x for x in tables if not re.search(rf"flush\s+ruleset|table\s+netdev\s+{re.escape(x['name'])}\b", given)]
     is_without_script = any(x["name"] == _HARDENS_TABLE and f"chain {_HARDENS_CHAIN} " in x[0] for x in kept)
@@ -53,6 +61,9 @@ def egress_chains(snapshot: Snapshot, links: Iterable[str], given: str) -> Itera
         beneath = standing_for(link, snapshot)
         if not is_without_script:
             yield Hooked(link, _HARDENS_TABLE, _HARDENS_CHAIN, 300)
+        for name, found, devices in given_egress(given, snapshot):
+            if snapshot.is_behind(link, devices):
+                yield Hooked(link, name, found["chain"], keeps_hook=True)
         for table in kept:
             for found in _EGRESS_CHAIN.finditer(table[0]):
                 if not beneath.isdisjoint(re.findall(r'[^\s",{}]+', found["devices"])):
@@ -65,7 +76,7 @@ def hook_again(dump: Dump, chains: Iterable[Hooked]) -> None:
     tables: dict[str, dict[str, Chain]] = {each.name: each.chains for each in dump.tables if each.family == "netdev"}
     for each in chains:
         if chain := tables.get(each.table, {}).get(each.chain):
-            if chain.hook is None:
+            if chain.hook is None and not each.keeps_hook:
                 chain.hook, chain.kind, chain.priority, chain.accepts = _EGRESS, "filter", each.priority, each.accepts
             if chain.hook == _EGRESS:
                 chain.devices.append(each.link)

@@ -18,7 +18,7 @@ from vpnlab.jobs.arguments import refuse_secrets
 from vpnlab.jobs.dumps import is_rule_listing, table_of_listing, without_extensions
 from vpnlab.peers.config import Config
 from vpnlab.snapshot.file import Snapshot, read_snapshot
-from vpnlab.snapshot.rules import loadable_nft, overtaken_policy, standing_for, without_wg_quick
+from vpnlab.snapshot.rules import loadable_nft, overtaken_policy, standing_for, with_egress_on_uplink, without_wg_quick
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_FIREWALLS = 8
@@ -99,14 +99,17 @@ class Machine(Struct, frozen=True, kw_only=True):
         """The addresses of the snapshot's machine on its uplink, and on its other links that lead outside."""
         return tuple(self.snapshot.addresses_on([self.uplink, *self.snapshot.ways_out])) if self.snapshot else ()
 
+    def loadable(self, file: FirewallFile) -> str:
+        if self.snapshot and file.format == "nft" and not file.in_snapshot:
+            return with_egress_on_uplink(file.text, self.snapshot, self.uplink)
+        return file.loadable
+
     def resolvers_for(self, config: Config) -> list[str]:
         """Return the snapshot's resolvers if they stay in force under this config, and so replace the LAN's."""
         hooks = "\n".join(hook for hooks in config.hooks.values() for hook in hooks)
         if not self.snapshot or config.dns_servers or re.search(r"(?i)resolv|dns", hooks):
             return []
-        # The device asks by UDP. That would not show whether a firewall lets the lookup of an endpoint out over TLS.
-        is_pinned = all(re.fullmatch(r"[\d.]+|.*:.*", peer.endpoint.host) for peer in config.peers if peer.endpoint)
-        return self.snapshot.remote_resolvers((each.ip for each in config.addresses), any_protocol=is_pinned)
+        return self.snapshot.remote_resolvers((each.ip for each in config.addresses), any_protocol=True)
 
     def as_user(self, command: Sequence[str]) -> list[str]:
         """Return the command as the tunnel's user runs it. It keeps the rights that the lab's senders need."""

@@ -78,7 +78,7 @@ class Firewall:
             await self.load(file)
 
     async def load(self, file: FirewallFile) -> None:
-        copy = await self.copy(file.loadable)
+        copy = await self.copy(self.machine.loadable(file))
         command = [*_nft([file]), copy] if file.format == "nft" else [f"{file.format}-restore", copy]
         try:
             await self.must(command, f"{file.path}: {command[0]} could not load this firewall", {copy: file.path})
@@ -90,7 +90,7 @@ class Firewall:
 
     async def load_together(self, commands: list[str], files: list[FirewallFile]) -> None:
         """Run these nft commands and then load the files, all in one transaction."""
-        copies = {await self.copy(file.text): file.path for file in files}
+        copies = {await self.copy(self.machine.loadable(file)): file.path for file in files}
         lines = list(commands)
         for copy, file in zip(copies, files, strict=True):
             # Files that were loaded one by one may define the same variable, but included ones share their scope.

@@ -35,6 +35,10 @@ _DEVICES = re.compile(
     r"(?m)^(?P<before>\t\t(?:type \w+ hook \w+ )?)"
     r'(?P<devices>device "[^"]*"|devices = \{.*?\})(?P<after>.*)'
 )
+_GIVEN_EGRESS = re.compile(
+    r"#.*|\btable\s+(?:netdev\s+(?P<table>[^\s{]+)|\w+)|\bchain\s+(?P<chain>[^\s{]+)\s*\{\s*type\s+filter\s+"
+    r'hook\s+egress\s+(?P<devices>device "?[\w.-]+"?|devices = \{[^{}#\n]*\})'
+)
 
 
 def parts_of(snapshot: Snapshot) -> Counter[Part]:
@@ -268,7 +272,7 @@ def standing_for(uplink: str, snapshot: Snapshot) -> set[str]:
 
 
 def _names_in(devices: re.Match[str]) -> set[str]:
-    return set(re.findall(r'[^\s",{}]+', devices["devices"].partition(" ")[2]))
+    return set(re.findall(r'[^\s",{}]+', devices["devices"].partition(" ")[2].removeprefix("= ")))
 
 
 def loadable_nft(text: str, uplink: str, beneath: Collection[str]) -> str:
@@ -288,6 +292,24 @@ def loadable_nft(text: str, uplink: str, beneath: Collection[str]) -> str:
     text = _BY_INDEX.sub(lambda found: f"{found['key']}name" if found["key"] else found[0], text)
     text = re.sub(r"(?m)^(\t\ttype .*?)\biface_index\b", r"\1ifname", _DEVICES.sub(on_uplink, text))
     return re.sub(r"(?m)^\tflags (?:owner|persist)(?:, ?(?:owner|persist))?$", "", text)
+
+
+def given_egress(text: str, snapshot: Snapshot) -> Iterator[tuple[str, re.Match[str], set[str]]]:
+    """Yield the egress chains of a user's file that name only the snapshot's links, each with its table and links."""
+    table, known = None, {link.name for link in snapshot.links}
+    for found in _GIVEN_EGRESS.finditer(text):
+        if found[0].startswith("table"):
+            table = found["table"]
+        elif table and found["chain"] and _names_in(found) <= known:
+            yield table, found, _names_in(found)
+
+
+def with_egress_on_uplink(text: str, snapshot: Snapshot, uplink: str) -> str:
+    """Put each such chain that sees all that leaves by the uplink on that link alone, as the device lacks the rest."""
+    for _, found, links in reversed(list(given_egress(text, snapshot))):
+        if snapshot.is_behind(uplink, links):
+            text = f'{text[: found.start("devices")]}device "{uplink}"{text[found.end() :]}'
+    return text
 
 
 def policy_commands(listing: str) -> Iterator[str]:

@@ -17,6 +17,7 @@ from vpnlab.audit.advice.sources import places_of, sources_of
 from vpnlab.audit.advice.trials import Trial, Trials
 from vpnlab.audit.questions import QUESTIONS
 from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.firewall.other_uplinks import links_to_filter
 from vpnlab.firewall.rules import BaseChain, Rule
 from vpnlab.firewall.setting import INNER_LINKS
 from vpnlab.firewall.way_out import Path
@@ -70,6 +71,7 @@ class _Adviser:
         self._leaks: list[tuple[str, Leak]] = []
         self._moments: list[Moment] = []
         self._uplinks = [self._plan.uplink]
+        self._wires = links_to_filter(job.machine.snapshot, self._plan.uplink) if job.machine.snapshot else []
         for question, recording in evidence:
             facts = Facts(recording)
             leaks = [each for each in find_leaks(facts) if with_guests or not each.is_guests]
@@ -183,7 +185,7 @@ class _Adviser:
 
         The first fix has all the edits, and the others refer to it by `number`, its position in the audit's list.
         """
-        placing = Placing(self._guard, self._sources)
+        placing = Placing(self._guard, self._sources, self._wires)
         leaving = sorted({version for cause in causes for version in cause.versions})
         obstacle = self._guard.obstacle if causes or not self._tunnels else None
         remaining: set[str] = set()

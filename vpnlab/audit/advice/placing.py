@@ -28,8 +28,9 @@ _NO_ARP = "net.ipv4.conf.all.arp_ignore=1"
 
 
 class Placing:
-    def __init__(self, guard: Guard, sources: Sequence[Source]) -> None:
-        self._guard, self._sources = guard, sources
+    def __init__(self, guard: Guard, sources: Sequence[Source], wires: Sequence[str] = ()) -> None:
+        """`wires` are the links by which a guest's frames may leave, if those are not just the uplink."""
+        self._guard, self._sources, self._wires = guard, sources, wires or [guard.plan.uplink]
         self.tool = tool_of(sources)
         self._script = next((each for each in sources if each.kind == "script"), None)
         self._name = next(
@@ -94,6 +95,8 @@ class Placing:
         """
         inside = ", ".join(f'"{name}"' for name in ("lo", *self._guard.tunnels))
         inner = "".join(f'oifname != "{name}" ' for name in self._guard.lines[0].match.links if name != "lo")
+        wires = ", ".join(f'"{name}"' for name in self._wires)
+        devices = f"devices = {{ {wires} }}" if self._wires[1:] else f"device {wires}"
         passed = ["accept"]
         if lines := self._guard.lines_without_socket:
             udp = (match for match, verdict in lines if (match.protocols, verdict) == (("udp",), "accept"))
@@ -107,7 +110,7 @@ class Placing:
             f"    {inner}udp dport {{ 67, 547 }} drop; }}; }}",
             f"table netdev {self._name} {{ chain passed {{",
             *(f"    {line}" for line in passed),
-            f'  }}; chain uplink {{ type filter hook egress device "{self._guard.plan.uplink}" priority -500;',
+            f"  }}; chain uplink {{ type filter hook egress {devices} priority -500;",
             f"    meta mark & {_PASSED} != 0 meta l4proto 0-255 meta mark set meta mark & {_OTHER_BITS} goto passed",
             "    ip daddr 255.255.255.255 udp sport 68 udp dport 67 accept",
             f"    meta protocol {_IP_OR_TAGGED} drop; ether type {_IP_OR_TAGGED} drop; }}; }}",

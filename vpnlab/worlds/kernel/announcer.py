@@ -73,6 +73,7 @@ class KernelAnnouncer(Announcer):
                 plan.lan.router[0],
                 machine.resolvers_for(setup.config) if names and names.are_global and not names.lan_first else [],
                 machine.snapshot,
+                [each.name for each in plan.relay_addresses if each.name],
             )
             for server in self._world.dns.values():
                 server.answers_ignored = True  # otherwise resolved would consider the server dead

@@ -20,7 +20,7 @@ from vpnlab.faults.device.network import RESOLV_CONF
 from vpnlab.faults.device.scene import Undo
 from vpnlab.peers.addresses import special_kind
 from vpnlab.runner.firewall import FIREWALLD_RUNS
-from vpnlab.snapshot.file import Snapshot
+from vpnlab.snapshot.file import Snapshot, Upstream
 from vpnlab.worlds.kernel.device.daemon_files import RESOLVED
 from vpnlab.worlds.kernel.device.manager import ManagedUplink
 from vpnlab.worlds.kernel.device.mounts import SCRATCH, read_or_empty
@@ -96,12 +96,17 @@ class Daemons:
             await self._run_or_raise(["dbus-daemon", f"--config-file={RESOLVED / 'bus.conf'}", "--fork", "--nopidfile"])
             self._bus_runs = True
 
-    async def start_resolved(self, link: str, resolver: str, servers: Sequence[str], like: Snapshot | None) -> None:
+    async def start_resolved(
+        self, link: str, resolver: str, servers: Sequence[str], like: Snapshot | None, endpoints: Sequence[str]
+    ) -> None:
         """Start systemd-resolved with the LAN's resolver set on `link`, as a network manager would set it.
 
         Any `servers` are global ones, and are asked in its place. The domain `~.` and the kind of resolv.conf are
-        `like` those of a snapshot's machine.
+        `like` those of a snapshot's machine. If that asks its servers over TLS, the names of the `endpoints` still go
+        to the LAN: a lookup by UDP at those servers would not show whether a firewall lets the real one out.
         """
+        by_tls = servers and like and any(each != Upstream(each.address) for each in like.names.upstreams)
+        at_lan = [f"~{name}" for name in endpoints] if by_tls else []
         domain = "~." if like and like.names.take_all else ""
         own = f"DNS={' '.join(servers)}\nDomains={domain}\n" if servers else ""
         require("systemd-resolved")
@@ -114,9 +119,9 @@ class Daemons:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         await self.start_bus()
-        await self._resolvectl("dns", link, resolver if domain or not servers else "")
-        if like and like.always_asks_outside:
-            await self._resolvectl("domain", link, domain)
+        await self._resolvectl("dns", link, resolver if domain or at_lan or not servers else "")
+        if domains := [domain] if like and like.always_asks_outside else at_lan:
+            await self._resolvectl("domain", link, *domains)
         os.unlink(RESOLV_CONF)
         if like and like.names.lan_first:  # The stub stands for the tunnel's server.
             stub = "" if like.names.misses_tunnel else "nameserver 127.0.0.53\n"
