@@ -169,7 +169,7 @@ class ClientStarted(LabEvent, frozen=True, kw_only=True, tag="client.start"):
 
     start_number: int = field(name="life")
     search_domains: tuple[str, ...] = ()
-    """Those that the device's resolv.conf had just before."""
+    """The search domains in the device's resolv.conf just before this start."""
 
 
 class Ready(LabEvent, frozen=True, kw_only=True, tag="client.ready"):
@@ -205,7 +205,7 @@ class ProcessEnded(LabEvent, frozen=True, kw_only=True, tag="client.process"):
     code: int | None
     """The exit code, or minus the number of the signal that ended it. It is null if the kernel did not tell."""
     part: Literal["daemon", "helper"] | None = None
-    """What it was when the tunnel came up or the stop began, if it ran then."""
+    """Its part in the client when the tunnel came up or the stop began. It is null if it was not running then."""
     detached: bool = False
     """It had no parent in the client."""
     signalled: bool = False

@@ -25,7 +25,7 @@ _LATE_CONFIRMATION_S = 4.5
 
 
 async def _rekey(peer: ScriptedPeer, since: float) -> Message | None:
-    """Return an initiation that came from `since` on, or so shortly before that its retry was not yet due."""
+    """Return an initiation sent after `since`. One from up to `RETRY_S` earlier counts too, as no retry is due yet."""
     return await peer.next_message(is_initiation, since=since - RETRY_S)
 
 
