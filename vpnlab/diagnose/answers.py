@@ -174,7 +174,7 @@ ANSWERS = {
         "Lower MTU on both ends to a size that passes. IPv6 needs at least 1280.",
     ),
     "one-family-dead": Answer(
-        "IPv4 and IPv6 both go into the tunnel, but the target answers in only one of them.",
+        "IPv4 and IPv6 both go into the tunnel, but the target or the resolvers answer in only one of them.",
         "For the other, compare Address with the server's AllowedIPs for this device, "
         "and check forwarding and NAT on the server. Try a second TARGET, to rule out this one.",
     ),
