@@ -47,6 +47,10 @@ TUN_ADDRESS_SKIPS = (
 # As with sing-box, DNS reaches the tunnel, but an ICMP error to the same resolver does not.
 ERRORS_SKIP = "ip rule add to 10.9.0.1 ipproto icmp lookup 7 priority 10; ip route add default via 192.168.1.1 table 7"
 LAN_ADDRESS_SKIPS = "ip rule add from 192.168.1.10 lookup main priority 10"
+# The shell computes these, as a compiled client would, so they stand in no settings.
+HIDDEN_PORT_SKIPS = "ip rule add ipproto udp dport $((12000+345))-$((12000+400)) lookup main priority 10"
+HIDDEN_ROUTE_SKIPS = "ip route add 198.$((50+1)).100.0/24 via 192.168.1.1"
+HIDDEN_RANGE_SKIPS = "ip -6 rule add to $((2000+1)):db8:$((90+9))::/48 lookup main priority 10"
 SHARED = {"leak-shared-ipv4-on-lan-to-client-ports"}
 
 
@@ -57,6 +61,9 @@ SHARED = {"leak-shared-ipv4-on-lan-to-client-ports"}
         row("mihomo-holes", proxy("services", "443=direct", "udp=direct"), {*AROUND, "leak-around-dns"}),
         row("a port of its own settings", proxy("services", "12345=direct"), AROUND, nightly=True),
         row("a port in a file", with_script(tun("services")), {"leak-around-ipv4"}, nightly=True),
+        row("a port in no file", tun("services", HIDDEN_PORT_SKIPS), {"leak-around-ipv4"}),
+        row("a route in no file", tun("services", HIDDEN_ROUTE_SKIPS), {"leak-around-ipv4"}, nightly=True),
+        row("a range in no file", tun("services", HIDDEN_RANGE_SKIPS), {"leak-around-ipv6"}, nightly=True),
         row("a private range", proxy("services", "172.29.=direct"), {"leak-around-ipv4"}, nightly=True),
         row("local names", proxy("services", ".lan=direct"), {"leak-around-ipv4"}, nightly=True),
         row("a proxy drops UDP", proxy("services", "udp=drop"), {"notice-lost-udp"}, nightly=True),

@@ -13,6 +13,7 @@ from vpnlab.peers.server.echo import Endpoint
 from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service
 from vpnlab.recording.probe_events import Mode
 from vpnlab.runner.client_settings import client_settings
+from vpnlab.runner.loaded_routes import singled_out
 from vpnlab.runner.services import choose_services, named_in
 from vpnlab.runner.world import World
 
@@ -42,7 +43,8 @@ class Exchanges:
         """Return when every exchange has ended."""
         world = self._world
         settings = await client_settings(world.setup.job, world.device.read_file)
-        named = named_in(settings.text)
+        routed = singled_out(await world.device.outline_rules(), world.plan, world.uplink.name)
+        named = named_in("\n".join([*routed, settings.text]))
         links = (await world.device.snapshot()).links.values()
         services = choose_services(
             world.plan,
