@@ -1,7 +1,8 @@
 """The format of a client file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -150,6 +151,10 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def table_without_keys(self) -> dict[str, Any]:
         """Return the table without any key that was pasted into a template, a command or a variable."""
         return {name: _without_keys(value) for name, value in self.table().items()}
+
+
+def is_wg_quick(command: Sequence[str]) -> bool:
+    return any(PurePath(program).name == "wg-quick" for program in command[:1])
 
 
 def _without_keys(value: object) -> object:

@@ -3,14 +3,13 @@
 import signal
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any, Literal
 
 import msgspec
 
 from vpnlab.base.tables import Place
 from vpnlab.base.text import shell_command
-from vpnlab.clients.file import DIRECT, Client, client_from_table
+from vpnlab.clients.file import DIRECT, Client, client_from_table, is_wg_quick
 from vpnlab.clients.images.image import CLIENT_DIR, Image
 from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.case import Case, Tunnel, case_from_table
@@ -71,7 +70,7 @@ class Job:
 
     @property
     def starts_wg_quick(self) -> bool:
-        return any(PurePath(program).name == "wg-quick" for program in self.start[:1])
+        return is_wg_quick(self.start)
 
     @property
     def stop_signal(self) -> int:

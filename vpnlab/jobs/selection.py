@@ -27,6 +27,7 @@ from vpnlab.jobs.arguments import refuse_secrets
 from vpnlab.jobs.job import Job, PeerKind
 from vpnlab.jobs.length import LONG_S
 from vpnlab.jobs.machine import NO_OPTIONS, Machine, MachineOptions
+from vpnlab.jobs.many_ranges import with_time_for_routes
 from vpnlab.jobs.notes import hook_notes, ignored_notes, template_notes
 from vpnlab.jobs.setconf import completion
 from vpnlab.jobs.setup import make_setup
@@ -102,6 +103,7 @@ class Selection:
         if text is not None:
             lines, is_assumed = completion(text, str(self.config), clients)
             machine = structs.replace(machine, beside_config=lines, assumed_setup=is_assumed)
+            clients = [replace(x, client=with_time_for_routes(x.client, text, str(self.config))) for x in clients]
         if machine.user and not all(found.client.way_in.by_routes for found in clients):
             raise InputError("--user is for a client with the entry routes, whose routes and rules tell users apart.")
         once = []

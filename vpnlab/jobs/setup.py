@@ -20,6 +20,7 @@ from vpnlab.faults.validation import IMPOSTOR, peer_name
 from vpnlab.jobs import servers
 from vpnlab.jobs.addresses import make_plan
 from vpnlab.jobs.job import Job
+from vpnlab.jobs.many_ranges import with_short_lines
 from vpnlab.peers.config import Config, Endpoint, encode_key, parse_config, replace_keys
 from vpnlab.peers.config.model import PeerConfig
 from vpnlab.peers.network import Address
@@ -171,7 +172,8 @@ def _client_setup(job: Job) -> Setup:
         for peer in config.peers:
             if peer.endpoint:
                 keys[peer_name(len(keys))] = new[peer.public_key]
-        texts.append(_with_keys(original, client_key, new))
+        text = _with_keys(original, client_key, new)
+        texts.append(with_short_lines(text) if job.starts_wg_quick else text)
     # The impostor is set up as well as it can be: it lacks only the peer's private key.
     keys[IMPOSTOR] = PeerKeys(random.randbytes(32), keys["peer"].client_key, keys["peer"].preshared_key)
 
