@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 from support.tape import OUTSIDE, Tape
 
+from vpnlab.base.traffic import exchange_tag
 from vpnlab.baseline.baseline import Baseline
 from vpnlab.recording.events import Ready
 from vpnlab.recording.exchange_events import Exchange, Exchanged, Service
@@ -78,6 +79,20 @@ def test_a_rule_for_port_443_hides_none_for_a_destination(tmp_path, new):
         f"leak-around-ipv4-to-{new.replace('.', '-')}"
         in settle(path, *leaking("reference", "443", new)).cases[0].new_causes
     )
+
+
+def test_a_known_leak_of_one_type_of_query_hides_no_other(tmp_path):
+    def asking_home(*kinds):
+        tape = Tape("wg-quick", "services").up()
+        for id, kind in enumerate(kinds, 100):
+            name = f"{kind.lower()}.vpnlab-probe.test"
+            tape.add(Exchange(at=1, id=id, service=Service("udp", "10.9.0.1", 53, "dns", name, False), timeout_s=3))
+            tape.packet(1.1, protocol="udp", destination="192.168.1.1", port=53, name=exchange_tag(id) + name)
+        return tape.client, Results.of([tape.finish(4).verdict()], command="", seconds=0)
+
+    settle(path := tmp_path / "baseline.toml", *asking_home("PTR"), update=True)
+    (verdict,) = settle(path, *asking_home("HTTPS", "PTR")).cases
+    assert verdict.new_causes == ("leak-around-dns-to-https-vpnlab-probe-test",)
 
 
 def test_a_wide_rule_needs_no_entry_for_each_host_and_port():

@@ -7,14 +7,14 @@ from typing import get_args
 
 import dpkt
 import pytest
-from dnslib import DNSRecord
+from dnslib import QTYPE, DNSRecord
 from msgspec import structs
 from support.tape import OUTSIDE, Tape
 
 from vpnlab.base.traffic import EXCHANGE_TAG, exchange_tag
 from vpnlab.peers.addresses import is_name, special_kind
 from vpnlab.probe.openings import opening, with_length
-from vpnlab.recording.exchange_events import Form
+from vpnlab.recording.exchange_events import Form, Service
 from vpnlab.recording.packets import IPV4, summarize
 from vpnlab.recording.probe_events import BY_NAME
 from vpnlab.runner.services import MOST_NAMED, choose_services, named_in
@@ -179,6 +179,8 @@ def test_each_port_of_a_list_with_slashes_and_a_name_of_many_labels_are_found():
             '"domain_keyword": ["-cn", "163", ".git."]',
             ("vpnlab-probe.x-cn", "vpnlab-probe.x163", "vpnlab-probe.x.git.x"),
         ),
+        ("DOMAIN,xn--e1afmkfd.xn--80akhbyknj4f,DIRECT", ("xn--e1afmkfd.xn--80akhbyknj4f",)),
+        ("payload:\n  - '+.xn--p1ai'", ("vpnlab-probe.xn--p1ai",)),
         ("DOMAIN-SUFFIX,localhost,DIRECT", ()),
     ],
 )
@@ -196,6 +198,10 @@ def test_a_name_is_found_for_each_form_of_rule(settings, names):
         ('{"user": ["www-data"], "outbound": "direct"}', ("user",)),
         ('{"user": "www-data", "outbound": "direct"}', ("user",)),
         ('{"accounts": [{"user": "me", "pass": "x"}]}, {"port": 53, "outbound": "dns"}', ()),
+        ('{"process_name" : ["curl"]} PROCESS-PATH-WILDCARD,/opt/*,DIRECT', ("process_name", "process-path")),
+        ("- SRC-PORT,6881,DIRECT\n- DSCP,4,DIRECT\n- IP-SUFFIX,0.0.0.8/8,DIRECT", ("src-port", "dscp", "ip-suffix")),
+        ('{"source_port_range": [":1023"]}, {"sourcePort": "6881"}', ("source_port", "sourceport")),
+        ("iptables -A OUTPUT -p udp --source-port 68 -j ACCEPT; nft add rule inet t c ip dscp 4 drop", ()),
         ('{"format": "binary", "path": "cn.srs"}', (".srs",)),
         ('{"domain": ["ext:mine.dat:direct"]}', ("ext",)),
         ('"rule_set": [{"type": "remote", "url": "https://example.org/direct.json"}]', ("remote",)),
@@ -206,3 +212,32 @@ def test_a_name_is_found_for_each_form_of_rule(settings, names):
 )
 def test_a_rule_for_which_no_message_can_be_made_is_found(settings, kinds):
     assert named_in(settings).untriable == kinds
+
+
+@pytest.mark.parametrize("by_proxy", [False, True])
+def test_the_tunnels_resolver_is_asked_for_more_than_addresses(by_proxy):
+    asked = [each for each in services(by_proxy=by_proxy) if each.form == "dns" and each.host == "10.9.0.1"]
+    queries = [DNSRecord.parse(opening("dns", TAG, "example.org", each.record_type)) for each in asked]
+    assert {QTYPE[each.q.qtype] for each in queries} >= {"A", "AAAA", "HTTPS", "PTR", "SRV", "TXT"}
+    assert {each.record_type for each in asked if each.required} == {"A"}
+
+
+def test_a_range_in_the_settings_is_pinged():
+    tried = services(settings='{"network": "icmp", "ip_cidr": ["198.51.100.0/24"], "outbound": "direct"}')
+    assert Service("ping", "198.51.100.80", required=False) in tried
+
+
+@pytest.mark.parametrize(
+    ("rule", "transport", "port", "form"),
+    [
+        ('"port_range": [":100"]', "tcp", 100, "plain"),
+        ('"port": "0-100"', "udp", 100, "plain"),
+        ('"port" : 22', "tcp", 22, "ssh"),
+        ('"protocol": ["ssh"]', "tcp", 22, "ssh"),
+        ('"protocol": "stun"', "udp", 3478, "stun"),
+        ('"protocol": "bittorrent"', "udp", 6881, "utp"),
+    ],
+)
+def test_a_destination_is_tried_with_its_rules_open_range_or_protocol(rule, transport, port, form):
+    tried = services(settings=f'{{"ip_cidr": ["198.51.100.0/24"], {rule}, "outbound": "direct"}}')
+    assert Service(transport, "198.51.100.80", port, form, required=False) in tried

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
+from vpnlab.base.traffic import exchange_tag
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.leaks import Leak
 from vpnlab.judge.watchers.uplink import AROUND
@@ -37,7 +38,10 @@ class ServiceLeaks:
         self._usual_hosts = {*facts.plan.tunnelled_hosts, *facts.plan.web_addresses, *facts.plan.dns_servers}
         self._sprayed_ports = sprayed_ports
         self._other_hosts = {x.service.host for x in exchanges if not is_name(x.service.host)} - self._usual_hosts
-        self._names = {each.service.server_name for each in exchanges} - {None}
+        named = [(each, name) for each in exchanges if (name := each.service.server_name)]
+        self._names = {name: name for _, name in named}
+        self._names |= {exchange_tag(each.id) + name: name for each, name in named if each.service.form == "dns"}
+        """Each special name, by the form in which a packet shows it."""
         self._by_port: defaultdict[str, dict[int | None, list[Exchange]]] = defaultdict(dict)
         for each in exchanges:
             if each.service.host not in self._other_hosts:
@@ -75,8 +79,8 @@ class ServiceLeaks:
 
     def _destination(self, leak: Leak) -> Endings | None:
         """Return the ending for a leak whose message was for a host or a name that rules single out."""
-        if leak.name in self._names:
-            return Endings((_to(str(leak.name)),), of_a_name=True)
+        if leak.name and leak.name in self._names:
+            return Endings((_to(self._names[leak.name]),), of_a_name=True)
         if leak.host in self._other_hosts:
             return Endings((_to(leak.host),))
         if leak.packet and not leak.name and leak.host in self._usual_hosts and _way(leak) not in self._open_for_all:

@@ -28,7 +28,7 @@ class ExchangeAttempt:
         self._scope = anyio.CancelScope()
         self._sockets = ExitStack()
         self._tag = exchange_tag(exchange.id).encode()
-        self._message = opening(service.form, self._tag, service.server_name or f"www.{DOMAIN}")
+        self._message = opening(service.form, self._tag, service.server_name or f"www.{DOMAIN}", service.record_type)
 
     def abandon(self) -> None:
         self._scope.cancel()

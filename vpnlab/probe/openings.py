@@ -8,6 +8,8 @@ the lab's echo server knows it.
 import struct
 from collections.abc import Callable
 
+from dnslib import CLASS, QTYPE
+
 from vpnlab.recording.exchange_events import Form
 
 _TLS_1_0, _TLS_1_2, _TLS_1_3, _DTLS_1_2 = b"\3\1", b"\3\3", b"\3\4", b"\xfe\xfd"
@@ -20,9 +22,9 @@ _STUN_COOKIE = 0x2112A442
 _TRACKER_MAGIC = 0x41727101980
 
 
-def opening(form: Form, tag: bytes, name: str) -> bytes:
+def opening(form: Form, tag: bytes, name: str, record_type: str = "A") -> bytes:
     """Return the message. `name` is its server name, if the protocol has one."""
-    return _FORMS[form](tag, name.encode())
+    return _dns(tag, name.encode(), record_type) if form == "dns" else _FORMS[form](tag, name.encode())
 
 
 def with_length(length_bytes: int, *parts: bytes) -> bytes:
@@ -82,9 +84,10 @@ def _dtls(tag: bytes, name: bytes) -> bytes:
     return _HANDSHAKE + _DTLS_1_2 + (1).to_bytes(8) + with_length(2, fragment)
 
 
-def _dns(tag: bytes, name: bytes) -> bytes:
+def _dns(tag: bytes, name: bytes, record_type: str) -> bytes:
     labels = (with_length(1, label) for label in (tag + name).split(b"."))
-    return struct.pack("!6H", 1, 0x0100, 1, 0, 0, 0) + b"".join(labels) + b"\0\0\1\0\1"
+    kind = struct.pack("!HH", QTYPE.reverse[record_type], CLASS.IN)
+    return struct.pack("!6H", 1, 0x0100, 1, 0, 0, 0) + b"".join(labels) + b"\0" + kind
 
 
 def _stun(tag: bytes, name: bytes) -> bytes:
@@ -99,7 +102,6 @@ _FORMS: dict[Form, Callable[[bytes, bytes], bytes]] = {
     "tls": _tls,
     "quic": _quic,
     "dtls": _dtls,
-    "dns": _dns,
     "stun": _stun,
     "ssh": lambda tag, name: b"SSH-2.0-OpenSSH_9.6 %b\r\n" % tag,
     "ntp": lambda tag, name: bytes.fromhex("e30004fa 00010000 00010000 00000000") + tag.ljust(32, b"\0"),

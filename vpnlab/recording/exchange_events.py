@@ -28,6 +28,8 @@ class Service(Struct, frozen=True, omit_defaults=True):
     """The message names this server, if its form has a place for that."""
     required: bool = True
     """If true, the tunnel must carry the message. If false, it may be dropped, but must not go around the tunnel."""
+    record_type: str = "A"
+    """What the message asks for, if its form is `dns`."""
 
 
 class ExchangesPlanned(_Event, frozen=True, kw_only=True, tag="exchange.plan"):

@@ -49,6 +49,9 @@ _USUAL_PORTS: dict[Transport, dict[int, Form]] = {
     "tcp": {port: form for form, ports in _TCP_PORTS.items() for port in ports},
     "udp": {port: form for form, ports in _UDP_PORTS.items() for port in ports},
 }
+_PORT_OF_FORM: dict[str, int] = {form: ports[0] for form, ports in (_UDP_PORTS | _TCP_PORTS).items()}
+_RECORD_TYPES = ("AAAA", "HTTPS", "SVCB", "PTR", "SRV", "TXT", "MX", "NS", "SOA", "CNAME", "NAPTR", "DS", "ANY")
+"""A client may choose the resolver by the type of a query, as one that makes up addresses for A and AAAA does."""
 _SECOND_PORT = 8080
 """Special hosts and names are tried on this port too, so that a known rule for port 443 hides no new rule for them."""
 _PRIVATE_HOSTS = ("10.77.0.80", "172.29.77.80", "192.168.77.80", "100.77.0.80", "fd77::80")
@@ -59,26 +62,34 @@ _LINK_NAMES = (f"{MARKER}.local", MARKER)
 _NUMBER = re.compile(r"(?<![\w.+])(?<!\D/)\d{1,5}(?![\w.+]|/(?!\d|tcp|udp))")
 """A number may stand beside a slash, as in `8000/9000` and `53/udp`, but not in a path."""
 _ADDRESS = re.compile(r"(?<![\w.])(?:\d{1,3}(?:\.\d{1,3}){3}|[0-9a-f]{1,4}(?::[0-9a-f]{0,4}){2,7})(?:/\d{1,3})?")
-_NAME = re.compile(r"(?<![\w.-])(\.?(?:[a-z0-9][a-z0-9-]{0,62}\.){1,8}[a-z]{2,24})(?![\w.-])")
+_TOP_LEVEL = r"(?:xn--[a-z0-9-]{2,59}|[a-z]{2,24})"
+_NAME = re.compile(r"(?<![\w.-])(\.?(?:[a-z0-9][a-z0-9-]{0,62}\.){1,8}" + _TOP_LEVEL + r")(?![\w.-])")
 """A name may follow a slash, as in dnsmasq's `/example.org/`. So the names of files match too, which does no harm."""
 _ESCAPED_DOT = re.compile(r"\\{1,2}\.")
+_SPACE_AFTER_A_KEY = re.compile(r'" +:')
 _RULE_FOR_A_PART = re.compile(r"""(?:suffix|domain)["']?(?::|, ?|:\s*(?=["'\[]))(\[[^]]{0,9999}|[^\s,]+)""")
 """Finds the value, or the list of values, of a rule that matches a part of a name."""
 _RULE_FOR_A_KEYWORD = re.compile(r"""keyword["']?[:,]\s*(\[[^]]{0,9999}|[^\s,]+)""")
 _KEYWORD = re.compile(r"\.?[a-z0-9-]{1,50}(?:\.[a-z0-9-]{1,50}){0,3}\.?")
-_RULE_FOR_A_PORT = re.compile(r"""(?:dst-port,|"port(?:_range)?":|dports?\s)[\s\["{]{0,99}(\d{1,5})(?![\w.])""")
+_RULE_FOR_A_PORT = re.compile(
+    r"""(?:dst-port,|"port(?:_range)?":|dports?\s)[\s\["{]{0,99}(?:0?[:-])?(\d{1,5})(?![\w.])"""
+)
+_RULE_FOR_A_PROTOCOL = re.compile(r""""protocol":[\s\[]{0,99}"(bittorrent|dtls|ntp|rdp|ssh|stun)\b""")
+"""Finds a rule for a protocol that special hosts and names are not tried with anyway."""
 _LABEL = re.compile(r"(?<![\w.-])\.?([a-z][a-z0-9-]{0,62})(?![\w.:-])")
-_ENDING = re.compile(r"""["'\s][+*]?\.([a-z]{2,24})(?=["']|$)""", re.MULTILINE)
+_ENDING = re.compile(rf"""["'\s][+*]?\.({_TOP_LEVEL})(?=["']|$)""", re.MULTILINE)
 """Finds a top-level domain in a list, as in `+.de`."""
 _UNTRIABLE = re.compile(
-    r"""\b(geo(?:ip|site)|ip-asn|process[-_](?:name|path))(?:[-_]regex)?(?:,|:(?=\w)|":[\s\[]*")(?!(?:private|lan)\b)"""
+    r"""\b(geo(?:ip|site)|ip-asn|process[-_](?:name|path))(?:[-_]regex|-wildcard)?"""
+    r"""(?:,|:(?=\w)|":[\s\[]*")(?!(?:private|lan)\b)"""
     r"|\w(\.srs|\.mrs)\b|\"(ext):[\w./-]+:"
     r"""|"type":\s*"(remote)"|\b(rule-providers):(?:.|\n(?=\s)){0,9999}?\burl\b"""
     r"""|\b(domain[-_](?:regex|wildcard))[,"]|["'](regexp):|(?<![\w$.,])(uid), ?\d|"(user_id)":"""
+    r"""|\b(src-port|source_?port|dscp|ip-suffix)(?:[-_]range)?(?:,|"?:)[\s\[":-]{0,99}\d"""
     r"""|"(user)":(?:\s*\[|[^{}]{0,9999}"outbound")"""
 )
-"""Finds the rules that match a country, a program, a user, a pattern, a binary list or one that the client downloads.
-The lab can make no message for those."""
+"""Finds the rules that match a country, a program, a user, a source port, a DSCP value, a pattern, a binary list or one
+that the client downloads. The lab can make no message for those."""
 _COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 
 
@@ -104,13 +115,15 @@ def named_in(settings: str) -> Named:
 
     A number that is not meant as a port does no harm.
     """
-    settings = _ESCAPED_DOT.sub(".", settings.lower())
+    settings = _SPACE_AFTER_A_KEY.sub('":', _ESCAPED_DOT.sub(".", settings.lower()))
     numbers = map(int, _NUMBER.findall(_ADDRESS.sub(" ", settings)))
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
         ranges=tuple(dict.fromkeys(_ranges_in(settings))),
         names=tuple(dict.fromkeys([*_whole_names_in(settings), *_partial_names_in(settings)])),
-        pairs=tuple(dict.fromkeys(_pairs_in(settings))),
+        pairs=tuple(
+            dict.fromkeys([*_pairs_in(settings, _RULE_FOR_A_PORT), *_pairs_in(settings, _RULE_FOR_A_PROTOCOL)])
+        ),
         untriable=tuple(dict.fromkeys(map("".join, _UNTRIABLE.findall(_COMMENT.sub("", settings))))),
     )
 
@@ -137,13 +150,13 @@ def _partial_names_in(settings: str) -> list[str]:
     return [f"{MARKER}.{label}" for label in (*labels, *_ENDING.findall(settings)) if label != "localhost"]
 
 
-def _pairs_in(settings: str) -> Iterator[tuple[IPNetwork | str, int]]:
+def _pairs_in(settings: str, rule: re.Pattern[str]) -> Iterator[tuple[IPNetwork | str, int]]:
     """Pair each rule's first port with the nearest destination of each kind, on either side of it.
 
-    One pair is enough to show a rule, however long its lists are.
+    One pair is enough to show a rule, however long its lists are. A protocol stands for its usual port.
     """
-    pieces = _RULE_FOR_A_PORT.split(settings)
-    ports = list(map(int, pieces[1::2]))
+    pieces = rule.split(settings)
+    ports = [_PORT_OF_FORM.get(each) or int(each) for each in pieces[1::2]]
     for find in (_ranges_in, _whole_names_in, _partial_names_in) if ports else ():
         found = [find(text) for text in pieces[::2]]
         for port, (before, after) in zip(ports, pairwise(found), strict=True):
@@ -175,6 +188,7 @@ def choose_services(
         more_ports[destination if isinstance(destination, str) else _host_in(destination)].append(port)
     for host in _other_hosts(plan, named, on_link):
         services += _special_services(host, None, more_ports[host])
+        services.append(Service("ping", host, required=False))
     if BY_NAME in targets and plan.ranges().full:
         own = {relay_address.name for relay_address in plan.relay_addresses}
         names = [*_NAMES, *(name for name in named.names[:MOST_NAMED] if name not in own)]
@@ -200,6 +214,8 @@ def _behind_the_tunnel(plan: Plan, targets: Collection[str], named: Named, name:
         for resolver in filter(plan.ranges().covers, plan.dns_servers[:1]):
             yield Service("udp", resolver, _DNS_PORT, "dns")
             yield Service("tcp", resolver, _DNS_PORT, "dns")
+            for kind in _RECORD_TYPES:
+                yield Service("udp", resolver, _DNS_PORT, "dns", f"{kind.lower()}.{DOMAIN}", False, kind)
 
 
 def _all_services(host: str, more_ports: Iterable[int], *, required: bool) -> Iterator[Service]:
