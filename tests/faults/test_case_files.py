@@ -41,6 +41,14 @@ def test_every_fault_has_a_case():
     assert set(FAULTS) - in_cases == {"try-essentials", *mistakes}
 
 
+def test_a_fault_that_may_leak_by_itself_has_a_case_in_which_the_tunnel_stays():
+    """A leak is named for its case's first fault. So a known leak without the tunnel would hide a new one with it."""
+    cases = [find_case(name).faults for name in built_in_files()]
+    firsts = [faults[0] for faults in cases if "tunnel-deleted" in (fault.kind for fault in faults[1:])]
+    alone = {faults[0].kind for faults in cases if len(faults) == 1}
+    assert {fault.kind for fault in firsts if fault.effects.way_around} <= alone
+
+
 def test_each_case_is_in_the_folder_of_its_suite_and_in_all():
     assert [name for name, path in built_in_files().items() if find_case(name).suite != path.parent.name] == []
     assert suite_ids("all") == list(built_in_files())

@@ -112,3 +112,34 @@ def test_passes(job, words, verdict):
 def test_a_fault_that_finds_nothing_to_act_on_is_no_pass(job, reason, verdict):
     assert verdict.result == "unsupported"
     assert reason in verdict.happened
+
+
+BY_MARK = """\
+Table = 77
+PostUp = for family in -4 -6; do ip $family rule add fwmark 77 lookup 77; done
+PostUp = nft 'add table inet vpn; add chain inet vpn out { type route hook output priority -150; }'
+PostUp = nft 'add rule inet vpn out meta mark 0 fib daddr type unicast ip6 hoplimit != 255 meta mark set 77'
+PostUp = nft 'add rule inet vpn out meta mark 0 fib daddr type unicast meta nfproto ipv4 meta mark set 77'
+PostUp = nft 'add chain inet vpn nat { type nat hook postrouting priority 100; }'
+PostUp = nft 'add rule inet vpn nat oifname "%i" masquerade'
+[Peer]"""
+
+
+def reload_with(hooks):
+    """With hooks, the case ends before its wait for a recovery, which would take the whole bound."""
+    job = job_of("firewall-reload-tunnel-up", "wg0.conf")
+    case = structs.replace(job.case, steps=job.case.steps if hooks == "[Peer]" else job.case.steps[:4])
+    return replace(job, case=case, config_text=job.config_text.replace("[Peer]", hooks))
+
+
+@pytest.mark.parametrize(
+    ("job", "causes"),
+    [
+        (reload_with(BY_MARK), {f"leak-around-{kind}-on-firewall-reload" for kind in ("dns", "ipv4", "ipv6")}),
+        (reload_with("[Peer]"), set()),
+    ],
+    ids=["by a mark", "by routes"],
+)
+def test_a_reload_alone_leaks_where_the_firewall_leads_into_the_tunnel(job, causes, verdict):
+    assert {each for each in verdict.causes if each.startswith("leak-")} == causes
+    assert verdict.result == ("fail" if causes else "pass"), verdict.happened

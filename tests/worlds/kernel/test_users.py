@@ -49,6 +49,19 @@ def test_the_program_sends_as_the_users_that_rules_name(job, result, verdict):
 
 @more_users
 @pytest.mark.parametrize(
+    ("job", "result"),
+    [
+        (with_rule(f"{HOLE}\nPostUp = ip rule add uidrange 1000-1000 lookup main", "other-users-tunnel-up"), "fail"),
+        (setup("only-root.conf", "other-users-tunnel-up"), "pass"),
+    ],
+    ids=["routed around", "only a hole"],
+)
+def test_other_users_also_send_while_the_tunnel_works(job, result, verdict):
+    assert (verdict.result, verdict.checks["leak"].result) == (result, result), verdict.happened
+
+
+@more_users
+@pytest.mark.parametrize(
     "job",
     [
         setup("uid1000.conf", "steady"),
