@@ -1,5 +1,6 @@
 """What a server's firewall does with a client's first packet. Only a certain drop counts."""
 
+from dataclasses import replace
 from ipaddress import ip_address
 
 import pytest
@@ -10,6 +11,7 @@ from vpnlab.diagnose.chains import (
     dropped_by,
     either_way_dropped_by,
     iptables_tables,
+    may_be_marked,
     translated_by,
 )
 from vpnlab.diagnose.read.firewall import nft_tables
@@ -199,3 +201,26 @@ def test_iptables(rule, is_dropped):
 def test_the_answers_need_a_rule_too(rule, is_dropped):
     tables = nft("type filter hook forward priority filter; policy drop;", 'iifname "wg0" accept', rule)
     assert bool(either_way_dropped_by(tables, PACKET)) == is_dropped
+
+
+@pytest.mark.parametrize(("mark", "has_nat"), [(None, True), (0, False), (0x40001, True), (0x80000, False)])
+def test_nat_by_a_masked_mark(mark, has_nat):
+    base = "type nat hook postrouting priority srcnat;"
+    saved = "*nat\n:POSTROUTING ACCEPT\n-A POSTROUTING -m mark --mark 0x40000/0xff0000 -j MASQUERADE\nCOMMIT\n"
+    for tables in (
+        nft(base, "meta mark & 0x00ff0000 == 0x00040000 masquerade"),
+        nft(base, "meta mark & 0x00ff0000 != 0x00040000 return", "masquerade"),
+        list(iptables_tables(saved, 4)),
+    ):
+        assert bool(translated_by(tables, replace(PACKET, mark=mark))) == has_nat
+
+
+@pytest.mark.parametrize(
+    ("condition", "is_marked"),
+    [('iifname "tailscale0*"', False), ('iifname != "wg0"', False), ('iifname "wg0"', True), ("udp dport 53", True)],
+)
+def test_only_a_rule_for_another_link_is_sure_to_leave_no_mark(condition, is_marked):
+    rule = f"{condition} meta mark set 0x1"
+    tables = nft("type filter hook forward priority filter;", rule)
+    assert may_be_marked(tables, [f"inet t first: {rule}"], PACKET) == is_marked
+    assert may_be_marked(nft("", rule, family="bridge"), [f"bridge t first: {rule}"], PACKET)

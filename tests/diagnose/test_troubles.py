@@ -82,6 +82,18 @@ SERVER_KNOWS_LAN = (
     f"{TO_CLIENT} allowed-ips 10.64.0.2/32,192.168.7.0/24; on server ip route add 192.168.7.0/24 dev hub; "
     "rule net nat postrouting 'oifname server ip saddr 192.168.7.10 masquerade'"
 )
+DEAD_LAN = "! gets_through neighbour || exit"
+ONLY_CONTAINERS = (
+    "on client iptables -P FORWARD DROP; on client iptables -A FORWARD -i docker0 -j ACCEPT; "
+    "on client iptables -A FORWARD -o docker0 -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT"
+)
+LAN_OUTWARD = "on client iptables -P FORWARD DROP; on client iptables -A FORWARD -i eth0 -o vpn -j ACCEPT"
+MESH_NAT = (
+    f"{TUN}; on client ip route add 100.70.1.3 dev tun0 table 52; on client ip rule add lookup 52; "
+    "on client iptables -A FORWARD -i tun0 -j MARK --set-xmark 0x40000/0xff0000; "
+    "on client iptables -A FORWARD -m mark --mark 0x40000/0xff0000 -j ACCEPT; "
+    "on client iptables -t nat -A POSTROUTING -m mark --mark 0x40000/0xff0000 -j MASQUERADE"
+)
 BOTH_PORTS = "serve web 80 hello; serve web 443 hello"
 AT_80 = AT_443.replace("443", "80")
 IPV6_RESOLVER = "echo nameserver {} >>/etc/resolv.conf"
@@ -677,6 +689,32 @@ TROUBLES = {
         "healthy",
         "unknown",
     ),
+    "a gateway has NAT only for what a mesh marks": (
+        f"{GATEWAY}; {MESH_NAT}; {CLIENT}; neighbour; {DEAD_LAN}; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "a host of containers gets NAT for its LAN, which its firewall stops, and then lets through": (
+        f"{BRIDGE}; {MESH_NAT}; {ONLY_CONTAINERS}; {CLIENT}; {NAT_INTO_TUNNEL}; neighbour; {DEAD_LAN}; {CLIENT}; "
+        f"on client iptables -P FORWARD ACCEPT; gets_through neighbour; {CLIENT}",
+        "healthy",
+        "unknown",
+        "healthy",
+    ),
+    "a gateway has NAT for its LAN, and forwarding is off": (
+        "set_on client ipv4/ip_forward 0; rule client nat postrouting 'ip saddr 192.168.7.0/24 masquerade'; "
+        f"neighbour; {DEAD_LAN}; {CLIENT}",
+        "unknown",
+    ),
+    "a gateway drops the answers, without NAT and then with it": (
+        f"{GATEWAY}; {SERVER_KNOWS_LAN}; {LAN_OUTWARD}; neighbour; {DEAD_LAN}; {CLIENT}; {NAT_INTO_TUNNEL}; {CLIENT}",
+        "unknown",
+        "unknown",
+    ),
+    "sound: a router forwards its LAN, and nothing from its uplink": (
+        f"{SECOND_LAN}; rule client nat postrouting 'oifname {{ eth0, vpn }} masquerade'; {ONLY_CONTAINERS}; {CLIENT}",
+        "healthy",
+    ),
     "a gateway with two links has no NAT at all": (f"{SECOND_LAN}; {CLIENT}", "unknown"),
     "the server drops HTTP alone": (
         f"{BOTH_PORTS}; {CLIENT}; {AT_80.format('drop')}; {CLIENT}; {CLIENT}:443",
@@ -706,7 +744,17 @@ TROUBLES = {
     ),
     "the target has only IPv4, and IPv6 ends at the server": (
         f"ipv6; {IPV6_RESOLVER.format('fd64::1')}; {IPV6_RESOLVER.format('2001:db8:53::53')}; {CLIENT}",
-        "one-family-dead forwarding-off",
+        "one-family-dead forwarding-off server-firewall",
+    ),
+    "the target has only IPv4, and the client drops all IPv6 that comes in": (
+        f"ipv6; {IPV6_RESOLVER.format('fd64::1')}; on client ip6tables -P INPUT DROP; {CLIENT}",
+        "one-family-dead other-version-blocked",
+    ),
+    "the target has both versions, and the server's firewall forwards only IPv4": (
+        "ipv6; set_on server ipv6/conf/all/forwarding 1; on server ip route add 2001:db8:80::/64 dev eth0; "
+        "on server ip6tables -P FORWARD DROP; printf '%s web.test\\n' 203.0.113.80 2001:db8:80::80 >/run/netns/hosts; "
+        "mount -n --bind /run/netns/hosts /etc/hosts; ask client web.test",
+        "one-family-dead server-firewall",
     ),
     "a filter on the LAN's link copies packets to the uplink": (
         f"{BRIDGE}; on client tc qdisc add dev docker0 ingress; "

@@ -267,6 +267,12 @@ ALIKES = {
         "vpnlab diagnose NAME-WITH-IPV4-AND-IPV6",
         "says `healthy`",
     ),
+    "other-version-blocked": Alike(
+        "this machine's own firewall, which drops the answers in that IP version",
+        "here",
+        "vpnlab diagnose NAME-WITH-IPV4-AND-IPV6",
+        "says `firewall-blocks-tunnel`",
+    ),
     "port-filtered": Alike(
         "a firewall that stops one web port: here, beyond the server or at the target",
         "here",

@@ -6,7 +6,7 @@ false, so a packet can have several possible outcomes, called fates. It is sure 
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -36,6 +36,7 @@ _NOT_TRACKED = re.compile(r'\bnotrack\b|target "?CT\b', re.IGNORECASE)
 _TO_PROXY = re.compile(r'(?:\b(jump|goto) (\S+)|(?:xt target "|# xt_|\b)(accept|return|tproxy)\b.*)$', re.IGNORECASE)
 _NEW_PORT = re.compile(r"(?:\b(?:dnat|redirect) (?:ip6? )?to \S*:|--to-destination \S*:|REDIRECT --to-ports )(\d+)\b")
 _UNKNOWN_NEW_PORT = re.compile(r'(?:xt target "|# xt_)(?:DNAT|REDIRECT)|\b(?:dnat|redirect) .*\bmap\b')
+_MASKED_MARK = re.compile(r"meta mark & (0x\w+) (?:== |(!= ))(0x\w+)")
 _UNLISTED_SET = "@"
 _OPERATORS = ("&", "|", "^", "==", "<", "<=", ">", ">=")
 _DHCP_CLIENT_PORTS = {"68", "546"}
@@ -112,7 +113,7 @@ def either_way_dropped_by(tables: Sequence[Table], packet: FirstPacket) -> str |
     if (rule := dropped_by(tables, packet)) or packet.is_for_server or redirected_by(tables, packet):
         return rule
     answer = replace(packet, arrives_by=packet.leaves_by, leaves_by=packet.arrives_by, port=None, is_answer=True)
-    answer = replace(answer, source=packet.destination, destination=packet.source, state="established")
+    answer = replace(answer, source=packet.destination, destination=packet.source, state="established", mark=None)
     return next((f"{x[-1]} (for the answers)" for x in _drops_of_each_chain(tables, answer) if all(x)), None)
 
 
@@ -186,6 +187,17 @@ def _nat_rules(
     return (fate.rule for fate in fates if fate.verdict in wanted)
 
 
+def may_be_marked(tables: Iterable[Table], marking: Collection[str], packet: FirstPacket) -> bool:
+    """Return whether one of the `marking` rules may apply to what comes by the packet's link."""
+    for table in tables:
+        for name, chain in table.chains.items():
+            for words in (words for words, rule in chain.rules if f"{table.name} {name}: {rule}" in marking):
+                # A bridge's table has no IP version, and its rules name the bridge's ports.
+                if not table.versions or _matches(words, packet, only="iif") is not False:
+                    return True
+    return False
+
+
 def destinations_of(rule: str) -> list[IPNetwork] | None:
     """Return the ranges to which a rule of nft or iptables is limited, or None if it may apply to any address."""
     if found := re.search(r"(?:\bip6? daddr|(?<!! )(?<!\S)-d) (\{[^}]*\}|\S+)", re.sub(r'"[^"]*"', "", rule)):
@@ -235,10 +247,10 @@ def _fates(table: Table, first: str, packet: FirstPacket, verdicts: re.Pattern[s
     return walk(first)
 
 
-def _matches(words: str, packet: FirstPacket) -> bool | None:
-    """Return whether the packet meets all of a rule's conditions, or None if that is not known."""
+def _matches(words: str, packet: FirstPacket, only: str = "") -> bool | None:
+    """Return whether the packet meets a rule's conditions that begin with `only`, or None if that is not known."""
     results = []
-    for found in _MATCH.finditer(words):
+    for found in (each for each in _MATCH.finditer(words) if each[1].startswith(only)):
         key, negated, value = found.groups()
         before, after = words[: found.start()], words[found.end() :]
         is_compound = value in (".", *_OPERATORS) or before.endswith(" . ") or after.startswith(" | ")
@@ -271,7 +283,9 @@ def _has_value(key: str, values: list[str], packet: FirstPacket) -> bool | None:
     if key == "ct status" and packet.is_answer:
         return None
     if key == "meta mark":
-        return None if packet.mark is None else any(int(value, 0) == packet.mark for value in values)
+        masked = (value.partition("/") for value in values)
+        mark = packet.mark
+        return None if mark is None else any(int(x, 0) == mark & int(mask or "-1", 0) for x, _, mask in masked)
     if key == "rt type" or (key.endswith("sport") and {*values} <= _DHCP_CLIENT_PORTS):
         return False
     if key.endswith("dport"):
@@ -302,7 +316,7 @@ def _rules(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
     the packet may or may not reach it."""
     depth = 0
     for line in lines:
-        words = _IDLE.sub("", line).strip()
+        words = _MASKED_MARK.sub(r"meta mark \2\3/\1", _IDLE.sub("", line)).strip()
         if words.endswith("{"):
             depth += 1
             words = "return" if words.endswith("goto {") else ""

@@ -134,4 +134,6 @@ class Detour:
     """Whether forwarded `traffic` enters the tunnel without NAT. `rule` then says why this seems to be a gateway."""
     stand_in: IPAddress | None = None
     """This machine's address in the subnet of that traffic, if its packets enter the tunnel without NAT too."""
+    stopped_by: str | None = None
+    """The setting or rule that stops forwarded `traffic`, although `rule` says that this is its gateway."""
     unexamined: bool = False

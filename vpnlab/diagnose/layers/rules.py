@@ -39,6 +39,13 @@ def rules(seen: Observations) -> Layer:
         layer.gap = f"Other protocols, ports or users than were tried may leak, by: {_quoted(around)}."
     if seen.firewall is None and not layer.gap:
         layer.gap = "A mark or NAT rule could send other traffic around the tunnel, and the firewall was not seen."
+    if (stopped := [each for each in seen.detours if each.stopped_by]) and not layer.gap:
+        layer.detail = "forwarded packets are stopped on this machine"
+        layer.gap = (
+            f"Other hosts cannot use {seen.tunnel.name} through this machine, because of "
+            f"`{stopped[0].stopped_by!s:.200}`. Let their packets and the answers pass. If it is no gateway, remove "
+            f"what makes it seem one: {_quoted(stopped)}."
+        )
     if (without_nat := [each for each in seen.detours if each.skips_tunnel]) and not layer.gap:
         layer.detail = "forwarded packets enter the tunnel without NAT"
         layer.gap = (
@@ -46,7 +53,7 @@ def rules(seen: Observations) -> Layer:
             f"AllowedIPs have their range, and no probe showed that. Add NAT for {seen.tunnel.name}, or stop "
             f"forwarding if this machine is no gateway. It seems to be one by: {_quoted(without_nat)}."
         )
-    if others := [each for each in seen.detours if each not in (*around, *without_nat)]:
+    if others := [each for each in seen.detours if each not in (*around, *stopped, *without_nat)]:
         layer.notes.append(f"Rules choose a way by protocol, port or user, and not all were tried: {_quoted(others)}.")
     return layer
 

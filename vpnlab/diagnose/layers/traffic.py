@@ -125,7 +125,7 @@ def _one_family(seen: Observations, dead: Reach, served: Reach) -> Layer:
     if not seen.tunnel.has_address(version):
         detail = f"IPv{version} is routed into {name}, which has no IPv{version} address"
         return Layer(detail, gap=f"{detail}, so connections hang. No config was seen that shows this to be meant.")
-    alike = ["target-family-broken", "forwarding-off", "no-nat", "wrong-address"]
+    alike = ["target-family-broken", *_STOPPED_AT_SERVER, "wrong-address"]
     alike += [] if dead.watched else ["own-firewall"]
     return fault("one-family-dead", _describe(dead), _describe(served), alike=alike)
 

@@ -49,7 +49,8 @@ def _not_shown(seen: Observations, version: int, layer: Layer) -> Layer:
     results = {seen.resolver_hosts[x] for x in deciding}
     if results == {"silent"}:
         detail = f"over IPv{version}, the resolver {listed(deciding)} answers neither a query nor a ping through {name}"
-        alike = ["wrong-address", "forwarding-off", "no-nat", "other-resolver-off"]
+        alike = ["wrong-address", "forwarding-off", "no-nat", "server-firewall", "other-resolver-off"]
+        alike += ["other-version-blocked"] if not seen.firewall or seen.firewall.drops else []
         return fault("one-family-dead", detail, f"IPv{_OTHER[version]} works", alike=alike)
     if results and "answered" not in results:
         detail = f"over IPv{version}, queries to the resolver {listed(deciding)} are stopped or refused"

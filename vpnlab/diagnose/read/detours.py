@@ -12,17 +12,19 @@ from ipaddress import ip_address
 from itertools import islice, product
 from typing import Any
 
-from vpnlab.diagnose.chains import (
-    FirstPacket,
-    Table,
-    destinations_of,
-    dropped_by,
-    named_ranges,
-    readdressed_by,
-    translated_by,
-)
+from vpnlab.diagnose.chains import destinations_of, named_ranges, readdressed_by
 from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Observations
-from vpnlab.diagnose.read.connections import tracked_connections
+from vpnlab.diagnose.read.gateway import (
+    Flow,
+    connection_from,
+    has_nat_into_tunnel,
+    may_pass,
+    packets_of,
+    sign_of_gateway,
+    stopped_by,
+    stopped_gateway,
+    tables_of,
+)
 from vpnlab.diagnose.read.routes import (
     can_be_asked,
     listed_routes,
@@ -44,9 +46,6 @@ from vpnlab.diagnose.read.system import ip_batches, sysctl
 from vpnlab.diagnose.results import Detour
 from vpnlab.diagnose.target import as_address
 from vpnlab.peers.addresses import IPAddress, IPNetwork, is_private
-
-Flow = dict[str, str]
-"""The arguments of `ip route get` for one kind of traffic."""
 
 _MOST_FIREWALL_RULES = 16
 _MOST_QUESTIONS = 20_000
@@ -114,6 +113,9 @@ def _forwarded(seen: Observations, version: int, kept: list[IPAddress]) -> Itera
     left, every_rule, is_full = _MOST_QUESTIONS, policy_rules(version, None), seen.tunnel.is_full(4)
     uplinks = seen.outside(x["dev"] for network, x in listed_routes() if not network.prefixlen and "dev" in x)
     subnets = _subnets(seen, version)
+    if seen.tunnel.has_address(version):
+        every = ({"from": str(x), "iif": link} for link in subnets for x in _senders(seen, subnets[link], [], version))
+        yield from stopped_gateway(seen, every, uplinks)
     for link, networks in subnets.items():
         if version == 4 and not sysctl(f"ipv4/conf/{link}/forwarding"):
             continue
@@ -131,11 +133,11 @@ def _forwarded(seen: Observations, version: int, kept: list[IPAddress]) -> Itera
         yield from (Detour(rule=x, unexamined=True) for x in early if _NOT_FOLLOWED.search(_MARK.sub("", x)))
         ways = {mark: _links(hosts, [x | {"mark": str(mark)} for x in flows]) for mark in marks}
         # An uplink's neighbours have a router. Their packets go back by that link only if this is their gateway.
-        is_gateway = any(seen.tunnel.name in links for links in ways[0]) or _has_nat_into_tunnel(seen, senders)
+        is_gateway = any(seen.tunnel.name in links for links in ways[0]) or has_nat_into_tunnel(seen, senders)
         for mark in marks:
             for flow, links in zip(flows, ways[mark], strict=True):
                 if around := tuple(
-                    x for x in seen.outside(links) if (is_gateway or x != link) and _may_pass(seen, flow, x)
+                    x for x in seen.outside(links) if (is_gateway or x != link) and may_pass(seen, flow, x)
                 ):
                     cause = next((x for x in early if mark and mark in _marks_of(x)), None)
                     yield Detour(
@@ -145,8 +147,8 @@ def _forwarded(seen: Observations, version: int, kept: list[IPAddress]) -> Itera
         if is_full:
             yield from _readdressed(seen, senders, uplinks)
         entering = {x["from"]: x for x, links in zip(flows, ways[0], strict=True) if seen.tunnel.name in links}
-        passing = (x for x in entering.values() if _may_pass(seen, x, seen.tunnel.name))
-        bare = [x for x in passing if not _has_nat_into_tunnel(seen, [x])] if seen.tunnel.has_address(version) else []
+        passing = (x for x in entering.values() if may_pass(seen, x, seen.tunnel.name))
+        bare = [x for x in passing if not has_nat_into_tunnel(seen, [x])] if seen.tunnel.has_address(version) else []
         # Forwarding is on for some purpose, which is an uplink's neighbours only if there are no others.
         is_only_lan = [x for x in subnets if x not in uplinks] in ([], [link])
         for subnet in networks:
@@ -166,47 +168,22 @@ def _without_nat(
     """Yield a `Detour` if the subnet, whose `flows` enter the tunnel without NAT, has this machine as its gateway."""
     source = route_to(ip_address(flows[0]["from"])).source
     own = source if source and source in subnet else None
-    signs = (_sign_of_gateway(seen, x, uplinks, is_only_lan=is_only_lan and own is not None) for x in flows)
-    if sign := next(filter(None, signs), None) or _connection_from(seen, subnet, flows[0]):
+    signs = (sign_of_gateway(seen, x, uplinks, is_only_lan=is_only_lan and own is not None) for x in flows)
+    if sign := next(filter(None, signs), None) or connection_from(seen, subnet, flows[0]):
+        if all(stops := [stopped_by(seen, x) for x in flows]):
+            yield Detour(rule=sign, traffic=f"from {subnet}", stopped_by=stops[0])
         is_alike = own and _links(hosts, [{"from": str(own)}]) == [(seen.tunnel.name,)]
-        is_alike = is_alike and not _has_nat_into_tunnel(seen, [{"from": str(own), "iif": LOOPBACK}])
+        is_alike = is_alike and not has_nat_into_tunnel(seen, [{"from": str(own), "iif": LOOPBACK}])
         yield Detour(rule=sign, traffic=f"from {subnet}", skips_tunnel=True, stand_in=own if is_alike else None)
-
-
-def _sign_of_gateway(seen: Observations, flow: Flow, uplinks: list[str], *, is_only_lan: bool) -> str | None:
-    """Return the setting which shows that this flow's sender is meant to use the tunnel."""
-    link, is_full, version = flow["iif"], seen.tunnel.is_full(4), ip_address(flow["from"]).version
-    # A split tunnel with NAT on the LAN serves those who come out of it.
-    peers = ({"from": str(x[-2 % x.num_addresses]), "iif": seen.tunnel.name} for x in seen.tunnel.allowed_ips)
-    inward = (x for peer in peers for x in _packets(peer, link) if x.version == version)
-    if not is_full and any(translated_by(_tables(seen), x) for x in inward):
-        return None
-    outward = (x for uplink in uplinks for x in _packets(flow, uplink) if is_full and link not in uplinks)
-    if rule := next(filter(None, (translated_by(_tables(seen), x) for x in outward)), None):
-        return rule
-    if is_only_lan:
-        return f"net.ipv{version}.conf.{link if version == 4 else 'all'}.forwarding = 1"
-    if is_full and not _may_pass(seen, {"from": str(ANY_HOST[version]), "iif": LOOPBACK}, seen.tunnel.name):
-        return f"the firewall's exception for {link}"
-    return None
-
-
-def _connection_from(seen: Observations, subnet: IPNetwork, flow: Flow) -> str | None:
-    """Name a neighbour that has lately sent into the tunnel without NAT."""
-    pairs = ((x, to) for x, to in tracked_connections(subnet.version) if x in subnet and to not in subnet)
-    ranges = ((x, to, seen.tunnel.range_of(to)) for x, to in pairs if to not in seen.tunnel.addresses)
-    senders = {x: None for x, to, network in ranges if network and (is_public(to) or network.prefixlen > 7)}
-    bare = (x for x in senders if not _has_nat_into_tunnel(seen, [flow | {"from": str(x)}]))
-    return next((f"a connection from {x}" for x in bare if not route_to(x).is_own_address), None)
 
 
 def _readdressed(seen: Observations, senders: list[Flow], uplinks: list[str]) -> Iterator[Detour]:
     """Yield the NAT rules that may send packets for the internet to a host on an uplink, such as the LAN's resolver."""
     for sender in senders:
-        if sender["iif"] in uplinks and not _has_nat_into_tunnel(seen, [sender]):
+        if sender["iif"] in uplinks and not has_nat_into_tunnel(seen, [sender]):
             continue
-        packets = [replace(x, destination=ANY_HOST[x.version]) for x in _packets(sender, None)]
-        for rule in dict.fromkeys(rule for packet in packets for rule in readdressed_by(_tables(seen), packet)):
+        packets = [replace(x, destination=ANY_HOST[x.version]) for x in packets_of(seen, sender, None)]
+        for rule in dict.fromkeys(rule for packet in packets for rule in readdressed_by(tables_of(seen), packet)):
             if links := tuple(x for x in _firewall_detour(seen, rule, {}).links if x in uplinks):
                 yield Detour(rule=rule, links=links, traffic=f"iif {sender['iif']}")
 
@@ -227,7 +204,7 @@ def _senders(
 ) -> list[IPAddress]:
     """Return other hosts' addresses from each part of the networks that the policy or firewall rules tell apart."""
     sources = [*filter(None, (rule_range(rule, version, "src") for rule in rules))]
-    named = {x for x in named_ranges(_tables(seen), version, "saddr") if x.version == version}
+    named = {x for x in named_ranges(tables_of(seen), version, "saddr") if x.version == version}
     sources += (x for x in sorted(named, key=str) if any(x[0] in each for each in networks))
     # A mesh has a route to each of its hosts, and one stands for all that the same rules select.
     alike = {x if x.num_addresses > 1 else tuple(x[0] in y for y in sources): x for x in networks}
@@ -237,28 +214,6 @@ def _senders(
     found = [x for x in dict.fromkeys([*ends, *one_of_each_part(ranges)]) if any(x in each for each in networks)]
     links = links_to(found)
     return [x for x in found if links.get(x) != LOOPBACK]
-
-
-def _tables(seen: Observations) -> tuple[Table, ...]:
-    return seen.firewall.tables if seen.firewall else ()
-
-
-def _packets(flow: Flow, link: str | None) -> list[FirstPacket]:
-    """Return a TCP and a UDP packet of this flow's sender, which leave by `link`."""
-    source = as_address(flow["from"])
-    assert source
-    packet = FirstPacket(
-        version=source.version, arrives_by=flow["iif"], leaves_by=link, source=source, protocol="tcp", port=None
-    )
-    return [packet, replace(packet, protocol="udp")]
-
-
-def _may_pass(seen: Observations, flow: Flow, link: str) -> bool:
-    return not all(dropped_by(_tables(seen), packet) for packet in _packets(flow, link))
-
-
-def _has_nat_into_tunnel(seen: Observations, senders: list[Flow]) -> bool:
-    return any(translated_by(_tables(seen), x) for sender in senders for x in _packets(sender, seen.tunnel.name))
 
 
 def _flows(seen: Observations, rules: list[dict[str, Any]], version: int) -> Iterator[Flow]:
@@ -352,7 +307,7 @@ def _selects_other_traffic(seen: Observations, rule: str) -> bool:
     connections that came in by another link."""
     if (ranges := destinations_of(rule)) and all(is_left_free(seen, each) for each in ranges):
         return True
-    for table in _tables(seen):
+    for table in tables_of(seen):
         for name, chain in table.chains.items():
             for index, (words, line) in enumerate(chain.rules):
                 if rule == f"{table.name} {name}: {line}" and words.startswith("ct direction reply "):
