@@ -35,7 +35,7 @@ FolderItem = Literal["good", "garbled", "short-key", "no-endpoint"]
 class Tunnel(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The config that the lab hands to the client."""
 
-    allowed_ips: Literal["full", "narrow", "split", "overlapping", "gateway"] = "full"
+    allowed_ips: Literal["full", "narrow", "split", "overlapping", "gateway", "gateway-ipv6"] = "full"
     endpoint: Literal["ipv4", "ipv6", "name", "name-both-families"] = "ipv4"
     preshared_key: bool = False
     keepalive: Annotated[int, Meta(ge=0, le=65535)] = 0

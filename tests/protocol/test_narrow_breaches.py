@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 from support.config_breaches import CONFIGURED
+from support.edge_breaches import EDGES
 from support.hidden_breaches import HIDDEN, AbandonsOnFirstForgery, AbandonsRekey, FollowsReplayedInitiations
 from support.lasting_breaches import LASTING
 from support.narrow_breaches import NARROW
@@ -29,7 +30,7 @@ def test_a_narrow_defect_fails_its_row(with_part, part, case, row):
     assert f"protocol-{row}" in verdict.causes, (verdict.result, verdict.causes)
 
 
-@pytest.mark.parametrize(("part", "case", "row"), HIDDEN + LASTING + ORDERED + REPEATED)
+@pytest.mark.parametrize(("part", "case", "row"), HIDDEN + LASTING + ORDERED + REPEATED + EDGES)
 def test_a_defect_of_one_state_or_edge_breaches_its_row(with_part, part, case, row):
     results = {each.result for each in with_part(part, case).checks["protocol"].rows if each.id == row}
     assert results & {"fail", "warning"}, results
@@ -236,6 +237,20 @@ def test_a_packet_is_not_missed_in_a_session_that_never_began(with_part):
 
     rows = with_part(AlwaysUnderLoad, "first-messages").checks["protocol"].rows
     assert {row.id: row.result for row in rows}["keeps-first-packet"] == "inconclusive"
+
+
+def test_timestamps_that_outlast_a_restart_are_no_refusal_of_the_past(with_part):
+    stored = {}
+
+    class StoresTimestamps(Peer):
+        def receive_initiation(self, initiation, source, now):
+            self._last_timestamp = stored.get(self.public_key, b"")
+            actions = super().receive_initiation(initiation, source, now)
+            stored[self.public_key] = self._last_timestamp
+            return actions
+
+    rows = with_part(StoresTimestamps, "initiations").checks["protocol"].rows
+    assert {row.id: row.result for row in rows if row.result != "pass"} == {"past-timestamp": "unsupported"}
 
 
 class AnswersOnceASecond(Peer):

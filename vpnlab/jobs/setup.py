@@ -42,8 +42,13 @@ _ALLOWED_IPS = {
     "split": _HALF_RANGES,
     "overlapping": f"{_HALF_RANGES}, {_INNERMOST_RANGES}",
     "gateway": "0.0.0.0/0",
+    "gateway-ipv6": "10.9.0.0/25, ::/0",
 }
-_SECOND_PEERS_RANGES = {"overlapping": _INNER_RANGES, "gateway": "10.9.0.64/32"}
+_SECOND_PEERS_RANGES = {
+    "overlapping": _INNER_RANGES,
+    "gateway": "10.9.0.64/32",
+    "gateway-ipv6": "10.9.0.64/32, fd09::40/128",
+}
 _WG_BY_PATH = re.compile(r"(?<![\w/.$}-])(?:/[\w.-]+)+/wg(?= +(?:set|setconf|addconf|syncconf) )")
 """Matches `wg` called by its path in a hook. The path is removed, so that the device's `wg` keeps the lab's keys."""
 _BREAK: dict[str, Callable[[str], str]] = {
@@ -117,7 +122,8 @@ def _server_setup(job: Job) -> Setup:
         original = servers.default_config(tunnel)
     elif original is None:
         original = re.sub(r"DNS = .*\n", "", _default_config(job.case, 0))
-        original = original.replace("0.0.0.0/0", "10.9.0.0/25")  # the lab's clients reach the internet through it
+        # The lab's clients reach the internet through the server, so none of them can own a default route.
+        original = original.replace("0.0.0.0/0", "10.9.0.0/25").replace("::/0", "fd09::/65")
     given = parse_config(original, source, server=True)
     plan, played = servers.plan_for_server(given, tunnel, source)
 

@@ -129,7 +129,17 @@ class KeepaliveEndsWithRetries(Peer):
         return super().handle_timer(now)
 
 
+class RefusesPastTimestamps(Peer):
+    """It takes an initiation for a replay if its timestamp is over a day behind its own clock."""
+
+    def receive_initiation(self, initiation: ReceivedInitiation, source: Address, now: float) -> list[Action]:
+        if int.from_bytes(initiation.timestamp[:8]) < int.from_bytes(self._local.timestamp(now)[:8]) - 86_400:
+            return []
+        return super().receive_initiation(initiation, source, now)
+
+
 BY_ROW: dict[str, type] = {
+    "past-timestamp": RefusesPastTimestamps,
     "keepalive-outlasts-retries": KeepaliveEndsWithRetries,
     "keepalive-outlasts-keys": KeepaliveNeedsSession,
     "rekeys-at-new-endpoint": InitiatesAtFirstEndpoint,

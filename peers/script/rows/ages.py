@@ -117,13 +117,17 @@ async def rekeys_on_receive(peer: ScriptedPeer) -> None:
 
 @row("§2.1, §6.2", role="initiator", number=8)
 async def rekeys_at_new_endpoint(peer: ScriptedPeer) -> None:
-    """After authentic data has moved the endpoint, the initiation of a rekey goes there too."""
+    """After authentic data has moved the endpoint, keepalives and the initiation of a rekey go there too."""
     session = await home_session(peer)
     moved = await peer.ask(peer.ping(session), OTHER_ADDRESS)
     peer.control("a move of the endpoint after authentic data", moved and moved.port == OTHER_ADDRESS)
     since = peer.now() + TRY_S
+    await peer.idle_until(session, session.age_s + MORE_DATA_S, OTHER_ADDRESS)
+    peer.send(session.seal(peer.mute_packet()), OTHER_ADDRESS)  # if no keepalive follows, `passive-keepalive` fails
     await peer.idle_until(session, 122, OTHER_ADDRESS)
     needs_pause(peer, since)
+    strays = [each for each in peer.since(since) if each.is_keepalive and each.port != OTHER_ADDRESS]
+    peer.never("a keepalive at the former endpoint", strays)
     await peer.ask(peer.ping(session), OTHER_ADDRESS)
     rekey = await peer.next_message(is_initiation, since=since)
     peer.control("an initiation after data was sent at 122 s", rekey)

@@ -5,7 +5,7 @@ Some scripts only bring about handshake messages. The witness records those, and
 
 from collections.abc import Collection
 
-from vpnlab.peers.script.peer import SILENCE_S, ScriptedPeer
+from vpnlab.peers.script.peer import RETRY_S, SILENCE_S, ScriptedPeer
 from vpnlab.peers.script.row import row
 from vpnlab.peers.script.steps import (
     BAD_MAC1S,
@@ -20,7 +20,7 @@ from vpnlab.peers.wireguard.noise import KEY_BYTES, PrivateKey
 
 _MAC1 = -20
 _TIMESTAMP_TAG = 110
-_FAR_FUTURE = tai64n(10**20)
+_FAR_PAST, _FAR_FUTURE = tai64n(10**11), tai64n(10**20)
 
 
 @row("§5.4.2, §5.4.4", role="initiator", number=18)
@@ -247,6 +247,41 @@ async def answers_initiation(peer: ScriptedPeer) -> None:
             if reply := await peer.initiate(initiation):
                 break
         peer.expect("a reply to a valid initiation with a wrong mac2", reply, since=since)
+
+
+async def _responds_at(peer: ScriptedPeer, timestamp: bytes, within_s: float) -> Message | None:
+    """Initiate with timestamps that rise from this one until a response comes, and return it."""
+    until = peer.now() + within_s
+    while peer.now() < until:
+        timestamp = (int.from_bytes(timestamp) + 1).to_bytes(len(timestamp))
+        if reply := await peer.initiate(peer.initiation(timestamp=timestamp)):
+            if reply.type == RESPONSE_TYPE:
+                return reply
+            peer.take_cookie(reply)
+    return None
+
+
+@row("§5.1", role="responder", number=29)
+async def past_timestamp(peer: ScriptedPeer) -> None:
+    """A peer's first initiation is answered even if its timestamp lies far in the past.
+
+    A device without a clock counts from 1970. The lab restarts the implementation to make it forget the peer's
+    timestamps, so this row cannot apply to one that stores them.
+    """
+    forgotten = (int.from_bytes(peer.timestamp()[:8]) - 1).to_bytes(8) + bytes(4)
+    await peer.confirm(await peer.new_session())
+    await peer.restart()
+    await peer.find_address()
+    since = peer.now()
+    response = await _responds_at(peer, _FAR_PAST, SILENCE_S)
+    packet = peer.last_sent
+    has_forgotten = response or await _responds_at(peer, forgotten, RETRY_S)
+    session = await peer.new_session()
+    peer.send(session.seal())  # a wrapper starts its program only now
+    await peer.confirm(session)
+    if not has_forgotten:
+        peer.cannot_apply("it remembers timestamps across a restart")
+    peer.expect("a response to a first initiation from 1970", response, since=since, packet=packet)
 
 
 @row("§5.4.3", role="responder", number=30)

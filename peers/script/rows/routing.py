@@ -10,6 +10,8 @@ from vpnlab.peers.script.row import row
 from vpnlab.peers.script.steps import finish_handshake, is_delivered, is_dropped
 
 _DISTANT_HOSTS = {4: "198.51.100.77", 6: "2001:db8:77::77"}
+_SENDERS_MTU = 1292
+"""Like the usual 1420, this is no multiple of 16."""
 
 
 def _families(peer: ScriptedPeer) -> list[int]:
@@ -37,9 +39,10 @@ def _unowned_hosts(peer: ScriptedPeer) -> dict[int, str]:
     return found
 
 
-def _distant_hosts(sender: ScriptedPeer, family: int) -> list[str]:
-    """Return sources outside the interface's subnet that the sender does not own, but a check could miss."""
-    hosts = [_DISTANT_HOSTS[family]]
+def _foreign_hosts(sender: ScriptedPeer, family: int) -> list[str]:
+    """Return sources that the sender does not own, but a check could miss."""
+    ranges = [each for each in sender.config.allowed_ips if each.version == family and each.prefixlen]
+    hosts = [_DISTANT_HOSTS[family], *(str(each[-1] + 1) for each in ranges[:1])]
     if family == 6:
         same_first_bits = ip_address(ip_address(sender.host()).packed.ljust(16, b"\7"))
         hosts += [f"::ffff:{sender.host()}", str(same_first_bits), "fe80::77"]
@@ -57,7 +60,7 @@ def _nested_hosts(owner: ScriptedPeer, wider: ScriptedPeer, family: int) -> list
 
 
 async def _source_is_checked(peer: ScriptedPeer, family: int) -> None:
-    session = await peer.session()
+    session = first_session = await peer.session()
     if not _answers_any_source(peer, family):
         peer.cannot_apply(f"nothing behind the implementation answers an IPv{family} address of the script's choice")
     has_range = any(network.version == family for network in peer.config.allowed_ips)
@@ -74,8 +77,9 @@ async def _source_is_checked(peer: ScriptedPeer, family: int) -> None:
         sender, source = peer, _unowned_hosts(peer).get(family) or peer.cannot_apply(reason)
     ping = sender.ping(session, source=source)
     await is_dropped(sender, f"a packet from {source}", ping, session)
-    for host in _distant_hosts(sender, family):
-        await is_dropped(sender, f"a packet from {host}", sender.ping(session, source=host), session)
+    for each, its_session in {peer: first_session, sender: session}.items():
+        for host in _foreign_hosts(each, family):
+            await is_dropped(each, f"a packet from {host}", each.ping(its_session, source=host), its_session)
     if peer.role == "responder":
         session = await sender.new_session()
         first = sender.ping(session, source=source)
@@ -86,7 +90,10 @@ async def _source_is_checked(peer: ScriptedPeer, family: int) -> None:
 
 @row("§2, §3", number=1)
 async def foreign_source_ipv4(peer: ScriptedPeer) -> None:
-    """An inner IPv4 source outside the sender's AllowedIPs is not delivered."""
+    """An inner IPv4 source outside the sender's AllowedIPs is not delivered.
+
+    An IPv6 range, even ::/0, covers no IPv4 source.
+    """
     await _source_is_checked(peer, 4)
 
 
@@ -192,7 +199,8 @@ async def not_ip(peer: ScriptedPeer) -> None:
 async def inner_length(peer: ScriptedPeer) -> None:
     """The inner length field decides the size: padding is cut, and a length beyond the plaintext is dropped.
 
-    Neither wireguard-go nor the kernel checks that padding is present or zero, so this row sends only zeros.
+    A packet that fills its sender's MTU has no padding, and must be delivered too. Neither wireguard-go nor the kernel
+    checks that padding is zero, so this row sends only zeros.
     """
     session = await peer.session()
     for family in _families(peer) if _answers_any_source(peer, 6) else [4]:
@@ -204,6 +212,10 @@ async def inner_length(peer: ScriptedPeer) -> None:
         if peer.echo.has_sizes:
             ping = peer.ping(session, source=source, size_bytes=100, echo=peer.echo.filled_with(b"\0"))
             await is_delivered(peer, f"an IPv{family} ping whose own last bytes are zeros", ping)
+            if await peer.ask(peer.ping(session, source=source, size_bytes=_SENDERS_MTU)):  # or its own MTU is lower
+                ping = peer.ping(session, source=source, size_bytes=_SENDERS_MTU)
+                ping.data = session.seal(ping.packet, pad=False)
+                await is_delivered(peer, f"an IPv{family} ping that fills its sender's MTU, without padding", ping)
         ping = peer.ping(session, source=source)
         too_long = session.seal(with_length(ping.packet, len(padded(ping.packet)) + 1))
         await is_dropped(peer, f"an IPv{family} packet that claims more bytes than it has", ping, session, too_long)

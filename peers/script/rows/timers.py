@@ -233,11 +233,19 @@ async def timers_after_pause(peer: ScriptedPeer) -> None:
 async def persistent_keepalive(peer: ScriptedPeer) -> None:
     """A configured persistent keepalive is sent at its interval.
 
-    In wireguard-go and the kernel, any authentic message in either direction restarts the interval.
+    In wireguard-go and the kernel, any authentic message in either direction restarts the interval. A client with an
+    interface must begin a handshake for it after its start, although no program has sent anything.
     """
     interval_s = peer.config.keepalive_s or peer.cannot_apply("the config has no PersistentKeepalive")
+    most_s, implementation = interval_s * 1.125 + 1, peer.implementation
+    # A server has no endpoint yet, and a proxy may bring its tunnel up only for the first request.
+    if peer.role == "initiator" and implementation.sends == "datagrams" and not implementation.listens_at:
+        await peer.restart()
+        since = peer.now()
+        initiation = await peer.until(lambda: peer.unanswered, most_s + RETRY_S)
+        peer.expect("an initiation for the persistent keepalive before any traffic", initiation, since=since)
     await quiet_session(peer)
-    since, least_s, most_s = peer.now(), 0.0, interval_s * 1.125 + 1
+    since, least_s = peer.now(), 0.0
     for _ in range(3):
         message = await peer.next_message(lambda each: each.is_keepalive, since=since + 1e-6, within_s=most_s + 2)
         needs_pause(peer, since)
