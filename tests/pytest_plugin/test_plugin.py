@@ -145,10 +145,11 @@ def test_ini_settings_add_no_cases_to_a_run_of_one_file(run_pytest, tmp_path):
     [
         ("--vpnlab-cases=peer-silnet", "Did you mean 'peer-silent'?"),
         ("--vpnlab-hunt=7:0", "from 1 to"),
+        ("--vpnlab-cases=steady --vpnlab-client=wg-quick --vpnlab-client reference", "takes one client"),
     ],
 )
 def test_bad_input_is_a_usage_error(run_pytest, option, message):
-    run = run_pytest(option)
+    run = run_pytest(*option.split())
     assert run.returncode == pytest.ExitCode.USAGE_ERROR
     assert message in run.stdout
     assert "Traceback" not in run.stdout

@@ -68,8 +68,7 @@ def wants_cases(config: pytest.Config) -> bool:
 
 def refuse_without_cases(config: pytest.Config) -> None:
     """Refuse a typed option that is only for cases if nothing asks for any, as the run would pass without them."""
-    typed = (str(word).partition("=")[0] for word in config.invocation_params.args)
-    option = next((word for word in typed if word in _ONLY_FOR_CASES), None)
+    option = next((word for word in _typed(config) if word in _ONLY_FOR_CASES), None)
     if option and not any(_ini(config, name) for name in _ASK_FOR_TESTS):
         raise pytest.UsageError(
             f"vpnlab: {option} is given, but no case would run. Name a client with --vpnlab-client."
@@ -106,6 +105,8 @@ def parse_number(value: str, what: str, least: int, most: int) -> int:
 
 def options(config: pytest.Config) -> Any:
     """Return the settings that the cases and the lab fixtures share, as keywords of the API."""
+    if _typed(config).count("--vpnlab-client") > 1:  # `vpnlab run` tests each, and here only the last would count.
+        raise pytest.UsageError("vpnlab: --vpnlab-client takes one client. Run pytest once for each.")
     firewall = _option(config, "firewall") or texts(config, "firewall")  # A file name may hold a comma.
     single = {name: text(config, name) for name in ("client", "config", "via", "machine", "before", "uplink", "user")}
     return {"firewall": firewall, "allow": texts(config, "allow"), "promise": texts(config, "promise"), **single}
@@ -117,6 +118,11 @@ def flag(config: pytest.Config, name: str) -> bool:
 
 def out(config: pytest.Config) -> Path:
     return config.invocation_params.dir / (text(config, "out") or config.rootpath / "test" / "results")
+
+
+def _typed(config: pytest.Config) -> list[str]:
+    """Return the words of the command line without their values. Those of `addopts` are not among them."""
+    return [str(word).partition("=")[0] for word in config.invocation_params.args]
 
 
 def _option(config: pytest.Config, name: str) -> object:
