@@ -354,7 +354,7 @@ def test_the_firewall_of_harden_is_healthy(tmp_path):
     text = text.replace("[Peer]", f"DNS = {RESOLVER}\n[Peer]")
     config.write_text(text.replace("10.77.0.0/24", "0.0.0.0/0"))
     allowed = [parse_allowed("lan"), parse_allowed("in:tcp/22")]
-    rules = KillSwitch(read_tunnels([str(config)]), allowed, ["eth0"], egress=False).files()["wg0.nft"]
+    rules = KillSwitch(read_tunnels([str(config)]), allowed, ["eth0"]).files()["wg0.nft"]
     with world() as lab:
         lab.start()
         shell(lab, SETTLED)

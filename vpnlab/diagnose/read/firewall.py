@@ -12,7 +12,8 @@ _DROPS = re.compile(r"\b(?:drop|reject)\b|^:(?:INPUT|OUTPUT) DROP|-j (?:DROP|REJ
 _STEERS = re.compile(
     r"\b(?:(?:meta|ct) mark set|daddr set|dnat|redirect)\b|\b(?:MARK|DNAT|REDIRECT)\b|--restore-mark|--set-xmark"
 )
-_COPIES = re.compile(r'\b(?:dup|fwd) (?:ip6? )?to\b|(?:-j |target "?)TEE\b')
+_COPIES = re.compile(r'\b(?:dup|fwd) (?:ip6? )?to\b(?! (?:127\.0\.0\.1|::1) device "lo")|(?:-j |target "?)TEE\b')
+"""Matches the rules that send a copy out. One for loopback, as `harden` makes them, stays on this machine."""
 _OWN_HOOKS = ("output", "postrouting", "egress", None)
 """The hooks that the machine's outgoing packets pass. None stands for a chain with no hook, which a jump may reach."""
 _ONLY_TO_ITSELF = re.compile(r"fib daddr type local|(?<!! )--dst-type LOCAL|daddr 127\.|(?<!! )-d 127\.")
