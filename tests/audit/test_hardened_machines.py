@@ -48,6 +48,11 @@ class Machine:
         self.net.sh(MACHINE, f"nft -f {self._folder}/rules")
         return hardening.switch
 
+    def filter_as_physical(self, link):
+        """Add the chain that the install script gives each physical link."""
+        hook = f'type filter hook egress device "{link}" priority 300'
+        self.net.sh(MACHINE, f"nft 'table netdev vpnlab_killswitch {{ chain {link} {{ {hook}; jump wire; }}; }}'")
+
     def tunnel_up(self):
         self.net.join(MACHINE, "wg0", "peer", "far")
         self.net.sh(MACHINE, TUNNEL_UP)
@@ -403,6 +408,26 @@ def test_an_allowed_bridge_passes_frames_between_its_physical_ports(machine, tmp
     machine.stops(MACHINE, ROUTER, OUTSIDE)
     machine.harden(snapshot=snapshot)
     machine.stops("laptop", "printer", "192.168.7.3")
+
+
+@pytest.mark.parametrize("link", ["br-lan", "on-top"])
+def test_what_the_machine_floods_on_an_allowed_bridge_leaves_by_every_physical_port(machine, link):
+    """A bridge sends clones by all ports but one, and those have no socket."""
+    net = machine.net
+    net.home()
+    net.sh(MACHINE, "ip link add br-lan up type bridge; ip link add on-top up link br-lan type macvlan")
+    net.address(MACHINE, link, 1, "192.168.7", "fd07::")
+    machine.harden(f"link:{link}")
+    hosts = {"eth1": "laptop", "wlan0": "printer"}
+    for number, (port, host) in enumerate(hosts.items(), 2):
+        net.join(MACHINE, port, host, "eth0")
+        net.sh(MACHINE, f"ip link set {port} master br-lan")
+        net.address(host, "eth0", number, "192.168.7", "fd07::")
+        machine.filter_as_physical(port)
+    for number, host in enumerate(hosts.values(), 2):
+        for address in ("239.255.255.250", "ff02::c", f"192.168.7.{number}", f"fd07::{number}"):
+            machine.passes(MACHINE, host, address, link=link)
+    machine.stops(MACHINE, ROUTER, OUTSIDE)
 
 
 def test_lan_joins_the_machines_own_networks_in_different_private_blocks(machine, tmp_path):
