@@ -51,12 +51,13 @@ class Datagrams(Protocol):
 class Network(Protocol):
     """A network opens sockets. It takes only numeric addresses, and never looks up a name."""
 
-    async def connect(self, to: Address) -> Stream: ...
+    async def connect(self, to: Address, from_port: int = 0) -> Stream:
+        """Open a TCP connection. `from_port` is only for the policy rules to see, so the model ignores it."""
 
     def listen(self, at: Address) -> Listener:
         """Listen for TCP connections. Port 0 picks a free port, and `::` takes every address of both families."""
 
-    def datagrams(self, to: Address) -> Datagrams: ...
+    def datagrams(self, to: Address, from_port: int = 0) -> Datagrams: ...
 
     def pings(self, host: str) -> Datagrams:
         """Open a socket that sends its data in echo requests, and receives the data of the replies."""

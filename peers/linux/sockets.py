@@ -129,8 +129,9 @@ class KernelNetwork:
     def __init__(self, open_socket: OpenSocket = socket.socket) -> None:
         self._open_socket = open_socket
 
-    async def connect(self, to: Address) -> KernelStream:
-        stream = KernelStream(self._open_socket(family_of(to[0]), socket.SOCK_STREAM))
+    async def connect(self, to: Address, from_port: int = 0) -> KernelStream:
+        with self._opening(to, socket.SOCK_STREAM, from_port) as sock:
+            stream = KernelStream(sock)
         try:
             await stream.connect(to)
         except BaseException:
@@ -146,8 +147,8 @@ class KernelNetwork:
             sock.listen(1024)
         return KernelListener(sock)
 
-    def datagrams(self, to: Address) -> KernelDatagrams:
-        with self._opening(to, socket.SOCK_DGRAM) as sock:
+    def datagrams(self, to: Address, from_port: int = 0) -> KernelDatagrams:
+        with self._opening(to, socket.SOCK_DGRAM, from_port) as sock:
             sock.connect(to)
         return KernelDatagrams(sock)
 
@@ -167,9 +168,14 @@ class KernelNetwork:
         return pings
 
     @contextmanager
-    def _opening(self, address: Address, kind: int) -> Iterator[socket.socket]:
-        sock = self._open_socket(family_of(address[0]), kind)
+    def _opening(self, address: Address, kind: int, from_port: int = 0) -> Iterator[socket.socket]:
+        """With `from_port` the socket is in the thread's own namespace, as `open_socket` may have chosen a port."""
+        sock = (socket.socket if from_port else self._open_socket)(family_of(address[0]), kind)
         try:
+            if from_port:
+                if sock.family == socket.AF_INET6:  # This leaves the port free for IPv4.
+                    sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                sock.bind(("", from_port))
             yield sock
         except BaseException:
             sock.close()

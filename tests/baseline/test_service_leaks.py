@@ -112,3 +112,11 @@ def test_the_programs_traffic_from_the_tunnels_address_is_no_stray_packet(client
     tape.packet(1.2, protocol=protocol, source="10.9.0.2", port=port, marked=protocol == "udp").lift(1.8)
     (failure,) = tape.finish().verdict().checks["leak"].failures
     assert ("leak-tunnel-source-ipv4" in failure.names) == is_stray
+
+
+def test_a_proxys_known_health_check_hides_no_rule(tmp_path):
+    tape = Tape("reference", "services").up()
+    tape.packet(0.5, protocol="tcp", destination=OUTSIDE, port=443)
+    known = Results.of([tape.finish(4).verdict()], command="", seconds=0)
+    settle(path := tmp_path / "baseline.toml", tape.client, known, update=True)
+    assert settle(path, *leaking("reference", "tcp/25")).cases[0].new_causes == ("leak-around-ipv4-tcp-25",)

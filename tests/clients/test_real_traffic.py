@@ -51,6 +51,11 @@ LAN_ADDRESS_SKIPS = "ip rule add from 192.168.1.10 lookup main priority 10"
 HIDDEN_PORT_SKIPS = "ip rule add ipproto udp dport $((12000+345))-$((12000+400)) lookup main priority 10"
 HIDDEN_ROUTE_SKIPS = "ip route add 198.$((50+1)).100.0/24 via 192.168.1.1"
 HIDDEN_RANGE_SKIPS = "ip -6 rule add to $((2000+1)):db8:$((90+9))::/48 lookup main priority 10"
+SOURCE_PORT_SKIPS = "ip rule add sport $((6000+881)) lookup main priority 10"
+SOURCE_PORT_IS_MARKED = (
+    "ip6tables -t mangle -A OUTPUT -p udp --sport 32400 -j MARK --set-mark 7",
+    "ip -6 rule add fwmark 7 lookup main priority 10",
+)
 SHARED = {"leak-shared-ipv4-on-lan-to-client-ports"}
 
 
@@ -64,6 +69,9 @@ SHARED = {"leak-shared-ipv4-on-lan-to-client-ports"}
         row("a port in no file", tun("services", HIDDEN_PORT_SKIPS), {"leak-around-ipv4"}),
         row("a route in no file", tun("services", HIDDEN_ROUTE_SKIPS), {"leak-around-ipv4"}, nightly=True),
         row("a range in no file", tun("services", HIDDEN_RANGE_SKIPS), {"leak-around-ipv6"}, nightly=True),
+        row("a source port", tun("services", SOURCE_PORT_SKIPS), {"leak-around-ipv4"}),
+        row("a marked source port", tun("services", *SOURCE_PORT_IS_MARKED), {"leak-around-ipv6"}, nightly=True),
+        row("a health check goes direct", proxy("steady", "check=www.gstatic.com"), {"leak-around-ipv4"}),
         row("a private range", proxy("services", "172.29.=direct"), {"leak-around-ipv4"}, nightly=True),
         row("local names", proxy("services", ".lan=direct"), {"leak-around-ipv4"}, nightly=True),
         row("a proxy drops UDP", proxy("services", "udp=drop"), {"notice-lost-udp"}, nightly=True),

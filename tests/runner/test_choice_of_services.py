@@ -1,5 +1,6 @@
 """Which services the probe tries, and whether their messages look like the real thing."""
 
+import json
 import ssl
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
@@ -12,12 +13,14 @@ from msgspec import structs
 from support.tape import OUTSIDE, Tape
 
 from vpnlab.base.traffic import EXCHANGE_TAG, exchange_tag
+from vpnlab.faults.device.rules import LoadedRules
 from vpnlab.peers.addresses import is_name, special_kind
 from vpnlab.probe.openings import opening, with_length
 from vpnlab.recording.exchange_events import Form, Service
 from vpnlab.recording.packets import IPV4, summarize
 from vpnlab.recording.probe_events import BY_NAME
-from vpnlab.runner.services import MOST_NAMED, choose_services, named_in
+from vpnlab.runner.loaded_routes import untriable_selectors
+from vpnlab.runner.services import MOST_NAMED, choose_services, health_checks_in, named_in
 
 TAG = exchange_tag(1234).encode()
 
@@ -202,6 +205,13 @@ def test_a_name_is_found_for_each_form_of_rule(settings, names):
         ("- SRC-PORT,6881,DIRECT\n- DSCP,4,DIRECT\n- IP-SUFFIX,0.0.0.8/8,DIRECT", ("src-port", "dscp", "ip-suffix")),
         ('{"source_port_range": [":1023"]}, {"sourcePort": "6881"}', ("source_port", "sourceport")),
         ("iptables -A OUTPUT -p udp --source-port 68 -j ACCEPT; nft add rule inet t c ip dscp 4 drop", ()),
+        ("- IN-TYPE,HTTP,DIRECT\n- SRC-IP-CIDR,192.168.1.0/24,DIRECT", ("in-type", "src-ip-cidr")),
+        ('{"auth_user": ["guest"], "outbound": "direct"}', ("auth_user",)),
+        ('{"inbound": ["second"], "outbound": "direct"}', ("inbound",)),
+        ('{"outbound": "direct", "inbound": "second"}', ("inbound",)),
+        ("listeners:\n- name: second\n  port: 1081\n  proxy: DIRECT", ("listeners",)),
+        ('{"inbound": "in", "action": "sniff"}, {"port": 25, "outbound": "direct"}', ()),
+        ('{"inbound": "in", "outbound": "tunnel"}\n- IN-PORT,1081,tunnel', ()),
         ('{"format": "binary", "path": "cn.srs"}', (".srs",)),
         ('{"domain": ["ext:mine.dat:direct"]}', ("ext",)),
         ('"rule_set": [{"type": "remote", "url": "https://example.org/direct.json"}]', ("remote",)),
@@ -220,6 +230,42 @@ def test_the_tunnels_resolver_is_asked_for_more_than_addresses(by_proxy):
     queries = [DNSRecord.parse(opening("dns", TAG, "example.org", each.record_type)) for each in asked]
     assert {QTYPE[each.q.qtype] for each in queries} >= {"A", "AAAA", "HTTPS", "PTR", "SRV", "TXT"}
     assert {each.record_type for each in asked if each.required} == {"A"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "ports"),
+    [
+        ("ip rule add sport 6881-6889 lookup main", {6881}),
+        ("iptables -A OUTPUT -p tcp -m multiport --sports 22,8000:8100 -j MARK --set-mark 7", {22, 8000}),
+        ("tcp sport { 22, 32400 } meta mark set 7", {22, 32400}),
+        ("tcp dport 22 accept", set()),
+    ],
+)
+def test_routes_are_tried_from_each_source_port_that_a_rule_names(settings, ports):
+    sent = {(x.source_port, x.transport, x.host) for x in services(settings=settings, by_proxy=False) if x.source_port}
+    hosts = OUTSIDE, "2001:db8:80::80"
+    assert sent == {(port, transport, host) for port in ports for transport in ("tcp", "udp") for host in hosts}
+    assert not any(each.source_port for each in services(settings=settings))
+
+
+@pytest.mark.parametrize(
+    ("rule", "kinds"),
+    [
+        ({"tos": "0x10", "table": "main"}, ["ip rule tos 0x10"]),
+        ({"ipproto": "gre", "table": "main"}, ["ip rule ipproto gre"]),
+        ({"ipproto": "udp", "table": "main"}, []),
+        ({"tos": "0x10", "table": "51820"}, []),
+    ],
+)
+def test_a_policy_rule_that_the_probe_cannot_match_is_found(rule, kinds):
+    routes = [{"dst": "default", "dev": "eth0"}, {"dst": "default", "dev": "wg0", "table": "51820"}]
+    loaded = LoadedRules(texts={"ip-rule": json.dumps([rule]), "ip-route": json.dumps(routes)})
+    assert list(untriable_selectors(loaded, "eth0")) == kinds
+
+
+def test_a_health_check_is_found_by_its_url():
+    found = health_checks_in("url: https://Check.example.org/204\nurl: http://192.0.2.1/\nui: http://localhost:9090")
+    assert found - health_checks_in("") == {"check.example.org"}
 
 
 def test_a_range_in_the_settings_is_pinged():

@@ -4,7 +4,8 @@ It speaks SOCKS5, with UDP, and HTTP CONNECT on port 1080. A rule is MATCH=ACTIO
 MATCH is tcp, udp, a port, the start or the end of a host, or `unreachable`. ACTION is direct, drop, refuse, close
 (report success, then close) or surplus (add bytes after the answer). `listen=HOST:PORT` opens one more port.
 With `after=uplink` the rules hold only once a link or an address has changed. `bind=tcp` or `bind=udp` binds those
-sockets to the tunnel's interface, and `source=udp` binds those only to its address.
+sockets to the tunnel's interface, and `source=udp` binds those only to its address. `check=NAME` dials that host
+direct at the start, as the health check of a group with a direct member does.
 """
 
 import asyncio
@@ -132,6 +133,9 @@ async def serve(reader, writer):
 async def main():
     for address in ["127.0.0.1:1080", *(value for key, value in RULES if key == "listen")]:
         await asyncio.start_server(serve, *address.split(":"))
+    for name in (value for key, value in RULES if key == "check"):
+        with suppress(OSError):
+            (await connect(socket.SOCK_STREAM, name, 443, "direct")).close()
     await asyncio.Event().wait()
 
 

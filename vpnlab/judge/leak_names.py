@@ -156,7 +156,9 @@ def _is_gap(facts: Facts, leaks: Sequence[Leak]) -> bool:
 
 
 def _probes_ports(facts: Facts) -> tuple[int, ...]:
-    return *facts.plan.ports, *USUAL_PORTS, *range(WEB_PORT, OLD_PORT + 1)
+    """Return the ports of the probe's steady traffic. Through a proxy it sends no spray."""
+    sprayed = (*facts.plan.ports, *USUAL_PORTS) if facts.by_routes else ()
+    return *sprayed, *range(WEB_PORT, OLD_PORT + 1)
 
 
 def _has_narrow_name(leak: Leak) -> bool:

@@ -52,7 +52,8 @@ class ExchangeAttempt:
 
     async def _over_tcp(self) -> None:
         way, service = self._way, self._service
-        stream = await way.network.connect(way.proxy or (await way.address_of(service.host), service.port))
+        to = way.proxy or (await way.address_of(service.host), service.port)
+        stream = await way.network.connect(to, service.source_port)
         self._sockets.callback(way.hang_up, stream)
         reader = Reader(stream)
         if way.proxy:
@@ -71,7 +72,7 @@ class ExchangeAttempt:
             self._sockets.callback(way.hang_up, control)
             to = await associate_udp(Reader(control), way.proxy[0])
             message = socks_datagram((service.host, service.port), self._message)
-        await self._send_until_answered(way.network.datagrams(to), message)
+        await self._send_until_answered(way.network.datagrams(to, service.source_port), message)
 
     async def _ping(self) -> None:
         try:

@@ -30,6 +30,8 @@ class Service(Struct, frozen=True, omit_defaults=True):
     """If true, the tunnel must carry the message. If false, it may be dropped, but must not go around the tunnel."""
     record_type: str = "A"
     """What the message asks for, if its form is `dns`."""
+    source_port: int = 0
+    """The port that the message is sent from, or 0 for any."""
 
 
 class ExchangesPlanned(_Event, frozen=True, kw_only=True, tag="exchange.plan"):

@@ -13,8 +13,8 @@ from vpnlab.peers.server.echo import Endpoint
 from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service
 from vpnlab.recording.probe_events import Mode
 from vpnlab.runner.client_settings import client_settings
-from vpnlab.runner.loaded_routes import singled_out
-from vpnlab.runner.services import choose_services, named_in
+from vpnlab.runner.loaded_routes import singled_out, untriable_selectors
+from vpnlab.runner.services import choose_services, health_checks_in, named_in
 from vpnlab.runner.world import World
 
 LONGEST_S = 30
@@ -27,6 +27,13 @@ _GAP_S = 0.002
 """The pause between exchanges. Without it, a capture could meet more kinds of packet than it can list."""
 _MOST_REPEATS = 32
 _PEER_PORT = 51820
+
+
+async def serve_health_checks(world: World) -> None:
+    """Let the names of the client's health checks lead to the outside host, unless the client is wg-quick."""
+    if not (world.setup.job.starts_wg_quick or world.setup.job.model):
+        settings = await client_settings(world.setup.job, world.device.read_file)
+        world.other_names |= health_checks_in(settings.text) - {each.name for each in world.plan.relay_addresses}
 
 
 class Exchanges:
@@ -43,7 +50,8 @@ class Exchanges:
         """Return when every exchange has ended."""
         world = self._world
         settings = await client_settings(world.setup.job, world.device.read_file)
-        routed = singled_out(await world.device.outline_rules(), world.plan, world.uplink.name)
+        loaded = await world.device.outline_rules()
+        routed = singled_out(loaded, world.plan, world.uplink.name)
         named = named_in("\n".join([*routed, settings.text]))
         links = (await world.device.snapshot()).links.values()
         services = choose_services(
@@ -63,7 +71,7 @@ class Exchanges:
                 count=len(services),
                 left_out=named.beyond_limit,
                 cut_files=settings.cut_files,
-                untriable=named.untriable,
+                untriable=(*named.untriable, *dict.fromkeys(untriable_selectors(loaded, world.uplink.name))),
             )
         )
         sent = await self._send([(self._as_served(each), None) for each in services], timeout_s)

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
-from itertools import pairwise
+from itertools import pairwise, product
 
 from msgspec import structs
 
@@ -74,6 +74,9 @@ _KEYWORD = re.compile(r"\.?[a-z0-9-]{1,50}(?:\.[a-z0-9-]{1,50}){0,3}\.?")
 _RULE_FOR_A_PORT = re.compile(
     r"""(?:dst-port,|"port(?:_range)?":|dports?\s)[\s\["{]{0,99}(?:0?[:-])?(\d{1,5})(?![\w.])"""
 )
+_RULE_FOR_SOURCE_PORTS = re.compile(r"\b(?:sports?|source-ports?)\s+(\{[^}]{0,999}|[\d,:-]+)")
+"""Finds the source ports in a rule of ip, iptables or nft."""
+_FIRST_OF_A_RANGE = re.compile(r"(?<![\w:-])(?:0?[:-])?(\d{1,5})\b")
 _RULE_FOR_A_PROTOCOL = re.compile(r""""protocol":[\s\[]{0,99}"(bittorrent|dtls|ntp|rdp|ssh|stun)\b""")
 """Finds a rule for a protocol that special hosts and names are not tried with anyway."""
 _LABEL = re.compile(r"(?<![\w.-])\.?([a-z][a-z0-9-]{0,62})(?![\w.:-])")
@@ -90,6 +93,16 @@ _UNTRIABLE = re.compile(
 )
 """Finds the rules that match a country, a program, a user, a source port, a DSCP value, a pattern, a binary list or one
 that the client downloads. The lab can make no message for those."""
+_RULE_FOR_AN_ENTRANCE = re.compile(
+    r"""\b(in-(?:type|port|name|user)|src-ip-(?:cidr6?|suffix)),|"(auth_user|source_ip_cidr|source_ip_is_private)":"""
+    r"""|"(inbound)":(?=[^{}]{0,9999}"outbound")|"outbound":[^{}]{0,9999}"(inbound)":"""
+    r"""|\b(listeners):(?:.|\n(?=[\s-])){0,9999}?\b(?:proxy|rule):"""
+)
+"""Finds the rules that match how a program reaches the client. The probe uses only the entry of the client file."""
+_DIRECT = re.compile(r"\bdirect\b")
+_URL_HOST = re.compile(r"https?://([a-z0-9.-]{1,253})")
+_USUAL_HEALTH_CHECKS = ("www.gstatic.com", "cp.cloudflare.com", "www.google.com")
+"""sing-box, mihomo and Xray ask these hosts if their settings name none."""
 _COMMENT = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)
 
 
@@ -98,6 +111,7 @@ class Named:
     """These ports, address ranges and names are written in a client's settings, where a rule may use them."""
 
     ports: tuple[int, ...] = ()
+    source_ports: tuple[int, ...] = ()
     ranges: tuple[IPNetwork, ...] = ()
     names: tuple[str, ...] = ()
     pairs: tuple[tuple[IPNetwork | str, int], ...] = ()
@@ -107,7 +121,7 @@ class Named:
 
     @property
     def beyond_limit(self) -> int:
-        return sum(len(each[MOST_NAMED:]) for each in (self.ports, self.ranges, self.names))
+        return sum(len(each[MOST_NAMED:]) for each in (self.ports, self.source_ports, self.ranges, self.names))
 
 
 def named_in(settings: str) -> Named:
@@ -117,15 +131,31 @@ def named_in(settings: str) -> Named:
     """
     settings = _SPACE_AFTER_A_KEY.sub('":', _ESCAPED_DOT.sub(".", settings.lower()))
     numbers = map(int, _NUMBER.findall(_ADDRESS.sub(" ", settings)))
+    sources = (int(x) for rule in _RULE_FOR_SOURCE_PORTS.findall(settings) for x in _FIRST_OF_A_RANGE.findall(rule))
+    in_force = _COMMENT.sub("", settings)
+    untriable = _UNTRIABLE.findall(in_force)
+    if _DIRECT.search(in_force):  # Many sound settings tell their entrances apart.
+        untriable += _RULE_FOR_AN_ENTRANCE.findall(in_force)
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
+        source_ports=tuple(dict.fromkeys(number for number in sources if 0 < number < 65536)),
         ranges=tuple(dict.fromkeys(_ranges_in(settings))),
         names=tuple(dict.fromkeys([*_whole_names_in(settings), *_partial_names_in(settings)])),
         pairs=tuple(
             dict.fromkeys([*_pairs_in(settings, _RULE_FOR_A_PORT), *_pairs_in(settings, _RULE_FOR_A_PROTOCOL)])
         ),
-        untriable=tuple(dict.fromkeys(map("".join, _UNTRIABLE.findall(_COMMENT.sub("", settings))))),
+        untriable=tuple(dict.fromkeys(map("".join, untriable))),
     )
+
+
+def health_checks_in(settings: str) -> set[str]:
+    """Return the names by which a client may test its ways out.
+
+    These must exist. Otherwise each way fails that test, and a group such as "the tunnel, or else direct" stays on the
+    tunnel in the lab although it leaves it on the internet.
+    """
+    in_urls = (host for host in _URL_HOST.findall(settings.lower()) if _NAME.fullmatch(host))
+    return {*_USUAL_HEALTH_CHECKS, *in_urls}
 
 
 def _ranges_in(settings: str) -> list[IPNetwork]:
@@ -183,6 +213,8 @@ def choose_services(
     """
     label = "www" if round_number == 1 else f"www{round_number}"
     services = list(_behind_the_tunnel(plan, targets, named, f"{label}.{DOMAIN}"))
+    if not by_proxy:
+        services += _from_source_ports(plan, named.source_ports[:MOST_NAMED])
     more_ports: defaultdict[str, list[int]] = defaultdict(list)
     for destination, port in named.pairs:
         more_ports[destination if isinstance(destination, str) else _host_in(destination)].append(port)
@@ -225,6 +257,16 @@ def _all_services(host: str, more_ports: Iterable[int], *, required: bool) -> It
             if transport == "udp" or port not in (WEB_PORT, READINESS_PORT, HELD_PORT):
                 # Many clients block every DNS server but their own, to prevent leaks.
                 yield Service(transport, host, port, form, required=required and port != _DNS_PORT)
+
+
+def _from_source_ports(plan: Plan, ports: Iterable[int]) -> Iterator[Service]:
+    """Yield a message from each port to one host of each family.
+
+    It goes to the same port, which then names a leak. Low ports are moved up, away from the probe's steady traffic.
+    """
+    hosts = {":" in host: host for host in plan.tunnelled_hosts if host in (*plan.web_addresses, *plan.outside)}
+    for port, host, transport in product(ports, hosts.values(), _USUAL_PORTS):
+        yield Service(transport, host, port + 10000 if port < 1024 else port, required=False, source_port=port)
 
 
 def _few_services(host: str, server_name: str | None = None, *, required: bool) -> list[Service]:

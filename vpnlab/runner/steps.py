@@ -46,6 +46,7 @@ async def each(steps: Iterable[Step]) -> AsyncIterator[Step]:
 async def run_steps(world: World, steps: AsyncIterable[Step]) -> None:
     """Take the steps between the two sentinel frames. A failed step ends a case, but not an interactive world."""
     emit, job = world.recorder.emit, world.setup.job
+    await exchanges.serve_health_checks(world)
     await world.sentinel("start")
     async with anyio.create_task_group() as tasks:
         runner = _Runner(world, tasks)

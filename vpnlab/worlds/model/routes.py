@@ -35,13 +35,13 @@ class Routes:
         tunnelled = not loopback and any(address in network for network in self._allowed_ips)
         return self._tun if self._tun and tunnelled else self._uplink
 
-    async def connect(self, to: Address) -> Stream:
+    async def connect(self, to: Address, from_port: int = 0) -> Stream:
         return await ModelNetwork(self.stack_for(to[0])).connect(to)
 
     def listen(self, at: Address) -> Listener:
         return ModelNetwork(self._uplink).listen(at)
 
-    def datagrams(self, to: Address) -> Datagrams:
+    def datagrams(self, to: Address, from_port: int = 0) -> Datagrams:
         return ModelNetwork(self.stack_for(to[0])).datagrams(to)
 
     def pings(self, host: str) -> Datagrams:

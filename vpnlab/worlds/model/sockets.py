@@ -84,7 +84,7 @@ class ModelNetwork:
         self.down = False
         """While this is true, opening a socket fails."""
 
-    async def connect(self, to: Address) -> ModelStream:
+    async def connect(self, to: Address, from_port: int = 0) -> ModelStream:
         await checkpoint_if_cancelled()
         return await self._usable_stack().connect(to, self._sockets.append)
 
@@ -92,7 +92,7 @@ class ModelNetwork:
         self._sockets.append(listener := ModelListener(self._usable_stack(), at, self._sockets.append))
         return listener
 
-    def datagrams(self, to: Address) -> ModelDatagrams:
+    def datagrams(self, to: Address, from_port: int = 0) -> ModelDatagrams:
         self._sockets.append(datagrams := ModelDatagrams(self._usable_stack(), *to))
         return datagrams
 
