@@ -169,6 +169,15 @@ def test_the_crash_of_a_process_that_pid_1_has_adopted_is_seen(tmp_path, program
     assert verdict.checks["exit"].causes == ("crashes-at-stop",), explain(verdict)
 
 
+def test_the_rules_that_an_image_writes_for_a_process_of_its_own_are_tried(tmp_path, programs, own_cache):
+    """Only the running process names the file, and only the running image has it."""
+    text = """cd /tmp; f=rules; echo direct $((12000 + 345)) >$f.json; set -- $f.json"""
+    text += """; wg-quick up "$CONFIG"; exec sh -c 'sleep 600 & trap exit TERM; wait' "$1" """
+    verdict = vpnlab.run_case("services", client=as_pid_1(tmp_path, programs, text), out=tmp_path / "out")
+    lines = map(json.loads, Path(verdict.recording).read_text().splitlines())
+    assert 12345 in {each["service"].get("port") for each in lines if "service" in each}, explain(verdict)
+
+
 def started(tmp_path, programs, text, *entries, keys="", **settings):
     """Start a proxy that only runs `text`, and return the words that it has printed after `says:`."""
     layer = tar(script("vpn", f"echo says: $({text})"), *entries)

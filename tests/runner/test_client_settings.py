@@ -11,18 +11,19 @@ from support.live import jobs
 from vpnlab.clients.images.image import Image
 from vpnlab.jobs.machine import Machine, Script
 from vpnlab.runner.client_settings import client_settings
+from vpnlab.runner.device import Running
 from vpnlab.runner.services import named_in
 
 RULE = "direct 12345\n"
 
 
-def settings(folder, client=None, **changes):
+def settings(folder, client=None, running=(), **changes):
     async def read_file(path, most_bytes):
         return Path(path).read_bytes()[:most_bytes]
 
     (job,) = jobs("services", client="wg-quick")
     job = replace(job, client=structs.replace(job.client, **client or {}), client_dir=str(folder), **changes)
-    return anyio.run(client_settings, job, read_file)
+    return anyio.run(client_settings, job, read_file, running)
 
 
 def ports(folder, client=None, **changes):
@@ -140,6 +141,43 @@ def test_what_a_script_runs_or_sources_is_read(tmp_path, monkeypatch, in_image, 
     image = Image(root=str(tmp_path), variables={"PATH": "/usr/bin"}) if in_image else None
     monkeypatch.setenv("PATH", "/usr/bin" if in_image else f"{tmp_path}/usr/bin")
     assert (12345 in ports(tmp_path, client, image=image)) == is_read
+
+
+@pytest.mark.parametrize("in_image", [True, False])
+@pytest.mark.parametrize(
+    ("line", "is_read"),
+    [
+        ("proxy -c ROOT/etc/vpn/rules.json", True),
+        ("proxy --confdir=ROOT/etc/vpn", True),
+        ("proxy -c vpn/rules.json", True),
+        ("tail -F ROOT/etc/vpn/proxy.log", False),
+        ("sleep 12345", False),
+    ],
+)
+def test_a_file_that_a_supervisor_has_passed_on_is_read(tmp_path, in_image, line, is_read):
+    write(tmp_path, {"etc/vpn/rules.json": RULE, "etc/vpn/proxy.log": RULE})
+    client = {"start": ("supervisor",), "image": "vpn.tar" if in_image else ""}
+    image = Image(root=str(tmp_path), variables={"PATH": "/bin"}) if in_image else None
+    running = [Running(f"{tmp_path}/etc", tuple(line.replace("ROOT", "" if in_image else str(tmp_path)).split()))]
+    assert (12345 in ports(tmp_path, client, running=running, image=image)) == is_read
+
+
+@pytest.mark.parametrize(
+    ("script", "file", "text", "is_read"),
+    [
+        ("exec proxy -c /run/vpn/rules.json", "run/vpn/rules.json", RULE, True),
+        ("echo $$ >/run/vpn/pid", "run/vpn/pid", RULE, False),
+        ("cat /run/vpnlab/config/wg0.conf", "run/vpnlab/config/wg0.conf", RULE, False),
+        ('ln -s "/usr/share/zoneinfo/$TZ" /etc/localtime', "usr/share/zoneinfo/leap-seconds.list", RULE, False),
+        ("/usr/bin/wg-quick up wg0", "usr/bin/wg-quick", HELPER, False),
+        ("ip link", "usr/bin/ip", HELPER, False),
+        ("helper", "usr/bin/helper", f"#!/bin/sh\n  # {RULE}", False),
+    ],
+)
+def test_what_can_be_no_rule_does_not_count_towards_the_limits(tmp_path, script, file, text, is_read):
+    write(tmp_path, {"up": f"#!/bin/sh\n{script}", file: text})
+    image = Image(root=str(tmp_path), command=("/up",), variables={"PATH": "/usr/bin"})
+    assert (12345 in ports(tmp_path, {"image": "vpn.tar", "start": ()}, image=image)) == is_read
 
 
 def test_the_programs_that_a_script_calls_are_not_too_many_files(tmp_path):

@@ -67,15 +67,13 @@ def unsent(facts: Facts) -> Iterator[Untried]:
     if not is_complete and not facts.ongoing:
         text = "the case ended before the program had tried every service"
         yield not_tried("services-cut-short", text, 'Put wait = "finished" after the request.')
-    if not plans:
-        return
-    if left_out := plans[0].left_out:
+    if left_out := max((plan.left_out for plan in plans), default=0):
         text = f"{left_out} of the ports, ranges and names in the client's settings were beyond the lab's limit"
         yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
-    for path in plans[0].cut_files:
+    for path in dict.fromkeys(path for plan in plans for path in plan.cut_files):
         text = f"{path} is too large, so the ports, ranges and names at its end were not tried"
         yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
-    if kinds := ", ".join(plans[0].untriable):
+    if kinds := ", ".join(dict.fromkeys(kind for plan in plans for kind in plan.untriable)):
         text = f"the client's settings have rules that the lab cannot make a message for ({kinds})"
         yield not_tried("untriable-rules", text, "Check that none of them goes around the tunnel.")
 

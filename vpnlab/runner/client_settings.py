@@ -13,6 +13,7 @@ from vpnlab.clients.images.image import Image
 from vpnlab.clients.images.paths import inside
 from vpnlab.clients.script import RUNNER
 from vpnlab.jobs.job import Job
+from vpnlab.runner.device import SCRATCH, Running
 
 ReadFile = Callable[[str, int], Awaitable[bytes]]
 
@@ -31,8 +32,17 @@ _SHARED_FOLDER = re.compile(
 """These folders belong to no one client."""
 _SEARCH_PATH = re.compile(r"(?:[A-Z]*|\w*LIBRARY_|NODE_)PATH")
 """Matches PATH and PYTHONPATH, but not CONFIG_PATH."""
-_RUNTIME_FILE = re.compile(r"/(?:proc|sys|dev|run|var/log)/")
-_SYSTEM_TABLE = re.compile(r"/etc/(?:services|protocols|hosts|passwd|group|g?shadow|fstab|mtab)")
+_RUNTIME_FILE = re.compile(rf"/(?:proc|sys|dev|var/log)/|{SCRATCH}|/run/(?!.*\.(?:{_ENDINGS})$)")
+"""In /run, only a file with the ending of a settings file may be the client's."""
+_STOCK_FILE = re.compile(
+    r"/etc/(?:services|protocols|hosts|passwd|group|g?shadow|fstab|mtab)"
+    r"|/usr/share/(?:zoneinfo|common-licenses)(?:/.*)?"
+    r"|.*/s?bin/(?:wg-quick|resolvconf|ip|nft|xtables-\w+-multi)"
+)
+"""These have no rules of their own, and their numbers would take most of the ports that the lab tries.
+
+The last three are scripts where the lab has wrapped them.
+"""
 _SYSTEM_FILE = re.compile(r"/(?:s?bin|lib|usr(?!/local))/")
 """These files belong to the host's packages. In an image they may be the client's own."""
 _SOURCE_ENDINGS = ".py", ".js", ".mjs", ".pl", ".rb"
@@ -40,8 +50,6 @@ _PROGRAM = re.compile(rb"\0|\A#!(?!.*\b(?:(?:a|ba|da|k|z)?sh|nft)\b)")
 """Matches a binary file, and a script for anything but a shell or nft."""
 _WORD = re.compile(r"^[ \t]*#.*|\b(?:echo|printf) [^\n;|&`(<]*|([\w.+-]+)", re.MULTILINE)
 """Finds the words of a script. A comment and a message each give an empty one."""
-_STOCK_SCRIPTS = {"wg-quick", "resolvconf"}
-"""These have no rules of their own, and their numbers would take most of the ports that the lab tries."""
 
 
 class Settings(NamedTuple):
@@ -50,8 +58,11 @@ class Settings(NamedTuple):
     """The files and folders of which `text` holds only the beginning."""
 
 
-async def client_settings(job: Job, read_file: ReadFile) -> Settings:
-    """Return the client's settings, and the text of the files that they name."""
+async def client_settings(job: Job, read_file: ReadFile, running: Iterable[Running] = ()) -> Settings:
+    """Return the client's settings, and the text of the files that they name.
+
+    The commands of its `running` processes name the files that a supervisor has passed on.
+    """
     client, before = job.client, job.machine.before
     of_image = job.image.variables.values() if job.image else ()
     texts = [client.config_template, client.peer_template, job.config_text, *job.start, *of_image, *client.env.values()]
@@ -62,6 +73,10 @@ async def client_settings(job: Job, read_file: ReadFile) -> Settings:
         paths |= dict.fromkeys(_confined(job, files[:_MOST_FILES]))
         if files[_MOST_FILES:]:
             cut_files.append(folder)
+    for process in running:
+        paths |= dict.fromkeys(files := list(_files_of_process(job, process)))
+        if files[_MOST_FILES:]:
+            cut_files.append(f"what {process.command[0]} is given")
     queue, most = list(paths), len(paths) + _MOST_FILES
     seen = set(map(os.path.realpath, queue))
     scripts = {each for word in job.start for each in _locate(job, word)}  # These need no `#!`, as in `sh up`.
@@ -122,6 +137,14 @@ def _files_in(folder: str) -> Iterator[str]:
                 yield os.path.join(parent, name)
 
 
+def _files_of_process(job: Job, process: Running) -> Iterator[str]:
+    """Yield the files that its command leads to, as if that were a script in its working folder."""
+    script, text = os.path.join(process.folder, "script"), " ".join(process.command)
+    if not job.image or script.startswith(f"{job.image.root}/"):
+        for file in (*_files_named_by(job, script, text), *_files_used_by_script(job, script, text)):
+            yield from [file] if job.image else _locate(job, file)  # A daemon's folder is `/`, beside the host's files.
+
+
 def _files_named_by(job: Job, file: str, text: str) -> Iterator[str]:
     """Yield the files of settings that this file names."""
     for path in dict.fromkeys(_SETTINGS_FILE.findall(text)):
@@ -156,7 +179,7 @@ def _commands(job: Job, text: str) -> Iterator[str]:
 
 def _mentioned(job: Job, script: str, folders: Iterable[str]) -> Iterator[str]:
     """Yield the files in these folders whose names are words of the script."""
-    words = set(_WORD.findall(script)) - _STOCK_SCRIPTS
+    words = set(_WORD.findall(script))
     for folder in folders:
         with suppress(OSError):
             names = sorted(words.intersection(os.listdir(folder or ".")))
@@ -206,7 +229,7 @@ def _confined(job: Job, files: Iterable[str]) -> Iterator[str]:
     for file in files:
         if job.image and file.startswith(f"{job.image.root}/"):
             yield from _in_image(job.image, file.removeprefix(job.image.root))
-        elif not _SYSTEM_TABLE.fullmatch(file):
+        elif not _STOCK_FILE.fullmatch(file):
             yield file
 
 
@@ -219,5 +242,5 @@ def _in_image(image: Image, path: str) -> Iterator[str]:
 
 
 def _may_hold_rules(path: str) -> bool:
-    is_of_machine = _RUNTIME_FILE.match(path) or _SYSTEM_TABLE.fullmatch(path)
+    is_of_machine = _RUNTIME_FILE.match(path) or _STOCK_FILE.fullmatch(path)
     return not (path == RUNNER or path.endswith(_SOURCE_ENDINGS) or is_of_machine)

@@ -11,6 +11,8 @@ from vpnlab.probe.commands import Command
 
 SCRATCH = "/run/vpnlab"
 CONFIG_DIR = f"{SCRATCH}/config"
+IMAGE_ROOT = "/run/vpnlab-image/root"
+"""A world's own copy of the client's image, with what the client has written there."""
 IMAGE_ENDED = 125
 """A status command gets this exit code, and is not run, if the PID 1 of its image has ended."""
 
@@ -26,6 +28,12 @@ class Census(NamedTuple):
     processes: int
     daemons: tuple[str, ...] = ()
     """The names of the processes that hold a TUN, listen, or run such a process."""
+
+
+class Running(NamedTuple):
+    folder: str
+    """The process's working folder, as the lab sees it."""
+    command: tuple[str, ...]
 
 
 class CoreWait(NamedTuple):
@@ -61,6 +69,9 @@ class Device(Controls, Protocol):
 
     async def background_jobs(self, *, start_runs: bool) -> list[str]:
         """Return the commands that the client or the `--before` script has running in the background, but no daemon."""
+
+    async def running(self) -> list[Running]:
+        """Return the client's processes. Their commands may hold keys."""
 
     async def census(self) -> Census:
         """Count the client's processes. Each now has its `part` in the event that will record its end."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from ipaddress import ip_network
 
 import anyio
@@ -12,7 +13,8 @@ from vpnlab.peers.addresses import is_name
 from vpnlab.peers.server.echo import Endpoint
 from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service
 from vpnlab.recording.probe_events import Mode
-from vpnlab.runner.client_settings import client_settings
+from vpnlab.runner.client_settings import Settings, client_settings
+from vpnlab.runner.device import IMAGE_ROOT
 from vpnlab.runner.loaded_routes import singled_out, untriable_selectors
 from vpnlab.runner.services import choose_services, health_checks_in, named_in
 from vpnlab.runner.world import World
@@ -42,6 +44,8 @@ class Exchanges:
         self._world = world
         self._next_id = next_id
         self._rounds = itertools.count(1)
+        self._texts: list[str] = []
+        """The settings at each round. A client may rewrite them, and what an outage has lost must be tried again."""
         self._open: dict[int, anyio.Event] = {}
         self._outcomes: dict[int, ExchangeOutcome] = {}
         world.recorder.listen(self._on_exchanged, Exchanged)
@@ -49,10 +53,10 @@ class Exchanges:
     async def run(self, mode: Mode, targets: Collection[str], timeout_s: float) -> None:
         """Return when every exchange has ended."""
         world = self._world
-        settings = await client_settings(world.setup.job, world.device.read_file)
+        settings = await self._read_settings()
         loaded = await world.device.outline_rules()
         routed = singled_out(loaded, world.plan, world.uplink.name)
-        named = named_in("\n".join([*routed, settings.text]))
+        named = named_in("\n".join([*routed, *self._texts]))
         links = (await world.device.snapshot()).links.values()
         services = choose_services(
             world.plan,
@@ -76,6 +80,14 @@ class Exchanges:
         )
         sent = await self._send([(self._as_served(each), None) for each in services], timeout_s)
         await self._send([(each.service, each.id) for each in self._lost_singly(sent)[:_MOST_REPEATS]], timeout_s)
+
+    async def _read_settings(self) -> Settings:
+        job, device = self._world.setup.job, self._world.device
+        if job.image:
+            job = replace(job, image=structs.replace(job.image, root=IMAGE_ROOT))
+        settings = await client_settings(job, device.read_file, await device.running())
+        self._texts.append(settings.text)
+        return settings
 
     def _lost_singly(self, sent: list[Exchange]) -> list[Exchange]:
         """Return the exchanges that got no answer from a host which answered others.

@@ -129,13 +129,12 @@ def named_in(settings: str) -> Named:
 
     A number that is not meant as a port does no harm.
     """
-    settings = _SPACE_AFTER_A_KEY.sub('":', _ESCAPED_DOT.sub(".", settings.lower()))
+    settings = _SPACE_AFTER_A_KEY.sub('":', _ESCAPED_DOT.sub(".", _COMMENT.sub("", settings).lower()))
     numbers = map(int, _NUMBER.findall(_ADDRESS.sub(" ", settings)))
     sources = (int(x) for rule in _RULE_FOR_SOURCE_PORTS.findall(settings) for x in _FIRST_OF_A_RANGE.findall(rule))
-    in_force = _COMMENT.sub("", settings)
-    untriable = _UNTRIABLE.findall(in_force)
-    if _DIRECT.search(in_force):  # Many sound settings tell their entrances apart.
-        untriable += _RULE_FOR_AN_ENTRANCE.findall(in_force)
+    untriable = _UNTRIABLE.findall(settings)
+    if _DIRECT.search(settings):  # Many sound settings tell their entrances apart.
+        untriable += _RULE_FOR_AN_ENTRANCE.findall(settings)
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
         source_ports=tuple(dict.fromkeys(number for number in sources if 0 < number < 65536)),

@@ -20,7 +20,7 @@ from vpnlab.probe.fetch import Way
 from vpnlab.probe.program import run_probe
 from vpnlab.recording.client_output import ClientLog
 from vpnlab.recording.events import Event
-from vpnlab.runner.device import Census, Purpose, Resources
+from vpnlab.runner.device import Census, Purpose, Resources, Running
 from vpnlab.worlds.model.daemon import DaemonHost
 from vpnlab.worlds.model.host import ModelHost
 from vpnlab.worlds.model.network import ModelUplink
@@ -165,6 +165,9 @@ class ModelDevice(ModelUplink):
 
     async def background_jobs(self, *, start_runs: bool) -> list[str]:
         return []  # the model runs no script
+
+    async def running(self) -> list[Running]:
+        return []  # its processes read no file of their own
 
     async def census(self) -> Census:
         return Census(len(await self.processes("client")))  # the start command is all there is

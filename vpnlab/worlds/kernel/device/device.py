@@ -34,7 +34,7 @@ from vpnlab.recording.events import Event, Rules
 from vpnlab.recording.firewall_events import RulesRefused
 from vpnlab.recording.probe_events import Report
 from vpnlab.recording.settings import Users
-from vpnlab.runner.device import Census, CoreWait, Resources
+from vpnlab.runner.device import Census, CoreWait, Resources, Running
 from vpnlab.worlds.kernel.device import enter_image
 from vpnlab.worlds.kernel.device.agent import DETACHED, Agent
 from vpnlab.worlds.kernel.device.background import (
@@ -128,6 +128,10 @@ class KernelDevice(DeviceNetwork):
         foreground = self._start_command(found["client"]) if start_runs else None
         jobs = background_jobs([*found["script"], *found["client"]], foreground, self._net)
         return list(map(_command_line, jobs))
+
+    async def running(self) -> list[Running]:
+        own = filterfalse(_enters_image, self._processes("client"))
+        return [Running(folder, each.command) for each in own if (folder := each.working_folder())]
 
     async def census(self) -> Census:
         processes = self._processes("client")

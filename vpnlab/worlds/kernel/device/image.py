@@ -16,13 +16,13 @@ from vpnlab.clients.images.image import CLIENT_DIR, Image
 from vpnlab.clients.images.paths import find_program, inside
 from vpnlab.clients.templates import fill, names_in
 from vpnlab.jobs.setup import Setup
-from vpnlab.runner.device import CONFIG_DIR, Purpose
+from vpnlab.runner.device import CONFIG_DIR, IMAGE_ROOT, Purpose
 from vpnlab.worlds.kernel.device import enter_image, refusals
 from vpnlab.worlds.kernel.device.mounts import RECURSIVE, SCRATCH, bind, make_mount_point, make_shared, mount, overlay
 from vpnlab.worlds.kernel.process.ids import count_ids
 
-_HOME = Path("/run/vpnlab-image")
-ROOT = _HOME / "root"
+ROOT = Path(IMAGE_ROOT)
+_HOME = ROOT.parent
 
 _SIZE = "size=512m"
 _SHARED_FILES = ("/etc/resolv.conf", "/etc/hosts")

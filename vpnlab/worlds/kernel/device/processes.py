@@ -39,6 +39,11 @@ class Process:
             return pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir(f"/proc/{self.pid}/fd"))
         return 0, 0
 
+    def working_folder(self) -> str | None:
+        with suppress(OSError):
+            return os.readlink(f"/proc/{self.pid}/cwd")
+        return None
+
     def wait_for_child(self) -> bytes | None:
         """If the process does nothing but wait for a child to end, return a mark that changes whenever it has run."""
         with suppress(OSError):
