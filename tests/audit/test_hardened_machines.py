@@ -29,6 +29,10 @@ sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1
 nft 'table ip nat { chain out { type nat hook postrouting priority 100; ip saddr 172.17.0.0/24 ip daddr != 172.17.0.0/24 masquerade; }
     chain in { type nat hook prerouting priority -100; fib daddr type local tcp dport { 8080, 8081 } dnat to 172.17.0.2:80; }; }'"""  # noqa: E501
 
+MANUALS_KILL_SWITCH = f"""for tool in iptables ip6tables; do
+    $tool -I OUTPUT ! -o wg0 -m mark ! --mark {MARK} -m addrtype ! --dst-type LOCAL -j REJECT
+done; ip6tables -I OUTPUT -p icmpv6 -j ACCEPT"""
+
 
 class Machine:
     def __init__(self, net, folder):
@@ -159,9 +163,11 @@ def test_answers_without_a_socket_pass_egress_in_fragments_too(machine, host, ow
     machine.passes("one", ROUTER, host, 4001, source=(own, 22), size=3000)
 
 
-def test_the_tunnels_packets_without_a_socket_reach_an_endpoint_that_is_a_name(machine):
+@pytest.mark.parametrize("hook", ["true", MANUALS_KILL_SWITCH], ids=["alone", "beside the manual's kill switch"])
+def test_the_tunnels_packets_without_a_socket_reach_an_endpoint_that_is_a_name(machine, hook):
     """A forwarded packet with the tunnel's mark stands in for those of the kernel's WireGuard."""
     machine.net.home()
+    machine.net.sh(MACHINE, hook)
     machine.add_guests("docker0", "one")
     machine.harden("lan:udp/53", configs=machine.config(endpoint="home.example:4500"))
     machine.net.sh(MACHINE, f"nft insert rule inet vpnlab_killswitch forwarding meta mark set {MARK} accept")

@@ -15,6 +15,7 @@ CONFIG = """[Interface]
 PrivateKey = {private}
 Address = 10.64.0.2/32, fd64::2/128
 MTU = 1500
+PostUp = iptables -I OUTPUT ! -o %i -m mark ! --mark $(wg show %i fwmark) -m addrtype ! --dst-type LOCAL -j REJECT
 [Peer]
 PublicKey = {public}
 Endpoint = home.example:{port}
