@@ -92,9 +92,11 @@ class Firewall:
         """Run these nft commands and then load the files, all in one transaction."""
         copies = {await self.copy(self.machine.loadable(file)): file.path for file in files}
         lines = list(commands)
-        for copy, file in zip(copies, files, strict=True):
+        for number, (copy, file) in enumerate(zip(copies, files, strict=True), 1):
             # Files that were loaded one by one may define the same variable, but included ones share their scope.
-            lines += [f'include "{copy}"', *(f"undefine {name}" for name in _defined_in(file))]
+            # Only those are undefined, because nft 1.0.6 crashes if that is done to a set with one element.
+            again = (name for name in _defined_in(file) if any(name in each.text for each in files[number:]))
+            lines += [f'include "{copy}"', *(f"undefine {name}" for name in again)]
         text = "\n".join([*lines, ""])
         await self.must([*_nft(files), await self.copy(text)], "nft refused", copies)
 
