@@ -65,6 +65,15 @@ def test_unfiltered_guests_do_not_hide_a_gap_at_a_restart():
 
 
 @pytest.mark.nightly
+def test_harden_is_the_fix_for_guests_where_a_short_filter_would_trust_a_mark():
+    options = machine(allow=("in:tcp/22",))
+    *others, last = audit("wg0.conf", options, ["guests"]).fixes
+    assert (last.id, last.edits) == ("guests-on-uplink", ())
+    assert last.text.endswith(": vpnlab harden wg0.conf --allow in:tcp/22")
+    assert not any("netdev" in line for fix in others for edit in fix.edits for line in edit.new)
+
+
+@pytest.mark.nightly
 def test_a_rule_that_the_stop_removes_is_not_why_stopped_leaks():
     options = machine(allow=("lan",))
     failed = audit("blame.conf", options, ["up", "stopped"])

@@ -16,12 +16,15 @@ from vpnlab.audit.advice.placing import PRIORITIES, Placing, tool_of
 from vpnlab.audit.advice.sources import places_of, sources_of
 from vpnlab.audit.advice.trials import Trial, Trials
 from vpnlab.audit.questions import QUESTIONS
+from vpnlab.base.text import shell_command
 from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.faults.plan import DEFAULT_UPLINK
 from vpnlab.firewall.other_uplinks import links_to_filter
 from vpnlab.firewall.rules import BaseChain, Rule
 from vpnlab.firewall.setting import INNER_LINKS
 from vpnlab.firewall.way_out import Path
 from vpnlab.jobs.job import Job
+from vpnlab.jobs.machine import MachineOptions
 from vpnlab.jobs.setup import make_setup
 from vpnlab.judge.checks.leak import find_leaks
 from vpnlab.judge.facts.facts import Facts
@@ -50,6 +53,10 @@ _BESIDE_THE_GUARD = {
     ),
     "address-exposed": "Answer for that address only on the tunnel's interface.",
 }
+_ONLY_HARDEN = (
+    "With these exceptions, a short filter would have to trust a mark that a container can set. If the machine has no "
+    "such guests, give --accept guests. Otherwise this command writes a firewall that keeps them in:"
+)
 _LAST_CHECK = "Keep your rules, and add a last check behind them, which no accept can overrule."
 
 
@@ -68,6 +75,7 @@ def advise(job: Job, evidence: Sequence[Evidence], *, with_guests: bool = True) 
 class _Adviser:
     def __init__(self, job: Job, evidence: Sequence[Evidence], *, with_guests: bool) -> None:
         self._plan, self._sources = evidence[0].recording.plan, sources_of(job)
+        self._job = job
         self._leaks: list[tuple[str, Leak]] = []
         self._moments: list[Moment] = []
         self._uplinks = [self._plan.uplink]
@@ -95,12 +103,25 @@ class _Adviser:
         causes.sort(key=lambda each: each.rank)
         of_firewall = [each for each in causes if each.kind not in (*_BESIDE_THE_GUARD, "other")]
         beside = [each for each in causes if each.kind in _BESIDE_THE_GUARD]
+        for_harden = [each for each in beside if each.kind == "guests-on-uplink" and self._harden_command]
+        beside = [each for each in beside if each not in for_harden]
         fixes = self._by_narrowing(of_firewall)
         if fixes is None:
             fixes = self._by_guard(of_firewall, beside)
         elif beside:
             fixes += self._by_guard([], beside, number=len(fixes) + 1)
+        fixes += (_fix(each, f"{_ONLY_HARDEN} {self._harden_command}") for each in for_harden)
         return fixes + [_fix(each, each.advice) for each in causes if each.kind == "other"]
+
+    @cached_property
+    def _harden_command(self) -> str | None:
+        """The command of `harden`, if the short rules for egress would have to trust a mark and `harden` applies."""
+        job, machine = self._job, self._job.machine
+        if self._guard.lines_without_socket or not job.config_path or not job.starts_wg_quick or machine.user:
+            return None
+        uplink = None if machine.uplink == DEFAULT_UPLINK else machine.uplink
+        options = MachineOptions(machine=machine.snapshot_path, uplink=uplink, allow=machine.allowed)
+        return shell_command(["vpnlab", "harden", job.config_path, *options.arguments])
 
     def _unexplained(self, causes: Sequence[Cause]) -> list[Cause]:
         """Return new causes for the leaks that no reading of the rules explains.
