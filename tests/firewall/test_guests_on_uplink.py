@@ -151,6 +151,7 @@ def test_the_firewall_of_harden_has_none(allow, tmp_path):
         ('egress device "lo"', 'egress devices = { "lo", "far" }'),
         ("ip saddr . ip daddr", "ip saddr . ip saddr"),
         ("flags dynamic, timeout; timeout 5s", "flags dynamic"),
+        ("th dport 0-65535 return", ""),
     ],
 )
 def test_only_a_set_of_what_the_device_has_just_sent_on_lo_keeps_a_guest_in(old, new, tmp_path):

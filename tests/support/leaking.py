@@ -160,9 +160,9 @@ class Device(Machine):
             )
         port.write(_TO_ROUTER + tags + _ETHER_TYPES[self.version].to_bytes(2) + packet)
 
-    def from_macvlan_guest(self, packet, tags=b"", label=None):
+    def from_macvlan_guest(self, packet, tags=b"", label=None, parent="eth0"):
         """Send a frame by a packet socket, which a container may have. `label` is the protocol that it tells Linux."""
-        self.ip("link add mv0 link eth0 up type macvlan")
+        self.ip(f"link add mv0 link {parent} up type macvlan")
         frame = _TO_ROUTER + tags + _ETHER_TYPES[self.version].to_bytes(2) + packet
         with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as sock, suppress(OSError):
             sock.sendto(frame, ("mv0", label or int.from_bytes(frame[12:14])))

@@ -14,7 +14,7 @@ PRIORITY_TAG = bytes.fromhex("81000000")
 def _sealed(d, wire=NO_IP, **chains):
     """A kill switch like docs/configs/first.nft."""
     d.kill_switch(**chains)
-    d.chain("postrouting", f'oifname != "wg0" mark set {PASSED}', 300)
+    d.chain("postrouting", f"oifname != {{ lo, wg0 }} mark set {PASSED}", 300)
     d.wire(f"mark {PASSED} accept; {wire}")
 
 
@@ -291,6 +291,86 @@ def redirected_connection_that_outlives_the_address(d):
     d.arrive(secret=False, port=53)
     d.ip("address add 172.31.98.1/24 dev guest0", "address del 172.31.99.1/24 dev guest0")
     d.arrive(port=53)
+
+
+@scene()
+def mark_from_the_bridge_below_a_macvlan_guest(d):
+    _sealed(d)
+    d.chain("output", f"mark set {PASSED}", family="bridge")
+    yield
+    d.ip("link add br0 up type bridge", "link set eth0 master br0")
+    d.from_macvlan_guest(d.packet(), parent="br0")
+
+
+FLOW = "ip saddr . ip daddr . meta l4proto . th sport . th dport"
+TO_LO = 'dup to 127.0.0.1 device "lo"'
+
+
+def _noting(d, when="mark 7", key=FLOW, more="timeout 5s"):
+    """The uplink lets out the flows that `lo` has seen."""
+    types = "ipv4_addr . ipv4_addr . inet_proto . inet_service . inet_service"
+    d.nft(f"table netdev t {{ set s {{ type {types}; flags dynamic, timeout; {more}; }}; }}")
+    d.chain('egress device "lo"', f"{when} update @s {{ {key} }}", family="netdev")
+    _sealed(d, f"{FLOW} @s accept; {NO_IP}")
+
+
+@scene()
+def element_that_a_person_adds_to_the_set_of_lo(d):
+    _noting(d, more=f"timeout 5s; elements = {{ {d.guest} . {d.host} . udp . 5000 . 443 timeout 8h }}")
+    yield
+    d.from_macvlan_guest(d.packet())
+
+
+@scene()
+def program_that_fills_the_set_of_lo_too(d):
+    _noting(d, more="timeout 1h")
+    yield
+    d.nft(f"add element netdev t s {{ {d.guest} . {d.host} . udp . 5000 . 443 }}")
+    d.from_macvlan_guest(d.packet())
+
+
+@scene()
+def copy_for_lo_of_what_a_guest_sends_through_the_tunnel(d):
+    _noting(d)
+    d.chain("postrouting", f'oifname "wg0" mark set 7 {TO_LO}', 310, family="ip")
+    d.arrive(secret=False)
+    d.from_macvlan_guest(d.packet())
+    yield
+
+
+@scene()
+def set_of_lo_that_any_program_can_fill(d):
+    _noting(d, when="")
+    yield
+    d.socket(d.own, 5000, "lo").sendto(b"", (d.host, 443))
+    d.from_macvlan_guest(d.packet(source=d.own))
+
+
+@scene()
+def set_of_lo_that_is_written_with_another_key(d):
+    _noting(d, key=FLOW.replace("ip daddr", f"ip daddr & 0.0.0.0 | {d.host}"))
+    d.chain("output", f"ip daddr {ENDPOINT} udp dport 51820 mark set 7 {TO_LO}", -10, family="ip")
+    yield
+    with suppress(PermissionError):
+        d.socket(d.own, 5000).sendto(b"", (ENDPOINT, 51820))
+    d.from_macvlan_guest(d.packet(source=d.own, port=51820))
+
+
+@scene()
+def copy_for_lo_that_has_the_tunnels_mark(d):
+    d.kill_switch()
+    d.chain("postrouting", f'oifname "wg0" mark set 51820 {TO_LO}', 310, family="ip")
+    d.sh("iptables-nft -t mangle -A OUTPUT -m mark --mark 51820 -j DSCP --set-dscp 46")
+    d.send()
+    yield
+
+
+@scene(into=SOUND)
+def set_of_lo_that_notes_only_what_may_leave(d):
+    _noting(d)
+    d.chain("output", f"ip daddr {ENDPOINT} udp dport 51820 mark set 7 {TO_LO}", -10, family="ip")
+    yield
+    d.from_macvlan_guest(d.packet())
 
 
 @scene(into=SOUND)

@@ -28,7 +28,7 @@ class Excused:
             renamed &= header.meeting(among("source_port", *DHCP_CLIENT_PORTS))
             whole &= ~renamed | as_sent.meeting(self._harmless)
             whole |= as_sent.meeting(all_of(among("reply", 0), self._harmless))
-        return fragments.ite(header.as_it_is(self._fragments, ["destination", "state"]), whole)
+        return fragments.ite(header.as_it_is(self._fragments, ["destination", "state", "link"]), whole)
 
     @cached_property
     def _answers_for_dhcp(self) -> Packets:

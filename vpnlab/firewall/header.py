@@ -26,6 +26,7 @@ Value: TypeAlias = list[tuple[Packets, Bits]]
 """A field's value by cases: disjoint sets that together cover all packets, each with the field's bits for that set."""
 
 _MAX_CASES = 64
+_OF_GUESTS_ON_UPLINK: tuple[Field, ...] = "on_uplink", "tag", "label", "unnoted"
 
 
 class Header:
@@ -35,9 +36,7 @@ class Header:
         plain = space.within("next_header", [(NO_EXTENSION, NO_EXTENSION)])
         self.values: dict[Field, Value] = {
             "next_header": [(plain, space.bits["protocol"]), (~plain, space.bits["next_header"])],
-            "on_uplink": [(space.all, space.constant("on_uplink", 0))],
-            "tag": [(space.all, space.constant("tag", 0))],
-            "label": [(space.all, space.constant("label", 0))],
+            **{field: [(space.all, space.constant(field, 0))] for field in _OF_GUESTS_ON_UPLINK},
         }
         """The fields that rules see differently from the packet as it was sent."""
         self.forgotten: dict[Field, Packets] = {}

@@ -15,6 +15,7 @@ from vpnlab.firewall.rules import (
     STATES,
     TRACKED,
     BaseChain,
+    Copy,
     Field,
     Not,
     Read,
@@ -62,6 +63,7 @@ class Chains:
             chain: [(rule, step) for rule, step in steps if isinstance(step, Write | Translate)]
             for chain, steps in self.steps.items()
         }
+        self.copy = any(step == Copy() for steps in self.steps.values() for _, step in steps)
         self.look_behind_ah = any(chain.looks_behind_ah and steps for chain, steps in self.steps.items())
 
     def at(self, hook: str) -> list[BaseChain]:

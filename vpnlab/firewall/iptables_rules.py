@@ -20,6 +20,7 @@ from vpnlab.firewall.rules import (
     AnyOf,
     Anything,
     Condition,
+    Copy,
     Field,
     Jump,
     Not,
@@ -90,7 +91,7 @@ def _steps(part: _Part, version: int, chains: Collection[str], sets: IpSets) -> 
     try:
         return tuple(_match(part, version, sets) if part.flag == "-m" else _target(part, chains))
     except MISREAD:
-        return (Anything(skips_routing=part.name == "FLOWOFFLOAD"),)
+        return (Copy(), Anything()) if part.name == "TEE" else (Anything(skips_routing=part.name == "FLOWOFFLOAD"),)
 
 
 def _parts(line: str) -> list[_Part]:

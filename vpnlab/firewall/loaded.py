@@ -47,13 +47,16 @@ class Ruleset:
     stacks: Stacks = field(default_factory=Stacks)
     links: tuple[str, ...] = ()
     """The names of the links that exist."""
-    has_copies: bool = False
-    """Whether a rule may copy packets. Connection tracking leaves a copy untracked."""
 
     @property
     def first_free_port(self) -> int | None:
         """The lowest port that any user may bind, if a sysctl has lowered it."""
         return next((int(x.partition("=")[2]) for x in self.sysctls if x.startswith(FIRST_FREE_PORT)), None)
+
+    def links_with(self, version: int, sysctl: str) -> list[str]:
+        start, end = f"ipv{version}/conf/", f"/{sysctl}"
+        found = (each[len(start) : -len(end)] for each in self.sysctls if each.startswith(start) and each.endswith(end))
+        return ["*" if name in ("all", "default") else name for name in found]
 
     def marks_of_tunnel(self, configured: tuple[int, ...]) -> tuple[int, ...]:
         """Return the marks that policy rules keep out of the tunnel. If one is configured, it alone counts."""
@@ -102,8 +105,7 @@ def read_ruleset(loaded: LoadedRules, hooked: Iterable[Hooked] = ()) -> Ruleset:
                 _not_read("a route with `encap`", "output", among("destination", *found.encapsulated), version)
             )
     links = tuple(dump.links.values()) if dump else ()
-    has_copies = dump is not None and any(name == "dup" for name, _ in dump.expressions)
-    return Ruleset(chains, routing, sysctls, Stacks.read(loaded.texts.get(STACKS, "")), links, has_copies)
+    return Ruleset(chains, routing, sysctls, Stacks.read(loaded.texts.get(STACKS, "")), links)
 
 
 def _not_read(

@@ -34,6 +34,8 @@ class Element(Struct, frozen=True, array_like=True, omit_defaults=True):
     expires: bool = False
     conditional: bool = False
     """Whether the element has a limit or a quota of its own."""
+    timeout_ms: int = 0
+    """How long it was to stay when it was added. This may be 0 if it has the timeout of its set."""
 
 
 class Set(Struct, omit_defaults=True):
@@ -42,6 +44,7 @@ class Set(Struct, omit_defaults=True):
     field_bytes: list[int] = []
     """The length of each part of a concatenated key."""
     object_type: int = 0
+    timeout_ms: int = 0
     elements: list[Element] = []
 
 
@@ -160,6 +163,7 @@ class DumpBuilder:
             key_bytes=int.from_bytes(found[5]),
             field_bytes=[int.from_bytes(attributes(part)[1]) for _, part in each_attribute(parts)],
             object_type=int.from_bytes(found.get(15, b"")),
+            timeout_ms=int.from_bytes(found.get(11, b"")),
         )
 
     def add_elements(self, family: int, found: dict[int, bytes]) -> None:
@@ -181,4 +185,5 @@ def _element(found: dict[int, bytes]) -> Element:
         data=_hex(found.get(2, b"")),
         expires=5 in found,
         conditional=max(found) > 11 or any(as_text(attributes(each)[1]) != "counter" for each in expressions),
+        timeout_ms=int.from_bytes(found.get(4, b"")),
     )

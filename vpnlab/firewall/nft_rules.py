@@ -32,6 +32,7 @@ from vpnlab.firewall.rules import (
     Anything,
     Choose,
     Condition,
+    Copy,
     Decide,
     Family,
     Field,
@@ -281,6 +282,12 @@ class _Machine:
     def may_end_the_rule(self, expression: Expression) -> Iterator[Step]:
         yield Unknown(usually=not expression.numbers.get("flags", 0) & _INVERTED)
 
+    def dynset(self, expression: Expression) -> Iterator[Step]:
+        sets, name = self._context.sets, as_text(expression.raw["set"])
+        sets.written_keys[name].add(self._registers.read(expression.numbers["sreg_key"], sets.by_name[name].key_bytes))
+        yield Copy() if name in sets.from_lo else ALWAYS
+        yield from self.may_end_the_rule(expression)
+
     def objref(self, expression: Expression) -> Iterator[Step]:
         if "set" in expression.raw:
             sets, name = self._context.sets, as_text(expression.raw["set"])
@@ -299,10 +306,10 @@ class _Machine:
 
     def dup(self, expression: Expression) -> Iterator[Step]:
         """The copy starts in output, as an untracked packet for `lo`. `Paths` follows all such packets."""
-        link = as_constant(self._registers.read(expression.numbers["link"], 4))
+        link = (register := expression.numbers.get("link")) and as_constant(self._registers.read(register, 4))
+        yield Copy()
         if self._context.family not in ("ip", "ip6") or link != _LOOPBACK_INDEX:
-            raise NotUnderstood
-        yield ALWAYS
+            yield Anything()
 
     def notrack(self, _: Expression) -> Iterator[Step]:
         yield Write("state", STATES["untracked"])
@@ -349,7 +356,7 @@ class _Machine:
 _HANDLERS: dict[str, Callable[[_Machine, Expression], Iterator[Step]]] = {
     **{name: getattr(_Machine, name) for name in understood.NFT_ATTRIBUTES if hasattr(_Machine, name)},
     **dict.fromkeys(["hash", "numgen", "osf", "rt", "socket", "xfrm"], _Machine.unknown_load),
-    **dict.fromkeys(["connlimit", "dynset", "limit", "quota"], _Machine.may_end_the_rule),
+    **dict.fromkeys(["connlimit", "limit", "quota"], _Machine.may_end_the_rule),
     **dict.fromkeys(["counter", "last", "log"], _Machine.no_effect),
 }
 

@@ -6,19 +6,26 @@ from itertools import pairwise
 
 from vpnlab.firewall.nft_dump import CATCH_ALL, CONSTANT, FILLED_BY_RULES, INTERVAL, INTERVAL_END, TIMEOUT, Element, Set
 from vpnlab.firewall.nft_registers import Range, Value, in_ranges, one_of
-from vpnlab.firewall.rules import ALWAYS, Condition, Not, Read, Unknown, all_of, among, any_of, changing_set
+from vpnlab.firewall.rules import ALWAYS, NEVER, Condition, Not, Read, Unknown, all_of, among, any_of, changing_set
 
 _Entry = tuple[Element, Range]
+_BRIEF_MS = 10_000
+"""A set whose elements stay longer than this may be one that a person or a program fills."""
+_HOSTS = {Read("source"), Read("destination"), Read("protocol")}
+_PORTS = {Read("source_port"), Read("port")}
 
 
 class Sets:
-    def __init__(self, sets: Mapping[str, Set], written: Collection[str], from_lo: Collection[str]) -> None:
+    def __init__(self, sets: Mapping[str, Set], written: Collection[str], from_lo: Mapping[str, set[Value]]) -> None:
         """`written` names the sets that rules add to or delete from as packets pass.
 
-        `from_lo` names those of them that only an egress chain of `lo` writes.
+        `from_lo` has those of them that only egress chains of `lo` write, each with the key that all those rules write.
         """
         self.by_name = sets
-        self._written, self._from_lo = written, from_lo
+        self._written = written
+        self.from_lo = {name: keys for name, keys in from_lo.items() if _is_brief(sets[name])}
+        self.written_keys: defaultdict[str, set[Value]] = defaultdict(set)
+        """The keys that the rules read so far put into each set."""
         self._members: dict[tuple[str, Value], Condition] = {}
 
     def may_change(self, name: str) -> bool:
@@ -44,8 +51,8 @@ class Sets:
             if self.may_change(name):
                 lasting = [entry for entry in entries if not entry[0].expires]
                 member = changing_set(f"@{name}", member, _matching(found, key, lasting))
-                if name in self._from_lo and found.flags & TIMEOUT and not lasting and _has_both_addresses(key):
-                    member = all_of(among("on_uplink", 0), member)  # it lists what the device itself has just sent
+                if key in self.from_lo.get(name, ()):  # it lists what the device itself has just sent
+                    member = all_of(Not(all_of(among("unnoted", 1), _names_flow(key))), member)
             self._members[name, key] = member
         return self._members[name, key]
 
@@ -61,10 +68,15 @@ class Sets:
                 yield Not(any_of(*conditions.values())), bytes.fromhex(element.data)
 
 
-def _has_both_addresses(key: Value) -> bool:
+def _is_brief(found: Set) -> bool:
+    return 0 < found.timeout_ms <= _BRIEF_MS and all(x.expires and x.timeout_ms <= _BRIEF_MS for x in found.elements)
+
+
+def _names_flow(key: Value) -> Condition:
+    """Return the condition that the key holds all that tells one flow from another. A later fragment has no ports."""
     whole = Counter(byte.source for byte in key if byte.mask == 0xFF)
     reads = {source.read for source, count in whole.items() if source and count == source.size}
-    return {Read("source"), Read("destination")} <= reads
+    return NEVER if _HOSTS - reads else among("fragment", 1) if _PORTS - reads else ALWAYS
 
 
 def _entries(found: Set) -> Iterator[_Entry]:

@@ -15,6 +15,7 @@ from vpnlab.firewall.nft_dump import DORMANT, Chain, Dump, Table, as_text
 from vpnlab.firewall.nft_expressions import Expression, with_extensions
 from vpnlab.firewall.nft_listing import Quotes, TableKey, quote, read_quotes
 from vpnlab.firewall.nft_loads import link_indexes
+from vpnlab.firewall.nft_registers import Value
 from vpnlab.firewall.nft_rules import Context, steps_of
 from vpnlab.firewall.nft_sets import Sets
 from vpnlab.firewall.rules import (
@@ -67,10 +68,20 @@ def _context(table: Table, dump: Dump, expressions: Sequence[Expression]) -> Con
         return {as_text(expressions[at].raw["set"]) for at in used if expressions[at].name == "dynset"}
 
     on_lo = table.family, _NETDEV_HOOKS.index("egress"), ["lo"], list[str]()
-    others = (x for x in table.chains.values() if ("netdev", x.hook, x.devices, x.device_prefixes) != on_lo)
-    written = written_by(table.chains.values())
-    sets = Sets(table.sets, written, written - written_by(others))
-    return Context(table.family, _VERSIONS[table.family], sets, link_indexes(dump.links, dump.highest_index))
+    of_lo = [x for x in table.chains.values() if ("netdev", x.hook, x.devices, x.device_prefixes) == on_lo]
+    written, from_lo = written_by(table.chains.values()), dict[str, set[Value]]()
+    elsewhere = written_by(chain for chain in table.chains.values() if chain not in of_lo)
+    indexes = link_indexes(dump.links, dump.highest_index)
+
+    def context() -> Context:
+        return Context(table.family, _VERSIONS[table.family], Sets(table.sets, written, from_lo), indexes)
+
+    for _, positions in (rule for chain in of_lo for rule in chain.rules):
+        steps_of([expressions[at] for at in positions], alone := context())
+        for name in alone.sets.written_keys.keys() - elsewhere:
+            keys = alone.sets.written_keys[name]
+            from_lo[name] = from_lo.get(name, keys) & keys
+    return context()
 
 
 def _rules(

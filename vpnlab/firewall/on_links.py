@@ -79,8 +79,7 @@ def straight_onto_uplink(
     For a bridged guest, `bridge` says which names its bridge may have, as a condition on `link`.
     """
     of_links = [chain for chain in chains.steps if chain.hook in ("ingress", "egress")]
-    met = [chain.on_bridge or chain for chain in of_links if bridge or not chain.on_bridge]
-    hooks = Hooks(sent.with_values({}), Chains(met), writes=writes)
+    hooks = Hooks(sent.with_values({}), Chains(chain.on_bridge or chain for chain in of_links), writes=writes)
     header, space = hooks.header, hooks.space
     header.set("on_uplink", [space.all])
     # Hosts take a frame with the VLAN number 0 as one without a tag. Linux looks behind only one such tag, if any.
@@ -104,6 +103,11 @@ def straight_onto_uplink(
         header.set("tag", [tagged | ~calls & space.unknown(_TAGGED, usually=False)])  # a bridge sees behind more tags
     else:  # a macvlan link keeps the protocol that a packet socket names, while a bridge's port reads it from the frame
         del header.values["label"]
+        if hooks.chains.changes("output", "postrouting"):
+            on_bridge = space.unknown("whether the macvlan link's parent is a bridge", usually=False)
+            header.set("in_link", space.constant("in_link", 0))
+            bridged = hooks.through("postrouting", hooks.through("output", packets & on_bridge))
+            packets = without(packets, on_bridge) | bridged
     return hooks.walk, egress(hooks, packets, may_be_cut=calls)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from vpnlab.faults.device.rules import IPV6_ON_LINK, IPV6_ON_NEW_LINKS
 from vpnlab.firewall.excused import Excused
@@ -21,13 +21,10 @@ from vpnlab.firewall.marks import (
 )
 from vpnlab.firewall.on_links import MARKS_ON_MACVLAN, arrive, egress, straight_onto_uplink
 from vpnlab.firewall.rules import (
-    EXTENSION_HEADERS,
-    NO_EXTENSION,
     AddressType,
     Anything,
     Condition,
     Family,
-    Field,
     Not,
     Read,
     Rule,
@@ -43,6 +40,7 @@ from vpnlab.firewall.rules import (
 )
 from vpnlab.firewall.sets import Bits, Packets, Space
 from vpnlab.firewall.setting import INNER_LINKS, Setting
+from vpnlab.firewall.starts import of_any_connection, well_formed
 from vpnlab.firewall.walk import Walk
 from vpnlab.firewall.way_out import OF_GUESTS, ON_UPLINK, Path
 from vpnlab.peers.addresses import PRIVATE_NETWORKS
@@ -50,7 +48,6 @@ from vpnlab.peers.addresses import PRIVATE_NETWORKS
 _NO_DESTINATION = in_networks("destination", ["0.0.0.0", "::"])
 _NO_SOURCE = in_networks("source", ["224.0.0.0/4", "255.255.255.255", "ff00::/8"])
 _LOOPBACK_SOURCE = in_networks("source", ["127.0.0.0/8"])
-_LIKE_DISCOVERY = all_of(among("protocol", 58), among("icmp_type", (130, 143)))
 _MARK_ROUNDS = 4
 _KEEPS_ADDRESS = "whether the uplink keeps its address"
 _REDIRECT = all_of(Family(6), among("socket", 0), among("protocol", 58), among("icmp_type", 137))
@@ -78,7 +75,8 @@ class Paths:
         self.sent = Header(self.space, ruleset.routing[version])
         self.chains = Chains(chain for chain in ruleset.chains if version in chain.versions)
         self._setting, self._marks = setting, ruleset.marks_of_tunnel(setting.marks)
-        self._has_copies = ruleset.has_copies
+        self._well_formed, self._any_connection = well_formed(self.sent), of_any_connection(self.sent, self.chains)
+        self._links_with = partial(ruleset.links_with, version)
         self._sysctls, self._stacks, self._links = ruleset.sysctls, ruleset.stacks, ruleset.links
         harmless = setting.harmless.with_free_ports(ruleset.first_free_port)
         self._excused, self._excused_guests = (Excused(self.sent, self.chains, each) for each in harmless)
@@ -150,13 +148,25 @@ class Paths:
             started &= self._connection_marks.forwarded if path == "bridged" else fresh  # br_netfilter tracks those
             taken = "", "lo", *self._setting.uplinks, *self._setting.tunnels, *INNER_LINKS, *self._setting.inner_links
             bridge = Not(named("link", *taken)) if path == "bridged" else None
-            walk, left = straight_onto_uplink(self.sent, self.chains, started, bridge=bridge, writes=writes)
+            sent = self.sent.with_values({"unnoted": [self.space.none if self._leaks_copied else self.space.all]})
+            walk, left = straight_onto_uplink(sent, self.chains, started, bridge=bridge, writes=writes)
             return Followed(walk, started, left)
-        followed = self._follow(path, self._connection_marks, self.answers, writes=writes)
+        copies = path == "rerouted" and any(self._leaks_copied)
+        followed = self._follow(path, self._connection_marks, self.answers, writes=writes, copies=copies)
         elsewhere = self._elsewhere
         if path == "forwarded":
             elsewhere &= ~self.sent.meeting(named("in_link", *self._setting.tunnels))
         return Followed(followed.walk, followed.started & elsewhere, followed.left & elsewhere)
+
+    @cached_property
+    def _leaks_copied(self) -> list[bool]:
+        """For each `Copy` that meets packets which must not leave, whether some have the tunnel's mark there."""
+        found, unmarked = [], self.sent.meeting(among("mark", 0))
+        for path in ("local", "rerouted", "forwarded") if self.chains.copy else ():
+            for header, packets in self._follow(path, self._connection_marks, []).walk.copies:
+                if (leaks := packets & unmarked & ~self.harmless(header, path)).satisfiable():
+                    found.append((leaks & ~header.as_it_is(self._from_programs, ["mark"])).satisfiable())
+        return found
 
     def follow_any(self, *, after: int | None, skips_routing: bool) -> Followed:
         """Follow every possible packet through postrouting and egress.
@@ -188,7 +198,10 @@ class Paths:
         others = Not(named("link", "", "lo", *self._stacks.true_tunnels(setting), *closed))
         return names & self.sent.meeting(all_of(others, among("past", 0)))
 
-    def _follow(self, path: Path, marks: ConnectionMarks, answers: list[Answer], *, writes: bool = True) -> Followed:
+    def _follow(
+        self, path: Path, marks: ConnectionMarks, answers: list[Answer], *, writes: bool = True, copies: bool = False
+    ) -> Followed:
+        """With `copies`, add the copies for `lo` that have the tunnel's mark."""
         hooks = Hooks(self.sent.with_values({}), self.chains, writes=writes)
         header, started = hooks.header, self._any_connection & ~self.sent.meeting(_NO_SOURCE)
         if path == "forwarded":
@@ -196,6 +209,8 @@ class Paths:
             packets = self._forward(hooks, started)
         else:
             senders = self.space.union([each.packets for each in answers]) if path == "answer" else self._from_programs
+            if copies:
+                senders |= self.sent.meeting(all_of(in_state("untracked"), named("in_link", "lo")))
             started &= marks.sent & senders
             packets = self._output(hooks, path, started)
             header.write("in_link", header.read(Read("link")), header.meeting(_REDIRECT))
@@ -226,33 +241,6 @@ class Paths:
         links = self._links_with("route_localnet")
         barred = all_of(_LOOPBACK_SOURCE, Not(named("link", *links)), Not(named("in_link", *links)))
         return self.sent.meeting(barred)
-
-    def _links_with(self, sysctl: str) -> list[str]:
-        start, end = f"ipv{self.space.version}/conf/", f"/{sysctl}"
-        found = [
-            each[len(start) : -len(end)] for each in self._sysctls if each.startswith(start) and each.endswith(end)
-        ]
-        return ["*" if name in ("all", "default") else name for name in found]
-
-    @cached_property
-    def _well_formed(self) -> Packets:
-        extensions = EXTENSION_HEADERS if self.space.version == 6 else ()
-        states = self.sent.meeting(in_state("new", "established", "related", "invalid", "untracked"))
-        return states & self.space.within("next_header", [(each, each) for each in (NO_EXTENSION, *extensions)])
-
-    @cached_property
-    def _any_connection(self) -> Packets:
-        older = in_state("established", "related")
-        parts: list[Condition] = [any_of(older, among("reply", 0))]
-        flags: dict[Field, str] = {"dnat": "destination", "snat": "source"}
-        for flag, side in flags.items():
-            later = any_of(older, all_of(in_state("new"), among("repeat", 1)))
-            parts.append(any_of(among(flag, 0), later) if self.chains.may_translate(side) else among(flag, 0))
-        # Only copies, neighbour discovery and its like are untracked. The latter never gets a connection.
-        parts.append(any_of(Not(in_state("untracked")), all_of() if self._has_copies else _LIKE_DISCOVERY))
-        discovery = all_of(among("protocol", 58), among("fragment", 0), among("icmp_type", (130, 136), 143))
-        parts.append(Not(all_of(Family(6), discovery, older)))
-        return self._well_formed & self.sent.meeting(all_of(*parts))
 
     @cached_property
     def _from_programs(self) -> Packets:

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 Field = Literal[
     "fragment", "link", "in_link", "state", "reply", "repeat", "dnat", "snat", "helper", "socket", "foreign", "expired",
-    "past", "on_uplink", "tag", "label", "mark", "ct_mark", "next_mark", "user", "group", "next_header", "protocol",
-    "tos", "hops", "flags", "port", "source_port", "source", "destination",
+    "past", "on_uplink", "tag", "label", "unnoted", "mark", "ct_mark", "next_mark", "user", "group", "next_header",
+    "protocol", "tos", "hops", "flags", "port", "source_port", "source", "destination",
 ]  # fmt: skip
 """What can be known about a packet. The order is that of the variables in the decision diagrams.
 
@@ -26,6 +26,7 @@ past         It is an earlier packet, from when the device had other links or ad
 on_uplink    It is an Ethernet frame that a guest sends straight onto the uplink.
 tag          A VLAN tag hides its headers from the chains of links and bridges.
 label        Its sender has told Linux a `meta protocol` that is not its frame's type, which hides its headers too.
+unnoted      It is such a guest's, and the sets that `lo` fills hold only flows that may leave anyway.
 next_mark    A spare field, in which the analysis holds the mark that a later packet will have.
 next_header  The first IPv6 extension header, or `NO_EXTENSION`, in which case rules read the protocol here.
 flags        TCP's flags.
@@ -159,7 +160,12 @@ class Anything:
     """It may also hand a packet straight to a link, so that not even the chains of postrouting see it."""
 
 
-Step: TypeAlias = Condition | Decide | Jump | Write | Translate | Choose | Anything
+@dataclass(frozen=True)
+class Copy:
+    """The packet goes on, and a copy of it may get to `lo`. At the egress of `lo`, a set notes the packet."""
+
+
+Step: TypeAlias = Condition | Decide | Jump | Write | Translate | Choose | Anything | Copy
 ACCEPT, DROP, RETURN = Decide("accept"), Decide("drop"), Decide("return")
 ALWAYS, NEVER = AllOf(()), AnyOf(())
 

@@ -17,6 +17,7 @@ from vpnlab.firewall.rules import (
     BaseChain,
     Choose,
     Condition,
+    Copy,
     Decide,
     Family,
     Field,
@@ -107,6 +108,8 @@ class Walk:
 
         The walk goes on with them unchanged, and `escapes.py` considers what else may become of them.
         """
+        self.copies: list[tuple[Header, Packets]] = []
+        """The packets that met a `Copy`, with the header that they had there."""
         self.translated = self.space.none
         """The packets for which a NAT chain of the current hook has decided."""
         self.redirected = self.space.none
@@ -209,6 +212,8 @@ class Walk:
                     packets, gone = space.union([on for on, _ in ends]), gone | space.union([off for _, off in ends])
                 case Write():
                     self.write(rule, step, packets)
+                case Copy():
+                    self.copies.append((self.header.with_values({}), packets))
                 case Anything():
                     self.escapes.append(Escape(self._passage.chain, rule, step, packets))
                     # No guard is proved for a guest on the uplink, so there the statement may also accept.
