@@ -152,18 +152,24 @@ class Paths:
             walk, left = straight_onto_uplink(sent, self.chains, started, bridge=bridge, writes=writes)
             return Followed(walk, started, left)
         copies = path == "rerouted" and any(self._leaks_copied)
-        followed = self._follow(path, self._connection_marks, self.answers, writes=writes, copies=copies)
+        followed = self._with_copies.get(path) if writes and not copies else None
+        followed = followed or self._follow(path, self._connection_marks, self.answers, writes=writes, copies=copies)
         elsewhere = self._elsewhere
         if path == "forwarded":
             elsewhere &= ~self.sent.meeting(named("in_link", *self._setting.tunnels))
         return Followed(followed.walk, followed.started & elsewhere, followed.left & elsewhere)
 
     @cached_property
+    def _with_copies(self) -> dict[Path, Followed]:
+        paths: tuple[Path, ...] = ("local", "rerouted", "forwarded") if self.chains.copy else ()
+        return {path: self._follow(path, self._connection_marks, []) for path in paths}
+
+    @cached_property
     def _leaks_copied(self) -> list[bool]:
         """For each `Copy` that meets packets which must not leave, whether some have the tunnel's mark there."""
         found, unmarked = [], self.sent.meeting(among("mark", 0))
-        for path in ("local", "rerouted", "forwarded") if self.chains.copy else ():
-            for header, packets in self._follow(path, self._connection_marks, []).walk.copies:
+        for path, followed in self._with_copies.items():
+            for header, packets in followed.walk.copies:
                 if (leaks := packets & unmarked & ~self.harmless(header, path)).satisfiable():
                     found.append((leaks & ~header.as_it_is(self._from_programs, ["mark"])).satisfiable())
         return found
