@@ -139,7 +139,7 @@ def hardened(folder, *allow):
     return next(iter(hardening.files.values()))
 
 
-@pytest.mark.parametrize("allow", [(), ("lan", "198.51.100.7:udp/500"), ("in:tcp/22", "link:br-lan", "tcp/1024-65535")])
+@pytest.mark.parametrize("allow", [(), ("lan", "198.51.100.7:udp/500"), ("in:tcp/22", "link:br-lan", "udp/1024-65535")])
 def test_the_firewall_of_harden_has_none(allow, tmp_path):
     loaded = loaded_with_uplink(hardened(tmp_path, *allow))
     assert analysis_of(loaded, paths=ON_UPLINK, ipv6=True, allow=allow).ways == []

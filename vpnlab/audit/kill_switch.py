@@ -103,7 +103,7 @@ class KillSwitch:
     @property
     def later_fragments(self) -> list[Permit]:
         """The permits for UDP without their ports, which only the first fragment of a datagram has."""
-        permits = *self.endpoint_permits, *(each for each in self.permits if not each.answers)
+        permits = *self.endpoint_permits, *(each for each in self.permits if not (each.answers or each.except_answers))
         return [replace(each, ports=None) for each in permits if each.protocol == "udp" and each.ports]
 
     @property
