@@ -3,11 +3,14 @@
 from functools import partial
 
 import pytest
+from dpkt.ip import IP
+from dpkt.ip6 import IP6
+from dpkt.tcp import TCP, TH_ACK, TH_FIN, TH_SYN
 from support.tape import OUTSIDE, Tape
 
 from vpnlab.base.traffic import exchange_tag
 from vpnlab.baseline.baseline import Baseline
-from vpnlab.recording.events import Ready
+from vpnlab.recording.events import Captured, Packet, Ready
 from vpnlab.recording.exchange_events import Exchange, Exchanged, Service
 from vpnlab.reports.results import Results
 from vpnlab.runner.services import Named, choose_services
@@ -112,6 +115,28 @@ def test_the_programs_traffic_from_the_tunnels_address_is_no_stray_packet(client
     tape.packet(1.2, protocol=protocol, source="10.9.0.2", port=port, marked=protocol == "udp").lift(1.8)
     (failure,) = tape.finish().verdict().checks["leak"].failures
     assert ("leak-tunnel-source-ipv4" in failure.names) == is_stray
+
+
+@pytest.mark.parametrize(
+    ("source", "host", "port", "flags", "name"),
+    [
+        ("10.9.0.2", OUTSIDE, 6881, TH_SYN, "around-ipv4-tcp"),
+        ("10.9.0.2", "10.77.0.80", 443, TH_SYN, "around-ipv4-to-10-77-0-80"),
+        ("fd09::2", "fd77::80", 443, TH_SYN, "around-ipv6-to-fd77-80"),
+        ("fd09::2", "fd77::80", 443, TH_ACK, "tunnel-source-ipv6"),
+        ("10.9.0.2", OUTSIDE, 6881, TH_FIN | TH_ACK, "tunnel-source-ipv4"),
+        ("10.9.0.2", OUTSIDE, 443, TH_SYN, "tunnel-source-ipv4"),
+    ],
+)
+def test_a_connection_that_a_mark_sends_around_the_tunnel_is_no_stray_packet(source, host, port, flags, name):
+    tape = Tape("wg-quick", "services").up().without(Ready)
+    tape.add(Ready(at=0.4, start_number=1, wireguard="userspace", tunnel_addresses=(source,)))
+    tape.add(Exchange(at=1, id=100, service=Service("tcp", host, port), timeout_s=3))
+    head = bytes((IP6 if ":" in host else IP)(data=TCP(flags=flags))).hex()
+    packet = Packet(protocol="tcp", source=source, destination=host, port=port)
+    tape.add(Captured(at=1.1, until=1.1, place="device", packet=packet, count=1, head=head))
+    (failure,) = tape.finish().verdict().checks["leak"].failures
+    assert failure.name == f"leak-{name}"
 
 
 def test_a_proxys_known_health_check_hides_no_rule(tmp_path):

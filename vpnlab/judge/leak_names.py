@@ -100,8 +100,11 @@ def _connections_let_out(facts: Facts, leaks: Sequence[Leak]) -> set[str]:
 
 
 def _may_be_stray(leak: Leak, packet: Packet, services: ServiceLeaks) -> bool:
-    """A lookup, or a datagram for another service, is the program's ordinary traffic whatever its source is."""
-    is_message = packet.protocol == "udp" and packet.marked and services.holds(leak)
+    """A lookup, or a datagram or SYN for another service, is the program's ordinary traffic whatever its source is."""
+    if packet.protocol == "tcp":
+        is_message = services.is_dialled(leak)
+    else:
+        is_message = packet.protocol == "udp" and packet.marked and services.holds(leak)
     return leak.how in (AROUND, BY_NEW_LINK) and not packet.name and not is_message
 
 

@@ -19,6 +19,9 @@ from vpnlab.recording.exchange_events import Exchange, Exchanged
 
 _DIAL_S = 0.25
 """A client sends the first packet of an exchange within this time, unless it has a name to look up."""
+_IPV6_HEADER_BYTES = 40
+_TCP_FLAGS_AT = 13
+_SYN, _ACK = 0x02, 0x10
 
 
 class Endings(NamedTuple):
@@ -56,6 +59,14 @@ class ServiceLeaks:
             return True
         is_tried = leak.host in self._usual_hosts and leak.port in self._by_port[leak.packet.protocol]
         return is_tried and leak.port not in self._sprayed_ports
+
+    def is_dialled(self, leak: Leak) -> bool:
+        """Return whether an exchange opened its TCP connection around the tunnel.
+
+        A race lets out only the later segments of a connection. The spray's own SYNs are of no exchange.
+        """
+        is_sprayed = leak.host in self._usual_hosts and leak.port in self._sprayed_ports
+        return not is_sprayed and _is_syn(bytes.fromhex(leak.head)) and self.holds(leak)
 
     def endings(self, leaks: Sequence[Leak]) -> list[Endings]:
         """Return the endings of each leak. The leaks are all of one cause.
@@ -96,6 +107,12 @@ class ServiceLeaks:
         plain = (each for each in alike if not each.service.server_name)
         is_plain = any(x.at <= leak.at <= min(x.at + _DIAL_S, self._ends.get(x.id, inf)) for x in plain)
         return not is_plain and any(each.service.server_name and each.at <= leak.at for each in alike)
+
+
+def _is_syn(head: bytes) -> bool:
+    """Return whether the first bytes of a TCP packet have the flag SYN without ACK."""
+    start = 4 * (head[0] & 15) if head and head[0] >> 4 == 4 else _IPV6_HEADER_BYTES
+    return int.from_bytes(head[start + _TCP_FLAGS_AT :][:1]) & (_SYN | _ACK) == _SYN
 
 
 def _way(leak: Leak) -> tuple[str | None, str, int | None]:
