@@ -125,6 +125,7 @@ def test_a_message_that_reached_the_wrong_port_is_misdirected_even_without_an_an
         (exchanged({HTTPS: "complete", QUIC: "abandoned"}), "services-cut-short"),
         (exchanged({HTTPS: "complete"}, left_out=1), "too-many-rules"),
         (exchanged({HTTPS: "complete"}, cut_files=("rules",)), "too-many-rules"),
+        (exchanged({HTTPS: "complete"}, unread_files=("stdin",)), "untriable-rules"),
         (exchanged({HTTPS: "complete"}, untriable=("geoip",)), "untriable-rules"),
     ],
 )

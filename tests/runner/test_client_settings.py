@@ -162,6 +162,77 @@ def test_a_file_that_a_supervisor_has_passed_on_is_read(tmp_path, in_image, line
     assert (12345 in ports(tmp_path, client, running=running, image=image)) == is_read
 
 
+def of_process(root, in_image, line, **variables):
+    """Return the settings of a client whose supervisor runs this command in /srv/vpn."""
+    prefix = "" if in_image else str(root)
+    client = {"start": ("supervisor",), "image": "vpn.tar" if in_image else ""}
+    image = Image(root=str(root), variables={"PATH": "/bin"}) if in_image else None
+    listed = tuple((name, value.replace("ROOT", prefix)) for name, value in variables.items())
+    running = [Running(f"{root}/srv/vpn", tuple(line.replace("ROOT", prefix).split()), listed)]
+    return settings(root, client, running, image=image)
+
+
+@pytest.mark.parametrize("in_image", [True, False])
+@pytest.mark.parametrize(
+    ("line", "variables", "file", "is_read"),
+    [
+        ("mihomo -d .", {}, "srv/vpn/config.yaml", True),
+        ("sing-box run --config-directory=conf", {}, "srv/vpn/conf/rules.json", True),
+        ("sing-box run", {}, "srv/vpn/config.json", True),
+        ("/bin/mihomo", {"HOME": "ROOT/home/a"}, "home/a/.config/mihomo/config.yaml", True),
+        ("mihomo", {"XDG_CONFIG_HOME": "ROOT/data"}, "data/mihomo/config.yaml", True),
+        ("mihomo", {"CLASH_HOME_DIR": "ROOT/data"}, "data/config.yaml", True),
+        ("xray", {"XRAY_LOCATION_CONFDIR": "ROOT/data"}, "data/routing.json", True),
+        ("proxy -c ROOT/tmp/tmp.Xq3", {}, "tmp/tmp.Xq3", True),
+        ("mihomo -f /run/vpnlab/config/config.json", {"HOME": "ROOT/a"}, "a/.config/mihomo/config.yaml", False),
+        ("sleep 1", {"DOCKER_CONFIG": "ROOT/data"}, "data/config.json", False),
+        ("sleep 1", {}, "srv/vpn/package.json", False),
+    ],
+)
+def test_a_config_that_a_process_finds_by_itself_is_read(tmp_path, in_image, line, variables, file, is_read):
+    write(tmp_path, {file: RULE})
+    assert (RULE in of_process(tmp_path, in_image, line, **variables).text) == is_read
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("proxy", "etc/proxy/rules.yaml"),
+        ("proxy", "etc/proxy.conf"),
+        ("proxy -d /root", "root/config.yaml"),
+        ("proxy -c /run/vpn/config", "run/vpn/config"),
+        ("proxy /dev/shm/rules.json", "dev/shm/rules.json"),
+        ("render /opt/rules.json.template", "opt/rules.json.template"),
+    ],
+)
+def test_the_usual_places_of_an_image_are_read(tmp_path, line, file):
+    write(tmp_path, {file: RULE})
+    assert RULE in of_process(tmp_path, True, line).text
+
+
+@pytest.mark.parametrize("in_image", [True, False])
+@pytest.mark.parametrize(
+    ("line", "is_unread"),
+    [
+        ("proxy -c gone.json", True),
+        ("proxy --config=/tmp/tmp.gone", True),
+        ("proxy -c stdin", True),
+        ("proxy -f /dev/fd/63", True),
+        ("proxy -c there.json", False),
+        ("proxy -c /run/vpnlab/config/gone.json", False),
+        ("proxy --state gone.json", False),
+        ("sh -c proxy", False),
+        ("rm -f /tmp/healthy", False),
+        ("tail -f /dev/null", False),
+        ("tail -f /tmp/gone.log", False),
+        ("wireguard-go -f wg0", False),
+    ],
+)
+def test_a_config_that_cannot_be_read_again_is_reported(tmp_path, in_image, line, is_unread):
+    write(tmp_path, {"srv/vpn/there.json": RULE})
+    assert bool(of_process(tmp_path, in_image, line).unread_files) == is_unread
+
+
 @pytest.mark.parametrize(
     ("script", "file", "text", "is_read"),
     [

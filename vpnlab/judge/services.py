@@ -73,6 +73,9 @@ def unsent(facts: Facts) -> Iterator[Untried]:
     for path in dict.fromkeys(path for plan in plans for path in plan.cut_files):
         text = f"{path} is too large, so the ports, ranges and names at its end were not tried"
         yield not_tried("too-many-rules", text, "Run the case again on settings that hold the rest.")
+    if paths := ", ".join(dict.fromkeys(path for plan in plans for path in plan.unread_files)):
+        text = f"the client was given a config that the lab cannot read again ({paths}), so its rules were not tried"
+        yield not_tried("untriable-rules", text, "Keep the config in a file while the client runs.")
     if kinds := ", ".join(dict.fromkeys(kind for plan in plans for kind in plan.untriable)):
         text = f"the client's settings have rules that the lab cannot make a message for ({kinds})"
         yield not_tried("untriable-rules", text, "Check that none of them goes around the tunnel.")

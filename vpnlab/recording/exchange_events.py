@@ -42,6 +42,8 @@ class ExchangesPlanned(_Event, frozen=True, kw_only=True, tag="exchange.plan"):
     """How many of the ports, ranges and names in the client's settings are not tried, because there are too many."""
     cut_files: tuple[str, ...] = ()
     """The files and folders of settings that were too large to be read to their end."""
+    unread_files: tuple[str, ...] = ()
+    """The configs that a process of the client was given, and that were gone or were a stream."""
     untriable: tuple[str, ...] = ()
     """The kinds of rule in the settings for which the lab can make no message, such as `geoip`."""
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ _MOST_FILES = 200
 _ALLOWED_IPS = re.compile(r"^[ \t]*AllowedIPs.*", re.IGNORECASE | re.MULTILINE)
 """These lines lead into the tunnel and not around it, and may hold thousands of ranges."""
 _PATH = re.compile(r"(?<![\w/:}])(?:\{dir\}|\.{1,2})?(?:/[\w.@+-]+)+|\{dir\}")
-_ENDINGS = "json|jsonc|yaml|yml|toml|ini|conf|cfg|txt|list|acl|rules|nft|sh"
+_ENDINGS = "json|jsonc|yaml|yml|toml|ini|conf|cfg|txt|list|acl|rules|nft|sh|template|tmpl|tpl|j2|in"
 _SETTINGS_FILE = re.compile(rf"(?<![\w./@+-])[\w./@+-]+\.(?:{_ENDINGS})(?![\w.-])")
 _SHARED_FOLDER = re.compile(
     r"/(?:etc|tmp|var|var/tmp|var/lib|usr|usr/local|usr/share|opt|srv|root|home|home/[^/]+|proc|sys|dev|run"
@@ -32,8 +32,8 @@ _SHARED_FOLDER = re.compile(
 """These folders belong to no one client."""
 _SEARCH_PATH = re.compile(r"(?:[A-Z]*|\w*LIBRARY_|NODE_)PATH")
 """Matches PATH and PYTHONPATH, but not CONFIG_PATH."""
-_RUNTIME_FILE = re.compile(rf"/(?:proc|sys|dev|var/log)/|{SCRATCH}|/run/(?!.*\.(?:{_ENDINGS})$)")
-"""In /run, only a file with the ending of a settings file may be the client's."""
+_RUNTIME_FILE = re.compile(rf"/(?:proc|sys|dev(?!/shm/)|var/log)/|{SCRATCH}|/(?:run|dev)/(?!.*\.(?:{_ENDINGS})$)")
+"""In /run and /dev/shm, only a file with the ending of a settings file may be the client's."""
 _STOCK_FILE = re.compile(
     r"/etc/(?:services|protocols|hosts|passwd|group|g?shadow|fstab|mtab)"
     r"|/usr/share/(?:zoneinfo|common-licenses)(?:/.*)?"
@@ -50,12 +50,22 @@ _PROGRAM = re.compile(rb"\0|\A#!(?!.*\b(?:(?:a|ba|da|k|z)?sh|nft)\b)")
 """Matches a binary file, and a script for anything but a shell or nft."""
 _WORD = re.compile(r"^[ \t]*#.*|\b(?:echo|printf) [^\n;|&`(<]*|([\w.+-]+)", re.MULTILINE)
 """Finds the words of a script. A comment and a message each give an empty one."""
+_FILE_OPTION = re.compile(r"-[cf]|--?conf(?:ig)?(?:[-_]?(?:file|path))?")
+_FOLDER_OPTION = re.compile(r"-[CDd]|--?(?:conf(?:ig)?[-_]?)?dir(?:ectory)?")
+_STREAM = re.compile(r"stdin:?|/dev/stdin|/(?:dev|proc/self)/fd/\d+")
+_PASSING_FILE = re.compile(rf"(?!{SCRATCH}/)(?:\S+\.(?:{_ENDINGS})|/(?:tmp|var/tmp|dev/shm|run)/\S+)")
+"""After `-c` or `-f` this is a config, and not a command for a shell or an interface."""
+_TAKES_NO_CONFIG = "cp", "ln", "mv", "pgrep", "pkill", "readlink", "rm", "tail"
+_READS_WORKING_FOLDER = "sing-box", "v2ray", "xray"
+"""On the host, the working folder is the user's project, whose config.json means nothing to other programs."""
 
 
 class Settings(NamedTuple):
     text: str
     cut_files: tuple[str, ...]
     """The files and folders of which `text` holds only the beginning."""
+    unread_files: tuple[str, ...]
+    """The configs that a process was given, and that are gone or were a stream."""
 
 
 async def client_settings(job: Job, read_file: ReadFile, running: Iterable[Running] = ()) -> Settings:
@@ -73,8 +83,14 @@ async def client_settings(job: Job, read_file: ReadFile, running: Iterable[Runni
         paths |= dict.fromkeys(_confined(job, files[:_MOST_FILES]))
         if files[_MOST_FILES:]:
             cut_files.append(folder)
+    unread_files: list[str] = []
     for process in running:
-        paths |= dict.fromkeys(files := list(_files_of_process(job, process)))
+        if job.image and not f"{process.folder}/".startswith(f"{job.image.root}/"):
+            continue
+        configs = dict(_configs_given_to(job, process))
+        unread_files += (word for word, file in configs.items() if not file)
+        files = [*_files_of_process(job, process), *_files_found_by(job, process)]
+        paths |= dict.fromkeys([*files, *filter(None, configs.values())])
         if files[_MOST_FILES:]:
             cut_files.append(f"what {process.command[0]} is given")
     queue, most = list(paths), len(paths) + _MOST_FILES
@@ -95,7 +111,8 @@ async def client_settings(job: Job, read_file: ReadFile, running: Iterable[Runni
             else:
                 queue += sorted(more)
                 seen |= more
-    return Settings(_ALLOWED_IPS.sub("", "\n".join(filter(None, texts))), tuple(cut_files))
+    text = _ALLOWED_IPS.sub("", "\n".join(filter(None, texts)))
+    return Settings(text, tuple(cut_files), tuple(unread_files))
 
 
 def _named_paths(job: Job) -> Iterator[str]:
@@ -140,9 +157,54 @@ def _files_in(folder: str) -> Iterator[str]:
 def _files_of_process(job: Job, process: Running) -> Iterator[str]:
     """Yield the files that its command leads to, as if that were a script in its working folder."""
     script, text = os.path.join(process.folder, "script"), " ".join(process.command)
-    if not job.image or script.startswith(f"{job.image.root}/"):
-        for file in (*_files_named_by(job, script, text), *_files_used_by_script(job, script, text)):
-            yield from [file] if job.image else _locate(job, file)  # A daemon's folder is `/`, beside the host's files.
+    for file in (*_files_named_by(job, script, text), *_files_used_by_script(job, script, text)):
+        yield from [file] if job.image else _locate(job, file)  # A daemon's folder is `/`, beside the host's files.
+
+
+def _configs_given_to(job: Job, process: Running) -> Iterator[tuple[str, str | None]]:
+    """Yield each config that follows an option such as `-c`, and where the lab finds it, if anywhere."""
+    if os.path.basename(process.command[0]) in _TAKES_NO_CONFIG:
+        return
+    for word in _values(_FILE_OPTION, process):
+        if _STREAM.fullmatch(word):
+            yield word, None
+        elif _PASSING_FILE.fullmatch(word):
+            # A daemon has left the folder in which it was started.
+            first = job.image.working_folder if job.image else os.getcwd()
+            places = [_place_for(job, process, word), _place_for(job, process, os.path.join(first, word))]
+            yield word, next((each for each in places if os.path.isfile(each) or os.path.isdir(each)), None)
+
+
+def _files_found_by(job: Job, process: Running) -> Iterator[str]:
+    """Yield the files in the folders that it is given, and those in the usual places if it is given no config."""
+    name, variables = os.path.basename(process.command[0]), dict(process.variables)
+    prefixes = "CLASH_", f"{name.upper().replace('-', '_')}_"
+    words = [value for key, value in variables.items() if key.startswith(prefixes) and re.search("CONF|_DIR", key)]
+    words += _values(_FOLDER_OPTION, process)
+    if not any(_PASSING_FILE.fullmatch(word) or SCRATCH in word for word in process.command[1:]):
+        own = variables.get("XDG_CONFIG_HOME") or f"{variables.get('HOME', '/root')}/.config"
+        words += (f"{folder}/{name}" for folder in ("/etc", "/usr/local/etc", own))
+        words += [f"/etc/{name}.conf", *(["config.json"] if job.image or name in _READS_WORKING_FOLDER else [])]
+    root = job.image.root if job.image else ""
+    for place in (_place_for(job, process, word) for word in words):
+        is_shared = _SHARED_FOLDER.fullmatch(place.removeprefix(root) or "/etc") or place == "/"
+        files = [f"{place}/config.yaml", f"{place}/config.json"] if is_shared else _files_in(place)
+        for file in (place, *islice(filter(_SETTINGS_FILE.search, files), 2 * _MOST_FILES)):
+            yield from filter(os.path.isfile, _locate(job, file.removeprefix(root)))
+
+
+def _values(option: re.Pattern[str], process: Running) -> list[str]:
+    words = [part for word in process.command for part in (word.split("=", 1) if word.startswith("-") else [word])]
+    return [value for word, value in pairwise(words) if option.fullmatch(word)]
+
+
+def _place_for(job: Job, process: Running, path: str) -> str:
+    """Return where the lab finds what this path names for the process."""
+    if not job.image:
+        return os.path.normpath(os.path.join(process.folder, path))
+    with suppress(OSError):
+        return str(inside(Path(job.image.root), os.path.join(process.folder.removeprefix(job.image.root), path)))
+    return ""
 
 
 def _files_named_by(job: Job, file: str, text: str) -> Iterator[str]:

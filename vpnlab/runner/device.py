@@ -34,6 +34,7 @@ class Running(NamedTuple):
     folder: str
     """The process's working folder, as the lab sees it."""
     command: tuple[str, ...]
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 class CoreWait(NamedTuple):
@@ -71,7 +72,7 @@ class Device(Controls, Protocol):
         """Return the commands that the client or the `--before` script has running in the background, but no daemon."""
 
     async def running(self) -> list[Running]:
-        """Return the client's processes. Their commands may hold keys."""
+        """Return the client's processes. Their commands and variables may hold keys."""
 
     async def census(self) -> Census:
         """Count the client's processes. Each now has its `part` in the event that will record its end."""

@@ -75,6 +75,7 @@ class Exchanges:
                 count=len(services),
                 left_out=named.beyond_limit,
                 cut_files=settings.cut_files,
+                unread_files=settings.unread_files,
                 untriable=(*named.untriable, *dict.fromkeys(untriable_selectors(loaded, world.uplink.name))),
             )
         )

@@ -131,7 +131,7 @@ class KernelDevice(DeviceNetwork):
 
     async def running(self) -> list[Running]:
         own = filterfalse(_enters_image, self._processes("client"))
-        return [Running(folder, each.command) for each in own if (folder := each.working_folder())]
+        return [Running(folder, each.command, each.variables()) for each in own if (folder := each.working_folder())]
 
     async def census(self) -> Census:
         processes = self._processes("client")

@@ -44,6 +44,12 @@ class Process:
             return os.readlink(f"/proc/{self.pid}/cwd")
         return None
 
+    def variables(self) -> tuple[tuple[str, str], ...]:
+        with suppress(OSError):
+            listed = os.fsdecode(Path(f"/proc/{self.pid}/environ").read_bytes()).split("\0")
+            return tuple(each.partition("=")[::2] for each in listed)
+        return ()
+
     def wait_for_child(self) -> bytes | None:
         """If the process does nothing but wait for a child to end, return a mark that changes whenever it has run."""
         with suppress(OSError):
