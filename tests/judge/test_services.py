@@ -57,6 +57,14 @@ def test_each_service_must_work_unless_it_is_openly_refused(outcomes, causes):
     assert (notice.result, notice.causes) == ("fail" if causes else "pass", causes)
 
 
+@pytest.mark.parametrize(("routed_ports", "result"), [((6881,), "inconclusive"), ((22,), "pass")])
+def test_a_source_port_that_a_program_holds_is_not_tried(routed_ports, result):
+    held = Service("udp", OUTSIDE, 6881, required=False, source_port=6881)
+    verdict = exchanged({HTTPS: "complete", held: "impossible"}, routed_ports=routed_ports).verdict()
+    assert verdict.checks["notice"].result == result
+    assert "no-ping-socket" not in untried(verdict.checks["notice"])
+
+
 def test_a_ping_that_the_peer_saw_is_no_fake():
     tape = Tape("wg-quick", "services").up().packet(1.005, "peer", protocol="icmp", port=8)
     assert exchanged({PING: "complete"}, tape).check("notice") == "pass"

@@ -263,6 +263,13 @@ def test_a_policy_rule_that_the_probe_cannot_match_is_found(rule, kinds):
     assert list(untriable_selectors(loaded, "eth0")) == kinds
 
 
+def test_a_source_port_that_is_only_accepted_chooses_no_route():
+    rules = (
+        "iptables -A OUTPUT -p tcp --sport 22 -j ACCEPT; ip rule add sport 6881 table main\nudp sport 123 mark set 1"
+    )
+    assert (named_in(rules).source_ports, named_in(rules).routed_ports) == ((22, 6881, 123), (6881, 123))
+
+
 def test_a_health_check_is_found_by_its_url():
     found = health_checks_in("url: https://Check.example.org/204\nurl: http://192.0.2.1/\nui: http://localhost:9090")
     assert found - health_checks_in("") == {"check.example.org"}

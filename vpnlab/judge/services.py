@@ -79,6 +79,11 @@ def unsent(facts: Facts) -> Iterator[Untried]:
     if kinds := ", ".join(dict.fromkeys(kind for plan in plans for kind in plan.untriable)):
         text = f"the client's settings have rules that the lab cannot make a message for ({kinds})"
         yield not_tried("untriable-rules", text, "Check that none of them goes around the tunnel.")
+    unopened = {end.id for end in facts.recording.all(Exchanged) if end.outcome == "impossible"}
+    taken = {each.service.source_port for each in facts.recording.all(Exchange) if each.id in unopened}
+    if ports := ", ".join(map(str, sorted(taken & {port for plan in plans for port in plan.routed_ports}))):
+        text = f"a rule may route by a source port that a program holds ({ports}), so the lab could not send from it"
+        yield not_tried("untriable-rules", text, "Run the case again without that program.")
 
 
 class Services:
@@ -116,7 +121,7 @@ class Services:
         if not self._facts.recording.all(ExchangesPlanned):
             return
         yield from self._excused_losses()
-        if any(each.end.outcome == "impossible" for each in self._trials):
+        if any(each.end.outcome == "impossible" and each.service.transport == "ping" for each in self._trials):
             yield cannot_apply("no-ping-socket", "the program may not open a socket for pings")
         for transport, word in _WORDS.items():
             trials = [each for each in self._judged if each.service.transport == transport]

@@ -1,5 +1,6 @@
 """Send one message to a service over TCP, UDP or ICMP, with or without a proxy, and await its echo."""
 
+import errno
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -47,7 +48,8 @@ class ExchangeAttempt:
         except _NoSocket as error:
             outcome, problem = "impossible", str(error)
         except OSError as error:
-            outcome, problem = "error", error.strerror or str(error)
+            is_taken = self._service.source_port and error.errno == errno.EADDRINUSE
+            outcome, problem = "impossible" if is_taken else "error", error.strerror or str(error)
         self._report(Exchanged(at=anyio.current_time(), id=self._exchange.id, outcome=outcome, error=problem[:200]))
 
     async def _over_tcp(self) -> None:

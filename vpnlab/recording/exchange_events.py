@@ -46,6 +46,8 @@ class ExchangesPlanned(_Event, frozen=True, kw_only=True, tag="exchange.plan"):
     """The configs that a process of the client was given, and that were gone or were a stream."""
     untriable: tuple[str, ...] = ()
     """The kinds of rule in the settings for which the lab can make no message, such as `geoip`."""
+    routed_ports: tuple[int, ...] = ()
+    """The source ports by which a rule may choose the route, apart from the tunnel's own port."""
 
 
 class Exchange(_Event, frozen=True, kw_only=True, tag="exchange.start"):
@@ -63,7 +65,7 @@ class Exchanged(_Event, frozen=True, kw_only=True, tag="exchange.end"):
 
     id: int
     outcome: ExchangeOutcome
-    """`refused`: the proxy said that its rules forbid it. `impossible`: the program may not open such a socket."""
+    """`refused`: the proxy said that its rules forbid it. `impossible`: the program could not open such a socket."""
     error: str = ""
 
 

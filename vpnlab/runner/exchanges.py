@@ -77,6 +77,7 @@ class Exchanges:
                 cut_files=settings.cut_files,
                 unread_files=settings.unread_files,
                 untriable=(*named.untriable, *dict.fromkeys(untriable_selectors(loaded, world.uplink.name))),
+                routed_ports=tuple(port for port in named.routed_ports if port != world.setup.config.listen_port),
             )
         )
         sent = await self._send([(self._as_served(each), None) for each in services], timeout_s)

@@ -76,6 +76,7 @@ _RULE_FOR_A_PORT = re.compile(
 )
 _RULE_FOR_SOURCE_PORTS = re.compile(r"\b(?:sports?|source-ports?)\s+(\{[^}]{0,999}|[\d,:-]+)")
 """Finds the source ports in a rule of ip, iptables or nft."""
+_FILTER = re.compile(r"\b(?:accept|allow|drop|reject|return)\b")
 _FIRST_OF_A_RANGE = re.compile(r"(?<![\w:-])(?:0?[:-])?(\d{1,5})\b")
 _RULE_FOR_A_PROTOCOL = re.compile(r""""protocol":[\s\[]{0,99}"(bittorrent|dtls|ntp|rdp|ssh|stun)\b""")
 """Finds a rule for a protocol that special hosts and names are not tried with anyway."""
@@ -112,6 +113,8 @@ class Named:
 
     ports: tuple[int, ...] = ()
     source_ports: tuple[int, ...] = ()
+    routed_ports: tuple[int, ...] = ()
+    """The source ports of the rules that may choose a route, because they do not just accept or drop."""
     ranges: tuple[IPNetwork, ...] = ()
     names: tuple[str, ...] = ()
     pairs: tuple[tuple[IPNetwork | str, int], ...] = ()
@@ -131,13 +134,14 @@ def named_in(settings: str) -> Named:
     """
     settings = _SPACE_AFTER_A_KEY.sub('":', _ESCAPED_DOT.sub(".", _COMMENT.sub("", settings).lower()))
     numbers = map(int, _NUMBER.findall(_ADDRESS.sub(" ", settings)))
-    sources = (int(x) for rule in _RULE_FOR_SOURCE_PORTS.findall(settings) for x in _FIRST_OF_A_RANGE.findall(rule))
+    routing = (each for each in re.split("[;&\n]", settings) if "port" in each and not _FILTER.search(each))
     untriable = _UNTRIABLE.findall(settings)
     if _DIRECT.search(settings):  # Many sound settings tell their entrances apart.
         untriable += _RULE_FOR_AN_ENTRANCE.findall(settings)
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
-        source_ports=tuple(dict.fromkeys(number for number in sources if 0 < number < 65536)),
+        source_ports=_source_ports_in(settings),
+        routed_ports=_source_ports_in("\n".join(routing)),
         ranges=tuple(dict.fromkeys(_ranges_in(settings))),
         names=tuple(dict.fromkeys([*_whole_names_in(settings), *_partial_names_in(settings)])),
         pairs=tuple(
@@ -155,6 +159,11 @@ def health_checks_in(settings: str) -> set[str]:
     """
     in_urls = (host for host in _URL_HOST.findall(settings.lower()) if _NAME.fullmatch(host))
     return {*_USUAL_HEALTH_CHECKS, *in_urls}
+
+
+def _source_ports_in(settings: str) -> tuple[int, ...]:
+    ports = (int(x) for rule in _RULE_FOR_SOURCE_PORTS.findall(settings) for x in _FIRST_OF_A_RANGE.findall(rule))
+    return tuple(dict.fromkeys(port for port in ports if 0 < port < 65536))
 
 
 def _ranges_in(settings: str) -> list[IPNetwork]:
