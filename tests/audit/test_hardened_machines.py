@@ -139,6 +139,30 @@ def test_a_guest_with_its_own_address_on_the_lan_is_held_in(machine, by):
     machine.stops("guest", ROUTER, "10.124.0.5")
 
 
+@pytest.mark.parametrize("bridge", [None, "br0"])
+def test_arp_and_pppoe_leave_on_a_vlan_and_ip_does_not(machine, bridge):
+    """Not every kernel has VLAN links. A bridge carries a guest's tag beside the frame, as such a link does."""
+    net = machine.net
+    net.home(bridge=bridge)
+    sender = (MACHINE, "eth0")
+    if bridge:
+        net.join(MACHINE, "vnet0", *(sender := ("guest", "own")))
+        net.sh(MACHINE, "ip link set vnet0 master br0")
+    packet = dpkt.ip.IP(dst=socket.inet_aton(OUTSIDE), p=17, data=dpkt.udp.UDP(dport=9, ulen=308, data=bytes(300)))
+
+    def arrives(types, *, expected, label=3):
+        frame = b"\xff" * 6 + b"\2\0\0\0\0\1" + bytes.fromhex(types) + bytes(packet)
+        return net.frame_arrives(*sender, ROUTER, frame, expected=expected, label=label)
+
+    with_ip = "81000007 0800", "81000007 86dd", "88a80007 81000008 0800"
+    assert all(arrives(types, expected=True) for types in with_ip)
+    machine.harden()
+    for types in ("81000007 0806", "88a80007 0806", "81000007 8863", "81000007 8864"):
+        assert arrives(types, expected=True), types
+    for types in with_ip:
+        assert not any(arrives(types, expected=False, label=label) for label in (3, dpkt.ethernet.ETH_TYPE_ARP)), types
+
+
 @pytest.mark.parametrize("allow", ["192.0.2.9:udp/9", "in:udp/22", "link:br-lan", "tcp/30000-65535", "lan:udp/53"])
 def test_a_macvlan_guest_that_sets_the_firewalls_mark(machine, allow):
     net = machine.net

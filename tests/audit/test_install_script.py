@@ -2,6 +2,7 @@
 
 import re
 
+import dpkt
 import pytest
 from support import need
 from support.live import SETUPS
@@ -50,9 +51,11 @@ class Machine:
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, request):
     need("nft", "nftables")
-    hardening = Hardening(str(SETUPS / "advice/wg0.conf"), MachineOptions(), tmp_path)
+    hardening = Hardening(
+        str(SETUPS / "advice/wg0.conf"), MachineOptions(allow=getattr(request, "param", ())), tmp_path
+    )
     with hardening.candidate():
         hardening.certify()
     with sandbox() as net:
@@ -100,3 +103,24 @@ def test_a_load_that_waited_for_the_undo_blocks_nothing(machine):
         for _ in $(seq 500); do pgrep -x flock >/dev/null && break; sleep 0.01; done
         rm -r {TRIAL}; nft flush ruleset; flock -u 8; wait""")
     assert machine.leaks(expected=True)
+
+
+@pytest.mark.parametrize("machine", [("link:br-lan",), ("link:tailscale0,br-l*",)], indirect=True)
+def test_a_dhcp_server_with_a_packet_socket_reaches_the_clients_of_an_allowed_bridge(machine):
+    machine.sh("ip link add br-lan up type bridge; ip link add br-other up type bridge")
+    ports = {"eth1": "br-lan", "wlan0": "br-lan", "eth2": "br-other"}
+    for port, bridge in ports.items():
+        machine.net.join(MACHINE, port, f"on-{port}", "eth0")
+        machine.sh(f"ip link set {port} master {bridge}; cd /sys/class/net; mkdir -p {port}/device {bridge}")
+        machine.sh(f"echo DEVTYPE=bridge >/sys/class/net/{bridge}/uevent")
+    machine.install(DEBIAN)
+    offer = dpkt.ip.IP(dst=b"\xff" * 4, p=17, data=dpkt.udp.UDP(sport=67, dport=68, ulen=308, data=bytes(300)))
+    frame = bytes(dpkt.ethernet.Ethernet(dst=b"\xff" * 6, src=b"\2\0\0\0\0\1", data=offer))
+    for port, bridge in ports.items():
+        is_open = bridge == "br-lan"
+        assert machine.net.frame_arrives(MACHINE, bridge, f"on-{port}", frame, expected=is_open) == is_open, port
+    tagged = frame[:12] + bytes.fromhex("81000007") + frame[12:]
+    assert not machine.net.frame_arrives(MACHINE, "br-lan", "on-eth1", tagged, expected=False)
+    assert not machine.net.frame_arrives(MACHINE, "eth0", ROUTER, frame, expected=False)
+    assert not machine.leaks(expected=False)
+    assert "br-l" in machine.sh("cat /run/udev/rules.d/*")

@@ -83,7 +83,7 @@ class Sandbox:
         with self._socket(receiver, socket.AF_PACKET, socket.SOCK_RAW, _ALL_PROTOCOLS) as witness:
             with self._socket(sender, socket.AF_PACKET, socket.SOCK_RAW) as sock, suppress(OSError):
                 sock.sendto(frame, (link, label))
-            return _sees(witness, frame, expected)
+            return _sees(witness, frame[18:], expected)  # The receiver takes a VLAN tag out.
 
     def connects(self, client, server, address, port, *, expected, listens_on=None, source=None):
         """Say whether a TCP connection comes about. The server listens on `port`, unless NAT leads to another."""

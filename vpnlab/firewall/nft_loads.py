@@ -41,7 +41,7 @@ _UNTAGGED, _TRUE_LABEL = among("tag", 0), among("label", 0)
 _READABLE = all_of(_UNTAGGED, _TRUE_LABEL)
 _ARP = 0x0806
 _ETHER_TYPES = {4: 0x0800, 6: 0x86DD}
-_ETHER_TYPE_AT = 12
+_ETHER_TYPE_AT, _VLAN_TYPE_AT = 12, 16
 _ETHERNET = 1
 _ON_UPLINK = among("on_uplink", 1)
 
@@ -86,8 +86,8 @@ def payload(base: int, offset: int, size: int, version: Callable[[], int], table
     elif base == _TRANSPORT_HEADER:
         needs = HAS_TRANSPORT_HEADER if offset + size <= 4 else _IS_LONG_ENOUGH
         load = behind_tag(Load(_TRANSPORT[offset : offset + size], needs), table_family)
-    elif (base, offset, size) == (_LINK_HEADER, _ETHER_TYPE_AT, 2) and table_family in _OF_FRAMES:
-        return _ether_type(version(), table_family)
+    elif (base, size) == (_LINK_HEADER, 2) and offset in (_ETHER_TYPE_AT, _VLAN_TYPE_AT) and table_family in _OF_FRAMES:
+        return _ether_type(version(), table_family, inner=offset == _VLAN_TYPE_AT)
     else:
         return None
     return load if len(load.value) == size else None
@@ -132,11 +132,13 @@ def _protocol_of_frame(version: int, table_family: str, mask: int, value: int) -
     )
 
 
-def _ether_type(version: int, table_family: str) -> Load:
+def _ether_type(version: int, table_family: str, *, inner: bool) -> Load:
     """Load `ether type`. It is that of the packet's family or of a VLAN tag, and so never ARP's.
 
     No more is known, because the link may have no such header, and a tag that hides nothing shows here too. A bridge
     may add or strip that one. Of a guest on the uplink it is also known that its frame has the header.
+
+    With `inner`, load `vlan type`. Behind a tag it is one of the same numbers, and without a tag it may be any.
     """
     about = f"the `ether type` of its frame in a {table_family} table"
 
@@ -148,7 +150,12 @@ def _ether_type(version: int, table_family: str) -> Load:
             all_of(Not(_UNTAGGED), _one_type(TAGS, about, mask, value)),
         )
 
-    return Load(loaded(Source(2, test=test)), any_of(_ON_UPLINK, Unknown(usually=True)))
+    def test_inner(mask: int, value: int) -> Condition:
+        behind = _one_type((_ETHER_TYPES[version], *TAGS), f"what follows {about}", mask, value)
+        has_none = test(0xFFFF, _ETHER_TYPES[version])
+        return any_of(all_of(Not(has_none), behind), all_of(has_none, Unknown()))
+
+    return Load(loaded(Source(2, test=test_inner if inner else test)), any_of(_ON_UPLINK, Unknown(usually=True)))
 
 
 def _link_type(mask: int, value: int) -> Condition:
