@@ -184,7 +184,8 @@ class ModelDevice(ModelUplink):
     async def read_rules(self) -> LoadedRules:
         raise CannotApply("the model has no firewall")
 
-    outline_rules = read_rules
+    async def outline_rules(self) -> LoadedRules:
+        return LoadedRules(texts={})
 
     async def resources(self, role: Role) -> Resources:
         raise CannotApply("the model has no memory or descriptors to count")
