@@ -127,6 +127,19 @@ neighbour() { # joins the client's LAN, and takes the client as its gateway
     on client ip neighbour flush dev eth0
 }
 
+own_lan() { # puts the neighbour on a second link of the client
+    ip netns add neighbour
+    printf '%s\n' "link add eth1 up type veth peer eth0 netns neighbour" "address add 192.168.50.1/24 dev eth1" |
+        on client ip -batch -
+    printf '%s\n' "link set eth0 up" "address add 192.168.50.20/24 dev eth0" "route add default via 192.168.50.1" |
+        on neighbour ip -batch -
+}
+
+nat_by_mark() { # HOST MATCH. Podman and kube-proxy mark what is for their own addresses, and masquerade what is marked.
+    printf '%s\n' "*nat" ":SET-MARK -" "-A PREROUTING $2 -j SET-MARK" "-A SET-MARK -j MARK --or-mark 0x4000" \
+        "-A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE" COMMIT | on "$1" iptables-restore --noflush
+}
+
 gets_through() { [[ $(on "$1" timeout 3 bash -c ': </dev/tcp/203.0.113.80/9' 2>&1) = *refused* ]]; } # HOST
 
 ipv6() { # gives the tunnel IPv6, as far as the server

@@ -11,7 +11,9 @@ from vpnlab.diagnose.chains import (
     dropped_by,
     either_way_dropped_by,
     iptables_tables,
+    is_surely_translated,
     may_be_marked,
+    sure_mark,
     translated_by,
 )
 from vpnlab.diagnose.read.firewall import nft_tables
@@ -217,10 +219,57 @@ def test_nat_by_a_masked_mark(mark, has_nat):
 
 @pytest.mark.parametrize(
     ("condition", "is_marked"),
-    [('iifname "tailscale0*"', False), ('iifname != "wg0"', False), ('iifname "wg0"', True), ("udp dport 53", True)],
+    [('iifname "tailscale0*"', False), ('iifname != "wg0"', False), ('iifname "wg0"', True), ("tcp dport 443", True)],
 )
-def test_only_a_rule_for_another_link_is_sure_to_leave_no_mark(condition, is_marked):
+def test_a_rule_for_another_link_leaves_no_mark(condition, is_marked):
     rule = f"{condition} meta mark set 0x1"
     tables = nft("type filter hook forward priority filter;", rule)
     assert may_be_marked(tables, [f"inet t first: {rule}"], PACKET) == is_marked
     assert may_be_marked(nft("", rule, family="bridge"), [f"bridge t first: {rule}"], PACKET)
+
+
+@pytest.mark.parametrize(
+    ("rules", "is_marked"),
+    [
+        (["ip daddr 10.43.0.1 jump other"], False),
+        (["fib daddr type local jump other"], False),
+        (["meta mark & 0x00004000 != 0x00004000 return", "jump other"], False),
+        (["ip daddr 203.0.113.0/24 jump other"], True),
+        (["ip saddr @pods jump other"], True),
+        (["meta mark set ct mark jump other"], True),
+        (["iifname vmap @zones"], True),
+    ],
+)
+def test_a_mark_counts_only_in_a_chain_that_the_packet_may_get_to(rules, is_marked):
+    rule = "meta mark set meta mark | 0x00004000"
+    tables = nft("type nat hook prerouting priority dstnat;", *rules, other=[rule])
+    assert may_be_marked(tables, [f"inet t other: {rule}"], PACKET) == is_marked
+
+
+@pytest.mark.parametrize(
+    ("rules", "is_sure"),
+    [
+        ([], False),
+        (['oifname "ens3" masquerade'], True),
+        (["ip saddr @pods masquerade"], False),
+        (["ip saddr @pods masquerade", "snat ip to 198.51.100.2"], True),
+        (["ip saddr @pods return", "masquerade"], False),
+    ],
+)
+def test_nat_is_sure_only_if_every_fate_is_nat(rules, is_sure):
+    assert is_surely_translated(nft("type nat hook postrouting priority srcnat;", *rules), PACKET) == is_sure
+
+
+@pytest.mark.parametrize(
+    ("rule", "mark"),
+    [
+        ('iifname "wg0" meta mark set 0x00000030', 0x30),
+        ('iifname "wg0" meta mark set mark and 0xff00ffff xor 0x40000', 0x40000),
+        ("meta mark set meta mark & 0xff04ffff | 0x00040000", 0x40000),
+        ("ip saddr @pods meta mark set 0x00000030", None),
+        ("meta mark set meta mark & 0x000000ff", None),
+    ],
+)
+def test_the_mark_that_a_packet_is_sure_to_get(rule, mark):
+    tables = nft("type filter hook forward priority filter;", rule)
+    assert sure_mark(tables, [f"inet t first: {rule}"], PACKET) == mark

@@ -94,6 +94,15 @@ MESH_NAT = (
     "on client iptables -A FORWARD -m mark --mark 0x40000/0xff0000 -j ACCEPT; "
     "on client iptables -t nat -A POSTROUTING -m mark --mark 0x40000/0xff0000 -j MASQUERADE"
 )
+DOCKER = (
+    f"{SECOND_LAN}; {ONLY_CONTAINERS}; "
+    "on client iptables -t nat -I POSTROUTING -s 172.17.0.0/16 ! -o docker0 -j MASQUERADE"
+)
+NAT_BY_SOURCE = "rule client nat postrouting 'ip saddr 192.168.50.0/24 masquerade'"
+NAT_BY_SET = (
+    "on {0} nft 'add table ip nat; add set ip nat some {{ type ipv4_addr; flags interval; }}'; "
+    "rule {0} nat postrouting 'ip saddr @some masquerade'"
+)
 BOTH_PORTS = "serve web 80 hello; serve web 443 hello"
 AT_80 = AT_443.replace("443", "80")
 IPV6_RESOLVER = "echo nameserver {} >>/etc/resolv.conf"
@@ -684,8 +693,7 @@ TROUBLES = {
         "unknown",
     ),
     "a host of containers becomes a gateway when its firewall lets the LAN in": (
-        f"{BRIDGE}; on client iptables -P FORWARD DROP; on client iptables -A FORWARD -i docker0 -j ACCEPT; {CLIENT}; "
-        f"on client iptables -A FORWARD -i eth0 -o vpn -j ACCEPT; {CLIENT}",
+        f"{BRIDGE}; {ONLY_CONTAINERS}; {CLIENT}; on client iptables -A FORWARD -i eth0 -o vpn -j ACCEPT; {CLIENT}",
         "healthy",
         "unknown",
     ),
@@ -714,6 +722,56 @@ TROUBLES = {
     "sound: a router forwards its LAN, and nothing from its uplink": (
         f"{SECOND_LAN}; rule client nat postrouting 'oifname {{ eth0, vpn }} masquerade'; {ONLY_CONTAINERS}; {CLIENT}",
         "healthy",
+    ),
+    "a gateway has NAT only for Podman's ports and for a hairpin, and then for the tunnel": (
+        f"{GATEWAY}; nat_by_mark client '-m addrtype --dst-type LOCAL'; neighbour; "
+        f"rule client nat postrouting 'ip daddr 192.168.7.5 masquerade'; {CLIENT}; {DEAD_LAN}; "
+        f"{NAT_INTO_TUNNEL}; gets_through neighbour; {CLIENT}",
+        "unknown",
+        "healthy",
+    ),
+    "a gateway has NAT for a set, which lacks its LAN and then has it": (
+        f"{GATEWAY}; {NAT_BY_SET.format('client')}; neighbour; {CLIENT}; {DEAD_LAN}; "
+        f"on client nft 'add element ip nat some {{ 192.168.7.0/24 }}'; gets_through neighbour; {CLIENT}",
+        "unknown",
+        "healthy",
+    ),
+    "a router with NAT by source does not forward, then does, and then gets Docker": (
+        f"own_lan; {NAT_BY_SOURCE}; set_on client ipv4/ip_forward 0; {DEAD_LAN}; {CLIENT}; "
+        f"{GATEWAY}; gets_through neighbour; {CLIENT}; {DOCKER}; {DEAD_LAN}; {CLIENT}",
+        "unknown",
+        "healthy",
+        "unknown",
+    ),
+    "a router stops its LAN, but for lookups and the subnet of its uplink": (
+        f"own_lan; {NAT_INTO_TUNNEL}; {DOCKER}; rule client nat prerouting 'iifname eth1 udp dport 53 redirect'; "
+        "on client iptables -A FORWARD -d 192.168.7.0/24 -j ACCEPT; "
+        f"on client iptables -A FORWARD -s 192.168.7.0/24 -j ACCEPT; {DEAD_LAN}; {CLIENT}",
+        "unknown",
+    ),
+    "sound: Docker runs, and then is idle with forwarding off": (
+        f"{DOCKER}; {CLIENT}; on client ip link set guest down; set_on client ipv4/ip_forward 0; {CLIENT}",
+        "healthy",
+        "healthy",
+    ),
+    "a gateway does not forward what comes by the tunnel": (
+        f"{GATEWAY}; {NAT_INTO_TUNNEL}; set_on client ipv4/conf/vpn/forwarding 0; neighbour; {DEAD_LAN}; {CLIENT}",
+        "unknown",
+    ),
+    "the server does not forward what comes by its uplink": (
+        f"set_on server ipv4/conf/eth0/forwarding 0; ! gets_through client || exit; {SERVER}",
+        "server-not-forwarding",
+    ),
+    "the server has NAT only for kube-proxy's services, then for a set, and then by the clients' mark": (
+        f"{NO_NAT}; nat_by_mark server '-d 10.43.0.1'; {SERVER}; {NAT_BY_SET.format('server')}; {SERVER}; "
+        f"{NO_NAT}; nat_by_mark server '-i hub'; gets_through client; {SERVER}",
+        "server-no-nat",
+        "unknown no-nat",
+        "unknown client-side",
+    ),
+    "the server forwards only what a mesh marks": (
+        f"{MESH_NAT.replace('on client', 'on server')}; on server iptables -P FORWARD DROP; {SERVER}",
+        "server-firewall",
     ),
     "a gateway with two links has no NAT at all": (f"{SECOND_LAN}; {CLIENT}", "unknown"),
     "the server drops HTTP alone": (

@@ -37,6 +37,8 @@ _TO_PROXY = re.compile(r'(?:\b(jump|goto) (\S+)|(?:xt target "|# xt_|\b)(accept|
 _NEW_PORT = re.compile(r"(?:\b(?:dnat|redirect) (?:ip6? )?to \S*:|--to-destination \S*:|REDIRECT --to-ports )(\d+)\b")
 _UNKNOWN_NEW_PORT = re.compile(r'(?:xt target "|# xt_)(?:DNAT|REDIRECT)|\b(?:dnat|redirect) .*\bmap\b')
 _MASKED_MARK = re.compile(r"meta mark & (0x\w+) (?:== |(!= ))(0x\w+)")
+_MARKING = re.compile(r"(?:\b(?:meta|ct) mark set|xt target|# xt_|\b(?:CONN)?MARK\b|$).*")
+_NEW_MARK = re.compile(r".*(?:mark set|[|^]|\bx?or|--set-x?mark|--or-mark) (0x[0-9a-f]+)")
 _UNLISTED_SET = "@"
 _OPERATORS = ("&", "|", "^", "==", "<", "<=", ">", ">=")
 _DHCP_CLIENT_PORTS = {"68", "546"}
@@ -179,6 +181,11 @@ def translated_by(tables: Iterable[Table], packet: FirstPacket) -> str | None:
     return next(_nat_rules(tables, packet, "postrouting", ("masquerade", "snat"), _VERDICT), None)
 
 
+def is_surely_translated(tables: Iterable[Table], packet: FirstPacket) -> bool:
+    bases = (x for x in _base_chains(tables, packet, ("postrouting",)) if x[2].is_nat)
+    return any({x.verdict for x in _fates(table, name, packet)} <= {"masquerade", "snat"} for table, name, _ in bases)
+
+
 def _nat_rules(
     tables: Iterable[Table], packet: FirstPacket, hook: str, wanted: tuple[str, ...], verdicts: re.Pattern[str]
 ) -> Iterator[str]:
@@ -187,15 +194,33 @@ def _nat_rules(
     return (fate.rule for fate in fates if fate.verdict in wanted)
 
 
-def may_be_marked(tables: Iterable[Table], marking: Collection[str], packet: FirstPacket) -> bool:
-    """Return whether one of the `marking` rules may apply to what comes by the packet's link."""
-    for table in tables:
-        for name, chain in table.chains.items():
-            for words in (words for words, rule in chain.rules if f"{table.name} {name}: {rule}" in marking):
-                # A bridge's table has no IP version, and its rules name the bridge's ports.
-                if not table.versions or _matches(words, packet, only="iif") is not False:
-                    return True
-    return False
+def may_be_marked(tables: Sequence[Table], marking: Collection[str], packet: FirstPacket) -> bool:
+    """Return whether a packet that comes without a mark may get to one of the `marking` rules, and meet it."""
+    # A bridge's table has no IP version, and its rules name the bridge's ports. An unlisted map may jump anywhere.
+    is_bridged = any(rule.startswith(f"{x.name} ") for x in tables if not x.versions for rule in marking)
+    rules = (rule for each in _ways_to_marks(tables, marking, packet) for rule in each)
+    return is_bridged or any(rule in marking or "vmap @" in rule for rule in rules)
+
+
+def sure_mark(tables: Sequence[Table], marking: Collection[str], packet: FirstPacket) -> int | None:
+    """Return the mark that such a packet is sure to be given on its way, if there is one."""
+    sure = (rules[0] for rules in _ways_to_marks(tables, marking, packet) if len(rules) == 1 and rules[0] in marking)
+    return next((int(found[1], 0) for found in map(_NEW_MARK.match, sure) if found), None)
+
+
+def _ways_to_marks(tables: Sequence[Table], marking: Collection[str], packet: FirstPacket) -> Iterator[list[str]]:
+    """Yield for each base chain the rules at which the packet may be marked, or leave it."""
+    marking = set(marking)
+    for table in (x for x in tables if any(rule.startswith(f"{x.name} ") for rule in marking)):
+        chains = {}
+        for name, chain in table.chains.items():  # each such rule becomes a drop, so that it is among the fates
+            rules = (
+                (_MARKING.sub(" drop", words, count=1) if f"{table.name} {name}: {rule}" in marking else words, rule)
+                for words, rule in chain.rules
+            )
+            chains[name] = replace(chain, rules=tuple(rules))
+        for name in (name for name, chain in chains.items() if chain.hook and packet.version in table.versions):
+            yield [x.rule for x in _fates(replace(table, chains=chains), name, replace(packet, mark=0))]
 
 
 def destinations_of(rule: str) -> list[IPNetwork] | None:
@@ -247,10 +272,10 @@ def _fates(table: Table, first: str, packet: FirstPacket, verdicts: re.Pattern[s
     return walk(first)
 
 
-def _matches(words: str, packet: FirstPacket, only: str = "") -> bool | None:
-    """Return whether the packet meets a rule's conditions that begin with `only`, or None if that is not known."""
+def _matches(words: str, packet: FirstPacket) -> bool | None:
+    """Return whether the packet meets all of a rule's conditions, or None if that is not known."""
     results = []
-    for found in (each for each in _MATCH.finditer(words) if each[1].startswith(only)):
+    for found in _MATCH.finditer(words):
         key, negated, value = found.groups()
         before, after = words[: found.start()], words[found.end() :]
         is_compound = value in (".", *_OPERATORS) or before.endswith(" . ") or after.startswith(" | ")

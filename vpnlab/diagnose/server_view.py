@@ -18,6 +18,8 @@ class WayOn:
     redirected_by: str | None = None
     """A rule that may hand the connections to a transparent proxy, which needs neither forwarding nor NAT."""
     forwards: bool = True
+    unforwarded_link: str | None = None
+    """The link on the way whose own setting stops IPv4 or its answers, although `ip_forward` is on."""
     has_public_address: bool = False
     dropped_by: str | None = None
     other_client: IPAddress | None = None
@@ -27,6 +29,7 @@ class WayOn:
     """Whether the rules may pass the client's packets on to another place: a LAN, or the other clients."""
     nat_rule: str | None = None
     """A rule that may translate the client's address on `link`."""
+    is_nat_in_doubt: bool = False
     nat_rule_elsewhere: str | None = None
     """A rule that may translate the client's address on any link, which need not be `link`."""
     better_client: IPAddress | None = None

@@ -12,6 +12,7 @@ from itertools import chain
 from vpnlab.diagnose import clock
 from vpnlab.diagnose.chains import FirstPacket, Table, dropped_by, either_way_dropped_by, redirected_by, translated_by
 from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Interface, Observations, Peer
+from vpnlab.diagnose.read.gateway import has_sure_nat, with_known_mark
 from vpnlab.diagnose.read.interfaces import read_peers, read_private_key
 from vpnlab.diagnose.read.routes import listed_routes, policy_rules, route_to, rule_range
 from vpnlab.diagnose.read.space import links_to, one_of_each_part
@@ -47,7 +48,7 @@ def view_server(seen: Observations, left_s: float) -> ServerView:
     calls = [replace(from_outside, version=version, arrives_by=link) for version, link in _links_outside(seen)]
     port_drops = [dropped_by(tables, call) for call in calls or [from_outside]]
     own = next((each for each in seen.addresses if seen.routes[each].is_own_address), None)
-    to_server = own and replace(_first_packet(seen, _client(tunnel, own.version), own), is_for_server=True)
+    to_server = own and replace(_first_packet(seen, _client(tunnel, own.version), own), is_for_server=True, mark=None)
     unrouted, partly_routed = _unrouted(tunnel)
     view = listening.result()
     sources = {*(x.address for x in view.callers), *(x.endpoint[0] for x in tunnel.peers or () if x.endpoint)}
@@ -135,7 +136,7 @@ def _journeys(seen: Observations) -> Iterator[tuple[IPAddress, IPAddress]]:
 
 
 def _first_packet(seen: Observations, client: IPAddress | None, destination: IPAddress) -> FirstPacket:
-    return FirstPacket(
+    packet = FirstPacket(
         version=destination.version,
         arrives_by=seen.tunnel.name,
         leaves_by=seen.routes[destination].link,
@@ -144,6 +145,9 @@ def _first_packet(seen: Observations, client: IPAddress | None, destination: IPA
         protocol="tcp",
         port=(seen.target.ports if seen.target else WEB_PORTS)[0],
     )
+    # The packet stands for those of the other clients too, for other ports, and for ping.
+    alikes = (replace(packet, source=None, leaves_by=None, port=None, protocol=x) for x in ("tcp", "icmp"))
+    return replace(packet, mark=0) if all(with_known_mark(seen, x).mark == 0 for x in alikes) else packet
 
 
 def _links_on(seen: Observations, packet: FirstPacket, destination: IPAddress) -> list[str | None]:
@@ -157,7 +161,7 @@ def _links_on(seen: Observations, packet: FirstPacket, destination: IPAddress) -
 
 
 def _has_other_use(seen: Observations, tables: Sequence[Table], packet: FirstPacket, way: WayOn) -> bool:
-    anywhere = replace(packet, destination=None, leaves_by=None, port=None)
+    anywhere = with_known_mark(seen, replace(packet, destination=None, leaves_by=None, port=None))
     if way.dropped_by:
         return not either_way_dropped_by(tables, anywhere)
     if any(translated_by(tables, replace(anywhere, leaves_by=link)) for _, link in socket.if_nameindex()):
@@ -172,6 +176,8 @@ def _way_on(seen: Observations, client: IPAddress, destination: IPAddress) -> Wa
     packet, is_own_way = replace(packet, leaves_by=link), link == route.link
     # IPv4 forwards by the setting of the link on which a packet arrives, and IPv6 by that of the whole machine.
     switch = f"ipv4/conf/{tunnel.name}/forwarding" if client.version == 4 else "ipv6/conf/all/forwarding"
+    links = [tunnel.name, *([link] if link and not marked_links else ())] if client.version == 4 else []
+    off = next((x for x in links if sysctl(f"ipv4/conf/{x}/forwarding") == 0), None)
     ports = seen.target.ports if seen.target else WEB_PORTS
     way = WayOn(
         client=client,
@@ -179,12 +185,14 @@ def _way_on(seen: Observations, client: IPAddress, destination: IPAddress) -> Wa
         link=link,
         marked_links=tuple(filter(None, marked_links)),
         redirected_by=next(filter(None, (redirected_by(tables, replace(packet, port=x)) for x in ports)), None),
-        forwards=sysctl(switch) != 0,
+        forwards=sysctl(switch) != 0 and not off,
+        unforwarded_link=off if sysctl("ipv4/ip_forward") else None,
         has_public_address=is_own_way and route.source is not None and not is_private(route.source),
         dropped_by=_connections_dropped_by(seen, tables, packet),
         other_client=_other_client(seen, tables, packet),
         passes_ping=_passes_ping(tables, packet),
         nat_rule=translated_by(tables, packet),
+        is_nat_in_doubt=not has_sure_nat(seen, packet),
         better_client=_better_client(seen, tables, packet, destination),
         nat_rule_elsewhere=translated_by(tables, replace(packet, leaves_by=None)),
     )

@@ -47,11 +47,12 @@ def rules(seen: Observations) -> Layer:
             f"what makes it seem one: {_quoted(stopped)}."
         )
     if (without_nat := [each for each in seen.detours if each.skips_tunnel]) and not layer.gap:
-        layer.detail = "forwarded packets enter the tunnel without NAT"
+        layer.detail = "forwarded packets may enter the tunnel without NAT"
         layer.gap = (
-            f"Forwarded packets enter {seen.tunnel.name} without NAT, so they get through only if the server's "
-            f"AllowedIPs have their range, and no probe showed that. Add NAT for {seen.tunnel.name}, or stop "
-            f"forwarding if this machine is no gateway. It seems to be one by: {_quoted(without_nat)}."
+            f"No rule is sure to give forwarded packets NAT into {seen.tunnel.name}. Without it they get through only "
+            "if the server's AllowedIPs have their range, and no probe showed that. "
+            f"Add NAT for {seen.tunnel.name}, or stop forwarding if this machine is no gateway. "
+            f"It seems to be one by: {_quoted(without_nat)}."
         )
     if others := [each for each in seen.detours if each not in (*around, *stopped, *without_nat)]:
         layer.notes.append(f"Rules choose a way by protocol, port or user, and not all were tried: {_quoted(others)}.")

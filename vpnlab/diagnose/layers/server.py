@@ -147,6 +147,11 @@ def _way_on(seen: Observations, way: WayOn) -> Layer:
     unless_meant = [] if seen.target else ["server-only"]
     if way.link is None:
         return fault("server-not-forwarding", f"this server has no route to {goal}", alike=unless_meant)
+    if way.unforwarded_link:
+        switch = f"net/ipv4/conf/{way.unforwarded_link}/forwarding"
+        fix = f"Run `sysctl -w {switch}=1`, and keep that setting. In systemd-networkd it is `IPv4Forwarding=yes`."
+        detail = f"forwarding of IPv4 is off for what comes by {way.unforwarded_link}"
+        return fault("server-not-forwarding", detail, alike=unless_meant, fix=fix)
     if not way.forwards:
         switch = "net.ipv4.ip_forward" if version == 4 else "net.ipv6.conf.all.forwarding"
         fix = f"Run `sysctl -w {switch}=1`, and keep that setting in a file in /etc/sysctl.d."
@@ -175,6 +180,9 @@ def _unreached(seen: Observations, way: WayOn) -> Layer:
 
 def _translation(seen: Observations, way: WayOn, goal: str) -> Layer:
     """Judge whether the answers to a client's packets find their way back to the server."""
+    if way.nat_rule and way.is_nat_in_doubt:
+        detail = f"is on, and packets for {goal} leave by {way.link}, perhaps with NAT"
+        return Layer(detail, gap=f"Clients get NAT only if this rule applies: {way.nat_rule}.", alike=("no-nat",))
     if way.nat_rule:
         return Layer(f"is on, and packets for {goal} leave by {way.link} with NAT")
     if way.answers_tunnel:

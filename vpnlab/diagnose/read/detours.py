@@ -18,7 +18,9 @@ from vpnlab.diagnose.read.gateway import (
     Flow,
     connection_from,
     has_nat_into_tunnel,
+    may_lack_nat,
     may_pass,
+    nat_rule,
     packets_of,
     sign_of_gateway,
     stopped_by,
@@ -148,7 +150,7 @@ def _forwarded(seen: Observations, version: int, kept: list[IPAddress]) -> Itera
             yield from _readdressed(seen, senders, uplinks)
         entering = {x["from"]: x for x, links in zip(flows, ways[0], strict=True) if seen.tunnel.name in links}
         passing = (x for x in entering.values() if may_pass(seen, x, seen.tunnel.name))
-        bare = [x for x in passing if not has_nat_into_tunnel(seen, [x])] if seen.tunnel.has_address(version) else []
+        bare = [x for x in passing if may_lack_nat(seen, x)] if seen.tunnel.has_address(version) else []
         # Forwarding is on for some purpose, which is an uplink's neighbours only if there are no others.
         is_only_lan = [x for x in subnets if x not in uplinks] in ([], [link])
         for subnet in networks:
@@ -173,7 +175,11 @@ def _without_nat(
         if all(stops := [stopped_by(seen, x) for x in flows]):
             yield Detour(rule=sign, traffic=f"from {subnet}", stopped_by=stops[0])
         is_alike = own and _links(hosts, [{"from": str(own)}]) == [(seen.tunnel.name,)]
-        is_alike = is_alike and not has_nat_into_tunnel(seen, [{"from": str(own), "iif": LOOPBACK}])
+        own_nat = own and nat_rule(seen, {"from": str(own), "iif": LOOPBACK}, seen.tunnel.name)
+        # A rule that may or may not apply, as one with a named set, is tried by the probe. A sure one would mislead it.
+        is_in_doubt = own_nat == nat_rule(seen, flows[0], seen.tunnel.name)
+        is_in_doubt = is_in_doubt and own is not None and may_lack_nat(seen, {"from": str(own), "iif": LOOPBACK})
+        is_alike = is_alike and (not own_nat or is_in_doubt)
         yield Detour(rule=sign, traffic=f"from {subnet}", skips_tunnel=True, stand_in=own if is_alike else None)
 
 
