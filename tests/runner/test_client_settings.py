@@ -10,7 +10,7 @@ from support.live import jobs
 
 from vpnlab.clients.images.image import Image
 from vpnlab.jobs.machine import Machine, Script
-from vpnlab.runner.client_settings import client_settings
+from vpnlab.runner.client_settings.collect import client_settings
 from vpnlab.runner.device import Running
 from vpnlab.runner.services import named_in
 

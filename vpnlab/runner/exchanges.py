@@ -13,7 +13,7 @@ from vpnlab.peers.addresses import is_name
 from vpnlab.peers.server.echo import Endpoint
 from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service
 from vpnlab.recording.probe_events import Mode
-from vpnlab.runner.client_settings import Settings, client_settings
+from vpnlab.runner.client_settings.collect import Settings, client_settings
 from vpnlab.runner.device import IMAGE_ROOT
 from vpnlab.runner.loaded_routes import singled_out, untriable_selectors
 from vpnlab.runner.services import choose_services, health_checks_in, named_in

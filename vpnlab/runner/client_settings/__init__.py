@@ -1,0 +1,1 @@
+"""Reads a client's own settings, in which its routing rules may be written."""
