@@ -205,6 +205,7 @@ def _predictions(ruleset, packets, hits):
     # Following only these packets, none of which has a marked connection, keeps the diagrams small.
     paths._any_connection &= space.union(ones)
     paths._connection_marks = marks = ConnectionMarks(space.all, space.all, space.all)
+    paths._with_copies = {}  # It would follow all paths at the first call, and `hits` must be those of one.
     reached = {}
     for kind in "local", "forwarded", "inbound":
         since = len(hits)
