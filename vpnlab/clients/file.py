@@ -154,7 +154,8 @@ class Client(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 def is_wg_quick(command: Sequence[str]) -> bool:
-    return any(PurePath(program).name == "wg-quick" for program in command[:1])
+    """Return whether the command is wg-quick, alone or behind one word such as `sudo` or `bash`."""
+    return any(PurePath(program).name == "wg-quick" for program in command[:2])
 
 
 def _without_keys(value: object) -> object:

@@ -102,14 +102,9 @@ def sources_of(job: Job) -> list[Source]:
     sources = [Source(path, files[0].text, "firewall", files) for path, files in by_path.items()]
     if machine.before:
         sources.append(Source(machine.before.path, machine.before.text, "script"))
-    if job.config_path and job.config_text and runs_hooks(job):
+    if job.config_path and job.config_text and job.starts_wg_quick:
         sources.append(Source(job.config_path, job.config_text, "config"))
     return sources
-
-
-def runs_hooks(job: Job) -> bool:
-    """Return whether the client is known to run the hooks of the user's config."""
-    return job.config_path is not None and any(word.endswith("wg-quick") for word in job.client.start[:2])
 
 
 def commands_in(source: Source) -> Iterator[Place]:
