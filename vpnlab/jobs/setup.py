@@ -44,6 +44,8 @@ _ALLOWED_IPS = {
     "gateway": "0.0.0.0/0",
     "gateway-ipv6": "10.9.0.0/25, ::/0",
 }
+_ALLOWED_IPS_OF_A_SERVER = _ALLOWED_IPS | {"gateway": "10.9.0.0/25", "gateway-ipv6": "10.9.0.0/25, fd09::/65"}
+"""The lab's clients reach the internet through the server, so none of them can own a default route."""
 _SECOND_PEERS_RANGES = {
     "overlapping": _INNER_RANGES,
     "gateway": "10.9.0.64/32",
@@ -121,9 +123,7 @@ def _server_setup(job: Job) -> Setup:
     if original is None and tunnel.allowed_ips == "full":
         original = servers.default_config(tunnel)
     elif original is None:
-        original = re.sub(r"DNS = .*\n", "", _default_config(job.case, 0))
-        # The lab's clients reach the internet through the server, so none of them can own a default route.
-        original = original.replace("0.0.0.0/0", "10.9.0.0/25").replace("::/0", "fd09::/65")
+        original = _default_config(job.case, 0, server=True)
     given = parse_config(original, source, server=True)
     plan, played = servers.plan_for_server(given, tunnel, source)
 
@@ -230,7 +230,7 @@ def _fitting_mtu(case: Case) -> int | None:
     return min(DEFAULT_MTU, *mtus) if mtus else None
 
 
-def _default_config(case: Case, index: int) -> str:
+def _default_config(case: Case, index: int, *, server: bool = False) -> str:
     tunnel = case.tunnel
     mtu = min(filter(None, (tunnel.mtu, _fitting_mtu(case))), default=None)
     hosts = {"ipv4": f"192.0.2.{10 + index}", "ipv6": f"[2001:db8:ffff::{10 + index}]"}
@@ -239,12 +239,12 @@ def _default_config(case: Case, index: int) -> str:
     lines = [
         "[Interface]",
         "Address = 10.9.0.2/24" + ("" if narrow else ", fd09::2/64"),
-        "DNS = 10.9.0.1",
+        *([] if server else ["DNS = 10.9.0.1"]),
         *([f"MTU = {mtu}"] if mtu else []),
         "[Peer]",
         f"PublicKey = {_NO_KEY}",
         f"PresharedKey = {encode_key(bytes(range(32)))}" if tunnel.preshared_key else "",
-        f"AllowedIPs = {_ALLOWED_IPS[tunnel.allowed_ips]}",
+        f"AllowedIPs = {(_ALLOWED_IPS_OF_A_SERVER if server else _ALLOWED_IPS)[tunnel.allowed_ips]}",
         f"Endpoint = {hosts.get(tunnel.endpoint, name)}:51820",
         f"PersistentKeepalive = {tunnel.keepalive}" if tunnel.keepalive else "",
     ]
