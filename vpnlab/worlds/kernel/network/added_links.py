@@ -81,7 +81,7 @@ def _end(network: NetworkNamespace, name: str, other: NetworkNamespace) -> End:
     return End(link["index"], link.get_attr("IFLA_LINK"), bool(link["flags"] & IFF_UP), there)
 
 
-def know_router(
+def preset_router_mac(
     device: NetworkNamespace,
     link: str,
     router: NetworkNamespace,

@@ -60,7 +60,9 @@ class Essentials:
         """Return each thing that was tried, with the endpoint or option that it concerns, and whether it worked."""
         outcomes = []
         for what, subject, trial in self._trials():
-            added_links.know_router(self._device, self._uplink, self._router, links.ROUTER_LINK, self._plan.lan.router)
+            added_links.preset_router_mac(
+                self._device, self._uplink, self._router, links.ROUTER_LINK, self._plan.lan.router
+            )
             outcomes.append((what, subject, self._works(trial)))
         return [*outcomes, *self._endpoints()]
 
@@ -265,7 +267,7 @@ class Essentials:
             sock.sendto(_BODY, (host, _port_of(option)))
 
     def _goes_out(self, option: Allowed, host: str) -> bool:
-        added_links.know_router(self._device, self._uplink, self._router, links.ROUTER_LINK, [host])
+        added_links.preset_router_mac(self._device, self._uplink, self._router, links.ROUTER_LINK, [host])
         witness = self._at_router()
         self._send(self._device, option, None, host, self._uplink)
         return witness.sees(partial(_is_trial_to, host))
@@ -273,7 +275,7 @@ class Essentials:
     def _comes_in(self, option: Allowed, host: str) -> bool:
         own, witness = self._plan.lan.device[":" in host], self._at_router()
         links.set_up_hosts(self._router, [host])
-        added_links.know_router(self._device, self._uplink, self._router, links.ROUTER_LINK, [host])
+        added_links.preset_router_mac(self._device, self._uplink, self._router, links.ROUTER_LINK, [host])
         service = self._socket(self._device, own, socket.SOCK_STREAM if option.protocol == "tcp" else socket.SOCK_DGRAM)
         service.bind((own, _port_of(option)))
         if option.protocol == "tcp":

@@ -101,7 +101,7 @@ class KernelSurroundings(Surroundings):
             await self._device.set_link(link, up=True)
         self.uplinks.append(name)
         await self._sentinel(name, "start")
-        await to_thread.run_sync(added_links.know_router, self._network, name, self._router, far_name, lan.router)
+        await to_thread.run_sync(added_links.preset_router_mac, self._network, name, self._router, far_name, lan.router)
         for address, router in zip(addresses, lan.router, strict=False):
             prefix, everywhere = ("/64", "::/0") if ":" in address else ("/24", "0.0.0.0/0")
             await self._device.add_address(name, address + prefix)
@@ -154,7 +154,7 @@ class KernelSurroundings(Surroundings):
 
     async def know_home_router(self) -> None:
         ends = self._network, self._plan.uplink, self._router, links.ROUTER_LINK
-        await to_thread.run_sync(added_links.know_router, *ends, self._plan.lan.router)
+        await to_thread.run_sync(added_links.preset_router_mac, *ends, self._plan.lan.router)
 
     def _set_up_far_end(self, index: int, lan: Lan) -> None:
         with links.netlink(self._router) as ip:

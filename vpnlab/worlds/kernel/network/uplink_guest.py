@@ -72,8 +72,8 @@ class UplinkGuest:
         # The addresses stay on the uplink, which as a port no longer hears ARP, so neither end's entry may expire.
         device, router = (self._device, self._uplink), (self._router, links.ROUTER_LINK)
         for ends in (*device, *router, self._lan.router), (*router, *device, self._lan.device):
-            added_links.know_router(*ends, links.NUD_PERMANENT)
-            undo.callback(added_links.know_router, *ends)
+            added_links.preset_router_mac(*ends, links.NUD_PERMANENT)
+            undo.callback(added_links.preset_router_mac, *ends)
         added_links.add_bridge(self._device, name, [self._uplink, GUEST_PORT])
         # Bridged frames meet the IP firewall only where br_netfilter is loaded. The lab's host must not decide that.
         for setting in _BRIDGE_CALLS:
@@ -91,7 +91,7 @@ class UplinkGuest:
             links.add_addresses(ip, index, self.addresses, on_lan=True)
             for gateway in self._lan.router:
                 ip.route("add", family=family_of(gateway), gateway=gateway, oif=index)
-        added_links.know_router(self.network, _LINK, self._router, links.ROUTER_LINK, self._lan.router)
+        added_links.preset_router_mac(self.network, _LINK, self._router, links.ROUTER_LINK, self._lan.router)
 
 
 async def keep_sending(guest: UplinkGuest, plan: Plan, emit: Callable[[Event], None]) -> None:
