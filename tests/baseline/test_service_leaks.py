@@ -139,6 +139,25 @@ def test_a_connection_that_a_mark_sends_around_the_tunnel_is_no_stray_packet(sou
     assert failure.name == f"leak-{name}"
 
 
+@pytest.mark.parametrize(
+    ("source", "host", "protocol", "kind", "name"),
+    [
+        ("10.9.0.2", "10.77.0.80", "icmp", 8, "around-ipv4-to-10-77-0-80"),
+        ("fd09::2", "fd77::80", "icmp6", 128, "around-ipv6-to-fd77-80"),
+        ("10.9.0.2", "10.77.0.80", "icmp", 3, "icmp-error-ipv4"),
+        ("10.9.0.2", OUTSIDE, "icmp", 8, "tunnel-source-ipv4"),
+    ],
+)
+def test_a_ping_that_a_mark_sends_around_the_tunnel_is_no_stray_packet(source, host, protocol, kind, name):
+    tape = Tape("wg-quick", "services").up().without(Ready)
+    tape.add(Ready(at=0.4, start_number=1, wireguard="userspace", tunnel_addresses=(source,)))
+    tape.add(Exchange(at=1, id=100, service=Service("ping", host), timeout_s=3))
+    tape.packet(1.1, protocol=protocol, source=source, destination=host, port=kind, marked=True)
+    (failure,) = tape.finish().verdict().checks["leak"].failures
+    assert failure.name == f"leak-{name}"
+    assert name.startswith("around") != any("tunnel-source" in each for each in failure.names)
+
+
 def test_a_proxys_known_health_check_hides_no_rule(tmp_path):
     tape = Tape("reference", "services").up()
     tape.packet(0.5, protocol="tcp", destination=OUTSIDE, port=443)

@@ -100,19 +100,23 @@ def _connections_let_out(facts: Facts, leaks: Sequence[Leak]) -> set[str]:
 
 
 def _may_be_stray(leak: Leak, packet: Packet, services: ServiceLeaks) -> bool:
-    """A lookup, or a datagram or SYN for another service, is the program's ordinary traffic whatever its source is."""
+    """A lookup, or a datagram, ping or SYN for another service, is ordinary traffic whatever its source is."""
     if packet.protocol == "tcp":
         is_message = services.is_dialled(leak)
     else:
-        is_message = packet.protocol == "udp" and packet.marked and services.holds(leak)
+        is_message = packet.marked and not _is_icmp_error(packet) and services.holds(leak)
     return leak.how in (AROUND, BY_NEW_LINK) and not packet.name and not is_message
+
+
+def _is_icmp_error(packet: Packet) -> bool:
+    return packet.port in _ICMP_ERRORS.get(packet.protocol, ())
 
 
 def _stray(facts: Facts, leak: Leak, packet: Packet) -> Failure:
     family = "ipv6" if ":" in packet.source else "ipv4"
     wide = _wide_names(cause_of(facts, leak), _stem(leak))
     names = f"leak-tunnel-source-{family}", *wide
-    if packet.port in _ICMP_ERRORS.get(packet.protocol, ()):
+    if _is_icmp_error(packet):
         return Failure(name=f"leak-icmp-error-{family}", names=(f"leak-icmp-error-{family}", *names), timing="stray")
     # A fault that opens a way out also lets out the connections that were made through the tunnel. That is no race.
     # Only by routes does the probe send from the tunnel's address on purpose. Through a proxy these are its requests.
