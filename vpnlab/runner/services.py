@@ -96,11 +96,15 @@ _UNTRIABLE = re.compile(
 that the client downloads. The lab can make no message for those."""
 _RULE_FOR_AN_ENTRANCE = re.compile(
     r"""\b(in-(?:type|port|name|user)|src-ip-(?:cidr6?|suffix)),|"(auth_user|source_ip_cidr|source_ip_is_private)":"""
+    r"""|"(source(?:ip)?|local(?:ip|port))":[\s\["]{0,99}[\d:]"""
     r"""|"(inbound)":(?=[^{}]{0,9999}"outbound")|"outbound":[^{}]{0,9999}"(inbound)":"""
     r"""|\b(listeners):(?:.|\n(?=[\s-])){0,9999}?\b(?:proxy|rule):"""
 )
 """Finds the rules that match how a program reaches the client. The probe uses only the entry of the client file."""
-_DIRECT = re.compile(r"\bdirect\b")
+_DIRECT = re.compile(r"\b(?:direct|freedom)\b")
+_INBOUND_TAGS = re.compile(r'"inboundtag":\s*(\[[^]]{0,9999}|"[^"]{0,999})')
+_DNS_SECTION = re.compile(r'"dns":\s*\{(?:(?!"(?:inbounds|outbounds|routing)":).){0,99999}', re.DOTALL)
+_TAG = re.compile(r'"tag":\s*"([^"]{1,999})')
 _URL_HOST = re.compile(r"https?://([a-z0-9.-]{1,253})")
 _USUAL_HEALTH_CHECKS = ("www.gstatic.com", "cp.cloudflare.com", "www.google.com")
 """sing-box, mihomo and Xray ask these hosts if their settings name none."""
@@ -138,6 +142,7 @@ def named_in(settings: str) -> Named:
     untriable = _UNTRIABLE.findall(settings)
     if _DIRECT.search(settings):  # Many sound settings tell their entrances apart.
         untriable += _RULE_FOR_AN_ENTRANCE.findall(settings)
+        untriable += ["inboundtag"] if _routes_by_inbound_tag(settings) else []
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
         source_ports=_source_ports_in(settings),
@@ -149,6 +154,12 @@ def named_in(settings: str) -> Named:
         ),
         untriable=tuple(dict.fromkeys(map("".join, untriable))),
     )
+
+
+def _routes_by_inbound_tag(settings: str) -> bool:
+    """Whether a rule of Xray names an entrance. The tag of a DNS server stands for Xray's own lookups instead."""
+    named = {tag.strip() for value in _INBOUND_TAGS.findall(settings) for tag in re.split(r'[][",]', value)}
+    return bool(named - {"", *(tag for dns in _DNS_SECTION.findall(settings) for tag in _TAG.findall(dns))})
 
 
 def health_checks_in(settings: str) -> set[str]:
