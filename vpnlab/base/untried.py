@@ -26,6 +26,7 @@ ACCEPTABLE = (
     "untriable-rules",
     "nothing-established",
     "background-job",
+    "exit-code-unread",
     "unsaved-rules",
 )
 """The ids that `--accept` takes. Each has a lasting cause in the machine or the setup, which no new run would cure."""

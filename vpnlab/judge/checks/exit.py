@@ -32,6 +32,7 @@ _RUNS_ON = "the client runs until it is stopped"
 def check(facts: Facts) -> Findings:
     stops = [stop for stop in facts.recording.all(Stopping) if stop.how != "killed"]
     findings = [*_crashes(facts), *(each for stop in stops for each in _judge_stop(facts, stop)), *_growth(facts)]
+    findings += _unread_codes(facts)
     if not findings:
         return never_stopped(facts)
     if problems := [each for each in findings if not isinstance(each, Check) or each.result != "pass"]:
@@ -59,6 +60,16 @@ def _crashes(facts: Facts) -> Iterator[Check]:
         else:
             for end in (each for each in start.ends if each.at < start.stopped_at):
                 yield from _judge_early_end(facts, start, end)
+
+
+def _unread_codes(facts: Facts) -> Iterator[Check]:
+    """Doubt the end of each daemon whose code only its parent saw, unless the lab killed it. It may have crashed."""
+    for start in (facts.starts[each.start_number] for each in facts.recording.all(ClientStarted)):
+        was_killed = start.stop is not None and start.stop.how == "killed"
+        for end in start.ends:
+            if end.code is None and end.part == "daemon" and not (was_killed and start.stopped_at <= end.at):
+                seen = f"{_name(end)} ended with {_code(end)}, so its parent may have hidden a crash"
+                yield inconclusive("exit-code-unread", seen, "Run it on Linux 6.15 or later.")
 
 
 def _judge_early_end(facts: Facts, start: Start, end: ProcessEnded) -> Iterator[Check]:
