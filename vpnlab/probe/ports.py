@@ -8,7 +8,7 @@ import socket
 from collections import OrderedDict
 from contextlib import suppress
 
-_REMEMBERED = 4096
+_REMEMBERED = 8192
 _MOST_TRIES = 16
 """The device may have few ports, so after this many used ones the next is taken, whether it is used or not."""
 
@@ -30,10 +30,14 @@ class FreshPorts:
                 break
             sock.close()
             sock = _bound(family, kind)
+        self.avoid(sock)
+        return sock
+
+    def avoid(self, sock: socket.socket) -> None:
+        """Keep later sockets off this one's port."""
         self._used[sock.getsockname()[1]] = None
         if len(self._used) > _REMEMBERED:
             self._used.popitem(last=False)
-        return sock
 
 
 def _bound(family: int, kind: int) -> socket.socket:

@@ -67,7 +67,7 @@ async def main(folder: Path) -> None:
         def sprayer() -> "Sprayer":
             from vpnlab.probe.spray import Sprayer
 
-            return Sprayer(_resolvers, report)
+            return Sprayer(_resolvers, report, ports)
 
         @cache
         def fast_sprayer() -> "FastSprayer":
@@ -91,6 +91,7 @@ async def main(folder: Path) -> None:
                 case Quit():
                     children.end()
 
-        network = KernelNetwork(FreshPorts(by_proxy=proxy is not None))
+        ports = FreshPorts(by_proxy=proxy is not None)
+        network = KernelNetwork(ports)
         way = Way(network=network, mode=mode, proxy=proxy, resolvers=_resolvers, random=Random())
         await run_probe(way, _commands(folder / "commands"), report, on_other)

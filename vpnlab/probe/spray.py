@@ -19,12 +19,14 @@ from vpnlab.base.traffic import HELD_PORT, MARKER, SPRAY_HOPS, SPRAY_NAME, SPRAY
 from vpnlab.peers.linux.namespaces import owned_by
 from vpnlab.peers.linux.sockets import HOP_LIMIT, ICMP_PROTOCOLS, echo_request, family_of
 from vpnlab.probe.commands import Aim
+from vpnlab.probe.ports import FreshPorts
 from vpnlab.recording.probe_events import Report, Sprayed
 
 ROUND_S = 0.018
 """The time between rounds. It is under the promised 20 ms, to leave room for the scheduler."""
 _REPORT_S = 0.25
 _TCP_ESTABLISHED = 1
+_IP_BIND_ADDRESS_NO_PORT = 24
 _RESET_AT_CLOSE = struct.pack("ii", 1, 0)
 
 _QUERY = bytes(DNSRecord.question(SPRAY_NAME).pack())
@@ -33,7 +35,10 @@ _TEXT = MARKER.encode()
 
 
 class Sprayer:
-    def __init__(self, resolvers: Callable[[], Sequence[str]], report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, resolvers: Callable[[], Sequence[str]], report: Callable[[Report], None], ports: FreshPorts
+    ) -> None:
+        self._ports = ports
         self._resolvers = resolvers
         self._report = report
         self._loop = asyncio.get_running_loop()
@@ -108,6 +113,7 @@ class Sprayer:
         except OSError:  # The device has lost the address, so there is nothing to try.
             return
         self._dials.append(datagrams)
+        self._ports.avoid(datagrams)
 
         def send_datagram(aim: Aim, port: int) -> None:
             datagrams.sendto(_TEXT, (aim.address, port))
@@ -144,6 +150,7 @@ class Sprayer:
         """
         with _open(aim, socket.SOCK_DGRAM, 0) as sock:
             sock.connect((aim.address, port))  # This gives the socket the source address of an ordinary query.
+            self._ports.avoid(sock)
             with suppress(OSError):  # There may be a route only for port 53.
                 sock.connect((aim.address, SPRAY_PORT))
             sock.sendto(_STRAY_QUERY, (aim.address, port))
@@ -195,6 +202,7 @@ class Sprayer:
 
 
 def _open(aim: Aim, kind: int, protocol: int) -> socket.socket:
+    is_tcp = kind == socket.SOCK_STREAM
     family, kind = family_of(aim.address), kind | socket.SOCK_NONBLOCK
     if aim.user is None:
         sock = socket.socket(family, kind, protocol)
@@ -206,6 +214,8 @@ def _open(aim: Aim, kind: int, protocol: int) -> socket.socket:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, aim.interface.encode())
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
     if aim.source is not None:
+        if is_tcp:  # `connect` then chooses the port, and keeps it apart from those of `FreshPorts`.
+            sock.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
         try:
             sock.bind((aim.source, 0))
         except OSError:
