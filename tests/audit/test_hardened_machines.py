@@ -442,10 +442,10 @@ def test_an_allowed_bridge_passes_frames_between_its_physical_ports(machine, tmp
 
 @pytest.mark.parametrize("link", ["br-lan", "on-top"])
 def test_what_the_machine_floods_on_an_allowed_bridge_leaves_by_every_physical_port(machine, link):
-    """A bridge sends clones by all ports but one, and those have no socket."""
+    """A bridge sends clones by all ports but one, and those have no socket. This one learns no address."""
     net = machine.net
     net.home()
-    net.sh(MACHINE, "ip link add br-lan up type bridge; ip link add on-top up link br-lan type macvlan")
+    net.sh(MACHINE, "ip link add br-lan up type bridge ageing_time 0; ip link add on-top up link br-lan type macvlan")
     net.address(MACHINE, link, 1, "192.168.7", "fd07::")
     machine.harden(f"link:{link}")
     hosts = {"eth1": "laptop", "wlan0": "printer"}
@@ -457,6 +457,38 @@ def test_what_the_machine_floods_on_an_allowed_bridge_leaves_by_every_physical_p
     for number, host in enumerate(hosts.values(), 2):
         for address in ("239.255.255.250", "ff02::c", f"192.168.7.{number}", f"fd07::{number}"):
             machine.passes(MACHINE, host, address, link=link)
+    machine.stops(MACHINE, ROUTER, OUTSIDE)
+
+
+@pytest.mark.parametrize("allow", ["in:udp/22", "udp/1024-65535", "lan:udp/53"])
+def test_what_is_allowed_leaves_an_uplink_bridge_that_learns_no_address(machine, allow):
+    net = machine.net
+    net.sh(MACHINE, "ip link add spare up type veth peer name far; ip link set far up")
+    net.home(bridge="br0")
+    net.sh(MACHINE, "ip link set br0 type bridge ageing_time 0; ip link set eth0 nomaster")
+    net.sh(MACHINE, "ip link set spare master br0; ip link set eth0 master br0")  # The first port gets the original.
+    is_named = allow.startswith("lan")
+    machine.harden(allow, uplink="br0", configs=machine.config(endpoint="home.example:4000") if is_named else None)
+    machine.filter_as_physical("eth0")
+    if allow.startswith("in:"):
+        machine.passes(ROUTER, MACHINE, "192.168.1.10", 22, source=(OUTSIDE, 4000))
+    machine.passes(MACHINE, ROUTER, OUTSIDE, 4000, source=("", 22), mark=MARK * is_named)
+    machine.stops(MACHINE, ROUTER, OUTSIDE)
+
+
+def test_no_link_beneath_an_uplink_can_be_allowed(machine, tmp_path):
+    net = machine.net
+    net.home(bridge="br0")
+    net.sh(MACHINE, "ip link add vnet0 up master br0 type veth peer name far")
+    net.sh(MACHINE, "ip link add lte0 up type veth peer name modem; ip link add second up link lte0 type macvlan")
+    net.sh(MACHINE, "ip route add default dev second metric 700")
+    net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
+    # Here a veth stands in for the physical link.
+    Path(snapshot).write_text(re.sub(r'(name = "eth0",?\s)kind = "veth",?\s', r"\1", Path(snapshot).read_text()))
+    for allow, link in {"link:eth0": "eth0", "link:vnet0,lte*": "lte0"}.items():
+        with pytest.raises(InputError, match=f"would open the uplink, {link},"):
+            machine.harden(allow, snapshot=snapshot)
+    machine.harden("link:vnet0", snapshot=snapshot)
     machine.stops(MACHINE, ROUTER, OUTSIDE)
 
 

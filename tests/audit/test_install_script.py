@@ -124,3 +124,14 @@ def test_a_dhcp_server_with_a_packet_socket_reaches_the_clients_of_an_allowed_br
     assert not machine.net.frame_arrives(MACHINE, "eth0", ROUTER, frame, expected=False)
     assert not machine.leaks(expected=False)
     assert "br-l" in machine.sh("cat /run/udev/rules.d/*")
+
+
+@pytest.mark.parametrize("machine", [("link:br-l*",), ("link:tailscale0,enp3s0",)], indirect=True)
+def test_an_allowed_link_that_turns_out_to_carry_the_default_route_is_refused(machine):
+    machine.sh("""ip link add br-lan up type bridge; ip route add default dev br-lan metric 700
+        cd /sys/class/net; mkdir -p enp3s0/device bond0/lower_enp3s0 br-lan/lower_bond0 br-lan/lower_tailscale0""")
+    with pytest.raises(AssertionError, match=r"would open the uplink, (br-lan|enp3s0),"):
+        machine.install(DEBIAN)
+    assert machine.leaks(expected=True)
+    machine.sh("ip route del default dev br-lan")
+    machine.install(DEBIAN)

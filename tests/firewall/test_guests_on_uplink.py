@@ -9,7 +9,7 @@ from support.firewall import analysis_of, assert_one_way, loaded_by_script
 from support.live import ROOT, jobs, with_lines
 
 from vpnlab.audit.advice.guard import Guard
-from vpnlab.audit.advice.placing import Placing
+from vpnlab.audit.advice.placing import TAGGED_BUT_NO_IP, Placing
 from vpnlab.audit.harden import Hardening
 from vpnlab.firewall.other_uplinks import egress_chains, links_to_filter, with_guests
 from vpnlab.firewall.rules import named
@@ -148,6 +148,17 @@ def test_the_firewall_of_harden_has_none(allow, tmp_path):
     assert analysis_of(loaded, paths=ON_UPLINK, ipv6=True, allow=allow).ways == []
 
 
+DOCKER = """table inet nat {
+chain out { type nat hook postrouting priority 100; ip saddr 172.17.0.0/16 oifname != "docker0" masquerade; }
+chain in { type nat hook prerouting priority -100; fib daddr type local tcp dport 8080 dnat ip to 172.17.0.2:80; }; }
+"""
+
+
+def test_nor_has_it_with_an_allowed_link_beside_dockers_nat(tmp_path):
+    loaded = loaded_with_uplink(DOCKER + hardened(tmp_path, "link:tailscale0"))
+    assert analysis_of(loaded, paths=ON_UPLINK, allow=("link:tailscale0",)).ways == []
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -181,6 +192,7 @@ def test_the_printed_fix_has_none_but_by_a_mark_that_it_must_trust(allow, trusts
 
 
 def test_the_first_firewall_of_the_docs_has_none():
+    assert f" {TAGGED_BUT_NO_IP} accept\n" in FIRST
     loaded = loaded_with_uplink(FIRST)
     assert analysis_of(loaded, paths=ON_UPLINK, ipv6=True).ways == []
 

@@ -35,6 +35,10 @@ XDP = """cp $(command -v ip) /run/ip; echo 's/"ifname":"far",/&"xdp":{},/' >/run
 printf '#!/bin/sh\\n/run/ip "$@" | sed -f /run/xdp' >/run/staged; chmod +x /run/staged
 mount --bind /run/staged $(command -v ip)"""
 MULTICAST = "echo 1 >/run/on; mount --bind /run/on /proc/sys/net/ipv4/conf/all/mc_forwarding"
+# Not every kernel has the legacy ebtables. The other one prints the same, and here its rules outlast a flush.
+EBTABLES = """ip link add br0 type bridge; mount -t tmpfs none /sys/module; mkdir /sys/module/ebtable_nat
+ebtables-nft -t nat {}; ebtables-nft -t nat -L >/run/listed; nft delete table bridge nat
+printf '#!/bin/sh\\ncat /run/listed' >/run/ebtables-legacy; chmod +x /run/ebtables-legacy"""
 MARKS = "nft 'table netdev a {{ chain a {{ type filter hook ingress device {} priority 0; meta mark set 51820; }}; }}'"
 
 
@@ -45,7 +49,9 @@ def taken(folder, script, *, leaks=False):
         net.home()
         net.sh(MACHINE, UP + script)
         assert net.arrives(MACHINE, ROUTER, OUTSIDE, expected=leaks) == leaks
-        net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", path := f"{folder}/machine.toml"]))
+        net.sh(
+            MACHINE, "PATH=$PATH:/run " + shlex.join([*VPNLAB, "snapshot", "--out", path := f"{folder}/machine.toml"])
+        )
     return path
 
 
@@ -75,6 +81,9 @@ def test_a_machine_that_leaks_by_a_tc_filter_neither_passes_nor_is_hardened(tmp_
         nightly(ENCAP.format("nexthop via 192.168.1.1 nexthop "), False, "`encap`", id="encap in one hop"),
         nightly(XDP, False, "XDP program on far", id="XDP"),
         nightly(MULTICAST, False, "multicast routing", id="multicast"),
+        pytest.param(EBTABLES.format("-A PREROUTING -j mark --mark-set 7"), False, "-j mark", id="ebtables-legacy"),
+        nightly(EBTABLES.format("-P OUTPUT DROP"), False, "policy: DROP", id="a policy of ebtables-legacy"),
+        nightly(EBTABLES.format("-P OUTPUT ACCEPT"), False, None, id="ebtables-legacy without a rule"),
         nightly(MARKS.format("far"), False, "meta mark set", id="a mark from another link"),
         nightly(MARKS.format("eth0"), False, None, id="a mark from the uplink"),
     ],

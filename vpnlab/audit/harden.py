@@ -103,6 +103,7 @@ class Hardening:
             tunnels,
             allowed,
             uplinks,
+            carriers=[x for each in uplinks for x in known.snapshot.carriers(each)] if known.snapshot else (),
             egress=not old_kernel,
             masters=masters,
             networks=networks,

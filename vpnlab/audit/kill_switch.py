@@ -14,6 +14,7 @@ from typing import Any
 
 import jinja2
 
+from vpnlab.audit.advice.placing import TAGGED_BUT_NO_IP
 from vpnlab.audit.tunnels import WG_QUICK_MARK, Tunnel
 from vpnlab.base.errors import InputError
 from vpnlab.base.traffic import NAME_PORTS
@@ -40,6 +41,8 @@ class KillSwitch:
     allowed: Sequence[Allowed]
     uplinks: Sequence[str]
     """The links that are known to lead to the network. The first is the one that has the machine's address."""
+    carriers: Sequence[str] = ()
+    """The links that those are known to rest on, such as a bridge's physical ports."""
     egress: bool = True
     """Whether to filter at the hook egress, which Linux has had since 5.16."""
     masters: Mapping[str, str] = field(default_factory=dict)
@@ -147,6 +150,7 @@ class KillSwitch:
             "forget_resolver": FORGET_RESOLVER,
             "housekeeping": NEEDED_HOUSEKEEPING,
             "guests_housekeeping": [each.for_guests for each in NEEDED_HOUSEKEEPING],
+            "tagged_but_no_ip": TAGGED_BUT_NO_IP,
             "name_ports": NAME_PORTS,
             "lan_networks": LAN_NETWORKS,
             "private_blocks": PRIVATE_BLOCKS,
@@ -167,7 +171,7 @@ class KillSwitch:
             if problems:
                 raise InputError("\n\n".join([f"{tunnel.source}: no firewall can seal it as it is.", *problems]))
         for permit in self.permits:
-            if uplink := next(filter(permit.covers_link, self.uplinks), None):
+            if uplink := next(filter(permit.covers_link, (*self.uplinks, *self.carriers)), None):
                 raise InputError(f"--allow {permit.option} would open the uplink, {uplink}, to all traffic.")
 
 

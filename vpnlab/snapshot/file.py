@@ -221,14 +221,19 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         return names
 
     def is_behind(self, name: str, filtered: Collection[str], depth: int = 8) -> bool:
-        """Whether all that goes out by this link meets one of the links `filtered`.
+        """Whether all that goes out by this link meets one of the links `filtered`."""
+        below = self._next_outwards(name)
+        return name in filtered or bool(depth and below and all(self.is_behind(x, filtered, depth - 1) for x in below))
 
-        A bridge or bond may send by any of its physical ports. If it has none, any port may be the way out.
-        """
+    def carriers(self, name: str, depth: int = 8) -> list[str]:
+        """Return the links beneath this one by which its frames may get to the network."""
+        return [x for each in self._next_outwards(name) if depth for x in (each, *self.carriers(each, depth - 1))]
+
+    def _next_outwards(self, name: str) -> list[str]:
+        """A bridge or bond may send by any of its physical ports. If it has none, any port may be the way out."""
         ports = [link for link in self.links if link.master == name]
         below = [link.name for link in ports if link.kind not in _OF_GUESTS] or [link.name for link in ports]
-        below += [link.lower for link in self.links if link.name == name and link.lower]
-        return name in filtered or bool(depth and below and all(self.is_behind(x, filtered, depth - 1) for x in below))
+        return below + [link.lower for link in self.links if link.name == name and link.lower]
 
     def text(self) -> str:
         table = to_table(self)

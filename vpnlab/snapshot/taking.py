@@ -5,6 +5,7 @@ To see which rules a service has saved, its file is loaded in an empty network n
 
 import json
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -54,6 +55,12 @@ _FIREWALLD_CHANGED = (
     "for set in $(firewall-cmd $1 --get-ipsets); do firewall-cmd $1 --ipset=$set --get-entries | sort; done; }; "
     '[ "$(settings)" = "$(settings --permanent)" ] || echo firewalld'
 )
+# To ask for a table that the kernel lacks would load its module. For ebtables, /proc has no list of them.
+_HAS_EBTABLE = '[ -d /sys/module/ebtable_{0} ] || grep -qs ebtable_{0} "/lib/modules/$(uname -r)/modules.builtin"'
+_LEGACY_TABLES = [
+    *(("ebtables", f"-t {table} -L", _HAS_EBTABLE.format(table)) for table in ("filter", "nat", "broute")),
+    ("arptables", "-L -n", "grep -qs . /proc/net/arp_tables_names"),
+]
 _FLUSHES = (
     f"nft add table ip vpnlab && {NFTABLES.loads} >/dev/null && ! nft list table ip vpnlab >/dev/null && echo yes"
 )
@@ -107,6 +114,22 @@ def _bypasses(snapshot: Snapshot, outputs: Mapping[str, str]) -> Iterator[str]:
                 yield f"route to {route['dst']} with `encap`"
     if _output("multicast routing", "grep -svx 0 /proc/sys/net/ipv[46]/conf/all/mc_forwarding; true"):
         yield "multicast routing"
+    yield from _legacy_frame_rules(has_bridge=any(link.kind == "bridge" for link in snapshot.links))
+
+
+def _legacy_frame_rules(*, has_bridge: bool) -> Iterator[str]:
+    """Yield the first rule of each table that only the legacy ebtables or arptables lists. nft lists the others'."""
+    for tool, arguments, is_there in _LEGACY_TABLES:
+        if (has_bridge or tool != "ebtables") and _output(tool, f"if {is_there}; then echo yes; fi"):
+            listing = _output(
+                tool,
+                f"if command -v {tool}-legacy >/dev/null; then {tool}-legacy {arguments}; "
+                f"elif {tool} --version 2>/dev/null | grep -qv nf_tables; then {tool} {arguments}; fi; true",
+            )
+            if not listing:
+                yield f"{tool}-legacy table (install {tool} to have it read)"
+            elif rule := re.search(r"(?m)^-.*|^.*\bpolicy:? DROP.*", listing):
+                yield f"{tool}-legacy rule `{rule[0].strip()}`"
 
 
 def _boot_of(snapshot: Snapshot, outputs: Mapping[str, str]) -> Boot:

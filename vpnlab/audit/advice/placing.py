@@ -24,8 +24,10 @@ _FLUSHES = {
 }
 _PASSED, _OTHER_BITS = "0x80000000", "0x7fffffff"
 _IP_OR_TAGGED = "{ ip, ip6, vlan, 8021ad }"
-_TAGGED_BUT_NO_IP = "@ll,96,16 { 0x8100, 0x88a8 } @ll,128,16 != { 0x0800, 0x86dd, 0x8100, 0x88a8 }"
-"""Matches ARP and PPPoE on a VLAN."""
+TAGGED_BUT_NO_IP = (
+    "meta protocol != { ip, ip6 } @ll,96,16 { 0x8100, 0x88a8 } @ll,128,16 != { 0x0800, 0x86dd, 0x8100, 0x88a8 }"
+)
+"""Matches ARP and PPPoE on a VLAN. `harden` uses it too, and a test holds docs/configs/first.nft to it."""
 _NO_ARP = "net.ipv4.conf.all.arp_ignore=1"
 
 
@@ -115,7 +117,7 @@ class Placing:
             f"  }}; chain uplink {{ type filter hook egress {devices} priority -500;",
             f"    meta mark & {_PASSED} != 0 meta l4proto 0-255 meta mark set meta mark & {_OTHER_BITS} goto passed",
             "    ip daddr 255.255.255.255 udp sport 68 udp dport 67 accept",
-            f"    meta protocol != {{ ip, ip6 }} {_TAGGED_BUT_NO_IP} accept",
+            f"    {TAGGED_BUT_NO_IP} accept",
             f"    meta protocol {_IP_OR_TAGGED} drop; ether type {_IP_OR_TAGGED} drop; }}; }}",
         ]
 
