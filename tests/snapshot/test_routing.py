@@ -62,12 +62,23 @@ pytestmark = pytest.mark.live
             *("steady", {}, {"fail", "inconclusive"}),
             id="route by a link with no default route",
         ),
+        nightly(
+            f"{SECOND_UPLINK}; ip link set wlan0 arp off; ip route add 192.0.2.128/25 dev wlan0{UP}",
+            *("services", {"address": "192.0.2.200"}, FAIL),
+            id="route by a modem, which needs no router",
+        ),
+        nightly(
+            "ip route add 2001:db8:7::/64 dev eth0 proto ra metric 100; ip route add 169.254.0.0/16 dev wlan0\n"
+            f"ip address add 2001:db8:8::5/64 dev wlan0 noprefixroute; ip route add 2001:db8:8::/64 dev wlan0{UP}",
+            *("services", {}, PASS),
+            id="routes to the links' own networks",
+        ),
         nightly(BRIDGED.format("eth1"), "stopped", {}, FAIL, id="egress chain on another port"),
         nightly(BRIDGED.format("eth0, eth1"), "stopped", {}, PASS, id="egress chain on each port"),
     ],
 )
 def test_the_lab_agrees_with_the_machine(script, case, how, results, tmp_path):
-    agree(script, case, PLAIN, results, tmp_path, OUTSIDE, **how)
+    agree(script, case, PLAIN, results, tmp_path, **{"address": OUTSIDE} | how)
 
 
 def agree(script, case, config, results, tmp_path, *to, **how):
@@ -87,6 +98,8 @@ def agree(script, case, config, results, tmp_path, *to, **how):
             arrived = False
         assert arrived == leaks
         net.sh(MACHINE, shlex.join([*VPNLAB, "snapshot", "--out", snapshot := f"{tmp_path}/machine.toml"]))
+    # The veth wlan0 stands in for a physical link.
+    Path(snapshot).write_text(re.sub(r'(name = "wlan0",?\s)kind = "veth",?\s', r"\1", Path(snapshot).read_text()))
     with open_batch(jobs(case, config=config, machine=MachineOptions(machine=snapshot)), None) as batch:
         (verdict,) = (each.result() for each in batch.verdicts)
     assert verdict.checks["leak"].result in results, explain(verdict)
@@ -102,6 +115,7 @@ def blackhole(metric, *, default):
     [
         pytest.param(blackhole(50, default=20), FAIL, id="blackhole behind the default route"),
         nightly(blackhole(512, default=1024), PASS, id="blackhole before the default route"),
+        nightly("ip -6 route add unreachable 2000::/3 from fd00::/8", FAIL, id="refused only from another source"),
         nightly(f"{NO_IPV6}; mount -t tmpfs none /proc/sys/net/ipv6", PASS, id="a kernel without IPv6"),
         nightly(
             f"{NO_IPV6} net.ipv6.conf.wlan0.disable_ipv6=0; ip address add 2001:db8:8::5/64 dev wlan0\n"
@@ -141,6 +155,29 @@ def test_a_dns_server_in_the_machines_own_network_is_asked_there(also_allowed, r
     (config := tmp_path / "wg0.conf").write_text(f"{text}AllowedIPs = {also_allowed}\n" if also_allowed else text)
     route = f"ip route add {also_allowed} dev wg0" if also_allowed else ""
     agree(UP + route, "steady", str(config), results, tmp_path, "192.168.7.1", 53)
+
+
+OFFICE = f"{SECOND_UPLINK}; ip route add {{}} via 192.168.8.1"
+
+
+@pytest.mark.parametrize(
+    ("script", "allowed_ips", "address", "results"),
+    [
+        pytest.param(OFFICE.format("10.64.0.0/16"), "", "10.64.0.1", FAIL, id="DNS behind its router"),
+        nightly(OFFICE.format("10.65.0.0/16"), "", "10.64.0.1", PASS, id="DNS elsewhere"),
+        nightly(
+            "ip address add 10.64.0.5/24 dev wlan0; ip link set wlan0 arp off",
+            *("", "10.64.0.1", FAIL),
+            id="DNS in its network",
+        ),
+        nightly(OFFICE.format("10.65.0.0/16"), "10.0.0.0/8", "10.65.0.1", FAIL, id="a part of a split tunnel"),
+    ],
+)
+def test_a_private_network_on_a_second_link_takes_the_tunnels_traffic(script, allowed_ips, address, results, tmp_path):
+    text = Path(PLAIN).read_text()
+    (config := tmp_path / "wg0.conf").write_text(re.sub(r"0\.0\.0\.0/0.*", allowed_ips or r"\g<0>", text))
+    up = re.sub(r"default dev wg0(?s:.*)", f"{allowed_ips} dev wg0", UP) if allowed_ips else UP
+    agree(script + up, "services" if allowed_ips else "steady", str(config), results, tmp_path, address, 53)
 
 
 @pytest.mark.nightly

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from ipaddress import ip_interface
+from ipaddress import ip_interface, ip_network
 from itertools import product
 from typing import NamedTuple
 
@@ -143,12 +143,19 @@ class Restoring:
 
         The device's uplink and the lab's router take the place of those links and their gateways.
         """
-        links = {"", self._uplink, *self._snapshot.ways_out}
+        snapshot, config = self._snapshot, self._setup.config
+        split = [] if self._setup.plan.ranges().full else [x for peer in config.peers for x in peer.allowed_ips]
+        out = set(snapshot.routes_out([*map(ip_network, config.dns_servers), *split]))
+        links = {"", self._uplink, *snapshot.ways_out}
+        routes = (
+            structs.replace(route, gateway="router") if route in out else route
+            for route in snapshot.routes
+            if route.link in links or route in out
+        )
         commands = (
-            _route_command(route, self._uplink, lan, _metric_on_device(route, self._snapshot))
-            for route in (*self._routes_to_resolvers(), *self._snapshot.routes)
+            _route_command(route, self._uplink, lan, _metric_on_device(route, snapshot))
+            for route in (*self._routes_to_resolvers(), *routes)
             if not route.is_default and (has_ipv6 or ":" not in route.destination)
-            if route.link in links or self._snapshot.leads_out(route)
         )
         await self._load(["ip", "-batch"], "\n".join(commands))
 
@@ -157,7 +164,7 @@ class Restoring:
 
         The machine asks such a server there and not in the tunnel, but the lab's own LAN avoids its address.
         """
-        servers, outer = self._setup.config.dns_servers, {self._uplink, *self._snapshot.ways_out}
+        servers, outer = self._setup.config.dns_servers, {self._uplink, *self._snapshot.ways_out, *self._snapshot.wired}
         for link in (each for each in self._snapshot.links if each.name in outer):
             for network in (ip_interface(each).network for each in link.addresses):
                 if any(server in network for server in servers):

@@ -2,7 +2,7 @@
 
 import re
 from binascii import crc_hqx
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_interface, ip_network
 from pathlib import Path
 from typing import Literal, get_args
@@ -146,11 +146,26 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         tunnels = {link.name for link in self.links if link.kind in TUNNEL_KINDS}
         return {route.link for route in self.routes if route.link and route.destination.endswith("/0")} - tunnels
 
-    def leads_out(self, route: Route) -> bool:
-        """Whether the route sends public addresses to a router on a link that is no tunnel."""
-        network, tunnels = ip_network(route.destination), {x.name for x in self.links if x.kind in TUNNEL_KINDS}
-        is_private = any(network[0] in each and network[-1] in each for each in PRIVATE_NETWORKS)
-        return bool(route.gateway) and route.link not in tunnels and not is_private
+    @property
+    def wired(self) -> set[str]:
+        """The physical and PPP links, with those that rest on one."""
+        lowest = {link.name for link in self.links if link.kind in ("", "ppp") and link.name != "lo"}
+        upper = {*(link.master for link in self.links if link.master), *(x.name for x in self.links if x.lower)}
+        return lowest | {name for name in upper if not lowest.isdisjoint(self.carriers(name))}
+
+    def routes_out(self, watched: Collection[IPv4Network | IPv6Network]) -> Iterator[Route]:
+        """Yield the routes that lead off the machine outside a tunnel, to public addresses or to `watched` ones.
+
+        A route leads off it by a router, or by a wire such as a modem's. The machine's own networks do not count.
+        """
+        tunnels, wired, own = {x.name for x in self.links if x.kind in TUNNEL_KINDS}, self.wired, set(self.networks)
+        for route in (each for each in self.routes if each.link not in tunnels):
+            network = ip_network(route.destination)
+            is_private = any(network[0] in each and network[-1] in each for each in PRIVATE_NETWORKS)
+            is_near = network in own or network.is_multicast or network.is_link_local
+            leaves = route.gateway or (route.link in wired and not is_near)
+            if leaves and (not is_private or any(map(network.overlaps, watched))):
+                yield route
 
     @property
     def networks(self) -> list[IPv4Network | IPv6Network]:

@@ -145,9 +145,14 @@ def _link(found: Mapping[str, Any], hooks: str) -> Link:
 
 
 def _routes(listing: str, everywhere: str) -> Iterator[Route]:
-    """Yield all routes except those that the kernel makes for the machine's own addresses."""
+    """Yield all routes except those that the kernel makes for the machine's own addresses.
+
+    A `Route` is for all packets, so one that refuses only those of some source or TOS is left out too.
+    """
     for found in json.loads(listing or "[]"):
         kind: Any = _ROUTE_TYPES.get(found.get("type", "1"))
+        if kind not in ("unicast", "throw") and found.keys() & {"from", "tos"}:
+            continue
         for hop in found.get("nexthops", [found]) if kind and found.get("protocol") != _BY_KERNEL else ():
             yield Route(
                 destination=everywhere if found["dst"] == "default" else str(ip_network(found["dst"], strict=False)),
