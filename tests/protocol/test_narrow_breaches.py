@@ -10,6 +10,7 @@ from support.hidden_breaches import HIDDEN, AbandonsOnFirstForgery, AbandonsReke
 from support.lasting_breaches import LASTING
 from support.narrow_breaches import NARROW
 from support.order_breaches import ORDERED
+from support.rekey_breaches import REKEYED, IgnoresResponseInRekey, RekeyKeepsWindow
 from support.repeat_breaches import REPEATED, IgnoresNanoseconds
 from support.state_breaches import PREPARED
 
@@ -30,7 +31,7 @@ def test_a_narrow_defect_fails_its_row(with_part, part, case, row):
     assert f"protocol-{row}" in verdict.causes, (verdict.result, verdict.causes)
 
 
-@pytest.mark.parametrize(("part", "case", "row"), HIDDEN + LASTING + ORDERED + REPEATED + EDGES)
+@pytest.mark.parametrize(("part", "case", "row"), HIDDEN + LASTING + ORDERED + REPEATED + EDGES + REKEYED)
 def test_a_defect_of_one_state_or_edge_breaches_its_row(with_part, part, case, row):
     results = {each.result for each in with_part(part, case).checks["protocol"].rows if each.id == row}
     assert results & {"fail", "warning"}, results
@@ -61,6 +62,12 @@ def test_padding_is_tried_at_1420_if_the_configs_mtu_is_ignored(in_model, monkey
 def test_a_bad_response_to_a_handshake_that_has_ended_proves_nothing(with_part):
     rows = with_part(AbandonsOnFirstForgery, "responses").checks["protocol"].rows
     assert {row.id: row.result for row in rows}["response-bad-tag"] == "inconclusive"
+
+
+@pytest.mark.parametrize("part", [IgnoresResponseInRekey, RekeyKeepsWindow])
+def test_a_rekey_that_fails_anyway_is_not_blamed_on_bad_responses(with_part, part):
+    rows = with_part(part, "silence").checks["protocol"].rows
+    assert {row.id: row.result for row in rows}["bad-response-in-rekey"] == "inconclusive"
 
 
 class Careless(transport.TrustsIpv4Sources):
@@ -285,6 +292,8 @@ class CallsOffRekey(Peer):
         (SoonUnderLoad, "roaming-responder"),
         (AnswersOnceASecond, "initiations"),
         (CallsOffRekey, "silence"),
+        (CallsOffRekey, "persistent-keepalive"),
+        (CallsOffRekey, "old-cookie-initiator"),
     ],
 )
 def test_a_sound_variant_passes(with_part, part, case):

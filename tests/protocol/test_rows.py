@@ -128,6 +128,7 @@ def test_an_open_connection_is_enough_to_fail(in_model, only_connections, id):
         "pauses",
         "old-timestamp",
         "old-keys-keepalive",
+        "old-keys-junk",
     ],
 )
 def test_rows_about_silence_cannot_apply_to_a_client_with_a_health_check(in_model, monkeypatch, case):
@@ -141,7 +142,8 @@ def test_rows_about_silence_cannot_apply_to_a_client_with_a_health_check(in_mode
     monkeypatch.setattr(ClientDevice, "handle_timer", with_health_check)
     monkeypatch.setattr(ClientDevice, "wake_at", property(lambda device: getattr(device, "next_check", 0)))
     found = results(in_model(f"protocol-{case}"))
-    assert found.pop(("handshake-after-silence", "responder"), "pass") == "pass"  # this row needs no idle tunnel
+    for place in ("handshake-after-silence", "responder"), ("counter-zero", "initiator"):  # these need no idle tunnel
+        assert found.pop(place, "pass") == "pass"
     assert set(found.values()) == {"unsupported"}
 
 

@@ -138,7 +138,27 @@ class RefusesPastTimestamps(Peer):
         return super().receive_initiation(initiation, source, now)
 
 
+class HasOneExpiryTimer(Peer):
+    """One timer ends all of a peer's keys, and each new session starts it again."""
+
+    def _complete_handshake(self, now: float) -> list[Action]:
+        if self._current and self._previous and now < self._previous.expires_at:
+            self._previous.expires_at = self._current.expires_at
+        return super()._complete_handshake(now)
+
+
+class RekeysBeforeItDecrypts(Peer):
+    """It looks at a session's age before it has checked the tag."""
+
+    def _open(self, keypair: Keypair, message: bytes, counter: int, now: float) -> bytes:
+        if now >= keypair.rekey_on_receive_at and keypair is self._current:
+            self.timers.want_handshake(now, False)
+        return super()._open(keypair, message, counter, now)
+
+
 BY_ROW: dict[str, type] = {
+    "previous-keys-expire": HasOneExpiryTimer,
+    "silent-with-old-keys": RekeysBeforeItDecrypts,
     "past-timestamp": RefusesPastTimestamps,
     "keepalive-outlasts-retries": KeepaliveEndsWithRetries,
     "keepalive-outlasts-keys": KeepaliveNeedsSession,

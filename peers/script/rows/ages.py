@@ -17,11 +17,12 @@ from vpnlab.peers.script.steps import (
     is_dropped,
     quiet_session,
 )
-from vpnlab.peers.script.wire import OTHER_ADDRESS, Message, Session
+from vpnlab.peers.script.wire import OTHER_ADDRESS, Message, Session, flip
 
 _EARLIEST_REKEY_S = 115
 """A timer for 120 s may count from the initiation, or in coarse ticks."""
 _LATE_CONFIRMATION_S = 4.5
+_RECEIVER, _TAG = 7, -1
 
 
 async def _rekey(peer: ScriptedPeer, since: float) -> Message | None:
@@ -117,7 +118,7 @@ async def rekeys_on_receive(peer: ScriptedPeer) -> None:
 
 @row("§2.1, §6.2", role="initiator", number=8)
 async def rekeys_at_new_endpoint(peer: ScriptedPeer) -> None:
-    """After authentic data has moved the endpoint, keepalives and the initiation of a rekey go there too."""
+    """After authentic data has moved the endpoint, keepalives, initiations and their retries go there too."""
     session = await home_session(peer)
     moved = await peer.ask(peer.ping(session), OTHER_ADDRESS)
     peer.control("a move of the endpoint after authentic data", moved and moved.port == OTHER_ADDRESS)
@@ -131,7 +132,11 @@ async def rekeys_at_new_endpoint(peer: ScriptedPeer) -> None:
     await peer.ask(peer.ping(session), OTHER_ADDRESS)
     rekey = await peer.next_message(is_initiation, since=since)
     peer.control("an initiation after data was sent at 122 s", rekey)
-    peer.never("an initiation at the former endpoint", [rekey] if rekey and rekey.port != OTHER_ADDRESS else [])
+    assert rekey is not None
+    peer.never("an initiation at the former endpoint", [rekey] if rekey.port != OTHER_ADDRESS else [])
+    peer.send(session.seal())
+    if retry := await retry_of(peer, rekey):  # if none comes, `rekeys-on-send` fails
+        peer.never("a retry at the former endpoint", [retry] if retry.port == OTHER_ADDRESS else [])
 
 
 async def _confirm_late(peer: ScriptedPeer) -> None:
@@ -172,8 +177,9 @@ async def keys_expire(peer: ScriptedPeer) -> None:
     await peer.pause(1)
     peer.send(ping.data)
     since = peer.now()
-    peer.make_send()
-    await peer.pause(1)
+    for _ in range(3):  # The witness notices if each sets off an initiation.
+        peer.make_send()
+        await peer.pause(1 / 3)
     peer.never("data under keys that are over 180 s old", session.received[count:])
     if peer.implementation.sends != "answers":  # an echo may be unable to send after a long pause
         peer.expect("an initiation for a packet after the keys had expired", await _rekey(peer, since), since=since)
@@ -181,6 +187,39 @@ async def keys_expire(peer: ScriptedPeer) -> None:
     await peer.confirm(following := await peer.new_session("responder"))
     peer.never("the delivery of data under keys that are over 180 s old", peer.deliveries(ping), packet=ping.data)
     await is_dropped(peer, "data in a previous session that is over 180 s old", peer.ping(session), following)
+
+
+@row("§6.2, §6.3", number=60)
+async def previous_keys_expire(peer: ScriptedPeer) -> None:
+    """A rekey does not prolong the life of the keys that it replaces."""
+    previous = peer.current or await peer.any_session()
+    if previous.age_s < _EARLIEST_REKEY_S:  # otherwise a rekey may be open, and a keepalive could call it off
+        await peer.idle_until(previous, 100)
+    await peer.confirm(current := await peer.new_session(restart=False))
+    peer.control("an answer to a ping in the previous session", await peer.ask(peer.ping(previous)))
+    await peer.idle_until(current, current.age_s + 183 - previous.age_s)
+    await peer.confirm(current)
+    await is_dropped(peer, "data under replaced keys that are over 180 s old", peer.ping(previous), current)
+
+
+@row("§5.1, §6.2", role="initiator", number=17)
+async def silent_with_old_keys(peer: ScriptedPeer) -> None:
+    """Forged data starts no handshake when the keys are due for a rekey or have expired, either."""
+    session, began = await quiet_session(peer), peer.now()
+    await peer.idle_until(session, 0)
+    for age_s in (167.5, 183):
+        await peer.pause(max(0, age_s - session.age_s))
+        since = peer.now()
+        if peer.since(began + 2 * KEEPALIVE_WAIT_S):
+            peer.cannot_apply("it sends in an idle tunnel, so a handshake could have another cause")
+        for position in (_TAG, _RECEIVER):
+            peer.send(flip(session.seal(peer.mute_packet()), position))
+        await peer.pause(1.5)
+        needs_pause(peer, since)
+        if answers := peer.since(since):
+            peer.never(f"an answer to forged data at {age_s:.0f} s", answers)
+            return
+    await peer.confirm(await peer.new_session("responder"))
 
 
 @row("§6.2", role="responder", number=60)

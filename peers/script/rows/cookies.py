@@ -83,6 +83,9 @@ async def cookie_expires(peer: ScriptedPeer) -> None:
     peer.control("a mac2 after a valid cookie reply", peer.has_our_cookie(following))
     session = await (peer.respond(following) if peer.role == "initiator" else peer.new_session())
     await peer.confirm(session)
+    if peer.role == "responder":  # using a cookie must not renew it
+        await peer.idle_until(session, 60)
+        await handshake_message(peer)
     await peer.idle_until(session, 123)
     late = await (peer.their_initiation(restart=False) if peer.role == "initiator" else handshake_message(peer))
     peer.never("a mac2 from a cookie that is over 120 s old", [late] if late.has_mac2 else [])

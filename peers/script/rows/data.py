@@ -77,7 +77,7 @@ async def counters_past_16_bits(peer: ScriptedPeer) -> None:
 @row("§5.4.6", number=39)
 async def counter_zero(peer: ScriptedPeer) -> None:
     """A message with the counter 0 is accepted."""
-    await peer.any_session()
+    earlier = peer.current or await peer.any_session()  # a ping could call off a rekey that the last row left open
     if peer.role == "initiator" and isinstance(peer.echo, ConnectionEcho):
         peer.cannot_apply("only an open connection shows a delivery, and opening one uses up the counter 0")
     peer.silent = True
@@ -87,6 +87,7 @@ async def counter_zero(peer: ScriptedPeer) -> None:
     ping, since = peer.ping(session), peer.now()
     answer = await peer.ask(ping)
     peer.silent = False
+    session.next_counter += earlier.next_counter  # the control must work even if the old replay window was kept
     await peer.confirm(session)
     peer.expect("an answer to a ping with the counter 0", answer, since=since, packet=ping.data)
 
@@ -265,10 +266,12 @@ async def counter_limit(peer: ScriptedPeer) -> None:
 
 @row("§6.3", number=47)
 async def previous_session(peer: ScriptedPeer) -> None:
-    """After a rekey the previous session still receives, and the one before it does not."""
+    """After a rekey the previous session still receives, though no counter twice, and the one before it does not."""
     oldest = await peer.any_session()
     await peer.confirm(previous := await peer.new_session("responder"))
+    used = previous.next_counter - 1
     await peer.confirm(current := await peer.new_session(restart=False))
+    await _is_used_up(peer, "a counter from before the rekey", previous, used)
     await is_delivered(peer, "a ping in the previous session", peer.ping(previous))
     await is_dropped(peer, "data in the session before the previous one", peer.ping(oldest), current)
     if peer.role == "responder":

@@ -65,11 +65,18 @@ async def _sends_in_a_session(peer: ScriptedPeer, within_s: float) -> Message | 
     return await peer.next_message(lambda message: message.inner, since=since, within_s=within_s)
 
 
+async def _rekeys_undisturbed(peer: ScriptedPeer, counters: int) -> None:
+    """Run the control for a rekey that failed: one without bad responses must work, after as many counters."""
+    session = await peer.any_session()
+    for _ in range(counters):
+        peer.send(session.seal())
+    await peer.confirm(await peer.new_session(restart=False))
+
+
 @row("§5.1, §5.2, §5.3, §5.4.3", role="initiator", number=32)
 async def bad_response_in_rekey(peer: ScriptedPeer) -> None:
     """During a rekey, too, a bad response makes no session, and leaves the handshake, session and endpoint alone."""
-    if peer.current is None:
-        await peer.any_session()
+    used = (peer.current or await peer.any_session()).next_counter
     initiation = await peer.their_initiation(restart=False)
     peer.silent = True  # An implementation that rekeys because of silence may stop if it hears from the peer.
     had_session = await _sends_in_a_session(peer, 0.5)
@@ -94,6 +101,7 @@ async def bad_response_in_rekey(peer: ScriptedPeer) -> None:
         peer.expect("data in the session in use after bad responses", kept_session, since=since)
     peer.control("a valid response before the retry was due", was_open or in_time)
     if not was_open:
+        await _rekeys_undisturbed(peer, used)
         await was_fast_enough(peer, costly + 1, initiation.at + _OPEN_S - began)
     peer.expect("a session from the real response after bad ones", was_open, since=since)
 
@@ -168,6 +176,8 @@ async def _holds_back(peer: ScriptedPeer, older: Session | None = None) -> None:
     await peer.pause()
     peer.make_send()
     await peer.next_message(lambda message: message.inner, since=since, within_s=1)
+    if interval_s := peer.config.keepalive_s:  # a timer may choose its keys in another way than data does
+        await peer.pause(interval_s * 1.125 + 1)
     unconfirmed = [message for each in sessions for message in each.received]
     peer.never("data in a session that the initiator has not confirmed", unconfirmed)
     peer.send(session.seal())  # a wrapper starts its program only now
