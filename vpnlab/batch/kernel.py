@@ -31,7 +31,7 @@ JOBS_A_CORE = 10
 SPRAYING_JOBS_A_CORE = 4
 """The limit is lower if the probe uses the device's routes, because it then sends hundreds of packets a second.
 Up to twice as many run while there is CPU to spare."""
-LONG_JOBS_A_CORE = 13
+LONG_JOBS_A_CORE = 15
 SPRAYING_LONG_JOBS_A_CORE = 8
 """The same limits for long cases. After its start, such a case takes only 5 to 12% of a core even if it sprays."""
 
