@@ -49,6 +49,8 @@ connect() { # HOST NAME
 
 RESOLVER='import socket
 sock = socket.socket(type=socket.SOCK_DGRAM)
+if sock.family == socket.AF_INET6:
+    sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
 sock.bind(("", 53))
 print(flush=True)
 while True:
@@ -140,7 +142,9 @@ nat_by_mark() { # HOST MATCH. Podman and kube-proxy mark what is for their own a
         "-A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE" COMMIT | on "$1" iptables-restore --noflush
 }
 
-gets_through() { [[ $(on "$1" timeout 3 bash -c ': </dev/tcp/203.0.113.80/9' 2>&1) = *refused* ]]; } # HOST
+gets_through() { # HOST [ADDRESS]
+    [[ $(on "$1" timeout 3 bash -c ": </dev/tcp/${2:-203.0.113.80}/9" 2>&1) = *refused* ]]
+}
 
 ipv6() { # gives the tunnel IPv6, as far as the server
     on server ip address add fd64::1/64 dev hub
@@ -148,6 +152,24 @@ ipv6() { # gives the tunnel IPv6, as far as the server
     wg set vpn peer "$(public "$SERVER")" allowed-ips 0.0.0.0/0,::/0
     printf '%s\n' "address add fd64::2/64 dev vpn" "route add ::/0 dev vpn" | on client ip -batch -
 }
+
+ipv6_beyond() { # gives the tunnel IPv6 as far as the web host, 2001:db8:80::80, which is also a resolver
+    ipv6
+    set_on net ipv6/conf/all/forwarding 1
+    set_on server ipv6/conf/all/forwarding 1
+    for each in server:2 web:80; do
+        local host=${each%:*} prefix=2001:db8:${each#*:}
+        printf '%s\n' "address add $prefix::1/64 dev $host nodad" "address add fe80::1/64 dev $host nodad" |
+            on net ip -batch -
+        printf '%s\n' "address add $prefix::${each#*:}/64 dev eth0 nodad" "address add fe80::2/64 dev eth0 nodad" \
+            "route add ::/0 via $prefix::1" | on "$host" ip -batch -
+    done
+    on server ip6tables -t nat -A POSTROUTING -o eth0 -j MASQUERADE
+    resolver6 web
+    gets_through client 2001:db8:80::80
+}
+
+resolver6() { read -r < <(on "$1" "$PYTHON" -IS -c "${RESOLVER/type=/socket.AF_INET6, }" 2>/dev/null); } # HOST
 
 ip netns add net
 set_on net ipv4/ip_forward 1

@@ -201,7 +201,6 @@ CASES = {
         "the target is the resolver, and ignores the web's ports": seen(
             TO_TARGET, **at(DNS), reaches=(reach("answered", "silent", DNS),)
         ),
-        "the target is on the server's LAN": answering(ip("192.168.50.4")),
         "split, and the config names a resolver outside": seen(
             replace(ASKS_FOR_DNS, config_dns=(DNS, HOME.address)), **asking("answered", V4, resolver=HOME)
         ),
@@ -577,33 +576,49 @@ DNS_V6, PUBLIC_DNS_V6 = ip("fd64::1"), ip("2001:db8:53::53")
 @pytest.mark.parametrize(
     ("resolvers", "answer", "result"),
     [
-        ({}, "healthy", "untried"),
-        ({DNS_V6: "answered"}, "healthy", "untried"),
+        ({}, "unknown", "untried"),
+        ({DNS_V6: "answered"}, "unknown", "unsure"),
+        ({PUBLIC_DNS_V6: "partly"}, "unknown", "unsure"),
         ({DNS_V6: "silent", PUBLIC_DNS_V6: "answered"}, "healthy", "ok"),
         ({DNS_V6: "silent"}, "one-family-dead", "fault"),
         ({DNS_V6: "answered", PUBLIC_DNS_V6: "silent"}, "one-family-dead", "fault"),
-        ({DNS_V6: "blocked"}, "unknown", "unsure"),
+        ({DNS_V6: "stopped"}, "unknown", "unsure"),
     ],
 )
 def test_only_a_resolver_shows_ipv6_if_the_target_lacks_it(resolvers, answer, result):
     table = as_table(decide(seen(BOTH, **at(V4), resolver_hosts=resolvers)))
     assert (table["answer"], table["layers"]["ipv6"]["result"]) == (answer, result)
-    assert ("IPv6 was not tried" in table["summary"]) == (result == "untried")
 
 
 def test_healthy_says_that_a_tunnel_only_stops_ipv6():
     assert "It carries no IPv6" in decide(seen(V6_UNUSED, **at(V4))).summary
 
 
-def test_healthy_says_that_ipv4_was_not_tried():
-    assert "IPv4 was not tried" in decide(seen(BOTH, **at(V6), reaches=(reach("answered", "answered", V6),))).summary
+def test_a_target_with_only_ipv6_does_not_show_ipv4():
+    diagnosis = decide(seen(BOTH, **at(V6), reaches=(reach("answered", "answered", V6),)))
+    assert diagnosis.answer == "unknown" and "carry IPv4" in diagnosis.finding.evidence[0]
 
 
-def test_a_silent_port_80_must_be_seen_to_get_past_the_server():
-    quiet = (reach("answered", "answered", lost_port=80, may_ignore_port=True),)
-    assert decide(seen(reaches=quiet)).answer == "unknown"
-    diagnosis = decide(seen(reaches=quiet, passed_on=quiet))
-    assert diagnosis.answer == "healthy" and "Port 80 of the target gives no answer" in diagnosis.summary
+def test_a_silent_private_resolver_does_not_outweigh_a_target_that_answers():
+    nas, resolvers = ip("fd20::5"), {DNS_V6: "silent", V4: "answered"}
+    reached = {"reaches": (reach("answered", "answered", nas),), "routes": {nas: INSIDE}}
+    assert decide(seen(BOTH, **at(nas), **reached, resolver_hosts=resolvers)).answer == "unknown"
+
+
+def test_a_tunnel_that_lost_its_ipv6_address_and_routes_is_not_healthy():
+    lost = tunnel(peer(*FULL), config_addresses=(OWN_V4, OWN_V6))
+    assert decide(seen(lost, **at(V4), routes={V6: NOWHERE, ANY_HOST[6]: NOWHERE})).answer == "unknown"
+
+
+@pytest.mark.parametrize(("ranges", "answer"), [(FULL, "unknown"), (("10.0.0.0/8",), "healthy")])
+def test_a_private_target_does_not_show_that_a_full_tunnel_leads_to_the_internet(ranges, answer):
+    nas = ip("10.20.0.5")
+    reached = {"reaches": (reach("answered", "answered", nas),), "routes": {nas: INSIDE}}
+    assert decide(seen(tunnel(peer(*ranges)), **at(nas), **reached)).answer == answer
+
+
+def test_a_silent_port_80_is_not_healthy():
+    assert decide(seen(reaches=(reach("answered", "answered", lost_port=80),))).answer == "unknown"
 
 
 def test_causes_that_look_alike_are_named():

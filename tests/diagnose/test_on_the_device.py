@@ -280,9 +280,9 @@ MORE_WAYS = {
     ),
     "a mark behind a verdict map": ("unknown", MARK_BY_MAP, "nft delete table inet f"),
     "an anonymous chain stops only the target": ("unknown", *only_ipv4("ip6 daddr 2001:db8:80::80 jump { drop; }")),
-    "ufw's rule for routing headers": ("ipv6-leak", *only_ipv4("rt type 0 drop")[:2]),
+    "ufw's rule for routing headers": ("ipv6-leak", *only_ipv4("rt type 0 drop")[:2], BEYOND),
     "the LAN takes a whole range": ("lan-overlap", *allowed_ips("10.9.0.0/24,192.168.1.0/24", 4, 6), RESOLVER),
-    "more than a home's IPv6 prefix": ("pushed-route", *route("-6 route add 2001:db8::/32 via 2001:db8:1::1")),
+    "more than a home's IPv6 prefix": ("pushed-route", *route("-6 route add 2001:db8::/32 via 2001:db8:1::1"), BEYOND),
     "a home's IPv6 prefix": ("healthy", *route("-6 route add 2001:db8:1::/56 via 2001:db8:1::1 proto ra")),
     "a mark for a public range": ("unknown", *output_rules("ip daddr { 100.64.0.0/10, 198.51.100.5 } mark set 51820")),
     "a mark for the tunnel's range": ("unknown", *output_rules("ip daddr 10.0.0.0/8 tcp dport 25 mark set 51820")),
@@ -321,9 +321,9 @@ def test_no_way_around_the_tunnel_is_healthy_although_the_target_is_inside(ways)
         shell(lab, SETTLED)
         for name, (_, script, undo, *target) in ways.items():
             shell(lab, f"set -e; {script}")
-            answers[name] = diagnose(lab, *target or [BEYOND])["answer"]
+            answers[name] = diagnose(lab, *target or [NAME])["answer"]
             shell(lab, f"set -e; {undo}")
-        assert diagnose(lab, BEYOND)["answer"] == "healthy"
+        assert diagnose(lab, NAME)["answer"] == "healthy"
     assert answers == {name: answer for name, (answer, *_) in ways.items()}
 
 
@@ -420,7 +420,7 @@ def test_under_systemd_resolved():
     with world(config=ROOT / "tests/support/setups/resolvectl.conf") as lab:
         lab.start()
         assert diagnose(lab, NAME)["answer"] == "healthy"
-        assert diagnose(lab, BEYOND)["answer"] == "healthy"
+        assert diagnose(lab, BEYOND)["layers"]["dns"]["result"] == "ok"
         shell(lab, "resolvectl dnsovertls resolvectl yes; resolvectl flush-caches")
         said = diagnose(lab, NAME)
         assert said["answer"] == "unknown" and "DNSOverTLS" in said["evidence"][0]

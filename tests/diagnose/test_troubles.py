@@ -106,6 +106,10 @@ NAT_BY_SET = (
 BOTH_PORTS = "serve web 80 hello; serve web 443 hello"
 AT_80 = AT_443.replace("443", "80")
 IPV6_RESOLVER = "echo nameserver {} >>/etc/resolv.conf"
+DUAL_STACK = f"ipv6_beyond; {IPV6_RESOLVER.format('2001:db8:80::80')}"
+DEAD_IPV6 = "! gets_through {} 2001:db8:80::80 || exit"
+FORWARD_IPV6 = "set_on client ipv6/conf/all/forwarding 1"
+ROUTER = f"own_lan; {GATEWAY}; {NAT_INTO_TUNNEL}"
 SERVER_OFF = "on server ip link set eth0 down"
 TO_PROVIDER = (
     "printf '%s\\n' '[Interface]' \"PrivateKey = $SPARE\" 'FwMark = 9' '[Peer]' \"PublicKey = $(wg genkey)\" "
@@ -351,7 +355,7 @@ TROUBLES = {
     "a port accepts, and closes at once": (f"dead_proxy web; {CLIENT}:3129", "unknown proxy-broken"),
     "sound: a silent service on the server's LAN address": (
         f"{SECOND_LINK}; serve server 5432 ''; ask client 192.168.9.2:5432",
-        "healthy",
+        "unknown no-nat",
     ),
     "a tc filter takes one port": (
         f"{TUN}; {TC_FILTER} flowid 1:1; {CLIENT}; on client tc qdisc del dev vpn clsact; "
@@ -452,7 +456,7 @@ TROUBLES = {
     "sound: the clients may reach only the server's LAN": (
         f"{SECOND_LINK}; rule server filter forward 'iifname hub oifname != eth1 drop'; "
         "ask client 192.168.9.1; ask server",
-        "healthy",
+        "unknown no-nat",
         "unknown server-only",
     ),
     "sound: the server takes ping and DNS, and no web": (
@@ -672,18 +676,19 @@ TROUBLES = {
         "unknown",
     ),
     "a gateway with one link has no NAT, and then has it": (
-        f"{GATEWAY}; neighbour; ! gets_through neighbour || exit; {CLIENT}; "
-        f"{NAT_INTO_TUNNEL}; gets_through neighbour; {CLIENT}",
+        f"{GATEWAY}; {CLIENT}; neighbour; {DEAD_LAN}; {CLIENT}; {NAT_INTO_TUNNEL}; gets_through neighbour; {CLIENT}",
+        "healthy",
         "unknown",
         "healthy",
     ),
     "a gateway with one link has no NAT, and then the server knows its LAN": (
-        f"{GATEWAY}; {CLIENT}; {SERVER_KNOWS_LAN}; neighbour; gets_through neighbour; {CLIENT}",
+        f"{GATEWAY}; neighbour; {DEAD_LAN}; {CLIENT}; {SERVER_KNOWS_LAN}; gets_through neighbour; {CLIENT}",
         "unknown",
         "healthy",
     ),
     "a gateway with one link has no NAT into a split tunnel, and then serves the other way": (
-        f"{GATEWAY}; {ONLY_WEB}; {CLIENT}; rule client nat postrouting 'oifname eth0 masquerade'; {CLIENT}",
+        f"{GATEWAY}; {ONLY_WEB}; neighbour; {DEAD_LAN}; {CLIENT}; "
+        f"rule client nat postrouting 'oifname eth0 masquerade'; {CLIENT}",
         "unknown",
         "healthy",
     ),
@@ -725,13 +730,13 @@ TROUBLES = {
     ),
     "a gateway has NAT only for Podman's ports and for a hairpin, and then for the tunnel": (
         f"{GATEWAY}; nat_by_mark client '-m addrtype --dst-type LOCAL'; neighbour; "
-        f"rule client nat postrouting 'ip daddr 192.168.7.5 masquerade'; {CLIENT}; {DEAD_LAN}; "
+        f"rule client nat postrouting 'ip daddr 192.168.7.5 masquerade'; {DEAD_LAN}; {CLIENT}; "
         f"{NAT_INTO_TUNNEL}; gets_through neighbour; {CLIENT}",
         "unknown",
         "healthy",
     ),
     "a gateway has NAT for a set, which lacks its LAN and then has it": (
-        f"{GATEWAY}; {NAT_BY_SET.format('client')}; neighbour; {CLIENT}; {DEAD_LAN}; "
+        f"{GATEWAY}; {NAT_BY_SET.format('client')}; neighbour; {DEAD_LAN}; {CLIENT}; "
         f"on client nft 'add element ip nat some {{ 192.168.7.0/24 }}'; gets_through neighbour; {CLIENT}",
         "unknown",
         "healthy",
@@ -791,14 +796,62 @@ TROUBLES = {
         "unknown port-filtered",
     ),
     "sound: the target refuses HTTP, and then ignores it": (
-        f"serve web 443 hello; {CLIENT}; rule web filter input 'tcp dport 80 drop'; {CLIENT}",
+        f"serve web 443 hello; {CLIENT}; rule web filter input 'tcp dport 80 drop'; {CLIENT}; {CLIENT}:443",
         "healthy",
+        "unknown port-filtered",
         "healthy",
     ),
+    "the server drops the answers from HTTP alone": (
+        f"{BOTH_PORTS}; rule server filter forward 'tcp sport 80 drop'; {CLIENT}",
+        "unknown port-filtered",
+    ),
     "the target has only IPv4, and IPv6 is dead in the tunnel": (
-        f"ipv6; {IPV6_RESOLVER.format('fd64::1')}; {CLIENT}; {TO_CLIENT} allowed-ips 10.64.0.2/32; {CLIENT}",
-        "healthy",
+        f"ipv6; {DEAD_IPV6.format('client')}; {CLIENT}; {IPV6_RESOLVER.format('fd64::1')}; {CLIENT}; "
+        f"{TO_CLIENT} allowed-ips 10.64.0.2/32; {CLIENT}",
+        "unknown",
+        "unknown",
         "one-family-dead wrong-address",
+    ),
+    "IPv6 works, and then the server forwards only its ping": (
+        f"{DUAL_STACK}; {CLIENT}; on server ip6tables -A FORWARD ! -p ipv6-icmp -j DROP; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "the server takes the lookups in IPv6, and has no NAT for it": (
+        f"{DUAL_STACK}; resolver6 server; on server ip6tables -t nat -F; "
+        f"on server ip6tables -t nat -A PREROUTING -i hub -p udp --dport 53 -j REDIRECT; {CLIENT}",
+        "unknown",
+    ),
+    "large packets vanish in IPv6 alone": (
+        f"{DUAL_STACK}; on net ip6tables -A FORWARD -m length --length 1281:2000 -j DROP; {CLIENT}",
+        "unknown",
+    ),
+    "the target is the server's IPv6 address": (f"ipv6; {PUBLIC_RESOLVER}; ask client fd64::1", "unknown"),
+    "sound: Docker forwards IPv6, then has an idle subnet, and then NAT for it": (
+        f"{DUAL_STACK}; {LAN_IPV6} via 2001:db8:7::1 metric 2000; {DOCKER}; {FORWARD_IPV6}; {CLIENT}; "
+        f"on client ip address add fd17::1/64 dev docker0 nodad; on client ip link set guest down; {CLIENT}; "
+        "on client ip link set guest up; "
+        f"on client ip6tables -t nat -A POSTROUTING -s fd17::/64 ! -o docker0 -j MASQUERADE; {CLIENT}",
+        *["healthy"] * 3,
+    ),
+    "iptables publishes a port, and ip6tables sends another to the LAN": (
+        f"{DUAL_STACK}; on client ip address add fd07::10/64 dev eth0 nodad; "
+        "on client iptables -t nat -A PREROUTING -p tcp --dport 8080 -j DNAT --to 192.168.7.10:80; "
+        f"{CLIENT}; on client ip6tables -t nat -A OUTPUT -p tcp --dport 25 -j DNAT --to fd07::1; {CLIENT}",
+        "healthy",
+        "unknown",
+    ),
+    "a router has NAT for IPv6 and does not forward it, and then does": (
+        f"{DUAL_STACK}; {ROUTER}; on client ip address add fd50::1/64 dev eth1 nodad; "
+        "on neighbour ip address add fd50::20/64 dev eth0 nodad; on neighbour ip route add ::/0 via fd50::1; "
+        f"on client ip6tables -t nat -A POSTROUTING -o vpn -j MASQUERADE; {DEAD_IPV6.format('neighbour')}; {CLIENT}; "
+        f"{FORWARD_IPV6}; gets_through neighbour 2001:db8:80::80; {CLIENT}",
+        "unknown",
+        "healthy",
+    ),
+    "a router sends the answers for its LAN back into the tunnel": (
+        f"{ROUTER}; on client ip rule del suppress_prefixlength 0; {DEAD_LAN}; {CLIENT}",
+        "unknown",
     ),
     "the target has only IPv4, and IPv6 ends at the server": (
         f"ipv6; {IPV6_RESOLVER.format('fd64::1')}; {IPV6_RESOLVER.format('2001:db8:53::53')}; {CLIENT}",

@@ -7,13 +7,14 @@ from vpnlab.diagnose import clock
 from vpnlab.diagnose.observations import ROOT, Lookup, Observations, Resolver, first_of_each_family
 from vpnlab.diagnose.read.dns import DnsSettings
 from vpnlab.diagnose.read.routes import route_to, routed_by
-from vpnlab.diagnose.results import ProbeResult
+from vpnlab.diagnose.results import VersionResult
 from vpnlab.diagnose.send.dns import look_up
-from vpnlab.diagnose.send.ping import ping
+from vpnlab.diagnose.send.ping import ping, ping_series
 from vpnlab.peers.addresses import IPAddress
 
 _ANSWER_S = 2.5
 _MOST_OF_A_FAMILY = 3
+_LARGE_PINGS, _GAP_S = 4, 0.025
 _LEAVE_S = 0.6
 """The wait for a query of which it only matters whether it can leave."""
 
@@ -30,25 +31,34 @@ def _ask_one(resolver: Resolver, name: str, wait_s: float) -> Lookup:
     return lookup
 
 
-def try_other_version(seen: Observations, settings: DnsSettings) -> dict[IPAddress, ProbeResult]:
-    """Probe the resolvers behind the peer, in each IP version in which the target has no address there."""
-    tried = {each.address.version for each in seen.tunnelled_reaches()}
+def try_other_version(seen: Observations, settings: DnsSettings) -> dict[IPAddress, VersionResult]:
+    """Probe the resolvers behind the peer, in each IP version for which the target cannot stand."""
+    tried = seen.versions_of_target()
     inside = {x.address: x for x in settings.servers if seen.is_behind_peer(x.address, x.route)}
     wanted = (x for x in inside if x.version not in tried and seen.tunnel.has_address(x.version))
     works = {x: clock.start(_try_host, seen, inside[x]) for x in first_of_each_family(wanted, _MOST_OF_A_FAMILY)}
     return {address: work.result() for address, work in works.items()}
 
 
-def _try_host(seen: Observations, resolver: Resolver) -> ProbeResult:
-    if any(x.worked and x.resolver == resolver for x in seen.lookups):
-        return "answered"
+def _try_host(seen: Observations, resolver: Resolver) -> VersionResult:
+    """In a full tunnel, a query and a large ping must both be answered. A server that forwards nothing may take the
+    queries itself, and ufw forwards ping alone."""
+    address, is_full = resolver.address, seen.tunnel.is_full(resolver.address.version)
+    was_asked = any(x.worked and x.resolver == resolver for x in seen.lookups)
+    if seen.resolver_reach and seen.resolver_reach.address == address and not seen.versions_of_target() and was_asked:
+        return "answered"  # it gets the target's probes
     # A ping is not bound to the resolver's link, so it could take another way.
-    is_inside = seen.is_behind_peer(resolver.address, route_to(resolver.address))
-    pinged = clock.start(ping, resolver.address, _ANSWER_S) if is_inside else None
-    result = look_up(resolver, ROOT, _ANSWER_S).result
-    if result in ("answered", "no-such-name") or (pinged and pinged.result() == "answered"):
+    is_inside = seen.is_behind_peer(address, route_to(address))
+    sizes = [seen.tunnel.mtu] * _LARGE_PINGS if is_inside and is_full else []
+    large = clock.start(ping_series, address, sizes, gap_s=_GAP_S, wait_s=_ANSWER_S) if sizes else None
+    pinged = clock.start(ping, address, _ANSWER_S) if is_inside else None
+    result = "answered" if was_asked else look_up(resolver, ROOT, _ANSWER_S).result
+    is_served = result in ("answered", "no-such-name")
+    if is_served and large and any(series.answered for series in large.result()):
         return "answered"
-    return "refused" if result == "error" else "blocked" if result == "blocked" else "silent"
+    if is_served or (pinged and pinged.result() == "answered"):
+        return "partly" if is_full else "answered"
+    return "stopped" if result in ("error", "blocked") else "silent"
 
 
 def ask_the_rest(seen: Observations, settings: DnsSettings) -> None:

@@ -7,7 +7,7 @@ from ipaddress import collapse_addresses, ip_address, ip_network
 from typing import Any, Literal
 
 from vpnlab.diagnose.chains import Table
-from vpnlab.diagnose.results import Detour, Download, ProbeResult, Reach, Series, Silence, Traced
+from vpnlab.diagnose.results import Detour, Download, Reach, Series, Silence, Traced, VersionResult
 from vpnlab.diagnose.server_view import ServerView
 from vpnlab.diagnose.target import Target, as_address, with_port
 from vpnlab.peers.addresses import CLIENT_PORTS, USUAL_WIREGUARD_PORTS, IPAddress, IPNetwork, is_private, special_kind
@@ -116,9 +116,7 @@ class Interface:
         return self.routed if self.peers is None else tuple(x for peer in self.peers for x in peer.allowed_ips)
 
     def range_of(self, address: IPAddress) -> IPNetwork | None:
-        return max(
-            (each for each in self.allowed_ips if address in each), key=lambda each: each.prefixlen, default=None
-        )
+        return max((x for x in self.allowed_ips if address in x), key=lambda x: x.prefixlen, default=None)
 
     def peer_of(self, address: IPAddress) -> Peer | None:
         network = self.range_of(address)
@@ -266,10 +264,8 @@ class Observations:
     """The targets that accept a connection, and then act like a proxy that gets nowhere."""
     intercepted: tuple[Reach, ...] = ()
     """The connections that the server or a router seems to answer in the target's place."""
-    passed_on: tuple[Reach, ...] = ()
-    """The targets whose `lost_port` is not stopped on the way there, as far as routers report."""
-    resolver_hosts: dict[IPAddress, ProbeResult] = field(default_factory=dict)
-    """Whether the resolvers behind the peer answer a query or a ping, in an IP version in which no target was tried."""
+    resolver_hosts: dict[IPAddress, VersionResult] = field(default_factory=dict)
+    """How the resolvers behind the peer respond, in each IP version that no target shows."""
     firewall: Firewall | None = None
     detours: tuple[Detour, ...] = ()
     hooks: tuple[str, ...] = ()
@@ -304,9 +300,7 @@ class Observations:
 
     def is_carried(self, address: IPAddress, route: Route) -> bool:
         """Return whether packets for this address are routed into the chosen interface, and it has a peer for them."""
-        return (
-            self.interface is not None and route.link == self.interface.name and bool(self.interface.range_of(address))
-        )
+        return bool(self.interface and route.link == self.interface.name and self.interface.range_of(address))
 
     def is_on_lan(self, address: IPAddress) -> bool:
         """Return whether the address is this machine's or a neighbour's.
@@ -337,9 +331,16 @@ class Observations:
         is_resolver = any(address == each.address for each in self.resolvers)
         return is_private(address) and (is_resolver or any(own in subnet for own in self.tunnel.addresses))
 
+    def is_far_enough(self, address: IPAddress) -> bool:
+        """Return whether the host can show that its IP version works. A full tunnel must lead to the internet."""
+        return not self.tunnel.is_full(address.version) or not (is_private(address) or self.may_be_server(address))
+
     def rests_on_resolver(self) -> bool:
-        """Return whether the tunnel is full, and no target can show that the server forwards."""
-        return self.tunnel.is_full(4) and (not self.addresses or any(map(self.may_be_server, self.addresses)))
+        """Return whether the tunnel is full, and no target can show that it leads to the internet."""
+        return self.tunnel.is_full(4) and not (self.addresses and all(map(self.is_far_enough, self.addresses)))
+
+    def versions_of_target(self) -> set[int]:
+        return {x.address.version for x in self.tunnelled_reaches() if self.is_far_enough(x.address)}
 
     def is_behind_peer(self, address: IPAddress, route: Route) -> bool:
         """Return whether the address goes into the tunnel and, if the peers are known, to the chosen peer."""

@@ -9,7 +9,7 @@ from vpnlab.diagnose import clock
 from vpnlab.diagnose.observations import LEAST_LOST, Observations, first_of_each_family
 from vpnlab.diagnose.results import Detour, Reach, Series
 from vpnlab.diagnose.send.dns import long_queries, padded_query, query_series
-from vpnlab.diagnose.send.hops import expires_at, is_answered_within, trace
+from vpnlab.diagnose.send.hops import is_answered_within, trace
 from vpnlab.diagnose.send.ping import SMALL_BYTES, ping_series
 from vpnlab.diagnose.send.tcp import connect, connect_series, download, first_reply, padded_request, send_large
 from vpnlab.peers.addresses import IPAddress
@@ -41,7 +41,6 @@ def measure(seen: Observations) -> None:
     seen.large = large.result()
     seen.mute = tuple(host for host, work in checks.items() if work.result() == "mute")
     seen.intercepted = tuple(host for host, work in checks.items() if work.result() == "intercepted")
-    seen.passed_on = tuple(host for host, work in checks.items() if work.result() == "passed-on")
 
 
 def without_known_lans(seen: Observations) -> tuple[Detour, ...]:
@@ -60,14 +59,11 @@ def _is_answered_at(seen: Observations, source: IPAddress) -> bool:
     return False
 
 
-def _who_answers(seen: Observations, host: Reach) -> Literal["target", "mute", "intercepted", "passed-on"]:
+def _who_answers(seen: Observations, host: Reach) -> Literal["target", "mute", "intercepted"]:
     """Look for a transparent proxy or a firewall that answers a connection in the target's place.
 
     A connection cannot get to the target with a TTL at which a datagram to it expires. A server that does not forward
     reports no expiry, so an answer from the first hop needs a sign that the target is there.
-
-    The result is `passed-on` if the target answers, and connections to its silent port get past the server, and as far
-    as the datagrams do.
     """
     target = None if host is seen.resolver_reach else seen.target
     request = padded_request(target, host.port, 0) if target else None
@@ -79,14 +75,13 @@ def _who_answers(seen: Observations, host: Reach) -> Literal["target", "mute", "
     is_there = not expired and (seen.may_be_server(host.address) or any(hop.result == "arrived" for hop in hops))
     ports = () if is_there and target else {host.port, *host.answering}
     tries = {port: clock.start(is_answered_within, host.address, port, expired or 1) for port in ports}
-    is_passed_on = host.may_ignore_port and expired > 1 and expires_at(host.address, host.lost_port or 0, expired)
     near = [port for port, work in tries.items() if work.result()]
     reply = asked.result() if asked else "not-sent"
     if near and (expired or reply != "data" or host.port not in near):
         return "intercepted"
     if reply in ("closed", "gateway-error") or (request and reply == "silent"):
         return "mute"
-    return "passed-on" if is_passed_on else "target"
+    return "target"
 
 
 def _small(seen: Observations, hosts: list[Reach]) -> tuple[Series, ...]:

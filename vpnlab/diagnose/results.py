@@ -9,6 +9,9 @@ ProbeResult = Literal["answered", "refused", "silent", "blocked", "blocked-in", 
 """`blocked` means that the probe did not leave the machine. `blocked-in` means that its answer arrived on the link, but
 did not reach the socket."""
 
+VersionResult = Literal["answered", "partly", "stopped", "silent"]
+"""How a resolver responded that stands in for the target in one IP version."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reach:
@@ -22,9 +25,6 @@ class Reach:
     """The ports that accepted or refused."""
     lost_port: int | None = None
     """A port that gave no answer, while another did."""
-    may_ignore_port: bool = False
-    """Whether the host may mean to be silent at `lost_port`. Programs prefer a port that is open, and nothing on this
-    machine stopped the connection."""
     watched: bool = True
     """Whether packets were captured, so that it is known whether the connection left the machine."""
     left_by: tuple[str, ...] | None = None

@@ -29,7 +29,7 @@ def target(seen: Observations) -> Layer:
     layer = _target(seen, seen.target) if seen.target else needless("none was given")
     if seen.heard and seen.rests_on_resolver() and not (_resolver_is_beyond(seen) or layer.findings or layer.gap):
         layer.gap = (
-            "No connection was seen to get beyond the server, which may not pass traffic on. "
+            "No connection was seen to get to the internet, to which the server may not pass traffic on. "
             "Name a TARGET on the internet."
         )
         layer.alike = _STOPPED_AT_SERVER
@@ -57,12 +57,6 @@ def _target(seen: Observations, target: Target) -> Layer:
     doubts = filter(None, (_doubt(seen, each) for each in needed))
     layer = next(doubts, Layer(_describe(max(served, key=lambda each: each.tcp == "answered"))))
     layer.notes = [f"Of the target's addresses, {_describe(each)}." for each in reaches if each not in served]
-    if quiet := next((each for each in seen.passed_on if not layer.gap), None):
-        layer.detail += f", but {quiet.address} gives no answer at port {quiet.lost_port}"
-        layer.caveat = (
-            f"Port {quiet.lost_port} of the target gives no answer. Those connections get past the server, "
-            "so the target may ignore them, or a firewall stops them later or on the way back."
-        )
     return layer
 
 
@@ -85,10 +79,12 @@ def _doubt(seen: Observations, reach: Reach) -> Layer | None:
     if reach.tcp not in _TCP:
         gap = f"Programs may hang at one of the target's addresses: {detail}."
         return Layer(detail, gap=gap, alike=("target-down", "server-firewall"))
-    is_passed_on = reach.may_ignore_port and any(x.address.version == reach.address.version for x in seen.passed_on)
-    if reach.lost_port and not is_passed_on:
+    if reach.lost_port:
         detail += f", but gives no answer at port {reach.lost_port}"
-        gap = f"{detail}. A firewall may stop that port. Name the one that you need, as HOST:PORT."
+        gap = (
+            f"{detail}. The target may ignore that port, or a firewall may drop the connections or their answers. "
+            "Name the port that you need, as HOST:PORT."
+        )
         return Layer(detail, gap=gap, alike=("server-firewall", "port-filtered"))
     return None if reach.was_reached else Layer(detail, gap=f"Who refused the connection was not seen. {name_a_port}")
 

@@ -17,6 +17,7 @@ from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Observations
 from vpnlab.diagnose.read.gateway import (
     Flow,
     connection_from,
+    forwarding_off,
     has_nat_into_tunnel,
     may_lack_nat,
     may_pass,
@@ -77,7 +78,7 @@ def detours(seen: Observations, kept: Sequence[IPAddress]) -> tuple[Detour, ...]
     endpoints = {peer.endpoint[0] for peer in seen.tunnel.peers or () if peer.endpoint}
     for version in (4, 6):
         hosts = [x for x in kept if x.version == version and x not in endpoints]
-        if version == 4 or sysctl("ipv6/conf/all/forwarding"):
+        if version == 4 or sysctl("ipv6/conf/all/forwarding") is not None:
             # The firewall may hold back this machine's own IPv6, and not what it forwards.
             found += _forwarded(seen, version, [*hosts, *([ANY_HOST[6]] if version == 6 else ())])
         if not hosts:
@@ -115,11 +116,13 @@ def _forwarded(seen: Observations, version: int, kept: list[IPAddress]) -> Itera
     left, every_rule, is_full = _MOST_QUESTIONS, policy_rules(version, None), seen.tunnel.is_full(4)
     uplinks = seen.outside(x["dev"] for network, x in listed_routes() if not network.prefixlen and "dev" in x)
     subnets = _subnets(seen, version)
+    if version == 6:  # a gateway for IPv4 is seldom the IPv6 router of its uplink's neighbours
+        subnets = {link: x for link, x in subnets.items() if link not in uplinks or not forwarding_off(6, link)}
     if seen.tunnel.has_address(version):
         every = ({"from": str(x), "iif": link} for link in subnets for x in _senders(seen, subnets[link], [], version))
         yield from stopped_gateway(seen, every, uplinks)
     for link, networks in subnets.items():
-        if version == 4 and not sysctl(f"ipv4/conf/{link}/forwarding"):
+        if forwarding_off(version, link):
             continue
         rules = [rule for rule in every_rule if rule.get("iif", link) == link or "not" in rule]
         ranges = [x for rule in rules if "iif" in rule and (x := rule_range(rule, version))]

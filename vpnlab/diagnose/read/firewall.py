@@ -35,7 +35,7 @@ def read_firewall() -> Firewall:
     if not has_nft and not is_installed("iptables-save"):
         raise Unreadable("neither nft nor iptables-save is installed")
     # Keys are hidden first, because one in a comment would no longer be recognised once the rule is cut short.
-    text = without_keys(output_of("nft", "--stateless", "--terse", "list", "ruleset")) if has_nft else ""
+    text = without_keys(_nft_listing()) if has_nft else ""
     found, steers = list(parse_nft(text)), list(steering_in_nft(text))
     tables, early = list(nft_tables(text)), list(steering_in_nft(text, "prerouting"))
     for prefix in ("ip", "ip6"):
@@ -66,6 +66,17 @@ def read_firewall() -> Firewall:
         tables=tuple(tables),
         is_whole=has_nft,
     )
+
+
+def _nft_listing() -> str:
+    """List each IP version's tables apart. In one listing, nft 1.0.6 leaves out an iptables target such as MASQUERADE
+    or DNAT, if it has already shown that target for the other version."""
+    command = "nft", "--stateless", "--terse", "list", "ruleset"
+    text, families = output_of(*command), ("ip", "ip6")
+    if not {*families} <= {family for family, _, _ in _NFT_TABLE.findall(text)}:
+        return text
+    others = _NFT_TABLE.sub(lambda table: "" if table[1] in families else table[0], text)
+    return "".join([*(output_of(*command, family) for family in families), others])
 
 
 def _sets_mark(rule: str) -> bool:

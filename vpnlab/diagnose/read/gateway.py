@@ -15,7 +15,7 @@ from vpnlab.diagnose.chains import (
     translated_by,
 )
 from vpnlab.diagnose.observations import ANY_HOST, LOOPBACK, Observations
-from vpnlab.diagnose.read.connections import tracked_connections
+from vpnlab.diagnose.read.connections import has_forwarded, tracked_connections
 from vpnlab.diagnose.read.routes import listed_routes, route_to
 from vpnlab.diagnose.read.space import is_public
 from vpnlab.diagnose.read.system import sysctl
@@ -93,13 +93,29 @@ def nat_rule(seen: Observations, flow: Flow, link: str) -> str | None:
     return next(filter(None, (translated_by(tables_of(seen), x) for x in _needed(seen, flow, link))), None)
 
 
+def forwarding_off(version: int, link: str) -> str | None:
+    """Return the setting that keeps the kernel from forwarding what comes by this link."""
+    if version == 6 and sysctl(f"ipv6/conf/{link}/force_forwarding"):
+        return None
+    scope = link if version == 4 else "all"
+    is_on = sysctl(f"ipv{version}/conf/{scope}/forwarding")
+    return None if is_on else f"net.ipv{version}.conf.{scope}.forwarding = 0"
+
+
 def stopped_by(seen: Observations, flow: Flow) -> str | None:
-    """Return the setting or rule that is sure to stop this flow on its way into the tunnel, or its answers."""
-    for link in (flow["iif"], seen.tunnel.name) if ip_address(flow["from"]).version == 4 else ():
-        if sysctl(f"ipv4/conf/{link}/forwarding") == 0:
-            return f"net.ipv4.conf.{link}.forwarding = 0"
-    rules = [either_way_dropped_by(tables_of(seen), x) for x in _needed(seen, flow, seen.tunnel.name)]
-    return rules[0] if all(rules) else None
+    """Return the setting, rule or route that stops this flow on its way into the tunnel, or its answers."""
+    sender, name = ip_address(flow["from"]), seen.tunnel.name
+    if setting := forwarding_off(sender.version, flow["iif"]) or forwarding_off(sender.version, name):
+        return setting
+    packets = _needed(seen, flow, name)
+    if all(rules := [either_way_dropped_by(tables_of(seen), x) for x in packets]):
+        return rules[0]
+    hosts = (packets[0].destination, seen.resolver_reach and seen.resolver_reach.address)
+    if host := next((x for x in hosts if x and x.version == sender.version), None):
+        back = route_to(sender, flow=["from", str(host), "iif", name])
+        if back.link in (name, None):
+            return f"ip route get {sender} from {host} iif {name}: {back.text}"
+    return None
 
 
 def stopped_gateway(seen: Observations, senders: Iterable[Flow], uplinks: list[str]) -> Iterator[Detour]:
@@ -114,7 +130,7 @@ def stopped_gateway(seen: Observations, senders: Iterable[Flow], uplinks: list[s
             # Beside a split tunnel, such a rule is for the uplink.
             if not for_any_link or seen.tunnel.is_full(4) or _is_for_neighbours(seen, flow, uplinks):
                 groups.setdefault(for_any_link, []).append((rule, flow))
-    idle = {route.get("dev") for _, route in listed_routes() if "linkdown" in route.get("flags", ())}
+    idle = _idle_links()
     for group in groups.values():
         in_use = [(rule, flow) for rule, flow in group if flow["iif"] not in idle]
         # An uplink has its own router, so its subnet does not stand for a LAN behind another link.
@@ -122,6 +138,10 @@ def stopped_gateway(seen: Observations, senders: Iterable[Flow], uplinks: list[s
         if in_use and all(stopped_by(seen, flow) for _, flow in behind or group):
             rule, flow = (behind or in_use)[0]
             yield Detour(rule=rule, traffic=f"iif {flow['iif']}", stopped_by=stopped_by(seen, flow))
+
+
+def _idle_links() -> set[str]:
+    return {route["dev"] for _, route in listed_routes() if "dev" in route and "linkdown" in route.get("flags", ())}
 
 
 def _is_for_neighbours(seen: Observations, flow: Flow, uplinks: list[str]) -> bool:
@@ -141,7 +161,8 @@ def sign_of_gateway(seen: Observations, flow: Flow, uplinks: list[str], *, is_on
     outward = (nat_rule(seen, flow, uplink) for uplink in uplinks if is_full and link not in uplinks)
     if rule := next(filter(None, outward), None):
         return rule
-    if is_only_lan:
+    # Many machines have forwarding on for no purpose, and an uplink's neighbours have a router of their own.
+    if is_only_lan and (link not in {*uplinks, *_idle_links()} or has_forwarded(version, seen.tunnel.name)):
         return f"net.ipv{version}.conf.{link if version == 4 else 'all'}.forwarding = 1"
     if is_full and not may_pass(seen, {"from": str(ANY_HOST[version]), "iif": LOOPBACK}, seen.tunnel.name):
         return f"the firewall's exception for {link}"

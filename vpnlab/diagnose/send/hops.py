@@ -60,17 +60,6 @@ def is_answered_within(address: IPAddress, port: int, hops: int) -> bool:
     return False
 
 
-def expires_at(address: IPAddress, port: int, hops: int) -> bool:
-    """Return whether a router reports that a connection's first packet expired after so many hops."""
-    with suppress(OSError), open_socket(address, socket.SOCK_STREAM) as sock:
-        sock.setsockopt(*_RECEIVE_ERRORS[address.version], 1)
-        sock.setsockopt(*_HOP_LIMIT[address.version], hops)
-        sock.connect_ex((str(address), port))
-        select.select([], [sock], [], _ROUND_S)
-        return (hop := _hop(sock, hops, address)) is not None and hop.result == "expired"
-    return False
-
-
 def _hop(sock: socket.socket, number: int, address: IPAddress) -> Hop | None:
     version = address.version
     with suppress(BlockingIOError):  # the host has answered with data

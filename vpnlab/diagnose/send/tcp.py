@@ -58,14 +58,12 @@ def connect(address: IPAddress, ports: Sequence[int], wait_s: float, source: IPA
     result, port = min(results, key=lambda each: (_BEST_FIRST.index(each[0]), ports.index(each[1])))
     answering = tuple(x for x in ports if {("answered", x), ("refused", x)} & {*results})
     lost = next((x for x in ports if x not in answering), None) if result in ("answered", "refused") else None
-    is_only_silent = {each for each, x in results if x == lost} == {"silent"}
     return Reach(
         address=address,
         tcp=result,
         port=port,
         answering=answering,
         lost_port=lost,
-        may_ignore_port=is_only_silent and ("answered", ports[0]) in results,
         watched=seen is not None or result == "answered",
         left_by=links_left_by(seen, own_ports),
     )
