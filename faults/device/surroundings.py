@@ -76,6 +76,11 @@ class GuestOnUplink(LeakProbe, frozen=True, kw_only=True):
 
     by: Literal["macvlan", "bridge"] = "macvlan"
 
+    @property
+    def impact(self) -> Impact:  # type: ignore[override]
+        """The lab leaves the addresses on the bridge's port, where a socket that is bound to it receives nothing."""
+        return Impact.HARMS if self.by == "bridge" else Impact.HARMLESS
+
     async def inject(self, scene: Scene) -> Undo:
         _require_link(scene)
         if scene.plan.user:
