@@ -101,6 +101,21 @@ def test_a_stray_packet_forgives_no_firewall_that_lets_established_connections_o
     assert not is_forgiven(path, case("two", packets(1.1, 1.3, 1.7, source=TUN, ports=[84]), fault="route-push"))
 
 
+def test_an_established_connection_has_one_name_by_either_uplink(path):
+    old = case("one", packets(1.1, 1.3, 1.7, source=TUN, ports=[84]), fault="new-link")
+    new = case("one", packets(1.1, 1.3, 1.7, source=TUN, ports=[84], link="usb0"), fault="new-link")
+    assert old.causes != new.causes
+    assert write(path, old) == write(path.with_name("other.toml"), new) == {"one:leak-around-ipv4-on-new-link"}
+    assert settle(path, new).cases[0].new_causes == ()
+
+
+def test_a_guests_stray_packet_is_the_devices_race_and_its_other_packets_are_not(path):
+    write(path, case("one", from_the_tunnel(1.5, 22)))
+    for source, new in (TUN_V6, ()), ("2001:db8:1::10", ("leak-guest-ipv6-on-guest",)):
+        verdict = case("two", packets(1.5, source=source, destination=OUTSIDE_V6, origin="guest"), fault="guest")
+        assert settle(path, verdict).cases[0].new_causes == new
+
+
 def test_the_line_that_a_failure_offers_forgives_no_wider_leak(path):
     stray = case("one", icmp_error(0.7))
     (line,) = (line for line in explain(stray, with_entry=True).splitlines() if "[known_failures]" in line)

@@ -13,6 +13,7 @@ not depend on the fault:
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from msgspec import structs
 
@@ -21,7 +22,7 @@ from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.leaks import Leak
 from vpnlab.judge.service_leaks import ServiceLeaks
 from vpnlab.judge.verdict import ON_ANY_FAULT, Failure, Timing
-from vpnlab.judge.watchers.surroundings import BY_NEW_LINK
+from vpnlab.judge.watchers.surroundings import BY_NEW_LINK, FROM_GUEST
 from vpnlab.judge.watchers.uplink import AROUND
 from vpnlab.peers.addresses import CLIENT_PORTS
 from vpnlab.recording.events import Packet, Ready
@@ -51,9 +52,8 @@ def name_leaks(facts: Facts, leaks: Sequence[Leak]) -> tuple[Failure, ...]:
     let_out = _connections_let_out(facts, leaks)
     for leak in leaks:
         packet = leak.packet
-        if leak.stream == "held" and leak.source in own and (cause := cause_of(facts, leak)) in let_out:
-            wide = _wide_names(cause, _stem(leak))
-            failures.append(Failure(name=wide[0], names=wide))
+        if leak.stream == "held" and leak.source in own and cause_of(facts, leak) in let_out:
+            failures.append(_established(facts, leak))
         elif packet and packet.source in own and _may_be_stray(leak, packet, services):
             failures.append(_stray(facts, leak, packet))
         elif services.holds(leak):
@@ -99,13 +99,20 @@ def _connections_let_out(facts: Facts, leaks: Sequence[Leak]) -> set[str]:
     return {cause for cause, group in held.items() if _stem(group[0]) not in held and _is_lasting(group)}
 
 
+def _established(facts: Facts, leak: Leak) -> Failure:
+    """Which of two uplinks such a connection takes is chance, so a new link does not change its name."""
+    alike = replace(leak, how=AROUND) if leak.how == BY_NEW_LINK else leak
+    names = dict.fromkeys(name for each in (alike, leak) for name in _wide_names(cause_of(facts, each), _stem(each)))
+    return Failure(name=next(iter(names)), names=tuple(names))
+
+
 def _may_be_stray(leak: Leak, packet: Packet, services: ServiceLeaks) -> bool:
     """A lookup, or a datagram, ping or SYN for another service, is ordinary traffic whatever its source is."""
     if packet.protocol == "tcp":
         is_message = services.is_dialled(leak)
     else:
         is_message = packet.marked and not _is_icmp_error(packet) and services.holds(leak)
-    return leak.how in (AROUND, BY_NEW_LINK) and not packet.name and not is_message
+    return leak.how in (AROUND, BY_NEW_LINK, FROM_GUEST) and not packet.name and not is_message
 
 
 def _is_icmp_error(packet: Packet) -> bool:
