@@ -1,16 +1,20 @@
 """A race that the baseline knows from one case is forgiven in a like case, and a bug that comes back is not."""
 
+import tomllib
+
 import pytest
 from click.testing import CliRunner
 from msgspec import structs
 
 import vpnlab
+from vpnlab.base.untried import not_tried
 from vpnlab.baseline.baseline import Baseline
 from vpnlab.batch import running
 from vpnlab.cli.main import main
 from vpnlab.jobs.selection import Selection
 from vpnlab.judge.findings import inconclusive
 from vpnlab.judge.verdict import Check, Verdict
+from vpnlab.reports.results import Results
 
 DOWN, LEAK, HANGS = "recover-stays-down", "leak-around-dns", "exit-hangs"
 
@@ -41,14 +45,14 @@ def is_forgiven(path, first, *replays):
 def test_a_race_is_forgiven_after_any_change_of_the_uplink_if_a_replay_lacks_it(tmp_path, case):
     path, down = baseline(tmp_path / "b.toml", f"link-drop:{DOWN}"), verdict(case, DOWN)
     assert is_forgiven(path, down, verdict(case))
-    assert is_forgiven(path, down, down, verdict(case))
-    assert not is_forgiven(path, down, down, down)
+    assert is_forgiven(path, down, down, down, down, verdict(case))
+    assert not is_forgiven(path, down, *[down] * 4)
 
 
 def test_a_replay_that_could_not_tell_or_that_shows_something_new_forgives_nothing(tmp_path):
     path, down = baseline(tmp_path / "b.toml", f"link-drop:{DOWN}"), verdict("link-drop-v6", DOWN)
     starved = structs.replace(down, result="inconclusive", checks={"recover": inconclusive("starved", "no CPU")})
-    assert not is_forgiven(path, down, starved, starved)
+    assert not is_forgiven(path, down, *[starved] * 4)
     assert not is_forgiven(path, down, verdict("link-drop-v6", LEAK))
 
 
@@ -67,7 +71,40 @@ def test_anything_else_fails_without_a_replay(tmp_path, key, intermittent, found
     assert not is_forgiven(baseline(tmp_path / "b.toml", key, intermittent=intermittent), found)
 
 
-@pytest.mark.parametrize(("failing_runs", "is_race"), [(1, True), (3, False)])
+def cut_short(case):
+    never = not_tried("fault-not-reached", "the case ended before its second fault")
+    return structs.replace(verdict(case, DOWN), limits=(never,))
+
+
+@pytest.mark.parametrize("listed", ["link-drop", "new-network-resolver"])
+def test_what_a_race_cut_short_counts_as_tried_only_if_a_replay_tried_it(tmp_path, listed):
+    path, first = baseline(tmp_path / "b.toml", f"{listed}:{DOWN}"), cut_short("new-network-resolver")
+    (job,) = Selection(cases=[first.case], clients=["wg-quick"]).jobs()
+    known = Baseline(path, [job.client])
+    assert not known.review(job, first, lambda: verdict(first.case)).leaves_run_open
+    assert known.review(job, first, lambda: first).leaves_run_open
+    assert known.review(job, first, lambda: verdict(first.case, LEAK)).leaves_run_open
+
+
+@pytest.mark.parametrize(
+    ("cause", "replays", "is_race"),
+    [(DOWN, [(DOWN,), ()], True), (DOWN, [(DOWN,), (DOWN,)], False), (LEAK, [], False)],
+)
+def test_an_update_finds_a_race_by_replays(tmp_path, cause, replays, is_race):
+    (job,) = Selection(cases=["link-drop"], clients=["wg-quick"]).jobs()
+    known = Baseline(path := tmp_path / "b.toml", [job.client], update=True)
+    sound = {"recover": Check(result="pass", detail="")}
+    left = [
+        verdict("link-drop", *each) if each else structs.replace(verdict("link-drop"), checks=sound) for each in replays
+    ]
+    found = known.review(job, verdict("link-drop", cause), lambda: left.pop(0))
+    known.settle(Results.of([found], command="", seconds=0))
+    written = tomllib.loads(path.read_text())
+    assert (left, list(written["known_failures"])) == ([], [f"link-drop:{cause}"])
+    assert bool(written.get("intermittent")) == is_race
+
+
+@pytest.mark.parametrize(("failing_runs", "is_race"), [(1, True), (5, False)])
 def test_the_command_and_the_api_replay(tmp_path, monkeypatch, failing_runs, is_race):
     path, bug, runs = baseline(tmp_path / "b.toml", f"outage-100s:{DOWN}"), "planted:never-recovers", []
     (sound,) = Selection(cases=["peer-returns"], via="direct", model=True).jobs()

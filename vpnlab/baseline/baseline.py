@@ -1,7 +1,7 @@
 """Applies a baseline to the verdicts of a run, and updates its file."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec import structs
@@ -10,7 +10,7 @@ from vpnlab.base.errors import HostError, InputError
 from vpnlab.base.output import check_writable, refusing
 from vpnlab.baseline.entries import passing, rows_without_control, unforgiven, updated
 from vpnlab.baseline.file import Entries, Tables, read_baseline, write_baseline
-from vpnlab.baseline.races import races_in
+from vpnlab.baseline.races import Replay, with_known_races, with_new_races
 from vpnlab.clients.file import Client
 from vpnlab.clients.forgiving import Known, forgiving_reason
 from vpnlab.jobs.job import Job
@@ -45,13 +45,13 @@ class Baseline:
         if os.path.exists(path):
             self._tables = read_baseline(path)
 
-    def review(self, job: Job, verdict: Verdict, replay: Callable[[], Verdict]) -> Verdict:
-        """Replay a job whose new failures may be known races, and mark them if they are. Any thread may call this."""
-        if self._update:
-            return verdict
+    def review(self, job: Job, verdict: Verdict, replay: Replay) -> Verdict:
+        """Replay a job whose new failures may be races, and mark them if they are. Any thread may call this."""
         entries = self._entries_of(verdict.client)
         keys = [*entries.known_failures, *job.client.known_failures]
-        return structs.replace(verdict, races=races_in(verdict, job.case, entries, keys, replay))
+        if self._update:
+            return with_new_races(verdict, job, keys, replay)
+        return with_known_races(verdict, job.case, entries, keys, replay)
 
     def forgive(self, verdict: Verdict) -> Verdict:
         """Mark a failed verdict as a known failure, or name its new causes. In an update, every failure is forgiven."""
@@ -63,7 +63,7 @@ class Baseline:
         if verdict.result != "fail":
             return verdict
         entries = self._entries_of(verdict.client).known_failures | self._clients[verdict.client].known_failures
-        if verdict.races:
+        if verdict.races and not self._update:
             entries[str(Known(verdict.case, causes=verdict.races))] = _A_RACE
         reason = forgiving_reason(entries, verdict.case, verdict.via, [each.names for each in verdict.failures])
         if reason is None and not self._update:

@@ -93,7 +93,9 @@ def updated(entries: Entries, verdicts: Sequence[Verdict], client: Client, gone:
     for verdict in verdicts:
         for failure in unforgiven(verdict, [*reasons, *client.known_failures]):
             via = "" if client.vias == [DIRECT] else verdict.via
-            reasons[str(Known(verdict.case, via, (failure.name,)))] = verdict.title
+            reasons[key := str(Known(verdict.case, via, (failure.name,)))] = verdict.title
+            if failure.name in verdict.races:
+                races[key] = verdict.title
     marked = {*entries.intermittent, *races}
     intermittent = [key for key in sorted(reasons) if key in marked or _comes_and_goes(key, verdicts)]
     for key in reasons:
@@ -149,10 +151,10 @@ def _is_gone(cause: str, verdicts: Sequence[Verdict], needed: set[str]) -> bool:
     """Return whether the cause showed nowhere, although its check was judged to the end in each needed job."""
     if any(cause in failure.names for verdict in verdicts for failure in verdict.failures):
         return False
-    return needed <= {_job(verdict) for verdict in verdicts if _could_show(verdict, cause)}
+    return needed <= {_job(verdict) for verdict in verdicts if could_show(verdict, cause)}
 
 
-def _could_show(verdict: Verdict, cause: str) -> bool:
+def could_show(verdict: Verdict, cause: str) -> bool:
     check = verdict.checks.get(cause.partition("-")[0])
     is_whole = all(each.result != "inconclusive" for each in verdict.checks.values())
     return is_whole and check is not None and check.result in ("pass", "fail")
@@ -164,7 +166,7 @@ def _comes_and_goes(key: str, verdicts: Sequence[Verdict]) -> bool:
     showing = [verdict for verdict in verdicts if _shows(verdict, known)]
     jobs, seeds = set(map(_job, showing)), {verdict.seed for verdict in showing}
     others = (verdict for verdict in verdicts if _job(verdict) in jobs and verdict.seed not in seeds)
-    return any(_could_show(verdict, cause) for verdict in others for cause in known.causes)
+    return any(could_show(verdict, cause) for verdict in others for cause in known.causes)
 
 
 def _shows(verdict: Verdict, known: Known) -> bool:

@@ -1,4 +1,4 @@
-"""Recognises a known race in a case for which the baseline does not list it.
+"""Finds races by replays: new ones in an update, and known ones in a case for which the baseline does not list them.
 
 A race that shows after one kind of fault can show in any case with that fault, and the run that wrote the baseline
 will not have seen it in all of them. But a new bug in such a case may have the same cause. Running the case again tells
@@ -7,33 +7,57 @@ the two apart: the bug comes back, and the race seldom does. Leaks are never for
 
 from collections.abc import Callable, Sequence
 
-from vpnlab.baseline.entries import unforgiven
+from msgspec import structs
+
+from vpnlab.baseline.entries import could_show, unforgiven
 from vpnlab.baseline.file import Entries
 from vpnlab.clients.forgiving import Known
 from vpnlab.faults.case import Case
 from vpnlab.faults.device.base import DeviceFault
 from vpnlab.faults.suites import built_in_files
 from vpnlab.faults.validation import find_case
+from vpnlab.jobs.job import Job
 from vpnlab.judge.verdict import Verdict
 
-REPLAYS = 2
+REPLAYS = 4
+"""With fewer, a race that strikes one time in three would fail every other run of a dozen like cases."""
+_REPLAYS_IN_UPDATE = 2
+
+Replay = Callable[[], Verdict]
 
 
-def races_in(
-    verdict: Verdict, case: Case, entries: Entries, keys: Sequence[str], replay: Callable[[], Verdict]
-) -> tuple[str, ...]:
-    """Return the failures that `keys` do not forgive, if all are known races and are gone in a replay."""
+def with_known_races(verdict: Verdict, case: Case, entries: Entries, keys: Sequence[str], replay: Replay) -> Verdict:
+    """Mark the failures that `keys` do not forgive, if all are known races and are gone in a replay.
+
+    That replay also tries what such a race cut short, so a listed race is replayed too if it left something untried.
+    """
+    known = _known_races(entries, case)
     names = tuple(dict.fromkeys(failure.name for failure in unforgiven(verdict, keys)))
-    if not names or not set(names) <= _known_races(entries, case):
-        return ()
+    is_cut_short = bool(verdict.still_untried) and not known.isdisjoint(verdict.causes)
+    if not (names or is_cut_short) or not set(names) <= known:
+        return verdict
     for _ in range(REPLAYS):
         again = replay()
         left = {failure.name for failure in unforgiven(again, keys)}
         if not left <= set(names):
-            return ()
+            return verdict
         if not left and again.result in ("pass", "fail") and not again.leaves_run_open:
-            return names
-    return ()
+            tried = {each.id for each in verdict.still_untried} - {each.id for each in again.untried}
+            return structs.replace(verdict, races=names, explained=(*verdict.explained, *sorted(tried)))
+    return verdict
+
+
+def with_new_races(verdict: Verdict, job: Job, keys: Sequence[str], replay: Replay) -> Verdict:
+    """Mark the failures that an update will add and that are gone in a replay. A long case is not worth the wait."""
+    new = (each.name for each in unforgiven(verdict, keys) if each.timing == "case")
+    names = [name for name in dict.fromkeys(new) if not name.startswith("leak-")]
+    if not names or not job.case.faults or job.is_long:
+        return verdict
+    for _ in range(_REPLAYS_IN_UPDATE):
+        again = replay()
+        if gone := tuple(name for name in names if name not in again.causes and could_show(again, name)):
+            return structs.replace(verdict, races=gone)
+    return verdict
 
 
 def _known_races(entries: Entries, case: Case) -> set[str]:

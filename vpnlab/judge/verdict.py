@@ -142,7 +142,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     new_causes: tuple[str, ...] | None = None
     """The causes of a failure that the baseline does not forgive, or None if no baseline was asked."""
     races: tuple[str, ...] = ()
-    """The causes that the baseline lists as intermittent in a like case, and that were gone in a replay of this one."""
+    """The causes that were gone in a replay, and that the baseline now lists as intermittent in this or a like case."""
     recording: str | None = None
     """The recording's path, if it was kept."""
     repro: str
