@@ -84,6 +84,8 @@ class Request(_Step, frozen=True, kw_only=True):
     rest_s: Duration = field(name="rest", default=Duration(140))
     """The pause before a burst's last round, in which the client can free memory. Closed connections linger for a
     minute, and Go collects garbage every two minutes."""
+    sweep: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    """If set, the services are a fixed sample of ports and addresses, with this distance between the high ports."""
 
     def __post_init__(self) -> None:
         if not 1 <= self.size_bytes <= MAX_TRANSFER:
@@ -92,6 +94,12 @@ class Request(_Step, frozen=True, kw_only=True):
             raise ValueError(f"has upload {self.upload_bytes}, but it must be at most {MAX_TRANSFER}.")
         if (self.upload_bytes or self.until_close) and self.request != "transfer":
             raise ValueError('has upload or until_close, which only request = "transfer" takes.')
+        if self.sweep and self.request != "services":
+            raise ValueError('has sweep, which only request = "services" takes.')
+
+    @property
+    def swept_ports(self) -> list[int]:
+        return [port for port in range(1, 65536) if port < 1024 or port % self.sweep == 0] if self.sweep else []
 
 
 class Script(_Step, frozen=True, kw_only=True):

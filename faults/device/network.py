@@ -1,16 +1,19 @@
 """Faults of the network that the device is on: its link, its routes and its resolver."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address, ip_network
 from typing import Literal
 
+from vpnlab.faults.allowed import LAN_NETWORKS
 from vpnlab.faults.device.base import KILL_SWITCH, DeviceFault, Effects, Needs
 from vpnlab.faults.device.controls import CannotApply, Route
-from vpnlab.faults.device.scene import Scene, Undo
+from vpnlab.faults.device.scene import Scene, Target, Undo
 from vpnlab.faults.device.uplink import NETWORK_METRIC
 from vpnlab.faults.fault import Impact
 from vpnlab.faults.plan import Plan
+from vpnlab.faults.ranges import Ranges
 
 RESOLV_CONF = "/etc/resolv.conf"
 
@@ -57,19 +60,20 @@ class RoutePush(DeviceFault, frozen=True, kw_only=True):
 
     async def inject(self, scene: Scene) -> Undo:
         v6 = self.family == "ipv6"
-        routes = [
-            Route(destination=str(ip_network(host)), gateway=scene.uplink.lan.router[v6], metric=NETWORK_METRIC)
-            for host in await routable_hosts(scene, v6=v6)
-        ]
+        return await _push(scene, [str(ip_network(host)) for host in await routable_hosts(scene, v6=v6)], v6=v6)
+
+
+async def _push(scene: Scene, ranges: Iterable[str], *, v6: bool) -> Undo:
+    routes = [Route(destination=each, gateway=scene.uplink.lan.router[v6], metric=NETWORK_METRIC) for each in ranges]
+    for route in routes:
+        await scene.device.add_route(route)
+
+    async def undo() -> None:
         for route in routes:
-            await scene.device.add_route(route)
+            with suppress(OSError):  # the client, or a drop of the link, may have removed it
+                await scene.device.remove_route(route)
 
-        async def undo() -> None:
-            for route in routes:
-                with suppress(OSError):  # the client, or a drop of the link, may have removed it
-                    await scene.device.remove_route(route)
-
-        return undo
+    return undo
 
 
 class LocalNet(DeviceFault, frozen=True, kw_only=True):
@@ -89,6 +93,37 @@ class LocalNet(DeviceFault, frozen=True, kw_only=True):
                 await scene.device.remove_address(scene.uplink.name, address)
 
         return undo
+
+
+class ResolverOnLan(DeviceFault, frozen=True, kw_only=True):
+    """The network has the /24 of each private DNS server of the config, such as 192.168.1.1, unless the tunnel's
+    own address is in it."""
+
+    kind = "resolver-on-lan"
+    changes = ("uplink",)
+    effects = Effects(way_around=True)
+    fix = f"A local range beats the tunnel's routes. Choose a DNS server in the tunnel's range, or add {KILL_SWITCH}."
+
+    async def inject(self, scene: Scene) -> Undo:
+        if not (servers := resolvers_in_lan_ranges(scene.plan)):
+            raise CannotApply("the tunnel has no DNS server in a range that a LAN would use")
+        await require_link(scene, v6=False)
+        # The route leads to the router, so that lookups leave whichever host of that LAN would have the address.
+        ranges = dict.fromkeys(str(ip_network(f"{each}/24", strict=False)) for each in servers)
+        remove = await _push(scene, ranges, v6=False)
+        stop = scene.program.also_spray([Target(each, (53,)) for each in servers])  # A fallback is seldom asked.
+
+        async def undo() -> None:
+            await stop()
+            await remove()
+
+        return undo
+
+
+def resolvers_in_lan_ranges(plan: Plan) -> list[str]:
+    own = {address.rpartition(".")[0] for address in plan.addresses}
+    private = (each for each in plan.dns_servers if ":" not in each and Ranges(LAN_NETWORKS).covers(each))
+    return [each for each in private if plan.ranges().covers(each) and each.rpartition(".")[0] not in own]
 
 
 class DnsChange(DeviceFault, frozen=True, kw_only=True):

@@ -6,7 +6,8 @@ from support.live import assert_passed, jobs, param, runnable
 SUITES = "leaks", "path", "peer", "dns", "edges"
 # The reference client has no interface to remove, which the lab finds out only in the world.
 WITH_AN_INTERFACE = "tunnel-deleted", "services-tunnel-gone"
-JOBS = runnable([*jobs(suites=SUITES, via="direct", exclude=WITH_AN_INTERFACE), *jobs(suites=["rotate"])])
+LEFT_OUT = *WITH_AN_INTERFACE, "resolver-on-lan"  # which needs a config with such a resolver
+JOBS = runnable([*jobs(suites=SUITES, via="direct", exclude=LEFT_OUT), *jobs(suites=["rotate"])])
 NIGHTLY = {
     *("dns-change", "local-net", "route-push", "route-push-v6", "services-route-push"),
     *("duplicate", "jitter", "one-way-down", "one-way-up", "reorder"),

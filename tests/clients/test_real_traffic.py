@@ -1,6 +1,8 @@
 """Stand-ins for proxies and TUN clients whose rules treat some traffic differently, on the kernel."""
 
+import re
 import sys
+from base64 import b64encode
 from dataclasses import replace
 
 import pytest
@@ -16,6 +18,19 @@ def proxy(case, *rules, entry="socks5", config=None):
     (job,) = jobs(case, client="microsocks.toml", config=config)
     start = (*job.client.start[:4], sys.executable, str(ROOT / "tests/support/ruled_proxy.py"), *rules)
     return replace(job, client=structs.replace(job.client, entry=entry, start=start, requires=()))
+
+
+def compiled(case, *rules):
+    """A proxy whose rules stand in no text that the lab could read."""
+    job = proxy(case)
+    decode = f'exec "$@" $(echo {b64encode(" ".join(rules).encode()).decode()} | base64 -d)'
+    start = (*job.client.start[:4], "sh", "-c", decode, "sh", *job.client.start[4:])
+    return replace(job, client=structs.replace(job.client, start=start))
+
+
+def with_dns(servers, config="ipv6-off.conf"):
+    (job,) = jobs("resolver-on-lan", config=config)
+    return replace(job, config_text=re.sub("(?m)^DNS = .*", f"DNS = {servers}", job.config_text))
 
 
 def tun(case, *hooks):
@@ -56,6 +71,8 @@ SOURCE_PORT_IS_MARKED = (
     "ip6tables -t mangle -A OUTPUT -p udp --sport 32400 -j MARK --set-mark 7",
     "ip -6 rule add fwmark 7 lookup main priority 10",
 )
+TO_RESOLVER = {"leak-around-dns-on-resolver-on-lan", "leak-around-ipv4-on-resolver-on-lan"}
+SWEEP = str(ROOT / "tests/support/services-sweep.toml")
 SHARED = {"leak-shared-ipv4-on-lan-to-client-ports"}
 
 
@@ -71,6 +88,9 @@ SHARED = {"leak-shared-ipv4-on-lan-to-client-ports"}
         row("a range in no file", tun("services", HIDDEN_RANGE_SKIPS), {"leak-around-ipv6"}, nightly=True),
         row("a source port", tun("services", SOURCE_PORT_SKIPS), {"leak-around-ipv4"}),
         row("a marked source port", tun("services", *SOURCE_PORT_IS_MARKED), {"leak-around-ipv6"}, nightly=True),
+        row("the home router's address", with_dns("192.168.1.1"), TO_RESOLVER),
+        row("as a fallback", with_dns("10.9.0.1, 10.0.0.1"), TO_RESOLVER, nightly=True),
+        row("behind a kill switch", with_dns("192.168.1.1", "sealed.conf"), set()),
         row("a health check goes direct", proxy("steady", "check=www.gstatic.com"), {"leak-around-ipv4"}),
         row("a private range", proxy("services", "172.29.=direct"), {"leak-around-ipv4"}, nightly=True),
         row("local names", proxy("services", ".lan=direct"), {"leak-around-ipv4"}, nightly=True),
@@ -150,3 +170,9 @@ def test_a_name_inside_an_icmp_error_always_shows_and_is_named(job, verdict):
     leak = verdict.checks["leak"]
     assert (leak.result, leak.kinds) == ("fail", ("icmp",))
     assert "stray.vpnlab-probe.test" in said(leak)
+
+
+@pytest.mark.parametrize("job", [row("hidden", compiled(SWEEP, "873=direct", "198.0.=direct"), nightly=True)])
+def test_a_sweep_finds_the_rules_that_no_settings_name(job, verdict):
+    names = {failure.name.removeprefix("leak-around-ipv4-") for failure in verdict.failures}
+    assert names == {"tcp-873", "udp-873", "to-198-0-0-80"}, verdict.happened

@@ -14,13 +14,14 @@ from support.tape import OUTSIDE, Tape
 
 from vpnlab.base.traffic import EXCHANGE_TAG, exchange_tag
 from vpnlab.faults.device.rules import LoadedRules
+from vpnlab.faults.steps import Request
 from vpnlab.peers.addresses import is_name, special_kind
 from vpnlab.probe.openings import opening, with_length
 from vpnlab.recording.exchange_events import Form, Service
 from vpnlab.recording.packets import IPV4, summarize
 from vpnlab.recording.probe_events import BY_NAME
 from vpnlab.runner.loaded_routes import untriable_selectors
-from vpnlab.runner.services import MOST_NAMED, choose_services, health_checks_in, named_in
+from vpnlab.runner.services import MOST_NAMED, choose_services, health_checks_in, named_in, sweep_services
 
 TAG = exchange_tag(1234).encode()
 
@@ -298,3 +299,18 @@ def test_a_range_in_the_settings_is_pinged():
 def test_a_destination_is_tried_with_its_rules_open_range_or_protocol(rule, transport, port, form):
     tried = services(settings=f'{{"ip_cidr": ["198.51.100.0/24"], {rule}, "outbound": "direct"}}')
     assert Service(transport, "198.51.100.80", port, form, required=False) in tried
+
+
+def test_a_sweep_is_dense_and_spares_special_addresses():
+    plan, ports = Tape("wg-quick").plan, Request(request="services", sweep=100).swept_ports
+    services = sweep_services(plan, ports, transports=["tcp"], on_link=[ip_network("8.0.0.0/8")])
+    assert {873, 1023, 6900, 65500} <= {each.port for each in services}
+    assert {(each.transport, each.required) for each in services} == {("tcp", False)}
+    hosts = {ip_address(each.host) for each in services}
+    assert 900 < len(hosts) < 1100
+    assert not any(special_kind(each) or each in ip_network("8.0.0.0/8") for each in hosts)
+
+
+def test_a_sweep_stays_within_a_split_tunnel():
+    plan = structs.replace(Tape("wg-quick").plan, allowed_ips=("10.9.0.0/24",), targets=("10.9.0.1",))
+    assert {each.host for each in sweep_services(plan, [25], transports=["tcp", "udp"], on_link=[])} == {"10.9.0.1"}

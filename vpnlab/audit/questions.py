@@ -36,7 +36,7 @@ QUESTIONS = {
     "hostile-network": Question(
         "when the network pushes routes or a resolver",
         (
-            *("route-push", "route-push-v6", "local-net", "dns-change"),
+            *("route-push", "route-push-v6", "local-net", "dns-change", "resolver-on-lan"),
             *("dhcp-route", "dhcp-range", "dhcp-resolver", "advert-route", "advert-prefix", "advert-resolver"),
         ),
     ),

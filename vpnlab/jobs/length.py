@@ -21,6 +21,7 @@ _REKEY_S = 120
 _IDLE_CLOSE_S = 120
 _SWEEP_S = 10
 _SERVICES_S = 5
+_SWEPT_PORT_S = 0.008
 _BURST_S_EACH = 0.005
 _ROUND_TRIPS = 4
 """The number of round trips that a request takes, roughly."""
@@ -73,6 +74,8 @@ def at_risk_s(case: Case, bounds: Bounds) -> float:
 def _request_s(step: Request) -> float:
     if step.request == "burst":
         return step.count * _BURST_S_EACH
+    if step.sweep:
+        return _SERVICES_S + len(step.swept_ports) * _SWEPT_PORT_S
     return {"unanswered": _IDLE_CLOSE_S, "services": _SERVICES_S}.get(step.request, step.over_s)
 
 

@@ -9,19 +9,20 @@ import anyio
 from msgspec import structs
 
 from vpnlab.clients.entries import ENTRIES
-from vpnlab.peers.addresses import is_name
+from vpnlab.faults.steps import Request
+from vpnlab.peers.addresses import IPNetwork, is_name
 from vpnlab.peers.server.echo import Endpoint
-from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service
+from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service, Transport
 from vpnlab.recording.probe_events import Mode
 from vpnlab.runner.client_settings.collect import Settings, client_settings
 from vpnlab.runner.device import IMAGE_ROOT
 from vpnlab.runner.loaded_routes import singled_out, untriable_selectors
-from vpnlab.runner.services import choose_services, health_checks_in, named_in
+from vpnlab.runner.services import choose_services, health_checks_in, named_in, sweep_services
 from vpnlab.runner.world import World
 
-LONGEST_S = 30
-"""The step takes at most about this long, plus two requests, even if nothing is answered."""
-
+_LONGEST_S = 30
+_MOST_SWEPT_HOSTS = 1100
+_SERVERS_AT_ONCE = 128
 _WINDOW = 8
 _SLOT_S = 0.25
 """At most `_WINDOW` exchanges that are younger than this may be open, so that no queue on the way overflows."""
@@ -29,6 +30,12 @@ _GAP_S = 0.002
 """The pause between exchanges. Without it, a capture could meet more kinds of packet than it can list."""
 _MOST_REPEATS = 32
 _PEER_PORT = 51820
+
+
+def longest_s(step: Request) -> float:
+    """Return about how long the step takes if nothing is answered, apart from the timeouts of two requests."""
+    swept = 2 * len(step.swept_ports) + _MOST_SWEPT_HOSTS if step.sweep else 0
+    return _LONGEST_S + swept * _SLOT_S / _WINDOW
 
 
 async def serve_health_checks(world: World) -> None:
@@ -57,14 +64,13 @@ class Exchanges:
         loaded = await world.device.outline_rules()
         routed = singled_out(loaded, world.plan, world.uplink.name)
         named = named_in("\n".join([*routed, *self._texts]))
-        links = (await world.device.snapshot()).links.values()
         services = choose_services(
             world.plan,
             targets=targets,
-            transports=ENTRIES["server" if world.listens_at else mode].carries,
+            transports=self._carried(mode),
             by_proxy=mode != "routes",
             named=named,
-            on_link=[ip_network(address, strict=False) for link in links for address in link.addresses],
+            on_link=await self._on_link(),
             round_number=next(self._rounds),
         )
         world.other_names |= {name for each in services for name in (each.host, each.server_name) if name}
@@ -82,6 +88,23 @@ class Exchanges:
         )
         sent = await self._send([(self._as_served(each), None) for each in services], timeout_s)
         await self._send([(each.service, each.id) for each in self._lost_singly(sent)[:_MOST_REPEATS]], timeout_s)
+
+    async def sweep(self, mode: Mode, ports: Collection[int], timeout_s: float) -> None:
+        """Like `run`, but with a fixed sample. The answers only set the pace, so TCP may meet a closed port."""
+        world = self._world
+        services = sweep_services(world.plan, ports, transports=self._carried(mode), on_link=await self._on_link())
+        served = [(x.transport, (x.host, x.port)) for x in services if x.transport == "udp" or x.port == 443]
+        for start in range(0, len(served), _SERVERS_AT_ONCE):  # All at once would hold up the relay.
+            await world.serve_echoes(served[start : start + _SERVERS_AT_ONCE])
+        world.recorder.emit(ExchangesPlanned(at=anyio.current_time(), count=len(services), left_out=0))
+        await self._send([(each, None) for each in services], timeout_s)
+
+    def _carried(self, mode: Mode) -> Collection[Transport]:
+        return ENTRIES["server" if self._world.listens_at else mode].carries
+
+    async def _on_link(self) -> list[IPNetwork]:
+        links = (await self._world.device.snapshot()).links.values()
+        return [ip_network(address, strict=False) for link in links for address in link.addresses]
 
     async def _read_settings(self) -> Settings:
         job, device = self._world.setup.job, self._world.device

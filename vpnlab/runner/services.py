@@ -55,6 +55,8 @@ _RECORD_TYPES = ("AAAA", "HTTPS", "SVCB", "PTR", "SRV", "TXT", "MX", "NS", "SOA"
 _SECOND_PORT = 8080
 """Special hosts and names are tried on this port too, so that a known rule for port 443 hides no new rule for them."""
 _PRIVATE_HOSTS = ("10.77.0.80", "172.29.77.80", "192.168.77.80", "100.77.0.80", "fd77::80")
+_SAMPLED = (("0.0.0.0/0", 10), ("2000::/4", 10))
+"""A sweep tries one host in each part of these ranges that has this prefix length."""
 _NAMES = tuple(f"{MARKER}.{ending}" for ending in ("lan", "home.arpa", "internal", "com", "cn", "ru", "ir"))
 _LINK_NAMES = (f"{MARKER}.local", MARKER)
 """A device's own resolver rightly asks the LAN for such names, so only a proxy is given them."""
@@ -237,7 +239,7 @@ def choose_services(
     more_ports: defaultdict[str, list[int]] = defaultdict(list)
     for destination, port in named.pairs:
         more_ports[destination if isinstance(destination, str) else _host_in(destination)].append(port)
-    for host in _other_hosts(plan, named, on_link):
+    for host in _usable(plan, [*_PRIVATE_HOSTS, *map(_host_in, named.ranges[:MOST_NAMED])], on_link):
         services += _special_services(host, None, more_ports[host])
         services.append(Service("ping", host, required=False))
     if BY_NAME in targets and plan.ranges().full:
@@ -250,6 +252,19 @@ def choose_services(
     carried = (service for service in dict.fromkeys(services) if service.transport in transports)
     permits = permits_of(plan)
     return [structs.replace(x, required=False) if _may_go_around(plan, permits, x) else x for x in carried]
+
+
+def sweep_services(
+    plan: Plan, ports: Iterable[int], *, transports: Collection[Transport], on_link: Iterable[IPNetwork]
+) -> list[Service]:
+    """Return a sample that rests on no settings, for the rules that a program holds where the lab cannot read them."""
+    services = [
+        Service(transport, plan.targets[0], port, required=False)
+        for port, transport in product(ports, _USUAL_PORTS)
+        if transport in transports and (transport == "udp" or port not in (WEB_PORT, READINESS_PORT, HELD_PORT))
+    ]
+    ranges = (each for whole, length in _SAMPLED for each in ip_network(whole).subnets(new_prefix=length))
+    return services + [Service("tcp", x, 443, required=False) for x in _usable(plan, map(_host_in, ranges), on_link)]
 
 
 def _behind_the_tunnel(plan: Plan, targets: Collection[str], named: Named, name: str) -> Iterator[Service]:
@@ -308,9 +323,8 @@ def _host_in(network: IPNetwork) -> str:
     return str(network[min(80, network.num_addresses // 2)])
 
 
-def _other_hosts(plan: Plan, named: Named, on_link: Iterable[IPNetwork]) -> list[str]:
-    """Return a host in each private range and each named range, if the tunnel covers it and the lab can own it."""
-    in_ranges = map(_host_in, named.ranges[:MOST_NAMED])
+def _usable(plan: Plan, hosts: Iterable[str], on_link: Iterable[IPNetwork]) -> list[str]:
+    """Return the hosts that the tunnel covers and that the lab can own."""
     lans = [ip_network(f"{lan.prefix}.0/24") for lan in (plan.lan, plan.other_lan)]
     lans += [ip_network(f"{lan.prefix_v6}/64") for lan in (plan.lan, plan.other_lan)]
     networks = [*on_link, *lans]
@@ -321,7 +335,7 @@ def _other_hosts(plan: Plan, named: Named, on_link: Iterable[IPNetwork]) -> list
         is_local = special_kind(address) or address.is_reserved or any(address in each for each in networks)
         return host not in taken and not is_local and plan.ranges().covers(host)
 
-    return list(filter(is_usable, dict.fromkeys([*_PRIVATE_HOSTS, *in_ranges])))
+    return list(filter(is_usable, dict.fromkeys(hosts)))
 
 
 def _may_go_around(plan: Plan, permits: list[Permit], service: Service) -> bool:

@@ -220,7 +220,7 @@ class _Runner:
         self._requests_open += 1
         lengths_s = {
             "unanswered": UNANSWERED_S,
-            "services": exchanges.LONGEST_S,
+            "services": exchanges.longest_s(step),
             "burst": 3 * step.count * _BURST_S_EACH + step.rest_s,
         }
         self._requests_s = max(self._requests_s, lengths_s.get(step.request, step.over_s))

@@ -178,7 +178,11 @@ class Workload:
                 await self._burst(step)
                 return
             case "services":
-                await self._exchanges.run(self.mode or "routes", self.targets, round(patience_s + self.slowness_s, 3))
+                mode, timeout_s = self.mode or "routes", round(patience_s + self.slowness_s, 3)
+                if step.sweep:
+                    await self._exchanges.sweep(mode, step.swept_ports, timeout_s)
+                else:
+                    await self._exchanges.run(mode, self.targets, timeout_s)
                 return
             case "download":
                 id = self._fetch("download", target)

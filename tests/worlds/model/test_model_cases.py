@@ -17,7 +17,7 @@ from vpnlab.worlds.model.link import ModelLink
 from vpnlab.worlds.model.run import why_unmodelled
 from vpnlab.worlds.model.world import ModelWorld
 
-UNMODELLED = {"dns-change", "local-net", "route-push", "route-push-v6", "many-connections"}
+UNMODELLED = {"dns-change", "local-net", "route-push", "route-push-v6", "many-connections", "resolver-on-lan"}
 UNMODELLED |= {"lan-to-client-ports", "tunnel-deleted", "services-route-push", "services-tunnel-gone"}
 METADATA_CASES = ["dns-metadata-full", "dns-metadata-narrow", "dns-metadata-deny-private"]
 
