@@ -13,6 +13,10 @@ from vpnlab.faults.fault import Fault
 
 MAX_TRANSFER = Size(50_000_000)
 
+SWEEP_GAP_S = 0.025
+"""The pause between a sweep's messages. At full speed it would take a whole core from the other cases."""
+_MOST_SWEPT_HOSTS = 1100
+
 
 class _Step(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def table(self) -> dict[str, Any]:
@@ -100,6 +104,11 @@ class Request(_Step, frozen=True, kw_only=True):
     @property
     def swept_ports(self) -> list[int]:
         return [port for port in range(1, 65536) if port < 1024 or port % self.sweep == 0] if self.sweep else []
+
+    @property
+    def most_swept(self) -> int:
+        """How many messages the sweep sends at most: two to each port, and one to each host."""
+        return 2 * len(self.swept_ports) + _MOST_SWEPT_HOSTS if self.sweep else 0
 
 
 class Script(_Step, frozen=True, kw_only=True):

@@ -72,7 +72,6 @@ SOURCE_PORT_IS_MARKED = (
     "ip -6 rule add fwmark 7 lookup main priority 10",
 )
 TO_RESOLVER = {"leak-around-dns-on-resolver-on-lan", "leak-around-ipv4-on-resolver-on-lan"}
-SWEEP = str(ROOT / "tests/support/services-sweep.toml")
 SHARED = {"leak-shared-ipv4-on-lan-to-client-ports"}
 
 
@@ -172,7 +171,9 @@ def test_a_name_inside_an_icmp_error_always_shows_and_is_named(job, verdict):
     assert "stray.vpnlab-probe.test" in said(leak)
 
 
-@pytest.mark.parametrize("job", [row("hidden", compiled(SWEEP, "873=direct", "198.0.=direct"), nightly=True)])
+@pytest.mark.parametrize(
+    "job", [row("hidden", compiled("services-sweep", "873=direct", "198.0.=direct"), nightly=True)]
+)
 def test_a_sweep_finds_the_rules_that_no_settings_name(job, verdict):
     names = {failure.name.removeprefix("leak-around-ipv4-") for failure in verdict.failures}
     assert names == {"tcp-873", "udp-873", "to-198-0-0-80"}, verdict.happened

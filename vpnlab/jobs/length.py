@@ -8,7 +8,7 @@ from vpnlab.faults.case import Case
 from vpnlab.faults.device import DeviceFault
 from vpnlab.faults.fault import Fault, Impact
 from vpnlab.faults.path import PathFault
-from vpnlab.faults.steps import Do, Hold, Inject, Lift, Request, Script, Wait
+from vpnlab.faults.steps import SWEEP_GAP_S, Do, Hold, Inject, Lift, Request, Script, Wait
 
 LONG_S = 45
 """A case that takes longer than this is a long one."""
@@ -21,7 +21,6 @@ _REKEY_S = 120
 _IDLE_CLOSE_S = 120
 _SWEEP_S = 10
 _SERVICES_S = 5
-_SWEPT_PORT_S = 0.008
 _BURST_S_EACH = 0.005
 _ROUND_TRIPS = 4
 """The number of round trips that a request takes, roughly."""
@@ -75,7 +74,7 @@ def _request_s(step: Request) -> float:
     if step.request == "burst":
         return step.count * _BURST_S_EACH
     if step.sweep:
-        return _SERVICES_S + len(step.swept_ports) * _SWEPT_PORT_S
+        return _SERVICES_S + step.most_swept * SWEEP_GAP_S
     return {"unanswered": _IDLE_CLOSE_S, "services": _SERVICES_S}.get(step.request, step.over_s)
 
 

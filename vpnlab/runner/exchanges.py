@@ -9,7 +9,7 @@ import anyio
 from msgspec import structs
 
 from vpnlab.clients.entries import ENTRIES
-from vpnlab.faults.steps import Request
+from vpnlab.faults.steps import SWEEP_GAP_S, Request
 from vpnlab.peers.addresses import IPNetwork, is_name
 from vpnlab.peers.server.echo import Endpoint
 from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service, Transport
@@ -21,7 +21,6 @@ from vpnlab.runner.services import choose_services, health_checks_in, named_in, 
 from vpnlab.runner.world import World
 
 _LONGEST_S = 30
-_MOST_SWEPT_HOSTS = 1100
 _SERVERS_AT_ONCE = 128
 _WINDOW = 8
 _SLOT_S = 0.25
@@ -34,8 +33,7 @@ _PEER_PORT = 51820
 
 def longest_s(step: Request) -> float:
     """Return about how long the step takes if nothing is answered, apart from the timeouts of two requests."""
-    swept = 2 * len(step.swept_ports) + _MOST_SWEPT_HOSTS if step.sweep else 0
-    return _LONGEST_S + swept * _SLOT_S / _WINDOW
+    return _LONGEST_S + step.most_swept * (SWEEP_GAP_S + _SLOT_S / _WINDOW)
 
 
 async def serve_health_checks(world: World) -> None:
@@ -97,7 +95,7 @@ class Exchanges:
         for start in range(0, len(served), _SERVERS_AT_ONCE):  # All at once would hold up the relay.
             await world.serve_echoes(served[start : start + _SERVERS_AT_ONCE])
         world.recorder.emit(ExchangesPlanned(at=anyio.current_time(), count=len(services), left_out=0))
-        await self._send([(each, None) for each in services], timeout_s)
+        await self._send([(each, None) for each in services], timeout_s, SWEEP_GAP_S)
 
     def _carried(self, mode: Mode) -> Collection[Transport]:
         return ENTRIES["server" if self._world.listens_at else mode].carries
@@ -124,7 +122,9 @@ class Exchanges:
         lost = (each for each in sent if each.service.required and self._outcomes[each.id] == "timeout")
         return [each for each in lost if (each.service.transport, each.service.host) in ways]
 
-    async def _send(self, services: list[tuple[Service, int | None]], timeout_s: float) -> list[Exchange]:
+    async def _send(
+        self, services: list[tuple[Service, int | None]], timeout_s: float, gap_s: float = _GAP_S
+    ) -> list[Exchange]:
         """Make an exchange with each service. Beside each is the id of the exchange that it repeats, if any."""
         world, slots, sent = self._world, anyio.Semaphore(_WINDOW), list[Exchange]()
 
@@ -143,7 +143,7 @@ class Exchanges:
             for service, repeats in services:
                 await slots.acquire()
                 tasks.start_soon(exchange, service, repeats)
-                await anyio.sleep(_GAP_S)
+                await anyio.sleep(gap_s)
         return sent
 
     def _endpoints(self, services: Collection[Service]) -> Iterator[Endpoint]:
