@@ -1,6 +1,7 @@
 """This module merges a file's sections into a `Config`, in the way that WireGuard merges them."""
 
 from dataclasses import replace
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, IPv6Address, IPv6Interface, IPv6Network
 from pathlib import Path
 
@@ -30,25 +31,31 @@ def read_config_text(path: Path) -> str:
 def parse_config(text: str, source: str, *, server: bool = False) -> Config:
     """Parse a config. Unless it is a `server`'s, one of its peers must have an endpoint."""
     _check_size(len(text), source)
-    sections = split_sections(text, source)
-    config = _interface([line for each in sections if each.name == "Interface" for line in each.settings])
-    peer_sections = [each for each in sections if each.name == "Peer"]
+    config, peer_sections = _merged(text, source)
     if not peer_sections:
         advice = "Add one for a client." if server else "Use a client's config."
         raise InputError(f"{source}:1: there is no [Peer] section, so no tunnel. {advice}")
-    peers = _peers(peer_sections)
-    if not server and not any(peer.endpoint for peer in peers):
+    if not server and not any(peer.endpoint for peer in config.peers):
         raise peer_sections[0].header.error(
             "no peer has an Endpoint, as in a server's config. Use a client's, or add `Endpoint = host:port`. "
             "To test a server, use `vpnlab run --client wg-quick-server --config FILE`."
         )
-    secrets = {config.private_key, *(peer.preshared_key for peer in peers)}
+    secrets = {config.private_key, *(peer.preshared_key for peer in config.peers)}
     for section in peer_sections:
         if peer_key(section) in secrets:
             raise section.header.error(
                 "this peer's PublicKey is also a secret key of this file. Put the server's public key there."
             )
-    return replace(config, peers=peers)
+    return config
+
+
+@lru_cache(maxsize=4)
+def _merged(text: str, source: str) -> tuple[Config, tuple[Section, ...]]:
+    """Return the config and its [Peer] sections. A run asks for the same text many times, and it may be long."""
+    sections = split_sections(text, source)
+    config = _interface([line for each in sections if each.name == "Interface" for line in each.settings])
+    peer_sections = [each for each in sections if each.name == "Peer"]
+    return replace(config, peers=_peers(peer_sections)), tuple(peer_sections)
 
 
 def peer_key(section: Section) -> bytes:
