@@ -1,25 +1,27 @@
-#!/usr/bin/env bash
+#!/bin/sh
 # The `wg` of wg-quick's hooks. A hook may load a key from a file or a password store. The lab's peer does not know
-# that key, so the interface keeps the lab's.
+# that key, so the interface keeps the lab's. wg-quick calls this script too, and bash would be slow to start.
 wg=${0%/*}/real-wg
 case $1 in
 set)
-    arguments=()
-    while (($#)); do
-        case $1 in
-        private-key | preshared-key) shift ;;
-        *) arguments+=("$1") ;;
-        esac
+    is_key=
+    for argument; do
         shift
+        case $is_key$argument in
+        private-key | preshared-key) is_key=yes ;;
+        *) [ "$is_key" ] && is_key= || set -- "$@" "$argument" ;;
+        esac
     done
-    ((${#arguments[@]} > 2)) || exit 0
-    exec "$wg" "${arguments[@]}"
+    [ $# -gt 2 ] || exit 0
     ;;
 setconf | addconf | syncconf)
     key=$("$wg" show "$2" private-key 2>/dev/null)
-    if (($# == 3)) && [[ $key == *= ]]; then
-        exec "$wg" "$1" "$2" <(sed -E "s|^\s*PrivateKey\s*=.*|PrivateKey = $key|I" "$3")
-    fi
+    case $#:$key in
+    3:*=)
+        sed -E "s|^\s*PrivateKey\s*=.*|PrivateKey = $key|I" "$3" | "$wg" "$1" "$2" /dev/stdin
+        exit
+        ;;
+    esac
     ;;
 esac
 exec "$wg" "$@"
