@@ -56,7 +56,9 @@ def background_jobs(processes: Sequence[Process], foreground: int | None, net: N
 
 def daemon_ids(processes: Sequence[Process], net: Net) -> set[int]:
     """Return the ids of the processes that hold a TUN or listen, and of those that run one of them."""
-    daemons = {each.pid for each in processes if _tuns(each)} | _listeners(processes, net)
+    daemons = {each.pid for each in processes if _tuns(each)}
+    if others := [each for each in processes if each.pid not in daemons]:  # The tables of sockets are slow to read.
+        daemons |= _listeners(others, net)
     for process in reversed(processes):
         if process.pid in daemons:
             daemons.add(process.parent)
