@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from itertools import product
 
 import anyio
 
@@ -102,19 +103,19 @@ async def keep_sending(guest: UplinkGuest, plan: Plan, emit: Callable[[Event], N
     witness = arrivals.Arrivals("guest", guest.network.socket, _LINK, rules, emit)
     try:
         while True:
-            for host in hosts:
-                for port in steady_ports(plan.ports):
-                    _send(guest.network, host, port)
+            with guest.network.entered():
+                for host, port in product(hosts, steady_ports(plan.ports)):
+                    _send(host, port)
             await anyio.sleep(_GAP_S)
             witness.report()
     finally:
         witness.close()
 
 
-def _send(network: NetworkNamespace, host: str, port: int) -> None:
+def _send(host: str, port: int) -> None:
     """Send a datagram and a TCP SYN, with the hop limit by which the capture recognises a guest's packets."""
     for kind in (socket.SOCK_DGRAM, socket.SOCK_STREAM):
-        with network.socket(family_of(host), kind | socket.SOCK_NONBLOCK) as sock, suppress(OSError):
+        with socket.socket(family_of(host), kind | socket.SOCK_NONBLOCK) as sock, suppress(OSError):
             set_hop_limit(sock, GUEST_HOPS)
             sock.connect((host, port))
             sock.send(MARKER.encode())
