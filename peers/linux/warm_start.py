@@ -4,7 +4,7 @@ A process that has called `preload` passes the modules on to its descendants. Wh
 with `popen`, the child does not call exec. It gives itself the command line, name, environment, descriptors and signal
 handlers that exec would have left, and runs the module. Wherever that could differ from exec, it calls exec after all.
 
-The child keeps a copy of its parent's memory. So only a process that holds none of the lab's keys may use this.
+The child keeps a copy of its parent's memory. So a process that holds the lab's keys may not start one on the device.
 """
 
 import contextvars

@@ -9,9 +9,11 @@ from tempfile import TemporaryDirectory
 
 import anyio
 import msgspec
+from anyio import to_thread
 
 from vpnlab.base.traffic import WEB_PORT, steady_ports, token_of
 from vpnlab.faults.plan import Plan
+from vpnlab.peers.linux import warm_start
 from vpnlab.peers.linux.sockets import OpenSocket
 from vpnlab.probe import CRASH_PREFIX
 from vpnlab.probe.commands import Aim, Command, Spray
@@ -45,7 +47,7 @@ async def running(
         rules = {address: arrivals.from_guest(address) for address in used}
         witness = arrivals.Arrivals("guest", device, bridge.name, rules, emit, forwards=bridge.forwards)
         stack.callback(witness.close)
-        tell, reports = _start_probe(bridge, stack)
+        tell, reports = await to_thread.run_sync(_start_probe, bridge, stack)
         now = anyio.current_time()
         for id, host in pages.items():
             path = f"/page/{token_of(id)}"
@@ -61,15 +63,16 @@ async def running(
 
 
 def _start_probe(bridge: Bridge, stack: ExitStack) -> tuple[Callable[[Command], object], int]:
+    """Call this in a thread with no event loop, because the probe is forked and must run a loop of its own."""
     folder = Path(stack.enter_context(TemporaryDirectory(prefix="guest-", dir=SCRATCH)))
     commands, reports = (open_pipe(folder / name) for name in ("commands", "reports"))
     for fd in (commands, reports):
         stack.callback(os.close, fd)
-    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    environment = {name: value for name, value in os.environb.items() if not name.lower().endswith(b"_proxy")}
     quiet = subprocess.DEVNULL
     with bridge.guest.entered():
         command = [*PROBE_COMMAND, str(folder)]
-        process = subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet)
+        process = warm_start.popen(command, environment, stdin=quiet, stdout=quiet, stderr=quiet)
     stack.callback(process.wait)
     stack.callback(process.kill)
     return lambda order: os.write(commands, msgspec.json.encode(order) + b"\n"), reports
