@@ -102,6 +102,22 @@ def test_a_start_waits_a_bounded_time_while_the_machine_is_swamped(swamped_for, 
         assert len(seen) == looks
 
 
+def test_cases_that_swamp_the_machine_are_waited_for_until_few_are_left():
+    looks, running = [], ExitStack()
+
+    def swamped_by_two():
+        looks.append(1)
+        if len(looks) == 1000:
+            running.close()
+        return 2 < len(looks) <= 1000
+
+    turns = Turns(1, lambda over: True, swamped_by_two)
+    for _ in range(2):
+        running.enter_context(turns.take())
+    with turns.take():
+        assert len(looks) == 1001
+
+
 def test_a_machine_that_stays_swamped_is_waited_for_only_once():
     looks = []
     turns = Turns(1, lambda over: True, lambda: looks.append(1) or True)

@@ -80,6 +80,10 @@ class Turns:
         self._first_in_line = threading.Lock()
         self._has_spare = has_spare
         self._swamped = swamped
+        self._running: set[object] = set()
+        self._least_running = 2 * at_once
+        self._began_calm: bool | None = None
+        """If the first start found the machine calm, a later load is taken to come from the cases."""
         self._waited_in_vain = False
         """The last wait ran out, so other work is swamping the machine and later starts do not wait long."""
         self.closed = False
@@ -94,14 +98,24 @@ class Turns:
         """
         with self._first_in_line:
             self._free.acquire()
-            checks = range(1 if self._waited_in_vain else _MOST_QUEUE_CHECKS)
-            self._waited_in_vain = not any(self.closed or not self._swamped() for _ in checks)
-        over = threading.Event()
+            self._wait_for_calm()
+            self._running.add(over := threading.Event())
         threading.Thread(target=self._hold, args=[over]).start()
         try:
             yield over.set
         finally:
+            self._running.remove(over)
             over.set()
+
+    def _wait_for_calm(self) -> None:
+        """Wait while the machine is swamped. Other work is waited for briefly, and the cases until few are left."""
+        while self._began_calm and len(self._running) >= self._least_running and not self.closed:
+            if not self._swamped():
+                return
+        checks = range(1 if self._waited_in_vain else _MOST_QUEUE_CHECKS)
+        self._waited_in_vain = not any(self.closed or not self._swamped() for _ in checks)
+        if self._began_calm is None:
+            self._began_calm = not self._waited_in_vain
 
     def _hold(self, over: threading.Event) -> None:
         try:
