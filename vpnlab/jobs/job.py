@@ -3,6 +3,7 @@
 import signal
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -11,6 +12,7 @@ from vpnlab.base.tables import Place
 from vpnlab.base.text import shell_command
 from vpnlab.clients.file import DIRECT, Client, client_from_table, is_wg_quick
 from vpnlab.clients.images.image import CLIENT_DIR, Image
+from vpnlab.clients.library import PLANTED_MODULE, REFERENCE_MODULE, SHIPPED_FOLDER
 from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.case import Case, Tunnel, case_from_table
 from vpnlab.faults.fault import Fault
@@ -21,6 +23,7 @@ from vpnlab.jobs.servers import why_case_not_for_server, why_not_for_server
 
 PeerKind = Literal["builtin", "wireguard-go"]
 
+_OWN_CLIENTS = (REFERENCE_MODULE, PLANTED_MODULE, "vpnlab.peers.server")
 _NEEDS_SERVER = 'it tests a server, which is a client file with entry = "server"'
 
 
@@ -71,6 +74,13 @@ class Job:
     @property
     def starts_wg_quick(self) -> bool:
         return is_wg_quick(self.start)
+
+    @property
+    def own_module(self) -> str | None:
+        """The client's module if the client is the lab's own. A user's file never is, whatever it starts."""
+        if Path(self.client_dir) != SHIPPED_FOLDER:
+            return None
+        return next((module for module in _OWN_CLIENTS if module in self.client.start), None)
 
     @property
     def stop_signal(self) -> int:

@@ -37,9 +37,10 @@ def longest_s(step: Request) -> float:
 
 
 async def serve_health_checks(world: World) -> None:
-    """Let the names of the client's health checks lead to the outside host, unless the client is wg-quick."""
-    if not (world.setup.job.starts_wg_quick or world.setup.job.model):
-        settings = await client_settings(world.setup.job, world.device.read_file)
+    """Let the names of the client's health checks lead to the outside host. wg-quick and our clients make none."""
+    job = world.setup.job
+    if not (job.starts_wg_quick or job.own_module or job.model):
+        settings = await client_settings(job, world.device.read_file)
         world.other_names |= health_checks_in(settings.text) - {each.name for each in world.plan.relay_addresses}
 
 

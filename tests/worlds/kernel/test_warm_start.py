@@ -8,8 +8,6 @@ import sys
 import pytest
 from support.live import jobs, vpnlab
 
-from vpnlab.worlds.kernel.device.own_programs import own_module
-
 SUBJECT = """
 import asyncio, gc, json, os, random, signal, sys, threading, time
 
@@ -97,7 +95,7 @@ def test_only_the_labs_own_clients_have_a_warm_start(tmp_path):
     start = ["{python}", "-P", "-m", "vpnlab.peers.tunnel", "{config}", "{program}"]
     users.write_text(f'name = "mine"\nentry = "wrapper"\nstart = {start}')
     clients = "reference", "planted:falls-back", "wg-quick", str(users)
-    found = [own_module(jobs("steady", client=client)[0]) for client in clients]
+    found = [jobs("steady", client=client)[0].own_module for client in clients]
     assert found == ["vpnlab.peers.tunnel", "vpnlab.peers.planted", None, None]
 
 

@@ -30,7 +30,6 @@ from vpnlab.worlds.kernel.device.agent import Agent
 from vpnlab.worlds.kernel.device.daemons import Daemons
 from vpnlab.worlds.kernel.device.device import KernelDevice
 from vpnlab.worlds.kernel.device.image import mount_image
-from vpnlab.worlds.kernel.device.own_programs import own_module
 from vpnlab.worlds.kernel.device.packages import why_call_failed, why_not_loaded
 from vpnlab.worlds.kernel.network import links, neighbour
 from vpnlab.worlds.kernel.network.old_connections import OldConnections
@@ -79,7 +78,7 @@ class KernelWorld(World):
             mount_image(setup, image)
         self._agent = agent
         links.give_new_namespaces_small_tcp_tables()
-        agent.make_device(separate_program=setup.job.tests_server, own_client=own_module(setup.job) is not None)
+        agent.make_device(separate_program=setup.job.tests_server, own_client=setup.job.own_module is not None)
         self._router = NetworkNamespace.current()
         self._peers = self._make_peer_networks()
         networks = {ROUTER: self._router, DEVICE: self._agent.network, **self._peers}

@@ -15,7 +15,7 @@ from vpnlab.base.exits import describe_code
 from vpnlab.base.keys import without_keys
 from vpnlab.jobs.job import Job
 from vpnlab.recording.frames import memory_file
-from vpnlab.worlds.kernel.device.own_programs import PROBE, own_module
+from vpnlab.worlds.kernel.device.own_programs import PROBE
 from vpnlab.worlds.kernel.process.diagnosis import check_machine
 
 _END_WAIT_S = 5
@@ -90,7 +90,7 @@ class Launcher:
         try:
             with theirs, self._lock:
                 fds = [each.fileno() for each in (theirs, channel.spool) if each]
-                socket.send_fds(self._control, [(own_module(job) or PROBE).encode()], fds)
+                socket.send_fds(self._control, [(job.own_module or PROBE).encode()], fds)
             ours.sendall(json.dumps(job.table()).encode() + b"\n")
         except OSError:
             channel.close()
