@@ -75,6 +75,7 @@ def test_only_extensions_without_effect_are_left_out_of_a_dump(listed, loaded):
         'oifname "eth0" # match-set hosts dst counter packets 0 bytes 0 accept',
         "# xt_owner counter packets 0 bytes 0 accept",
         "counter packets 0 bytes 0 # CONNMARK restore",
+        "udp dport 53 counter packets 0 bytes 0 ",
     ],
 )
 def test_a_dump_that_lacks_the_options_of_a_rule_is_refused_with_the_commands_for_a_whole_one(tmp_path, rule):

@@ -162,6 +162,15 @@ def test_a_rule_of_nft_in_a_table_of_iptables_keeps_its_matches(tmp_path):
     assert "--dst-type LOCAL" in held["iptables"]
 
 
+@pytest.mark.parametrize("programs", [("iptables", "ip6tables"), ("ip6tables", "iptables")])
+def test_a_target_that_both_ip_versions_use_is_kept_for_both(programs, tmp_path):
+    own = "nat { chain own { type nat hook postrouting priority 100; }; }"
+    script = [f"{each} -t nat -A OUTPUT -p udp --dport 53 -j REDIRECT --to-ports 5353" for each in programs]
+    script += [f"nft 'table {family} {own}'" for family in ("ip", "ip6")]
+    held = read_snapshot(snapshot_of(tmp_path / "mixed.toml", "\n".join(script))).rules["nft"]
+    assert held.count("redirect to :5353") == held.count("table ") == 2
+
+
 @pytest.mark.parametrize(
     "damage",
     [

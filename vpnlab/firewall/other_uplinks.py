@@ -12,6 +12,8 @@ from vpnlab.snapshot.file import Snapshot
 from vpnlab.snapshot.rules import NFT_TABLE, given_egress, standing_for
 
 _EGRESS = 1
+_BRIDGES = "bridge", "openvswitch"
+_SHARING_A_PARENT = "macvlan", "macvtap", "ipvlan", "ipvtap"
 _HARDENS_TABLE, _HARDENS_CHAIN = "vpnlab_killswitch", "link_0"
 """The file of `harden` has this chain for the first uplink. Its script replaces it by one for each physical link."""
 _EGRESS_CHAIN = re.compile(
@@ -35,15 +37,17 @@ class Hooked(NamedTuple):
 def with_guests(snapshot: Snapshot, uplink: str) -> tuple[str, ...]:
     """Return the other links by which a guest's frames may leave. A PPP link carries no Ethernet frames.
 
-    A bridged guest's go straight to a port of the bridge, and do not meet the bridge's own egress chain.
+    A bridged guest's go straight to a port of the bridge, and do not meet the bridge's own egress chain. Nor do they
+    meet that of the machine's own macvlan link, if the guest has one on the same parent.
     """
     beneath = {name for link in (uplink, *snapshot.ways_out) for name in snapshot.beneath(link)}
-    bridges = {link.name for link in snapshot.links if link.kind == "bridge" and link.name in beneath}
+    bridges = {link.name for link in snapshot.links if link.kind in _BRIDGES and link.name in beneath}
     of_bridges = {link.name: link.master for link in snapshot.links if link.master in bridges}
     # A port leads out if filters on all the other ports would not be enough.
     ports = (name for name, bridge in of_bridges.items() if not snapshot.is_behind(bridge, of_bridges.keys() - {name}))
+    parents = (x.lower for x in snapshot.links if x.kind in _SHARING_A_PARENT and x.name in beneath and x.lower)
     without = uplink, *(link.name for link in snapshot.links if link.kind == "ppp")
-    return tuple(sorted(snapshot.ways_out.union(ports).difference(without)))
+    return tuple(sorted(snapshot.ways_out.union(ports, parents).difference(without)))
 
 
 def links_to_filter(snapshot: Snapshot, uplink: str) -> list[str]:

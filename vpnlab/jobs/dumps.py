@@ -29,6 +29,8 @@ _AS_COMMENT = re.compile(
     r"|^\s*# ?(?:xt_\w+|match-set|owner|ctstate|state|ADDRTYPE|PHYSDEV|recent:|policy match)\s.*\bcounter packets \d"
 )
 """Before version 1.0.6, nft lists an extension as a comment, which hides the rest of its rule."""
+_LOST_TARGET = re.compile(r"\bcounter packets \d+ bytes \d+ (?:$| comment )")
+"""nft 1.0.6 leaves only a space of a target such as DNAT, if it has shown that target for the other IP version."""
 _TABLE = re.compile(r"(?m)^table +(\w+) +([\w./-]+) *\{")
 _OF_IPTABLES = re.compile(r"ip6? (?:filter|nat|mangle|raw|security)")
 
@@ -59,7 +61,8 @@ def without_extensions(path: str, text: str) -> str:
         if "xt " in line:
             lines[index] = _EXTENSION.sub(lambda found: "" if found["name"] in _WITHOUT_EFFECT else found[0], line)
         unknown = "xt " in line and any(found["name"] for found in _EXTENSION.finditer(lines[index]))
-        if unknown or ("#" in line and _AS_COMMENT.match(re.sub(r'"[^"]*"', '""', line[:2000]))):
+        is_comment = "#" in line and _AS_COMMENT.match(re.sub(r'"[^"]*"', '""', line[:2000]))
+        if unknown or is_comment or _LOST_TARGET.search(line):
             raise InputError(
                 f"{path}:{index + 1}: this rule was made by iptables, and nft lists it without its options, so it "
                 f"cannot be loaded again: `{line.strip()[:200]}`. Save each part with its own tool:\n{_commands(text)}"

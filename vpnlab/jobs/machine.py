@@ -5,6 +5,7 @@ import os
 import pwd
 import re
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,14 @@ from vpnlab.jobs.arguments import refuse_secrets
 from vpnlab.jobs.dumps import is_rule_listing, table_of_listing, without_extensions
 from vpnlab.peers.config import Config
 from vpnlab.snapshot.file import Snapshot, read_snapshot
-from vpnlab.snapshot.rules import loadable_nft, overtaken_policy, standing_for, with_egress_on_uplink, without_wg_quick
+from vpnlab.snapshot.rules import (
+    loadable_nft,
+    overtaken_policy,
+    standing_for,
+    with_egress_on_uplink,
+    with_uplink_as_port,
+    without_wg_quick,
+)
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_FIREWALLS = 8
@@ -168,6 +176,10 @@ class MachineOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
         taken = None if self.machine is None else read_snapshot(self.machine)
         snapshot = taken and without_wg_quick(taken)
         uplink = self._uplink(snapshot)
+        allowed = list(map(parse_allowed, self.allow))
+        for option, carrier in product(allowed, snapshot.carriers(uplink) if snapshot else ()):
+            if carrier in option.links:
+                raise InputError(f"--allow {option.text} would open the uplink, {carrier}, to all traffic.")
         files = firewalls_of(snapshot, str(self.machine), uplink) if snapshot else []
         return Machine(
             firewalls=(*files, *(file for path in self.firewall for file in _firewalls_in(path, saved[path]))),
@@ -176,7 +188,7 @@ class MachineOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
             overtaken_policy=tuple(overtaken_policy(taken)) if taken else (),
             before=None if self.before is None else Script(self.before, saved[self.before]),
             uplink=uplink,
-            allowed=tuple(dict.fromkeys(parse_allowed(text).text for text in self.allow)),
+            allowed=tuple(dict.fromkeys(option.text for option in allowed)),
             user=None if self.user is None else _user_ids(self.user),
         )
 
@@ -195,7 +207,7 @@ def firewalls_of(snapshot: Snapshot, path: str, uplink: str) -> list[FirewallFil
     """Return a snapshot's firewall as files. The legacy back end's rules count as iptables' if it alone has any."""
     rules, nft_path = snapshot.rules, f"{path} (rules.nft)"
     nft = without_extensions(nft_path, loadable_nft(rules["nft"], uplink, standing_for(uplink, snapshot)))
-    files = [FirewallFile(nft_path, nft, "nft", in_snapshot=True)]
+    files = [FirewallFile(nft_path, with_uplink_as_port(nft, snapshot, uplink), "nft", in_snapshot=True)]
     programs: tuple[Format, ...] = "iptables", "ip6tables"
     for program in programs:
         source = program if rules[program] else f"{program}-legacy"

@@ -24,6 +24,8 @@ _SYSCTLS = (
 )
 _ROUTE_TYPES: dict[str, Any] = {"1": "unicast", "6": "blackhole", "7": "unreachable", "8": "prohibit", "9": "throw"}
 _BY_KERNEL = "2"
+_OVS_DATAPATH = "ovs-system"
+"""The master of all ports of Open vSwitch. The kernel does not know their bridges, so each may send by any of them."""
 _BASE_CHAIN = re.compile(r"(?m)^\tchain (\S+) \{\n(?:\t\tcomment .*\n)?\t\ttype ")
 _BUILT_IN_CHAINS = {"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}
 _RULE_AS_EXPRESSIONS = re.compile(r"(?m)^(?P<table>ip6? \S+) .*\n(?P<expressions>(?:  \[.*\n)*)")
@@ -60,7 +62,9 @@ def _iptables(family: str) -> dict[str, str]:
 
 
 COMMANDS = {
-    "nft": _if_installed("nft", "--stateless list ruleset"),
+    # In one listing, nft 1.0.6 leaves out an iptables target such as DNAT if it has shown it for the other IP version.
+    # So the whole listing gives only the order of the tables of `ip` and `ip6`, and each is listed again.
+    "nft": _if_installed("nft", " && nft ".join(f"--stateless list ruleset {each}" for each in ("", "ip", "ip6"))),
     "nft-expressions": _if_installed("nft", r"--debug=netlink list ruleset | sed -En '/^(ip6? |  \[|$)/p'"),
     **_iptables("ip"),
     **_iptables("ip6"),
@@ -88,9 +92,8 @@ def snapshot_of(outputs: Mapping[str, str]) -> Snapshot:
     if not texts["nft"] and re.search(r"(?m)^# Table .* incompatible", texts["iptables"] + texts["ip6tables"]):
         raise HostError("No snapshot was taken, because some rules can be listed only by nft. Install nftables.")
     of_nft = set(_tables_with_rules_of_nft(texts["nft-expressions"]))
-    rules["nft"] = "".join(
-        table[0] for table in NFT_TABLE.finditer(texts["nft"]) if not _is_of_iptables(table, of_nft, texts, rules)
-    )
+    tables = {(table["family"], table["name"]): table for table in NFT_TABLE.finditer(texts["nft"])}
+    rules["nft"] = "".join(table[0] for table in tables.values() if not _is_of_iptables(table, of_nft, texts, rules))
     asks_resolved = "127.0.0.53" in texts["resolv.conf"] or ("resolve" in texts["nsswitch"].split())
     return Snapshot(
         format=FORMAT,
@@ -134,11 +137,12 @@ def _is_of_iptables(table: re.Match[str], of_nft: set[str], texts: Mapping[str, 
 def _link(found: Mapping[str, Any], hooks: str) -> Link:
     lines = re.findall(rf"(?m)^/etc/wireguard/{re.escape(found['ifname'])}\.conf:(.*)", hooks)
     kind = found.get("linkinfo", {}).get("info_kind", "")
+    datapath = _OVS_DATAPATH if kind == "openvswitch" and found["ifname"] != _OVS_DATAPATH else ""
     return Link(
         name=found["ifname"],
         kind=kind,
         master=found.get("master", ""),
-        lower="" if kind == "veth" else found.get("link") or "",
+        lower="" if kind == "veth" else found.get("link") or datapath,
         addresses=tuple(f"{each['local']}/{each['prefixlen']}" for each in found["addr_info"] if "local" in each),
         hooks=tuple(checksum(x.partition("=")[2]) for x in lines if x.strip()[0] != "[") if lines else None,
     )

@@ -7,6 +7,7 @@ first. Those rules would otherwise be loaded twice, and would seem to protect th
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
 
 from msgspec import structs
 
@@ -35,6 +36,7 @@ _DEVICES = re.compile(
     r"(?m)^(?P<before>\t\t(?:type \w+ hook \w+ )?)"
     r'(?P<devices>device "[^"]*"|devices = \{.*?\})(?P<after>.*)'
 )
+_BY_NAME = re.compile(r'(?<!\. )(?P<key>\b[io]ifname (?:!= )?)(?P<names>"[^"\n]*"|\{[^}\n]*\})')
 _GIVEN_EGRESS = re.compile(
     r"#.*|\btable\s+(?:netdev\s+(?P<table>[^\s{]+)|\w+)|\bchain\s+(?P<chain>[^\s{]+)\s*\{\s*type\s+filter\s+"
     r'hook\s+egress\s+(?P<devices>device "?[\w.-]+"?|devices = \{[^{}#\n]*\})'
@@ -230,7 +232,7 @@ def unseen_forwarding(snapshot: Snapshot, uplink: str) -> str | None:
         if found := re.search(r"(?m)^\t(flowtable \S+) \{\n(?:\t\t.*\n)*?\t\tflags offload", table[0]):
             return found[1]
         hooked = {name for found in _DEVICES.finditer(table[0]) for name in _names_in(found)}
-        for found in _SENDS.finditer(table[0]) if hooked - snapshot.beneath(uplink) else ():
+        for found in _SENDS.finditer(table[0]) if hooked - standing_for(uplink, snapshot) else ():
             if not found["link"] or found["link"] in outer:
                 return found[0].strip()
     return None
@@ -245,7 +247,7 @@ def bypasses(snapshot: Snapshot, uplink: str) -> Iterator[str]:
     for table in NFT_TABLE.finditer(snapshot.rules["nft"]):
         for chain in _NFT_CHAIN.finditer(table[0]):
             hook = _DEVICES.search(chain[0])
-            if hook and "hook ingress" in hook["before"] and _names_in(hook) - snapshot.beneath(uplink):
+            if hook and "hook ingress" in hook["before"] and _names_in(hook) - standing_for(uplink, snapshot):
                 reached = table[0] if re.search(r"\b(?:jump|goto) ", chain["body"]) else chain["body"]
                 yield from (f"rule `{x.strip()}`" for x in re.findall(r".*\bmeta mark set .*", reached))
 
@@ -260,9 +262,9 @@ def rule_about_tunnel(snapshot: Snapshot, name: str, mark: int) -> str | None:
 def standing_for(uplink: str, snapshot: Snapshot) -> set[str]:
     """Return the links whose chains the device's uplink gets.
 
-    These are all links beneath it, unless a table filters what leaves by only some of the ports of a bridge or bond.
+    These are it and its carriers, unless a table filters what leaves by only some of the ports of a bridge or bond.
     """
-    beneath = snapshot.beneath(uplink)
+    beneath = {uplink, *snapshot.carriers(uplink)}
     for table in NFT_TABLE.finditer(snapshot.rules["nft"]):
         hooks = (found for found in _DEVICES.finditer(table[0]) if "hook egress" in found["before"])
         filtered = {name for found in hooks for name in _names_in(found)}
@@ -292,6 +294,22 @@ def loadable_nft(text: str, uplink: str, beneath: Collection[str]) -> str:
     text = _BY_INDEX.sub(lambda found: f"{found['key']}name" if found["key"] else found[0], text)
     text = re.sub(r"(?m)^(\t\ttype .*?)\biface_index\b", r"\1ifname", _DEVICES.sub(on_uplink, text))
     return re.sub(r"(?m)^\tflags (?:owner|persist)(?:, ?(?:owner|persist))?$", "", text)
+
+
+def with_uplink_as_port(text: str, snapshot: Snapshot, uplink: str) -> str:
+    """Make each rule of a bridge that names all the ports that lead out name the uplink too.
+
+    On the device the uplink is itself the port, when the lab puts it in a bridge.
+    """
+
+    def with_uplink(found: re.Match[str]) -> str:
+        names = re.findall(r'"([^"]*)"', found["names"])
+        named = {link.name for link in snapshot.links if any(fnmatchcase(link.name, each) for each in names)}
+        if uplink in named or not snapshot.is_behind(uplink, named):
+            return found[0]
+        return f'{found["key"]}{{ {found["names"].strip("{ }")}, "{uplink}" }}'
+
+    return NFT_TABLE.sub(lambda x: _BY_NAME.sub(with_uplink, x[0]) if x["family"] == "bridge" else x[0], text)
 
 
 def given_egress(text: str, snapshot: Snapshot) -> Iterator[tuple[str, re.Match[str], set[str]]]:
