@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import tarfile
 import tempfile
@@ -16,6 +15,7 @@ from support.ordinary_user import as_ordinary_user
 
 import vpnlab
 from vpnlab.reports.explain import explain
+from vpnlab.worlds.kernel.device.ends import KERNEL_KEEPS_EXIT_CODES
 from vpnlab.worlds.kernel.process.ids import find_more_ids
 
 pytestmark = pytest.mark.live
@@ -23,7 +23,6 @@ pytestmark = pytest.mark.live
 TOOLS = ("sh", "bash", "cat", "grep", "id", "readlink", "rm", "sleep", "stat", "sort", "sed", "sysctl", "wc", "touch")
 TOOLS += ("setsid",)
 NETWORK_TOOLS = ("wg-quick", "wg", "wireguard-go", "ip", "nft", "iptables-nft", "ip6tables-nft", "iptables-nft-restore")
-KERNEL_KEEPS_EXIT_CODES = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)
 
 KILL_SWITCH = """
 for tables in iptables-nft ip6tables-nft; do

@@ -2,10 +2,12 @@
 
 The agent reports those that it has adopted. Each other process is followed through a pidfd from the first time that the
 lab lists it. Its exit code can be read until its parent has collected it, and from Linux 6.15 also afterwards.
+An older kernel's daemons are traced instead.
 """
 
 import fcntl
 import os
+import re
 import select
 import struct
 from collections.abc import Callable, Iterable
@@ -20,7 +22,9 @@ from vpnlab.peers.linux.files import read_start
 from vpnlab.peers.linux.namespaces import call_libc, process_ids
 from vpnlab.recording.events import Event, ProcessEnded
 from vpnlab.worlds.kernel.device.processes import Process
+from vpnlab.worlds.kernel.device.tracing import Tracer
 
+KERNEL_KEEPS_EXIT_CODES = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 15)
 _PIDFD_OPEN, _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 434, 0xC040FF0B, 8
 _PIDFD_INFO = struct.Struct("Q52xi")
 """The mask and the exit status of the kernel's `struct pidfd_info`."""
@@ -31,6 +35,7 @@ class _Followed:
     fd: int
     end: ProcessEnded
     """What is known of its end so far."""
+    tracer: Tracer | None = None
 
 
 class Ends:
@@ -69,6 +74,9 @@ class Ends:
             if process.pid in daemons:
                 self._daemon_names.add(process.name)
                 self._note(process.pid, part="daemon")
+                followed = self._followed.get(process.pid)
+                if followed and not (KERNEL_KEEPS_EXIT_CODES or followed.tracer or process.parent == self._agent):
+                    followed.tracer = Tracer(process.pid)
             elif process.pid in self._followed and not self._followed[process.pid].end.part:
                 self._note(process.pid, part="helper")
 
@@ -79,7 +87,7 @@ class Ends:
     def collect(self, take_reports: Callable[[], None]) -> None:
         """Record the ends so far. `take_reports` passes what the agent has reported to `reported`."""
         ended = {fd for fd, _ in self.poll.poll(0)}
-        found = {pid: _read_end(pid, each.fd) for pid, each in self._followed.items() if each.fd in ended}
+        found = {pid: _read_end(pid, each) for pid, each in self._followed.items() if each.fd in ended}
         for pid in found:
             self._note(pid, at=anyio.current_time())
         take_reports()  # The agent reports a child before it collects it, so none of those that are gone is its own.
@@ -115,14 +123,17 @@ class Ends:
             self._emit(replace(end, at=end.at or anyio.current_time()))
 
 
-def _read_end(pid: int, pidfd: int) -> tuple[int | None, int | None]:
+def _read_end(pid: int, followed: _Followed) -> tuple[int | None, int | None]:
     """Return the parent of a process that has ended, if that has yet to collect it, and its exit code, if known."""
     with suppress(OSError, IndexError):
         fields = read_start(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
         if fields[0] in (b"Z", b"X"):
             return int(fields[1]), os.waitstatus_to_exitcode(int(fields[49]))
+    if not KERNEL_KEEPS_EXIT_CODES:
+        return None, followed.tracer.code() if followed.tracer else None
     with suppress(OSError):
-        mask, status = _PIDFD_INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0)))
+        info = fcntl.ioctl(followed.fd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
+        mask, status = _PIDFD_INFO.unpack(info)
         if mask & _PIDFD_INFO_EXIT:
             return None, os.waitstatus_to_exitcode(status)
     return None, None
