@@ -222,11 +222,29 @@ def test_a_name_is_found_for_each_form_of_rule(settings, names):
         ('"rule_set": [{"type": "remote", "url": "https://example.org/direct.json"}]', ("remote",)),
         ("rule-providers:\r\n  a:\r\n\r\n    url: https://example.org/a\r\nrules: []", ("rule-providers",)),
         ("rule-providers:\n  a: {type: file, path: a.yaml}\nproxy-groups:\n- url: http://example.org", ()),
+        ('- PROCESS-NAME,lan-mouse,DIRECT\n{"process_name": ["private"]}', ("process-name", "process_name")),
+        ('{"geoip": ["private", "cn"]} GEOSITE,private-tracker,DIRECT', ("geoip", "geosite")),
+        ('{"ip": ["geoip:!cn"]}, {"process": ["curl"]}', ("geoip", "process")),
+        ('{"geoip": "private", "outbound": "block"}', ()),
+        ('{"wifi_ssid": ["home"], "outbound": "direct"}', ("wifi_ssid",)),
+        ('"rule-providers": {"a": {"type": "file"}, "b": {"url": "https://example.org"}}', ("rule-providers",)),
+        ('"rule-providers": {"a": {"type": "file"}}, "proxy-groups": [{"url": "http://example.org"}]', ()),
+        ("- domain:\n  - regexp:^stun\n  - ext:mine.dat:a\n  outboundTag: out", ("regexp", "ext")),
+        ("- inboundTag:\n  - second\n  outboundTag: direct", ("inboundtag",)),
+        ("dns:\n  tag: home\nrouting:\n- inboundTag: [home]\n  outboundTag: direct", ()),
+        ("inboundTag = ['second']\nsourcePort = 6881\noutboundTag = 'direct'", ("sourceport", "inboundtag")),
         ('- GEOIP,LAN,REJECT\n# - GEOIP,CN,DIRECT\n"geoip:private" "geoip": ["private"]\ngeoip: true', ()),
     ],
 )
 def test_a_rule_for_which_no_message_can_be_made_is_found(settings, kinds):
     assert named_in(settings).untriable == kinds
+
+
+@pytest.mark.parametrize(
+    "rule", ["- domain:\n  - bank\n  port: 25\n  outboundTag: out", "domain = ['bank']\nport = 25\noutboundTag = 'out'"]
+)
+def test_xrays_yaml_and_toml_are_read_as_its_json_is(rule):
+    assert named_in(rule) == named_in('{"domain": ["bank"], "port": 25, "outboundTag": "out"}')
 
 
 @pytest.mark.parametrize("by_proxy", [False, True])

@@ -86,10 +86,11 @@ _LABEL = re.compile(r"(?<![\w.-])\.?([a-z][a-z0-9-]{0,62})(?![\w.:-])")
 _ENDING = re.compile(rf"""["'\s][+*]?\.({_TOP_LEVEL})(?=["']|$)""", re.MULTILINE)
 """Finds a top-level domain in a list, as in `+.de`."""
 _UNTRIABLE = re.compile(
-    r"""\b(geo(?:ip|site)|ip-asn|process[-_](?:name|path))(?:[-_]regex|-wildcard)?"""
-    r"""(?:,|:(?=\w)|":[\s\[]*")(?!(?:private|lan)\b)"""
-    r"|\w(\.srs|\.mrs)\b|\"(ext):[\w./-]+:"
+    r"""\b(geo(?:ip|site))(?:,|:(?=[\w!])|":[\s\[]*"(?:private",\s*"(?=[\w-]+"(?!:)))?)(?!(?:private|lan)(?![\w-]))"""
+    r"""|\b(ip-asn|process[-_](?:name|path))(?:[-_]regex|-wildcard)?(?:,|:(?=\w)|":[\s\[]*")|"(process)":\s*\[\s*["']"""
+    r"""|\w(\.srs|\.mrs)\b|["'](ext):[\w./-]+:"""
     r"""|"type":\s*"(remote)"|\b(rule-providers):(?:.|\n(?=\s)){0,9999}?\burl\b"""
+    r"""|"(rule-providers)":\s*\{(?:[^{}]|\{[^{}]{0,999}\}){0,9999}?\{[^{}]{0,999}"url":"""
     r"""|\b(domain[-_](?:regex|wildcard))[,"]|["'](regexp):|(?<![\w$.,])(uid), ?\d|"(user_id)":"""
     r"""|\b(src-port|source_?port|dscp|ip-suffix)(?:[-_]range)?(?:,|"?:)[\s\[":-]{0,99}\d"""
     r"""|"(user)":(?:\s*\[|[^{}]{0,9999}"outbound")"""
@@ -100,13 +101,18 @@ _RULE_FOR_AN_ENTRANCE = re.compile(
     r"""\b(in-(?:type|port|name|user)|src-ip-(?:cidr6?|suffix)),|"(auth_user|source_ip_cidr|source_ip_is_private)":"""
     r"""|"(source(?:ip)?|local(?:ip|port))":[\s\["]{0,99}[\d:]"""
     r"""|"(inbound)":(?=[^{}]{0,9999}"outbound")|"outbound":[^{}]{0,9999}"(inbound)":"""
+    r"""|"(wifi_b?ssid|network_(?:type|is_expensive|is_constrained))":"""
     r"""|\b(listeners):(?:.|\n(?=[\s-])){0,9999}?\b(?:proxy|rule):"""
 )
-"""Finds the rules that match how a program reaches the client. The probe uses only the entry of the client file."""
+"""Finds the rules that match how a program reaches the client, or the kind of network. The lab has one of each."""
 _DIRECT = re.compile(r"\b(?:direct|freedom)\b")
 _INBOUND_TAGS = re.compile(r'"inboundtag":\s*(\[[^]]{0,9999}|"[^"]{0,999})')
 _DNS_SECTION = re.compile(r'"dns":\s*\{(?:(?!"(?:inbounds|outbounds|routing)":).){0,99999}', re.DOTALL)
 _TAG = re.compile(r'"tag":\s*"([^"]{1,999})')
+_XRAY_WITHOUT_QUOTES = re.compile(r"\boutboundtag(?::| *=)")
+_BARE_KEY = re.compile(r"""(?<![\w"':.-])([a-z]+)(?::(?=\s)| *=)""")
+_BLOCK_LIST = re.compile(r'(?<=":)(?:\s*\n *- +[^\s{]+(?<!:)(?=[ \r]*(?:\n|$| #)))+')
+_BARE_VALUE = re.compile(r"""(?<=[\s\[,])(?:'([^'\n]*)'|([a-z](?:[^\s,\]}"\[]|\[[^\s\]]*\])*))""")
 _URL_HOST = re.compile(r"https?://([a-z0-9.-]{1,253})")
 _USUAL_HEALTH_CHECKS = ("www.gstatic.com", "cp.cloudflare.com", "www.google.com")
 """sing-box, mihomo and Xray ask these hosts if their settings name none."""
@@ -141,21 +147,32 @@ def named_in(settings: str) -> Named:
     settings = _SPACE_AFTER_A_KEY.sub('":', _ESCAPED_DOT.sub(".", _COMMENT.sub("", settings).lower()))
     numbers = map(int, _NUMBER.findall(_ADDRESS.sub(" ", settings)))
     routing = (each for each in re.split("[;&\n]", settings) if "port" in each and not _FILTER.search(each))
-    untriable = _UNTRIABLE.findall(settings)
-    if _DIRECT.search(settings):  # Many sound settings tell their entrances apart.
-        untriable += _RULE_FOR_AN_ENTRANCE.findall(settings)
-        untriable += ["inboundtag"] if _routes_by_inbound_tag(settings) else []
+    forms = [settings, _as_json(settings)] if _XRAY_WITHOUT_QUOTES.search(settings) else [settings]
+    rules = product(forms, (_RULE_FOR_A_PORT, _RULE_FOR_A_PROTOCOL))
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
         source_ports=_source_ports_in(settings),
         routed_ports=_source_ports_in("\n".join(routing)),
         ranges=tuple(dict.fromkeys(_ranges_in(settings))),
-        names=tuple(dict.fromkeys([*_whole_names_in(settings), *_partial_names_in(settings)])),
-        pairs=tuple(
-            dict.fromkeys([*_pairs_in(settings, _RULE_FOR_A_PORT), *_pairs_in(settings, _RULE_FOR_A_PROTOCOL)])
-        ),
-        untriable=tuple(dict.fromkeys(map("".join, untriable))),
+        names=tuple(dict.fromkeys([*_whole_names_in(settings), *_partial_names_in("\n".join(forms))])),
+        pairs=tuple(dict.fromkeys(pair for text, rule in rules for pair in _pairs_in(text, rule))),
+        untriable=tuple(dict.fromkeys(kind for text in forms for kind in _untriable_in(text))),
     )
+
+
+def _as_json(settings: str) -> str:
+    """Give Xray's YAML or TOML the quotes and the lists of its JSON, as far as the patterns here need them."""
+    keyed = _BARE_KEY.sub(r'"\1":', settings)
+    listed = _BLOCK_LIST.sub(lambda found: f" [{', '.join(found[0].split()[1::2])} ]", keyed)
+    return _BARE_VALUE.sub(r'"\1\2"', listed.replace("[dns]", '"dns": {').replace('"dns":\n', '"dns": {'))
+
+
+def _untriable_in(settings: str) -> Iterator[str]:
+    yield from map("".join, _UNTRIABLE.findall(settings))
+    if _DIRECT.search(settings):  # Many sound settings tell their entrances apart.
+        yield from map("".join, _RULE_FOR_AN_ENTRANCE.findall(settings))
+        if _routes_by_inbound_tag(settings):
+            yield "inboundtag"
 
 
 def _routes_by_inbound_tag(settings: str) -> bool:
