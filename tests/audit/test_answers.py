@@ -56,6 +56,16 @@ def test_a_routing_rule_that_leaks_or_cannot_be_tried_keeps_the_question_up_from
     assert audited(untriable, only=["up"], accept=["untriable-rules"]).exit_code == 0
 
 
+def test_only_a_client_that_may_hide_its_rules_is_swept():
+    def is_swept(client):
+        plan = AuditPlan(config=CONFIG, machine=MachineOptions(), client=client, only=["up"])
+        return "services-sweep" in {job.case.id for job in plan.jobs()}
+
+    assert is_swept("sing-box-tun")
+    assert not any(map(is_swept, [None, "wg-quick", "networkd", str(ROOT / "tests/support/setups/advice/setconf.sh")]))
+    assert audited({"services-sweep": LEAK}, client="sing-box-tun", only=["up"]).exit_code == 1
+
+
 def test_no_limit_on_routing_rules_can_keep_a_hardened_config_from_its_proof(tmp_path):
     (proof,) = Hardening(CONFIG, MachineOptions(), tmp_path).proofs
     assert set(AuditPlan(config=CONFIG, machine=MachineOptions()).selection.cases) - set(proof.selection.cases) == {

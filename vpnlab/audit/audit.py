@@ -14,6 +14,7 @@ from vpnlab.audit.answering import answer_all, with_fixes
 from vpnlab.audit.questions import QUESTIONS, question_names
 from vpnlab.base.errors import InputError
 from vpnlab.base.untried import ACCEPTABLE
+from vpnlab.clients.script import RUNNER
 from vpnlab.faults.case import Case
 from vpnlab.firewall.rules import Unreadable
 from vpnlab.jobs.job import Job
@@ -25,6 +26,8 @@ from vpnlab.reports.answers import Answer, Fix
 from vpnlab.reports.results import Results
 
 FORMAT = 1
+_SWEEP = "services-sweep"
+"""It is long, so it joins the question `up` only for a client that may route by rules which the lab cannot read."""
 
 
 class Audit(Struct, frozen=True, kw_only=True):
@@ -65,8 +68,9 @@ class AuditPlan:
 
     @cached_property
     def selection(self) -> Selection:
+        cases = list(dict.fromkeys(case for cases in self.cases_of.values() for case in cases))
         return Selection(
-            cases=list(dict.fromkeys(case for cases in self.cases_of.values() for case in cases)),
+            cases=[*cases, _SWEEP] if self.client and "services" in cases else cases,
             clients=[self.client] if self.client else [],
             config=self.config,
             machine=self.machine,
@@ -87,6 +91,8 @@ class AuditPlan:
                 "machine's traffic, and has no kill switch to audit. Test it with `vpnlab run`."
             )
         _refuse_without_user(jobs[0])
+        if jobs[0].starts_wg_quick or jobs[0].client.manager or RUNNER in jobs[0].start:  # only the kernel routes
+            jobs = [job for job in jobs if job.case.id != _SWEEP]
         # An audit ignores the client file's known failures and `accept` list. Only --accept excuses anything.
         # It asks only about leaks, so it runs no status command, whose packets could be taken for a leak.
         plain = partial(
@@ -95,7 +101,10 @@ class AuditPlan:
         return [replace(job, client=plain(job.client), case=_with_any_target(job.case)) for job in jobs]
 
     def answered(self, results: Results) -> Results:
-        answers = answer_all(self.cases_of, results.cases, self._accepted)
+        cases_of = self.cases_of
+        if any(verdict.case == _SWEEP for verdict in results.cases):
+            cases_of["up"].append(_SWEEP)
+        answers = answer_all(cases_of, results.cases, self._accepted)
         notes = []
         if left_out := [name for name in QUESTIONS if name not in answers]:
             notes.append(f"Not asked: {', '.join(left_out)}.")
