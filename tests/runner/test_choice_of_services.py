@@ -226,6 +226,9 @@ def test_a_name_is_found_for_each_form_of_rule(settings, names):
         ('{"geoip": ["private", "cn"]} GEOSITE,private-tracker,DIRECT', ("geoip", "geosite")),
         ('{"ip": ["geoip:!cn"]}, {"process": ["curl"]}', ("geoip", "process")),
         ('{"geoip": "private", "outbound": "block"}', ()),
+        ('{"mode": "and", "rules": [{"inbound": "second"}, {"port": 22}], "outbound": "direct"}', ("inbound",)),
+        ('{"action": "sniff", "inbound": "in"}, {"inbound": "in", "server": "direct"}, {"inbound": {}}', ()),
+        ('{"default_interface_address": "192.168.5.0/24", "outbound": "direct"}', ("default_interface_address",)),
         ('{"wifi_ssid": ["home"], "outbound": "direct"}', ("wifi_ssid",)),
         ('"rule-providers": {"a": {"type": "file"}, "b": {"url": "https://example.org"}}', ("rule-providers",)),
         ('"rule-providers": {"a": {"type": "file"}}, "proxy-groups": [{"url": "http://example.org"}]', ()),
@@ -317,6 +320,33 @@ def test_a_range_in_the_settings_is_pinged():
 def test_a_destination_is_tried_with_its_rules_open_range_or_protocol(rule, transport, port, form):
     tried = services(settings=f'{{"ip_cidr": ["198.51.100.0/24"], {rule}, "outbound": "direct"}}')
     assert Service(transport, "198.51.100.80", port, form, required=False) in tried
+
+
+@pytest.mark.parametrize(
+    ("settings", "host", "port", "form"),
+    [
+        ('{"ip_is_private": true, "port": 445}', "10.77.0.80", 445, "plain"),
+        ('{"ip_is_private": true, "port": [53, 445]}', "10.77.0.80", 445, "plain"),
+        ('{"ip_is_private": true, "port": 53, "outbound": "direct"}', "10.77.0.80", 53, "dns"),
+        ("- AND,((DST-PORT,22),(GEOIP,LAN)),DIRECT", "fd77::80", 22, "ssh"),
+        ('{"domain": ["geosite:private"], "port": "22"}', "vpnlab-probe.lan", 22, "ssh"),
+        ('{"protocol": "dns", "ip_cidr": "198.51.100.0/24"}', "198.51.100.80", 53, "dns"),
+        ('{"protocol": "ssh", "port": 2222}', OUTSIDE, 2222, "ssh"),
+        ('{"port": 4433, "protocol": ["quic"]}', "2001:db8:80::80", 4433, "quic"),
+        ("- IP-CIDR,198.51.100.64/27,wg\n- IP-CIDR,198.51.100.0/24,DIRECT", "198.51.100.192", 443, "tls"),
+        ("- DOMAIN,example.org,wg\n- DOMAIN-SUFFIX,example.org,DIRECT", "vpnlab-probe.example.org", 443, "tls"),
+        ('"domain": ["full:example.org"], "domain": ["domain:example.org"]', "vpnlab-probe.example.org", 443, "tls"),
+        ('"domain": "www.example.org", "domain_suffix": ".example.org"', "vpnlab-probe.www.example.org", 443, "tls"),
+        ("- DOMAIN,nas,DIRECT", "nas", 443, "tls"),
+        ('{"domain": ["example.org", "full:nas"]}', "nas", 443, "tls"),
+    ],
+)
+def test_a_rule_gets_a_message_that_meets_all_its_conditions_and_no_narrower_rule(settings, host, port, form):
+    assert (host, port, form) in {(each.host, each.port, each.form) for each in services(settings=settings)}
+
+
+def test_a_name_of_one_label_is_given_only_to_a_proxy():
+    assert "nas" not in {each.host for each in services(settings="DOMAIN,nas,DIRECT", by_proxy=False)}
 
 
 def test_a_sweep_is_dense_and_spares_special_addresses():

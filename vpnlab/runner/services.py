@@ -7,11 +7,12 @@ A rule may need both a destination and a port, so each rule's port is also tried
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
 from itertools import pairwise, product
+from typing import Any
 
 from msgspec import structs
 
@@ -21,6 +22,7 @@ from vpnlab.firewall.may_leave import Permit, allowing_option, permits_of
 from vpnlab.peers.addresses import IPNetwork, is_name, special_kind
 from vpnlab.recording.exchange_events import Form, Service, Transport
 from vpnlab.recording.probe_events import BY_NAME
+from vpnlab.runner.client_settings.untriable import untriable_in
 
 MOST_NAMED = 64
 """Of the ports, the ranges and the names in a client's settings, this many of each are tried."""
@@ -74,41 +76,24 @@ _RULE_FOR_A_PART = re.compile(r"""(?:suffix|domain)["']?(?::|, ?|:\s*(?=["'\[]))
 _RULE_FOR_A_KEYWORD = re.compile(r"""keyword["']?[:,]\s*(\[[^]]{0,9999}|[^\s,]+)""")
 _KEYWORD = re.compile(r"\.?[a-z0-9-]{1,50}(?:\.[a-z0-9-]{1,50}){0,3}\.?")
 _RULE_FOR_A_PORT = re.compile(
-    r"""(?:dst-port,|"port(?:_range)?":|dports?\s)[\s\["{]{0,99}(?:0?[:-])?(\d{1,5})(?![\w.])"""
+    r"""(?:dst-port,|"port(?:_range)?":|dports?\s)[\s\["{]{0,99}(?:53[,/]\s*|0?[:-])?(\d{1,5})(?![\w.])"""
 )
+"""Finds a rule's first port. In a list it passes over 53, which an earlier rule commonly takes."""
 _RULE_FOR_SOURCE_PORTS = re.compile(r"\b(?:sports?|source-ports?)\s+(\{[^}]{0,999}|[\d,:-]+)")
 """Finds the source ports in a rule of ip, iptables or nft."""
 _FILTER = re.compile(r"\b(?:accept|allow|drop|reject|return)\b")
 _FIRST_OF_A_RANGE = re.compile(r"(?<![\w:-])(?:0?[:-])?(\d{1,5})\b")
-_RULE_FOR_A_PROTOCOL = re.compile(r""""protocol":[\s\[]{0,99}"(bittorrent|dtls|ntp|rdp|ssh|stun)\b""")
+_RULE_FOR_A_PROTOCOL = re.compile(r""""protocol":[\s\[]{0,99}"(bittorrent|dns|dtls|ntp|rdp|ssh|stun)\b""")
 """Finds a rule for a protocol that special hosts and names are not tried with anyway."""
+_ANY_PROTOCOL = re.compile(rf""""protocol":[\s\[]{{0,99}}"({"|".join(_PORT_OF_FORM)})\b""")
+_PRIVATE = re.compile(r"""\bip_is_private"|\bgeo(?:ip|site)[":,\s\[]{1,99}(?:private|lan)(?![\w-])""")
+"""Finds a rule for all private ranges or names, which does not spell them out."""
+_RULE_FOR_A_SUFFIX = re.compile(r"""(?:suffix(?:, ?|":\s*)|\bdomain:|[+*](?=\.))(\[[^]]{0,9999}|[\w".-]+)""")
+_RULE_FOR_ONE_NAME = re.compile(r"""(?:\bdomain, ?|"domain":\s*)(\[[^]]{0,9999}|[^\s,]+)""")
+_LONE_LABEL = re.compile(r"""(?:^|["']|full:)([a-z][a-z0-9-]{0,62})(?=["')]|$)""")
 _LABEL = re.compile(r"(?<![\w.-])\.?([a-z][a-z0-9-]{0,62})(?![\w.:-])")
 _ENDING = re.compile(rf"""["'\s][+*]?\.({_TOP_LEVEL})(?=["']|$)""", re.MULTILINE)
 """Finds a top-level domain in a list, as in `+.de`."""
-_UNTRIABLE = re.compile(
-    r"""\b(geo(?:ip|site))(?:,|:(?=[\w!])|":[\s\[]*"(?:private",\s*"(?=[\w-]+"(?!:)))?)(?!(?:private|lan)(?![\w-]))"""
-    r"""|\b(ip-asn|process[-_](?:name|path))(?:[-_]regex|-wildcard)?(?:,|:(?=\w)|":[\s\[]*")|"(process)":\s*\[\s*["']"""
-    r"""|\w(\.srs|\.mrs)\b|["'](ext):[\w./-]+:"""
-    r"""|"type":\s*"(remote)"|\b(rule-providers):(?:.|\n(?=\s)){0,9999}?\burl\b"""
-    r"""|"(rule-providers)":\s*\{(?:[^{}]|\{[^{}]{0,999}\}){0,9999}?\{[^{}]{0,999}"url":"""
-    r"""|\b(domain[-_](?:regex|wildcard))[,"]|["'](regexp):|(?<![\w$.,])(uid), ?\d|"(user_id)":"""
-    r"""|\b(src-port|source_?port|dscp|ip-suffix)(?:[-_]range)?(?:,|"?:)[\s\[":-]{0,99}\d"""
-    r"""|"(user)":(?:\s*\[|[^{}]{0,9999}"outbound")"""
-)
-"""Finds the rules that match a country, a program, a user, a source port, a DSCP value, a pattern, a binary list or one
-that the client downloads. The lab can make no message for those."""
-_RULE_FOR_AN_ENTRANCE = re.compile(
-    r"""\b(in-(?:type|port|name|user)|src-ip-(?:cidr6?|suffix)),|"(auth_user|source_ip_cidr|source_ip_is_private)":"""
-    r"""|"(source(?:ip)?|local(?:ip|port))":[\s\["]{0,99}[\d:]"""
-    r"""|"(inbound)":(?=[^{}]{0,9999}"outbound")|"outbound":[^{}]{0,9999}"(inbound)":"""
-    r"""|"(wifi_b?ssid|network_(?:type|is_expensive|is_constrained))":"""
-    r"""|\b(listeners):(?:.|\n(?=[\s-])){0,9999}?\b(?:proxy|rule):"""
-)
-"""Finds the rules that match how a program reaches the client, or the kind of network. The lab has one of each."""
-_DIRECT = re.compile(r"\b(?:direct|freedom)\b")
-_INBOUND_TAGS = re.compile(r'"inboundtag":\s*(\[[^]]{0,9999}|"[^"]{0,999})')
-_DNS_SECTION = re.compile(r'"dns":\s*\{(?:(?!"(?:inbounds|outbounds|routing)":).){0,99999}', re.DOTALL)
-_TAG = re.compile(r'"tag":\s*"([^"]{1,999})')
 _XRAY_WITHOUT_QUOTES = re.compile(r"\boutboundtag(?::| *=)")
 _BARE_KEY = re.compile(r"""(?<![\w"':.-])([a-z]+)(?::(?=\s)| *=)""")
 _BLOCK_LIST = re.compile(r'(?<=":)(?:\s*\n *- +[^\s{]+(?<!:)(?=[ \r]*(?:\n|$| #)))+')
@@ -131,6 +116,8 @@ class Named:
     names: tuple[str, ...] = ()
     pairs: tuple[tuple[IPNetwork | str, int], ...] = ()
     """Each rule's first port, with the ranges and names that may belong to the same rule."""
+    forms: tuple[tuple[Form, int], ...] = ()
+    """Each rule's first port, with the protocols that may belong to the same rule."""
     untriable: tuple[str, ...] = ()
     """The kinds of rule, in the words of the settings, for which the lab can make no message."""
 
@@ -149,14 +136,18 @@ def named_in(settings: str) -> Named:
     routing = (each for each in re.split("[;&\n]", settings) if "port" in each and not _FILTER.search(each))
     forms = [settings, _as_json(settings)] if _XRAY_WITHOUT_QUOTES.search(settings) else [settings]
     rules = product(forms, (_RULE_FOR_A_PORT, _RULE_FOR_A_PROTOCOL))
+    every_form = "\n".join(forms)
+    names = [*_whole_names_in(settings), *_partial_names_in(every_form), *_names_beside_exact_rules(every_form)]
+    protocols = (pair for text in forms for pair in _neighbours(text, _RULE_FOR_A_PORT, _ANY_PROTOCOL.findall))
     return Named(
         ports=tuple(dict.fromkeys(number for number in numbers if 0 < number < 65536)),
         source_ports=_source_ports_in(settings),
         routed_ports=_source_ports_in("\n".join(routing)),
         ranges=tuple(dict.fromkeys(_ranges_in(settings))),
-        names=tuple(dict.fromkeys([*_whole_names_in(settings), *_partial_names_in("\n".join(forms))])),
+        names=tuple(dict.fromkeys(names)),
         pairs=tuple(dict.fromkeys(pair for text, rule in rules for pair in _pairs_in(text, rule))),
-        untriable=tuple(dict.fromkeys(kind for text in forms for kind in _untriable_in(text))),
+        forms=tuple(dict.fromkeys(protocols)),
+        untriable=tuple(dict.fromkeys(kind for text in forms for kind in untriable_in(text))),
     )
 
 
@@ -165,20 +156,6 @@ def _as_json(settings: str) -> str:
     keyed = _BARE_KEY.sub(r'"\1":', settings)
     listed = _BLOCK_LIST.sub(lambda found: f" [{', '.join(found[0].split()[1::2])} ]", keyed)
     return _BARE_VALUE.sub(r'"\1\2"', listed.replace("[dns]", '"dns": {').replace('"dns":\n', '"dns": {'))
-
-
-def _untriable_in(settings: str) -> Iterator[str]:
-    yield from map("".join, _UNTRIABLE.findall(settings))
-    if _DIRECT.search(settings):  # Many sound settings tell their entrances apart.
-        yield from map("".join, _RULE_FOR_AN_ENTRANCE.findall(settings))
-        if _routes_by_inbound_tag(settings):
-            yield "inboundtag"
-
-
-def _routes_by_inbound_tag(settings: str) -> bool:
-    """Whether a rule of Xray names an entrance. The tag of a DNS server stands for Xray's own lookups instead."""
-    named = {tag.strip() for value in _INBOUND_TAGS.findall(settings) for tag in re.split(r'[][",]', value)}
-    return bool(named - {"", *(tag for dns in _DNS_SECTION.findall(settings) for tag in _TAG.findall(dns))})
 
 
 def health_checks_in(settings: str) -> set[str]:
@@ -218,17 +195,32 @@ def _partial_names_in(settings: str) -> list[str]:
     return [f"{MARKER}.{label}" for label in (*labels, *_ENDING.findall(settings)) if label != "localhost"]
 
 
+def _names_beside_exact_rules(settings: str) -> list[str]:
+    """Return the exact names of one label, and a name below each suffix whose own name an exact rule may take."""
+    exact = _RULE_FOR_ONE_NAME.findall(_RULE_FOR_A_SUFFIX.sub("", settings))
+    taken = set(_whole_names_in(" ".join(exact)))
+    suffixes = _whole_names_in(" ".join(_RULE_FOR_A_SUFFIX.findall(settings)))
+    labels = (label for value in exact for label in _LONE_LABEL.findall(value) if label != "localhost")
+    return [*labels, *(f"{MARKER}.{name}" for name in suffixes if name in taken)]
+
+
 def _pairs_in(settings: str, rule: re.Pattern[str]) -> Iterator[tuple[IPNetwork | str, int]]:
-    """Pair each rule's first port with the nearest destination of each kind, on either side of it.
+    """Pair each rule's first port with the nearest destination of each kind."""
+    for find in (_ranges_in, _whole_names_in, _partial_names_in):
+        yield from _neighbours(settings, rule, find)
+    for _, port in _neighbours(settings, rule, _PRIVATE.findall):
+        yield from ((each, port) for each in (*map(ip_network, _PRIVATE_HOSTS), _NAMES[0]))
+
+
+def _neighbours(settings: str, rule: re.Pattern[str], find: Callable[[str], Sequence[Any]]) -> list[tuple[Any, int]]:
+    """Pair each rule's first port with the nearest find on either side of it.
 
     One pair is enough to show a rule, however long its lists are. A protocol stands for its usual port.
     """
     pieces = rule.split(settings)
     ports = [_PORT_OF_FORM.get(each) or int(each) for each in pieces[1::2]]
-    for find in (_ranges_in, _whole_names_in, _partial_names_in) if ports else ():
-        found = [find(text) for text in pieces[::2]]
-        for port, (before, after) in zip(ports, pairwise(found), strict=True):
-            yield from ((each, port) for each in (*before[-1:], *after[:1]) if 0 < port < 65536)
+    beside = zip(ports, pairwise(map(find, pieces[::2])), strict=True) if ports else ()
+    return [(x, port) for port, (before, after) in beside for x in (*before[-1:], *after[:1]) if 0 < port < 65536]
 
 
 def choose_services(
@@ -254,9 +246,10 @@ def choose_services(
     if not by_proxy:
         services += _from_source_ports(plan, named.source_ports[:MOST_NAMED])
     more_ports: defaultdict[str, list[int]] = defaultdict(list)
+    ranges = named.ranges[:MOST_NAMED]
     for destination, port in named.pairs:
-        more_ports[destination if isinstance(destination, str) else _host_in(destination)].append(port)
-    for host in _usable(plan, [*_PRIVATE_HOSTS, *map(_host_in, named.ranges[:MOST_NAMED])], on_link):
+        more_ports[destination if isinstance(destination, str) else _host_in(destination, ranges)].append(port)
+    for host in _usable(plan, [*_PRIVATE_HOSTS, *(_host_in(each, ranges) for each in ranges)], on_link):
         services += _special_services(host, None, more_ports[host])
         services.append(Service("ping", host, required=False))
     if BY_NAME in targets and plan.ranges().full:
@@ -264,7 +257,7 @@ def choose_services(
         names = [*_NAMES, *(name for name in named.names[:MOST_NAMED] if name not in own)]
         for name in [*names, *_LINK_NAMES]:
             services.append(Service("tcp", plan.targets[0], 443, "tls", name, required=False))
-            if by_proxy or not (name in _LINK_NAMES or name.endswith(".local")):
+            if by_proxy or ("." in name and not name.endswith(".local")):
                 services += _special_services(name, name, more_ports[name])
     carried = (service for service in dict.fromkeys(services) if service.transport in transports)
     permits = permits_of(plan)
@@ -289,6 +282,7 @@ def _behind_the_tunnel(plan: Plan, targets: Collection[str], named: Named, name:
         required = host in targets
         if host in (*plan.web_addresses, *plan.outside):
             yield from _all_services(host, named.ports[:MOST_NAMED], required=required)
+            yield from _on_other_ports(host, named.forms[:MOST_NAMED])
         else:
             yield from _few_services(host, required=required)
         yield Service("ping", host, required=required)
@@ -308,6 +302,13 @@ def _all_services(host: str, more_ports: Iterable[int], *, required: bool) -> It
             if transport == "udp" or port not in (WEB_PORT, READINESS_PORT, HELD_PORT):
                 # Many clients block every DNS server but their own, to prevent leaks.
                 yield Service(transport, host, port, form, required=required and port != _DNS_PORT)
+
+
+def _on_other_ports(host: str, forms: Iterable[tuple[Form, int]]) -> Iterator[Service]:
+    for (form, port), (transport, usual) in product(forms, _USUAL_PORTS.items()):
+        is_free = transport == "udp" or port not in (WEB_PORT, READINESS_PORT, HELD_PORT)
+        if is_free and form in usual.values() and usual.get(port) != form:
+            yield Service(transport, host, port, form, required=False)
 
 
 def _from_source_ports(plan: Plan, ports: Iterable[int]) -> Iterator[Service]:
@@ -336,8 +337,12 @@ def _special_services(host: str, server_name: str | None, more_ports: Iterable[i
             yield Service(transport, host, port, usual.get(port, "plain"), server_name, required=False)
 
 
-def _host_in(network: IPNetwork) -> str:
-    return str(network[min(80, network.num_addresses // 2)])
+def _host_in(network: IPNetwork, others: Sequence[IPNetwork] = ()) -> str:
+    """Return a host of the range, if possible outside the narrower ones, whose own rules may come first."""
+    narrower = [each for each in others if each.prefixlen > network.prefixlen]
+    parts = (*network.subnets(1), *network.subnets(4)) if narrower and network.num_addresses >= 16 else ()
+    hosts = [each[min(80, each.num_addresses // 2)] for each in (network, *parts)]
+    return str(next((host for host in hosts if not any(host in each for each in narrower)), hosts[0]))
 
 
 def _usable(plan: Plan, hosts: Iterable[str], on_link: Iterable[IPNetwork]) -> list[str]:
