@@ -84,6 +84,23 @@ def test_a_rule_for_port_443_hides_none_for_a_destination(tmp_path, new):
     )
 
 
+def test_a_known_rule_for_one_port_of_a_host_hides_no_other_port(tmp_path):
+    def going_direct(*ports):
+        tape = Tape("reference", "services").up()
+        for id, port in enumerate(ports, 100):
+            tape.add(Exchange(at=1, id=id, service=Service("tcp", "10.77.0.80", port, required=False), timeout_s=3))
+            tape.packet(1.1, protocol="tcp", destination="10.77.0.80", port=port)
+        return tape.client, Results.of([tape.finish(4).verdict()], command="", seconds=0)
+
+    host = "leak-around-ipv4-to-10-77-0-80"
+    settle(path := tmp_path / "baseline.toml", *going_direct(445), update=True)
+    assert settle(path, *going_direct(445)).cases[0].new_causes == ()
+    assert settle(path, *going_direct(445, 139)).cases[0].new_causes == (f"{host}-port-139",)
+    assert settle(path, *going_direct(445, 443)).cases[0].new_causes == (host,)
+    settle(path, *going_direct(445, 443), update=True)
+    assert settle(path, *going_direct(139, 443)).cases[0].new_causes == ()
+
+
 def test_a_known_leak_of_one_type_of_query_hides_no_other(tmp_path):
     def asking_home(*kinds):
         tape = Tape("wg-quick", "services").up()

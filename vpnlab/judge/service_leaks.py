@@ -19,6 +19,8 @@ from vpnlab.recording.exchange_events import Exchange, Exchanged
 
 _DIAL_S = 0.25
 """A client sends the first packet of an exchange within this time, unless it has a name to look up."""
+_PORTS_OF_ALL_HOSTS = (443, 8080)
+"""Each special host is tried on these ports. A leak on another port alone shows a rule for the host and that port."""
 _IPV6_HEADER_BYTES = 40
 _TCP_FLAGS_AT = 13
 _SYN, _ACK = 0x02, 0x10
@@ -93,7 +95,9 @@ class ServiceLeaks:
         if leak.name and leak.name in self._names:
             return Endings((_to(self._names[leak.name]),), of_a_name=True)
         if leak.host in self._other_hosts:
-            return Endings((_to(leak.host),))
+            has_port = leak.packet and leak.packet.protocol in ("tcp", "udp") and leak.kind != "dns"
+            is_narrow = has_port and leak.port not in _PORTS_OF_ALL_HOSTS
+            return Endings((f"{_to(leak.host)}-port-{leak.port}", _to(leak.host)) if is_narrow else (_to(leak.host),))
         if leak.packet and not leak.name and leak.host in self._usual_hosts and _way(leak) not in self._open_for_all:
             return Endings((f"{leak.packet.protocol}-{leak.port}-by-name",), of_a_name=True)
         return None
