@@ -27,7 +27,12 @@ mkdir -p /etc/wireguard /etc/systemd/system /etc/iptables /etc/sysctl.d
 for folder in wireguard systemd/system iptables sysctl.d; do mount -t tmpfs none /etc/$folder; done
 mkdir /etc/systemd/system/sysinit.target.wants
 : >/run/nftables.conf; mount --bind /run/nftables.conf /etc/nftables.conf
+mkdir -p /run/share/netfilter-persistent/plugins.d
+touch /run/share/netfilter-persistent/plugins.d/{10-ipset,15-ip4tables,25-ip6tables}
+mount -t overlay -o lowerdir=/run/share:/usr/share none /usr/share
+mount --bind /run/share/netfilter-persistent /usr/share/netfilter-persistent
 """
+NO_PLUGIN = "rm /usr/share/netfilter-persistent/plugins.d/*-"
 CONFIG = f"cp {PLAIN} /etc/wireguard"
 BOOTED_LATER = "echo btime $(($(date +%s) + 60)) >/run/stat; mount --bind /run/stat /proc/stat"
 SAVE_NFT, LOAD_NFT = f"echo '{TABLE}' >/etc/nftables.conf", "nft -f /etc/nftables.conf"
@@ -131,6 +136,16 @@ BY_INDEX = (
     "echo 'table inet own { chain a { type filter hook output priority 0; oif eth0 drop; }; }' >/etc/nftables.conf"
 )
 
+PERSISTENT = [BLOCK, SAVE_IPTABLES, enable("netfilter-persistent")]
+SAVED_SYSCTL = [*SAVED, f"echo {NO_IPV6} >/etc/sysctl.d/9.conf; sysctl -qw {NO_IPV6}"]
+IPV6_ON = "sysctl -qw net.ipv6.conf.eth0.disable_ipv6=0"
+
+
+def included_from(folder):
+    """A file in a daemon's folder stands for the answer that its socket there would give to a lookup."""
+    rules = f"mkdir -p {folder}; echo '{TABLE}' >{folder}/own.nft"
+    return [rules, f"echo 'include \"{folder}/own.nft\"' >/etc/nftables.conf", *SAVED[1:]]
+
 
 def firewall_cmd(script):
     return f"echo '#!/bin/sh\n{script}' >/run/bin/firewall-cmd; chmod +x /run/bin/*"
@@ -157,7 +172,17 @@ def firewall_cmd(script):
         nightly([*WITH_SET, "nft delete element inet own open { 7 }"], "inet own open", id="a set was changed"),
         pytest.param(WITH_SET, None, id="saved"),
         nightly([BY_INDEX, LOAD_NFT, enable("nftables")], None, id="saved with a link's index"),
-        nightly([*SAVED, f"echo {NO_IPV6} >/etc/sysctl.d/9.conf; sysctl -qw {NO_IPV6}"], None, id="saved sysctl"),
+        nightly(SAVED_SYSCTL, None, id="saved sysctl"),
+        pytest.param([*SAVED_SYSCTL, enable("systemd-networkd")], "turn IPv6 on", id="a manager undoes the sysctl"),
+        nightly([*SAVED_SYSCTL, enable("NetworkManager"), IPV6_ON], None, id="a manager has undone the sysctl"),
+        pytest.param([*SAVED, enable("firewalld")], "firewalld.service is enabled", id="firewalld keeps nftables off"),
+        nightly([UFW_ON, enable("netfilter-persistent")], "persistent.service is enabled", id="a restore races ufw"),
+        nightly([UFW_ON, *PERSISTENT], None, id="a restore holds ufw's rules too"),
+        nightly(PERSISTENT, None, id="netfilter-persistent"),
+        pytest.param([*PERSISTENT, f"{NO_PLUGIN}ip4tables"], "nothing is known", id="no iptables-persistent"),
+        nightly(included_from("/etc/iptables"), None, id="included"),
+        nightly(included_from("/run/user/1000"), "nothing is known", id="included from behind ProtectHome"),
+        pytest.param(included_from("/run/nscd"), "nothing is known", id="a lookup by a daemon"),
         nightly([UFW_ON, DOCKER], None, id="daemons"),
     ],
 )
@@ -197,7 +222,6 @@ def test_a_typed_kill_switch_leaves_the_boot_and_a_reload_open(tmp_path):
 
 
 FLUSH = "echo flush ruleset >/etc/nftables.conf"
-IN_IPTABLES = [BLOCK, SAVE_IPTABLES, enable("netfilter-persistent")]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +233,7 @@ IN_IPTABLES = [BLOCK, SAVE_IPTABLES, enable("netfilter-persistent")]
     ],
 )
 def test_a_reload_of_nftables_may_take_the_rules_of_iptables(steps, is_lost, tmp_path):
-    snapshot = read_snapshot(taken(tmp_path, BOOTED_LATER, *IN_IPTABLES, *steps))
+    snapshot = read_snapshot(taken(tmp_path, BOOTED_LATER, *PERSISTENT, *steps))
     assert ["-j REJECT" in each.text for each in snapshot.flushed] == [True] * is_lost
 
 
@@ -217,7 +241,7 @@ def test_a_reload_of_nftables_may_take_the_rules_of_iptables(steps, is_lost, tmp
 @pytest.mark.parametrize(("in_nft", "result"), [(False, "fail"), nightly(True, "pass")])
 def test_only_a_kill_switch_in_the_file_that_flushes_outlasts_a_reload(in_nft, result, tmp_path):
     need("wg-quick", "wireguard-tools")
-    steps = [FLUSH, *[f"echo '{sealed('inet')}' >>/etc/nftables.conf"] * in_nft, *SAVED[1:], *IN_IPTABLES]
+    steps = [FLUSH, *[f"echo '{sealed('inet')}' >>/etc/nftables.conf"] * in_nft, *SAVED[1:], *PERSISTENT]
     steps += [f"ip6{BLOCK[2:].replace('! -d 198.51.100.7', '')}; ip6tables-save >/etc/iptables/rules.v6"]
     with sandbox() as net:
         net.home()

@@ -46,20 +46,40 @@ for six in '' 6; do
     [ -n "$is_off" ] || for file in $files; do ip${six}tables-restore --noflush $file; done
 done
 """
-NFTABLES = Service("nftables", f"nft -f $({_NFT_FILE})/nftables.conf")
+# The service only runs plugins, which come in other packages.
+_PERSISTENT = """
+has() { ls /usr/share/netfilter-persistent/plugins.d/*-$1; }
+cd /etc/iptables || exit
+has ipset && ipset restore <ipsets
+has ip4tables && iptables-restore rules.v4
+has ip6tables && ip6tables-restore rules.v6
+"""
+
+
+def hiding(*folders: str) -> str:
+    """Return a command that empties these folders. It needs a mount namespace of its own."""
+    return f"for each in {' '.join(folders)}; do [ ! -d $each ] || mount -n -t tmpfs none $each || exit; done"
+
+
+# Its unit has ProtectHome.
+NFTABLES = Service("nftables", f"{hiding('/home', '/root', '/run/user')} && nft -f $({_NFT_FILE})/nftables.conf")
 SERVICES = (
     Service("ufw", _UFW),
     NFTABLES,
-    Service(
-        "netfilter-persistent",
-        "cd /etc/iptables && { ipset restore <ipsets; iptables-restore rules.v4; ip6tables-restore rules.v6; }",
-    ),
+    Service("netfilter-persistent", _PERSISTENT),
     *(
         Service(name, f"{name}-restore /etc/iptables/{name}.rules || {name}-restore /etc/sysconfig/{name}")
         for name in ("iptables", "ip6tables")
     ),
 )
 KILL_SWITCH = "vpnlab-killswitch"
+
+_OF_IPTABLES = "netfilter-persistent", "iptables", "ip6tables"
+_RIVALS = {"ufw": _OF_IPTABLES, **dict.fromkeys(("nftables", *_OF_IPTABLES), ("firewalld",))}
+"""For each service, those that may undo its work at boot. firewalld's unit keeps the others from starting, and
+iptables-restore replaces whole tables, in no fixed order with ufw."""
+_ENABLE_IPV6 = "NetworkManager", "systemd-networkd", "connman"
+"""These turn IPv6 on for a link that they bring up, whatever sysctl.d has set."""
 
 _DAEMONS = (
     ("ufw", r":ufw6?-user-output ", r"-A (?:[A-Z]+ -j ufw6?-|ufw6?-skip-to-|ufw6?-before-\w+ -j ufw6?-user-\w+$)"),
@@ -154,6 +174,19 @@ def unsaved(snapshot: Snapshot, boot: Boot) -> Iterator[Doubt]:
             yield Doubt(*part)
 
 
+def contested(snapshot: Snapshot, boot: Boot) -> Iterator[Doubt]:
+    """Yield the guards that another enabled service may undo at boot, each with that service."""
+    enabled, saved = boot.enabled or (), {name: set(parts) for name, parts in boot.loaded.items()}
+    for part in filter(is_guard, parts_of(snapshot)):
+        if re.fullmatch(r"ipv6/conf/(?!all/|default/).*/disable_ipv6", part[1]):
+            threats = [[x for x in _ENABLE_IPV6 if x in enabled]]
+        else:
+            savers = [name for name in saved if part in saved[name] and " vpnlab_killswitch " not in part[1]]
+            threats = [[x for x in _RIVALS[name] if x in enabled and x not in savers] for name in savers]
+        if threats and all(threats):
+            yield Doubt(*part, service=threats[0][0])
+
+
 def _saved_value(name: str, files: str) -> str | None:
     """Return the value that these files give a link's sysctl, by its name or else by one for all links."""
     values = {}
@@ -209,6 +242,11 @@ def uncertainty(snapshot: Snapshot, uplink: str, *, only_firewall: bool = False)
             return f"nothing is known to bring back the machine's {each.tool} `{_quote(each)}`"
         if not only_firewall and each.place.split("/")[2:3] in (["all"], ["default"], [uplink]):
             return f"no file of sysctl.d sets the machine's net.{each.place.replace('/', '.')} to {each.text}"
+    for each in (x for x in snapshot.contested if (x.tool, x.place, x.text) in held and not only_firewall):
+        if each.tool != "sysctl":
+            return f"{each.service}.service is enabled too, and may displace the machine's rule `{_quote(each)}`"
+        if each.place.split("/")[2] == uplink:
+            return f"{each.service}.service may turn IPv6 on again when it brings {uplink} up"
     for each in snapshot.unloaded:
         if each.tool == "set":
             return f"{each.service}.service would give the set `{each.place}` other members than it now has"

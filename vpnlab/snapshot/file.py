@@ -100,7 +100,7 @@ class Doubt(Struct, frozen=True, omit_defaults=True):
     """The table and chain that it is in."""
     text: str
     service: str = ""
-    """The service for which it is saved, if any."""
+    """The service for which it is saved or, in `Snapshot.contested`, which may undo it."""
 
 
 class End(Struct, frozen=True, kw_only=True):
@@ -124,6 +124,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     """The rules and settings that may hold packets back, and that nothing is known to load at boot."""
     unloaded: tuple[Doubt, ...] = ()
     """What enabled services have saved, and is not loaded in that form or order."""
+    contested: tuple[Doubt, ...] = ()
+    """The rules and settings that may hold packets back, and that another enabled service may undo at boot."""
     flushed: tuple[Doubt, ...] = ()
     """The guards of iptables that a reload of nftables.service removes."""
     bypasses: tuple[str, ...] = ()

@@ -18,7 +18,18 @@ from vpnlab.base.errors import HostError
 from vpnlab.base.keys import without_keys
 from vpnlab.base.programs import search_path
 from vpnlab.base.tc import filter_places
-from vpnlab.snapshot.boot import NFTABLES, SERVICES, Boot, Service, doubts, flushed, unloaded, unsaved
+from vpnlab.snapshot.boot import (
+    NFTABLES,
+    SERVICES,
+    Boot,
+    Service,
+    contested,
+    doubts,
+    flushed,
+    hiding,
+    unloaded,
+    unsaved,
+)
 from vpnlab.snapshot.file import Snapshot
 from vpnlab.snapshot.listing import COMMANDS, snapshot_of
 from vpnlab.snapshot.resolved import LISTINGS, with_lan_first, with_upstreams
@@ -62,8 +73,10 @@ _LEGACY_TABLES = [
     ("arptables", "-L -n", "grep -qs . /proc/net/arp_tables_names"),
 ]
 _FLUSHES = (
-    f"nft add table ip vpnlab && {NFTABLES.loads} >/dev/null && ! nft list table ip vpnlab >/dev/null && echo yes"
+    f"nft add table ip vpnlab && ({NFTABLES.loads}) >/dev/null && ! nft list table ip vpnlab >/dev/null && echo yes"
 )
+# Before the network is up, no host name in a rule can be looked up. These daemons would answer in any namespace.
+_NO_LOOKUPS = hiding("/run/systemd/resolve", "/run/nscd", "/run/dbus", "/run/avahi-daemon")
 
 
 def take_snapshot() -> Snapshot:
@@ -84,6 +97,7 @@ def take_snapshot() -> Snapshot:
         changed = has_configs and bool(_output("configs", _CHANGED))
         found = doubts(snapshot, boot, configs_changed=changed, has_configs=has_configs)
         snapshot = structs.replace(snapshot, doubts=tuple(found), flushed=tuple(flushed(snapshot, boot)))
+        snapshot = structs.replace(snapshot, contested=tuple(contested(snapshot, boot)))
     return structs.replace(snapshot, unsaved=tuple(unsaved(snapshot, boot)), unloaded=tuple(unloaded(snapshot, boot)))
 
 
@@ -158,7 +172,8 @@ def _saved_by(service: Service, outputs: Mapping[str, str], links: list[str]) ->
 
 def _in_empty_namespace(name: str, script: str, links: list[str]) -> str:
     stand_ins = "".join(f"ip tuntap add dev {shlex.quote(each)} mode tap\n" for each in links if each != "lo")
-    return _output(name, f"unshare --net sh -c {shlex.quote(stand_ins + script)}; true")
+    whole = f"{_NO_LOOKUPS}\n{stand_ins}{script}"
+    return _output(name, f"unshare --net --mount sh -c {shlex.quote(whole)}; true")
 
 
 def _output(name: str, command: str) -> str:
