@@ -70,6 +70,13 @@ def test_a_chain_on_the_port_of_a_guest_does_not_guard_the_uplink(hook):
     assert re.findall(r'device "(.*)".*\s+(\w+)', on_device(STACKS["bridge"], nft)) == [("wan", "counter")]
 
 
+@pytest.mark.parametrize("hook", ["ingress", "egress"])
+@pytest.mark.parametrize("ports", [["eth0"], ["eth0", "eth1"]])
+def test_chains_guard_the_uplink_only_if_they_cover_each_physical_port(hook, ports):
+    nft = table("netdev", *((f'{hook} device "{port}"', "drop") for port in ports))
+    assert ('device "wan"' in on_device([*STACKS["bridge"], link("eth1", master="wan")], nft)) == ("eth1" in ports)
+
+
 def test_a_mark_from_the_port_of_a_guest_is_not_tried():
     nft = table("netdev", ('ingress device "vnet0"', "meta mark set 0x1"))
     assert list(bypasses(snapshot_with(STACKS["bridge"], nft), "wan")) == ["rule `meta mark set 0x1`"]
@@ -88,3 +95,12 @@ def test_a_mark_from_the_port_of_a_guest_is_not_tried():
 def test_a_rule_of_a_bridge_for_all_physical_ports_holds_for_the_uplink(family, rule, loaded):
     links = [*STACKS["bridge"], link("eth1", master="wan")]
     assert (loaded or rule) in on_device(links, table(family, ("forward", rule)))
+
+
+@pytest.mark.parametrize(
+    ("members", "loaded"), [('"eth0",\n\t\t\t     "eth1"', '{ "eth0","eth1", "wan" }'), ('"eth0"', "@outer")]
+)
+def test_a_named_set_of_all_physical_ports_holds_the_uplink(members, loaded):
+    ports = f"\tset outer {{\n\t\ttype ifname\n\t\telements = {{ {members} }}\n\t}}\n\tchain"
+    nft = table("bridge", ("forward", "oifname @outer drop")).replace("\tchain", ports)
+    assert f"oifname {loaded} drop" in on_device([*STACKS["bridge"], link("eth1", master="wan")], nft)

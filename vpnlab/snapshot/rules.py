@@ -8,6 +8,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
+from functools import partial
+from itertools import product
 
 from msgspec import structs
 
@@ -36,7 +38,7 @@ _DEVICES = re.compile(
     r"(?m)^(?P<before>\t\t(?:type \w+ hook \w+ )?)"
     r'(?P<devices>device "[^"]*"|devices = \{.*?\})(?P<after>.*)'
 )
-_BY_NAME = re.compile(r'(?<!\. )(?P<key>\b[io]ifname (?:!= )?)(?P<names>"[^"\n]*"|\{[^}\n]*\})')
+_BY_NAME = re.compile(r'(?<!\. )(?P<key>\b[io]ifname (?:!= )?)(?P<names>"[^"\n]*"|\{[^}\n]*\}|@[\w./-]+)')
 _GIVEN_EGRESS = re.compile(
     r"#.*|\btable\s+(?:netdev\s+(?P<table>[^\s{]+)|\w+)|\bchain\s+(?P<chain>[^\s{]+)\s*\{\s*type\s+filter\s+"
     r'hook\s+egress\s+(?P<devices>device "?[\w.-]+"?|devices = \{[^{}#\n]*\})'
@@ -262,11 +264,11 @@ def rule_about_tunnel(snapshot: Snapshot, name: str, mark: int) -> str | None:
 def standing_for(uplink: str, snapshot: Snapshot) -> set[str]:
     """Return the links whose chains the device's uplink gets.
 
-    These are it and its carriers, unless a table filters what leaves by only some of the ports of a bridge or bond.
+    These are it and its carriers, unless a table filters one direction on only some of the ports of a bridge or bond.
     """
     beneath = {uplink, *snapshot.carriers(uplink)}
-    for table in NFT_TABLE.finditer(snapshot.rules["nft"]):
-        hooks = (found for found in _DEVICES.finditer(table[0]) if "hook egress" in found["before"])
+    for table, hook in product(NFT_TABLE.finditer(snapshot.rules["nft"]), ("hook ingress", "hook egress")):
+        hooks = (found for found in _DEVICES.finditer(table[0]) if hook in found["before"])
         filtered = {name for found in hooks for name in _names_in(found)}
         if not snapshot.is_behind(uplink, filtered):
             beneath -= filtered
@@ -301,15 +303,19 @@ def with_uplink_as_port(text: str, snapshot: Snapshot, uplink: str) -> str:
 
     On the device the uplink is itself the port, when the lab puts it in a bridge.
     """
+    sets = {place: members for _, place, members in fixed_sets(snapshot)}
 
-    def with_uplink(found: re.Match[str]) -> str:
-        names = re.findall(r'"([^"]*)"', found["names"])
+    def with_uplink(table: str, found: re.Match[str]) -> str:
+        listed = sets.get(f"bridge {table} {found['names'].removeprefix('@')}", found["names"])
+        names = re.findall(r'"([^"]*)"', listed)
         named = {link.name for link in snapshot.links if any(fnmatchcase(link.name, each) for each in names)}
         if uplink in named or not snapshot.is_behind(uplink, named):
             return found[0]
-        return f'{found["key"]}{{ {found["names"].strip("{ }")}, "{uplink}" }}'
+        return f'{found["key"]}{{ {listed.strip("{ }")}, "{uplink}" }}'
 
-    return NFT_TABLE.sub(lambda x: _BY_NAME.sub(with_uplink, x[0]) if x["family"] == "bridge" else x[0], text)
+    return NFT_TABLE.sub(
+        lambda x: _BY_NAME.sub(partial(with_uplink, x["name"]), x[0]) if x["family"] == "bridge" else x[0], text
+    )
 
 
 def given_egress(text: str, snapshot: Snapshot) -> Iterator[tuple[str, re.Match[str], set[str]]]:
