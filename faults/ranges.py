@@ -1,8 +1,9 @@
 """AllowedIPs, merged: what a tunnel covers, and whether that makes it a full tunnel."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
-from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
+from collections.abc import Iterable, Iterator
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network, summarize_address_range
+from itertools import pairwise
 
 IPNetwork = IPv4Network | IPv6Network
 
@@ -31,6 +32,14 @@ class Ranges:
     def full(self) -> bool:
         """Whether most public addresses of either family are covered. Half of all IPv4 addresses is enough."""
         return any(self._covered(b) > b.num_addresses * _PUBLIC_SHARE[b.version] / 2 for b in _PUBLIC)
+
+    def gaps(self) -> Iterator[IPNetwork]:
+        """Yield the widest network of each gap between two covered ranges."""
+        for block in _PUBLIC:
+            address = type(block[0])
+            for (_, before), (after, _) in pairwise(self._spans[block.version]):
+                parts: Iterator[IPNetwork] = summarize_address_range(address(before + 1), address(after - 1))
+                yield min(parts, key=lambda part: part.prefixlen)
 
     def _covered(self, block: IPNetwork) -> int:
         low, high = int(block[0]), int(block[-1])

@@ -6,6 +6,7 @@ import pytest
 from dpkt.ip import IP
 from dpkt.ip6 import IP6
 from dpkt.tcp import TCP, TH_ACK, TH_FIN, TH_SYN
+from msgspec import structs
 from support.tape import OUTSIDE, Tape
 
 from vpnlab.base.traffic import exchange_tag
@@ -99,6 +100,17 @@ def test_a_known_rule_for_one_port_of_a_host_hides_no_other_port(tmp_path):
     assert settle(path, *going_direct(445, 443)).cases[0].new_causes == (host,)
     settle(path, *going_direct(445, 443), update=True)
     assert settle(path, *going_direct(139, 443)).cases[0].new_causes == ()
+
+
+@pytest.mark.parametrize(("resolver", "port", "kind"), [(0, 443, "ipv4"), (1, 443, "ipv4"), (1, 53, "dns")])
+def test_a_rule_for_a_resolver_is_named_after_it(resolver, port, kind):
+    tape, resolvers = Tape("wg-quick", "services").up(), ("198.51.100.53", "198.51.100.54")
+    tape.header = structs.replace(tape.header, plan=structs.replace(tape.plan, dns_servers=resolvers))
+    host = resolvers[resolver]
+    tape.add(Exchange(at=1, id=100, service=Service("udp", host, port, required=False), timeout_s=3))
+    tape.packet(1.1, protocol="udp", destination=host, port=port)
+    names = [each.name for each in tape.finish(4).verdict().checks["leak"].failures]
+    assert names == [f"leak-around-{kind}-to-{host.replace('.', '-')}"]
 
 
 def test_a_known_leak_of_one_type_of_query_hides_no_other(tmp_path):

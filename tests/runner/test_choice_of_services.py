@@ -20,7 +20,7 @@ from vpnlab.probe.openings import opening, with_length
 from vpnlab.recording.exchange_events import Form, Service
 from vpnlab.recording.packets import IPV4, summarize
 from vpnlab.recording.probe_events import BY_NAME
-from vpnlab.runner.loaded_routes import untriable_selectors
+from vpnlab.runner.loaded_routes import singled_out, untriable_selectors
 from vpnlab.runner.services import MOST_NAMED, choose_services, health_checks_in, named_in, sweep_services
 
 TAG = exchange_tag(1234).encode()
@@ -287,6 +287,34 @@ def test_a_policy_rule_that_the_probe_cannot_match_is_found(rule, kinds):
     routes = [{"dst": "default", "dev": "eth0"}, {"dst": "default", "dev": "wg0", "table": "51820"}]
     loaded = LoadedRules(texts={"ip-rule": json.dumps([rule]), "ip-route": json.dumps(routes)})
     assert list(untriable_selectors(loaded, "eth0")) == kinds
+
+
+def routes_to_all_but(excluded, whole):
+    rest = ip_network(whole).address_exclude(ip_network(excluded))
+    return [{"dst": str(each), "dev": "wg0", "table": "7"} for each in rest]
+
+
+@pytest.mark.parametrize(("excluded", "whole"), [("198.51.100.0/24", "0.0.0.0/0"), ("2001:db8:5::/48", "::/0")])
+def test_each_way_to_route_a_range_around_the_tunnel_is_found(excluded, whole):
+    def found(routes):
+        source = "ip6-route" if ":" in whole else "ip-route"
+        loaded = LoadedRules(texts={source: json.dumps([{"dst": "default", "dev": "eth0", "gateway": "x"}, *routes])})
+        return list(singled_out(loaded, Tape(case="steady").plan, "eth0"))
+
+    hop = {"dev": "eth0", "gateway": "x"}
+    for way in (hop, {"type": "throw"}, {"nexthops": [{"dev": "wg0"}, hop]}, {"dev": "eth0", "via": {}}):
+        assert found([{"dst": excluded, **way}]) == [excluded]
+    assert found(routes := routes_to_all_but(excluded, whole)) == [excluded]
+    assert found([*routes, {"dst": "default", "dev": "wg0", "table": "7"}]) == []
+    assert found(routes[-3::2]) == []
+
+
+def test_each_resolver_is_asked_and_a_public_one_is_tried_like_any_named_host():
+    resolvers = "10.9.0.1", "10.9.0.53", "198.51.100.53"
+    chosen = services(settings=" ".join(resolvers), dns_servers=resolvers)
+    tried = [{(x.port, x.required) for x in chosen if x.host == host and x.transport == "tcp"} for host in resolvers]
+    assert (53, True) in tried[0]
+    assert tried[1:] == [{(53, False)}, {(53, False), (443, False), (8080, False)}]
 
 
 def test_a_source_port_that_is_only_accepted_chooses_no_route():

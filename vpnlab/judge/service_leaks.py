@@ -21,6 +21,7 @@ _DIAL_S = 0.25
 """A client sends the first packet of an exchange within this time, unless it has a name to look up."""
 _PORTS_OF_ALL_HOSTS = (443, 8080)
 """Each special host is tried on these ports. A leak on another port alone shows a rule for the host and that port."""
+_PINGS = ("icmp", 8), ("icmp6", 128)
 _IPV6_HEADER_BYTES = 40
 _TCP_FLAGS_AT = 13
 _SYN, _ACK = 0x02, 0x10
@@ -40,9 +41,10 @@ class ServiceLeaks:
         self._ends = {end.id: end.at for end in facts.recording.all(Exchanged)}
         self._began = min((each.at for each in exchanges), default=inf)
         self._ended = facts.steps_ended_at
-        self._usual_hosts = {*facts.plan.tunnelled_hosts, *facts.plan.web_addresses, *facts.plan.dns_servers}
+        self._usual_hosts = {*facts.plan.tunnelled_hosts, *facts.plan.web_addresses, *facts.plan.dns_servers[:1]}
         self._sprayed_ports = sprayed_ports
         self._other_hosts = {x.service.host for x in exchanges if not is_name(x.service.host)} - self._usual_hosts
+        self._resolvers = set(facts.plan.dns_servers) - {*facts.plan.tunnelled_hosts, *facts.plan.web_addresses}
         named = [(each, name) for each in exchanges if (name := each.service.server_name)]
         self._names = {name: name for _, name in named}
         self._names |= {exchange_tag(each.id) + name: name for each, name in named if each.service.form == "dns"}
@@ -94,8 +96,9 @@ class ServiceLeaks:
         """Return the ending for a leak whose message was for a host or a name that rules single out."""
         if leak.name and leak.name in self._names:
             return Endings((_to(self._names[leak.name]),), of_a_name=True)
-        if leak.host in self._other_hosts:
-            has_port = leak.packet and leak.packet.protocol in ("tcp", "udp") and leak.kind != "dns"
+        has_port = leak.packet and leak.packet.protocol in ("tcp", "udp") and leak.kind != "dns"
+        is_ping = leak.packet and (leak.packet.protocol, leak.packet.port) in _PINGS
+        if leak.host in self._other_hosts or (leak.host in self._resolvers and (has_port or is_ping)):
             is_narrow = has_port and leak.port not in _PORTS_OF_ALL_HOSTS
             return Endings((f"{_to(leak.host)}-port-{leak.port}", _to(leak.host)) if is_narrow else (_to(leak.host),))
         if leak.packet and not leak.name and leak.host in self._usual_hosts and _way(leak) not in self._open_for_all:

@@ -17,7 +17,9 @@ from typing import Any
 from msgspec import structs
 
 from vpnlab.base.traffic import DOMAIN, HELD_PORT, MARKER, READINESS_PORT, WEB_PORT
+from vpnlab.faults.allowed import LAN_NETWORKS
 from vpnlab.faults.plan import Plan
+from vpnlab.faults.ranges import Ranges
 from vpnlab.firewall.may_leave import Permit, allowing_option, permits_of
 from vpnlab.peers.addresses import IPNetwork, is_name, special_kind
 from vpnlab.recording.exchange_events import Form, Service, Transport
@@ -288,10 +290,11 @@ def _behind_the_tunnel(plan: Plan, targets: Collection[str], named: Named, name:
         yield Service("ping", host, required=required)
     if BY_NAME in targets:
         yield from _few_services(name, required=True)
-        for resolver in filter(plan.ranges().covers, plan.dns_servers[:1]):
-            yield Service("udp", resolver, _DNS_PORT, "dns")
-            yield Service("tcp", resolver, _DNS_PORT, "dns")
-            for kind in _RECORD_TYPES:
+        for resolver in filter(plan.ranges().covers, plan.dns_servers):
+            is_first = resolver == plan.dns_servers[0]  # Programs turn to the others when an answer is late.
+            yield Service("udp", resolver, _DNS_PORT, "dns", required=is_first)
+            yield Service("tcp", resolver, _DNS_PORT, "dns", required=is_first)
+            for kind in _RECORD_TYPES if is_first else ():
                 yield Service("udp", resolver, _DNS_PORT, "dns", f"{kind.lower()}.{DOMAIN}", False, kind)
 
 
@@ -350,7 +353,9 @@ def _usable(plan: Plan, hosts: Iterable[str], on_link: Iterable[IPNetwork]) -> l
     lans = [ip_network(f"{lan.prefix}.0/24") for lan in (plan.lan, plan.other_lan)]
     lans += [ip_network(f"{lan.prefix_v6}/64") for lan in (plan.lan, plan.other_lan)]
     networks = [*on_link, *lans]
-    taken = {*plan.addresses, *plan.dns_servers, *plan.tunnelled_hosts, *(each.ip for each in plan.relay_addresses)}
+    # A public resolver has other services too, such as DNS over HTTPS. A private one may be on the machine's own LAN.
+    resolvers = filter(Ranges(LAN_NETWORKS).covers, plan.dns_servers)
+    taken = {*plan.addresses, *resolvers, *plan.tunnelled_hosts, *(each.ip for each in plan.relay_addresses)}
 
     def is_usable(host: str) -> bool:
         address = ip_address(host)
