@@ -9,7 +9,12 @@ set)
         shift
         case $is_key$argument in
         private-key | preshared-key) is_key=yes ;;
-        *) [ "$is_key" ] && is_key= || set -- "$@" "$argument" ;;
+        "$argument") set -- "$@" "$argument" ;;
+        *)
+            is_key=
+            # A key that is piped in must be read, or its writer would die of SIGPIPE and fail the hook.
+            if [ -p /dev/stdin ] && [ "$argument" -ef /dev/stdin ]; then cat >/dev/null; fi
+            ;;
         esac
     done
     [ $# -gt 2 ] || exit 0
