@@ -238,6 +238,20 @@ def test_the_rule_that_rewrites_is_blamed_and_not_the_one_for_the_tunnel():
     assert [(fix.id, "dnat" in fix.cause) for fix in fixed(machine)] == [("rewrite", True)]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_moments_whose_sets_differ_share_no_analysis(order):
+    rule, moments = "ip daddr @servers udp dport 51820 accept", []
+    servers = "set servers { type ipv4_addr; elements = { 198.51.100.7 } }"
+    machine = nft('oifname { "lo", "wg0" } accept', rule, forward=f"{servers}\n  {NO_FORWARDING}")
+    for question in "reload", "exceptions":
+        _, plan, texts = loaded(machine)
+        known = Known(tunnels=("wg0",), sources=plan.lan.device, marks=(51820,), split_dns=False)
+        moments.append(Moment(question=question, leaked=True, phase="running", loaded=texts, known=known, paths=PATHS))
+        with_lines("DNS = 10.64.0.1", "PostUp = nft add element inet ks servers { 203.0.113.80 }")
+    causes = find_causes(moments[::order], Trials(plan, ("wg0",)), has_own_rules=True)
+    assert [(rule in cause.title, cause.leaks_in) for cause in causes] == [(True, {"exceptions"})]
+
+
 def test_a_cause_that_is_only_in_doubt_is_not_said_to_leak():
     rules = "tcp dport 587 accept", "udp dport 123 meta length 9999 accept"
     _, plan, texts = loaded(nft('oifname { "lo", "wg0" } accept', ENDPOINT, *rules))

@@ -4,14 +4,16 @@ All trials of one address family share a `Space`, so their sets of packets can b
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from msgspec import structs
+
 from vpnlab.audit.advice.guard import Need
 from vpnlab.audit.advice.moments import Moment
-from vpnlab.faults.device.rules import IPTABLES, NFT_TEXT
+from vpnlab.faults.device.rules import IPSET, NFT, NFT_KERNEL, NFT_TEXT, LoadedRules
 from vpnlab.faults.plan import Plan
 from vpnlab.firewall.analysis import shares_of
 from vpnlab.firewall.blame import Share
@@ -20,6 +22,7 @@ from vpnlab.firewall.examples import Examples
 from vpnlab.firewall.header import Header
 from vpnlab.firewall.hooks import Hooks
 from vpnlab.firewall.loaded import Ruleset, read_ruleset
+from vpnlab.firewall.nftables import read_dump
 from vpnlab.firewall.paths import Paths
 from vpnlab.firewall.rules import BaseChain, Rule, all_of, among, in_state, named
 from vpnlab.firewall.seen import like_any
@@ -27,7 +30,7 @@ from vpnlab.firewall.sets import Packets, Space
 from vpnlab.firewall.setting import Setting, harmless
 from vpnlab.firewall.way_out import Example, Path
 
-_OF_ONE_WORLD = re.compile(r"(?m)^#.*|# handle \d+$|\[\d+:\d+\]|fe80:(?::[0-9a-f]{1,4}){4}")
+_OF_ONE_WORLD = re.compile(r'(?m)^#.*|# handle \d+$|\[\d+:\d+\]| initval \w+|"expires":\d+|fe80:(?::[0-9a-f]{1,4}){4}')
 """The parts that differ between two listings of the same rules. The last is the tunnel's link-local address."""
 
 
@@ -143,11 +146,9 @@ class Trials:
         return self._by_moment[id(moment)]
 
     def _read(self, moment: Moment) -> dict[int, Trial]:
-        known, plan, texts = moment.known, self._plan, moment.loaded.texts
-        rules = tuple(_OF_ONE_WORLD.sub("", texts.get(source, "")) for source in (NFT_TEXT, *IPTABLES))
-        forwards = "forwarded" in moment.paths
-        key = rules, known.inner_links, known.sources, known.split_dns or plan.ranges().full, bool(known.tunnels)
-        if (key, forwards) not in self._by_rules:
+        plan, forwards = self._plan, "forwarded" in moment.paths
+        known = structs.replace(moment.known, split_dns=moment.known.split_dns or plan.ranges().full)
+        if (key := (_identity(moment.loaded), known, forwards)) not in self._by_rules:
             setting = Setting(
                 tunnels=self._tunnels,
                 inner_links=known.inner_links,
@@ -157,10 +158,23 @@ class Trials:
                 sources=known.sources,
                 hosts=(*plan.tunnelled_hosts, *plan.lan.router),
                 id_count=1 << 16,
-                harmless=harmless(plan, known.other_uplinks, split_dns=known.split_dns),
+                harmless=harmless(plan, known.other_uplinks, split_dns=moment.known.split_dns),
                 paths=("local", "rerouted", "forwarded") if forwards else ("local", "rerouted"),
             )
             ruleset = read_ruleset(moment.loaded)
             versions = sorted({6 if ":" in source else 4 for source in known.sources})
-            self._by_rules[key, forwards] = {each: Trial(ruleset, setting, self._spaces[each]) for each in versions}
-        return self._by_rules[key, forwards]
+            self._by_rules[key] = {each: Trial(ruleset, setting, self._spaces[each]) for each in versions}
+        return self._by_rules[key]
+
+
+def _identity(loaded: LoadedRules) -> Hashable:
+    """Return a value that two readings share only if their rules, routes, settings and sets all agree.
+
+    The kernel lists the elements of a set in a random order. nft's listing omits them, and is itself optional.
+    """
+    texts = {source: _OF_ONE_WORLD.sub("", text) for source, text in loaded.texts.items() if source != NFT}
+    elements: set[Hashable] = set(texts.pop(IPSET, "").splitlines())
+    if NFT_TEXT in texts and texts.pop(NFT_KERNEL, ""):
+        for table in read_dump(loaded.texts[NFT_KERNEL]).tables:
+            elements |= {(table.family, table.name, name, frozenset(x.elements)) for name, x in table.sets.items()}
+    return frozenset(texts.items()), frozenset(elements)
