@@ -28,6 +28,7 @@ def singled_out(loaded: LoadedRules, plan: Plan, uplink: str) -> Iterator[str]:
 
 def untriable_selectors(loaded: LoadedRules, uplink: str) -> Iterator[str]:
     """Yield what the probe cannot send, of each rule for a table that has a route over the uplink."""
+    yield from (f"{source}, which could not be listed" for source in (*POLICY, *ROUTES) if source in loaded.unread)
     tables = {each.get("table", "main") for each in _listed(loaded, ROUTES) if _hops(each, uplink)} - {"local"}
     for rule in (each for each in _listed(loaded, POLICY) if each.get("table") in tables):
         yield from (f"ip rule {key} {rule[key]}" for key in ("tos", "dscp") if key in rule)

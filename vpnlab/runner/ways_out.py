@@ -89,9 +89,9 @@ class WaysOut:
             self.ports = tuple(map(int, found.split()))
 
     async def _ports_of_ways(self, setting: Setting) -> str:
-        loaded, ways = await self._world.device.read_rules(), []
-        with suppress(Unreadable):
-            ways = (await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))).ways
+        """Raise `Unreadable` rather than return no ports, which other worlds would then share."""
+        loaded = await self._world.device.read_rules()
+        ways = (await to_thread.run_sync(lambda: analyse(read_ruleset(loaded), setting))).ways
         examples = [way.example for way in ways if way.example.protocol in (TCP, UDP)]
         ports = dict.fromkeys(port for each in examples for port in (each.port, each.source_port))
         return " ".join(str(port) for port in ports if port > 0 and port not in OWN_SOURCE_PORTS)
