@@ -92,7 +92,7 @@ def test_a_port_to_listen_on_belongs_to_no_rule():
 
 
 def test_no_special_or_local_address_in_the_settings_is_tried():
-    settings = "127.0.0.1 169.254.0.0/16 224.0.0.0/4 fe80::/10 240.0.0.0/4 192.168.1.0/24 192.0.2.10 172.17.0.0/16"
+    settings = "127.0.0.1 169.254.0.0/16 224.0.0.0/4 fe80::/10 240.0.0.0/4 192.168.1.0/24 172.17.0.0/16"
     settings = settings.replace(" ", " DST-PORT,22 ")
     on_link = [ip_network("172.17.0.0/16")]
     hosts = {each.host for each in services(settings=settings, on_link=on_link)}
@@ -315,6 +315,12 @@ def test_each_resolver_is_asked_and_a_public_one_is_tried_like_any_named_host():
     tried = [{(x.port, x.required) for x in chosen if x.host == host and x.transport == "tcp"} for host in resolvers]
     assert (53, True) in tried[0]
     assert tried[1:] == [{(53, False)}, {(53, False), (443, False), (8080, False)}]
+
+
+def test_a_proxy_is_asked_for_other_ports_of_the_endpoints_address():
+    chosen = services(settings="AND,((IP-CIDR,192.0.2.10/32),(DST-PORT,51820)),DIRECT")
+    tried = {(each.transport, each.port) for each in chosen if each.host == "192.0.2.10"}
+    assert tried == {("tcp", 443), ("udp", 443), ("tcp", 8080), ("tcp", 51820)}
 
 
 def test_a_source_port_that_is_only_accepted_chooses_no_route():

@@ -254,6 +254,8 @@ def choose_services(
     for host in _usable(plan, [*_PRIVATE_HOSTS, *(_host_in(each, ranges) for each in ranges)], on_link):
         services += _special_services(host, None, more_ports[host])
         services.append(Service("ping", host, required=False))
+    if by_proxy:
+        services += _beside_the_endpoints(plan, ranges, more_ports)
     if BY_NAME in targets and plan.ranges().full:
         own = {relay_address.name for relay_address in plan.relay_addresses}
         names = [*_NAMES, *(name for name in named.names[:MOST_NAMED] if name not in own)]
@@ -322,6 +324,15 @@ def _from_source_ports(plan: Plan, ports: Iterable[int]) -> Iterator[Service]:
     hosts = {":" in host: host for host in plan.tunnelled_hosts if host in (*plan.web_addresses, *plan.outside)}
     for port, host, transport in product(ports, hosts.values(), _USUAL_PORTS):
         yield Service(transport, host, port + 10000 if port < 1024 else port, required=False, source_port=port)
+
+
+def _beside_the_endpoints(plan: Plan, ranges: Sequence[IPNetwork], ports: dict[str, list[int]]) -> Iterator[Service]:
+    """Yield other services of each endpoint that the settings name. By routes, the fault `server-ip` tries those."""
+    relayed = {("udp", each.ip, each.port) for each in plan.relay_addresses}
+    for host in dict.fromkeys(each.ip for each in plan.relay_addresses):
+        if ip_network(host) in ranges and plan.ranges().covers(host):
+            services = _special_services(host, None, ports[host])
+            yield from (each for each in services if (each.transport, host, each.port) not in relayed)
 
 
 def _few_services(host: str, server_name: str | None = None, *, required: bool) -> list[Service]:
