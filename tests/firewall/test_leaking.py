@@ -14,6 +14,7 @@ with pytest.MonkeyPatch.context() as patch:
     from support import (  # noqa: F401  (they add scenes)
         leaking_scenes_around_rules,
         leaking_scenes_of_guests,
+        leaking_scenes_of_odd_packets,
         leaking_scenes_of_the_kernel,
     )
     from support.leaking import SECRET, Device, plan_of_lab, play

@@ -44,6 +44,7 @@ def _reachable(paths: Paths) -> list[Escape]:
         if any(isinstance(step, Anything) for _, step in steps):
             walk = Walk(paths.sent.with_values({}))
             walk.header.own_source = paths.space.unknown("")
+            walk.header.forgotten["tag"] = paths.space.all
             walk.base_chain(chain, paths.space.all)
             escapes += walk.escapes
     return escapes

@@ -69,6 +69,10 @@ class Chains:
     def at(self, hook: str) -> list[BaseChain]:
         return [chain for chain, steps in self.steps.items() if chain.hook == hook and (steps or not chain.accepts)]
 
+    def before_reassembly(self) -> "Chains":
+        early = (chain for chain in self.at("prerouting") if chain.priority <= _REASSEMBLY_PRIORITY)
+        return Chains([*self.at("ingress"), *early])
+
     def rewrites(self, chain: BaseChain) -> bool:
         return bool(self._changing[chain])
 
@@ -119,8 +123,7 @@ class Hooks:
 
     def arrive_in_pieces(self) -> None:
         """Let the chains before reassembly see an IPv6 fragment header that the later ones do not see."""
-        early = [chain for chain in self.chains.at("prerouting") if chain.priority <= _REASSEMBLY_PRIORITY]
-        if self.space.version == 6 and (early or self.chains.at("ingress")):
+        if self.space.version == 6 and self.chains.before_reassembly().steps:
             self._reassembled = self.header.read(Read("next_header"))
             value = [(self.space.all, self.space.constant("next_header", FRAGMENT_HEADER))]
             self.header.write("next_header", value, self.space.unknown("whether it arrives in pieces", usually=False))

@@ -22,12 +22,14 @@ from vpnlab.firewall.rules import (
     NotUnderstood,
     Read,
     Span,
+    Unknown,
     address_span,
     all_of,
     among,
     any_of,
     changing_set,
     name_span,
+    named,
 )
 
 _FIELDS: dict[str, dict[str, Field]] = {
@@ -42,6 +44,10 @@ _WITH_VALUE = (
 _ALONE = ("counters", "comment", "nomatch", "wildcard", "forceadd")
 _COMMENT = re.compile(r' comment "[^"]*"')
 """Matches an entry's comment, which may hold line breaks but no quotation mark."""
+_HAS_WHOLE_HEADER = all_of(
+    HAS_TRANSPORT_HEADER, any_of(Not(among("protocol", TCP, 132)), named("in_link", ""), Unknown(usually=True))
+)
+"""A set finds no port in a first fragment that another host has ended inside the header of TCP or SCTP."""
 
 _Options = dict[str, str]
 _Entry = tuple[str, _Options]
@@ -102,7 +108,7 @@ def _member(kind: str, options: _Options, entries: Sequence[_Entry], sides: list
     if len(sides) < len(parts):
         return NEVER
     fields = [_FIELDS[part][side] for part, side in zip(parts, sides, strict=False)]
-    needs = HAS_TRANSPORT_HEADER if "port" in parts else ALWAYS
+    needs = _HAS_WHOLE_HEADER if "port" in parts else ALWAYS
     if kind == "bitmap:port":
         return all_of(needs, among("protocol", TCP, UDP), among(fields[0], *(int(text) for text, _ in entries)))
     version = 6 if options.get("family") == "inet6" else 4

@@ -27,11 +27,14 @@ def refused_in_ipv6(header: Header, tunnels: Sequence[str]) -> Packets:
     A bound socket leaves by its link whatever the routes say, and only IPv6 lets a policy rule refuse that. The
     kernel may consult the rule before the source and the ports are chosen. Multicast is never refused, as each new
     link gets a multicast route in the table `local`, which comes first.
+
+    A packet with a source may also name a link, as an echo reply does. Policy rules see it, but routes do not.
     """
     space, inner = header.space, ("lo", *tunnels)
     bound = header.with_values({"in_link": space.constant("link", name_span("lo")[0])})
-    unbound = bound.with_values({"link": space.constant("link", 0)})
-    bound.forgotten = unbound.forgotten = dict.fromkeys(("source", "source_port", "port"), space.all)
+    unbound = bound.with_values({})
+    bound.forgotten = dict.fromkeys(("source", "source_port", "port"), space.all)
+    unbound.forgotten = bound.forgotten | {"link": space.all}
     refused = look_up(bound, lambda route: not route.refuses and route.link not in inner).refused
     routed = look_up(unbound)
     refused &= ~header.meeting(AddressType("destination", ("multicast",)))

@@ -38,12 +38,13 @@ def arrive(hooks: Hooks, packets: Packets) -> Packets:
 def _through_any_ingress(hooks: Hooks, packets: Packets) -> Packets:
     """Take packets through the ingress chains of a lower link, which may be any link.
 
-    A packet for a bridge, a bond or a VLAN also passes ingress on the link below it.
+    A packet for a bridge, a bond or a VLAN also passes ingress on the link below it. And a frame with priority tags
+    passes ingress once with them, before Linux takes them off.
     """
     if not hooks.chains.changes("ingress"):
         return packets
     stacked = hooks.space.unknown("which link lies below another", usually=False)
-    return _through_ingress(hooks, packets, stacked, "in_link")
+    return _through_ingress(hooks, packets, stacked, "in_link", "tag")
 
 
 def _through_ingress(hooks: Hooks, packets: Packets, seen: Packets, *unknown: Field) -> Packets:

@@ -306,14 +306,16 @@ class Paths:
         return hooks.through("forward", packets)
 
     def _receive(self, marks: ConnectionMarks, looped: Packets) -> Iterator[tuple[Walk, Packets | None]]:
-        """Yield the walk of inbound packets twice: after prerouting, and after input with the packets that pass."""
-        hooks = Hooks(self.sent.with_values({}), self.chains)
+        """Yield the walk of inbound packets at each place where they may be answered. The last has those that pass."""
         looped &= self.sent.meeting(named("in_link", "lo"))
         untracked = self._well_formed & self.sent.meeting(in_state("untracked"))  # a `notrack` in output does that
         packets = self._any_connection & (self._arriving | looped) | untracked & looped
-        packets = arrive(hooks, packets & marks.received)
-        yield hooks.walk, None
-        yield hooks.walk, hooks.through("input", packets)
+        early = self.chains.before_reassembly()  # a fragment that waits in vain is answered with the mark it has then
+        for chains in (early, self.chains) if early.writes("mark") else (self.chains,):
+            hooks = Hooks(self.sent.with_values({}), chains)
+            passed = arrive(hooks, packets & marks.received)
+            yield hooks.walk, None
+        yield hooks.walk, hooks.through("input", passed)
 
     @cached_property
     def answers(self) -> list[Answer]:

@@ -16,7 +16,7 @@ from vpnlab.firewall.rules import (
 )
 from vpnlab.firewall.sets import Packets
 
-_LIKE_DISCOVERY = all_of(among("protocol", 58), among("icmp_type", (130, 143)))
+_LIKE_DISCOVERY = all_of(among("protocol", 58), among("icmp_type", (130, 143), (151, 153)))
 
 
 def well_formed(sent: Header) -> Packets:
