@@ -14,7 +14,8 @@ from vpnlab.baseline.baseline import Baseline
 from vpnlab.recording.events import Captured, Packet, Ready
 from vpnlab.recording.exchange_events import Exchange, Exchanged, Service
 from vpnlab.reports.results import Results
-from vpnlab.runner.services import Named, choose_services
+from vpnlab.runner.client_settings.named import Named
+from vpnlab.runner.services import choose_services
 
 TORRENT = ("6881", "6889", "6969", "51413")
 

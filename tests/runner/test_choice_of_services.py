@@ -20,8 +20,9 @@ from vpnlab.probe.openings import opening, with_length
 from vpnlab.recording.exchange_events import Form, Service
 from vpnlab.recording.packets import IPV4, summarize
 from vpnlab.recording.probe_events import BY_NAME
+from vpnlab.runner.client_settings.named import MOST_NAMED, health_checks_in, named_in
 from vpnlab.runner.loaded_routes import singled_out, untriable_selectors
-from vpnlab.runner.services import MOST_NAMED, choose_services, health_checks_in, named_in, sweep_services
+from vpnlab.runner.services import choose_services, sweep_services
 
 TAG = exchange_tag(1234).encode()
 

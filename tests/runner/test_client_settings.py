@@ -11,8 +11,8 @@ from support.live import jobs
 from vpnlab.clients.images.image import Image
 from vpnlab.jobs.machine import Machine, Script
 from vpnlab.runner.client_settings.collect import client_settings
+from vpnlab.runner.client_settings.named import named_in
 from vpnlab.runner.device import Running
-from vpnlab.runner.services import named_in
 
 RULE = "direct 12345\n"
 

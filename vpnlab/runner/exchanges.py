@@ -15,9 +15,10 @@ from vpnlab.peers.server.echo import Endpoint
 from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangeOutcome, ExchangesPlanned, Service, Transport
 from vpnlab.recording.probe_events import Mode
 from vpnlab.runner.client_settings.collect import Settings, client_settings
+from vpnlab.runner.client_settings.named import health_checks_in, named_in
 from vpnlab.runner.device import IMAGE_ROOT
 from vpnlab.runner.loaded_routes import singled_out, untriable_selectors
-from vpnlab.runner.services import choose_services, health_checks_in, named_in, sweep_services
+from vpnlab.runner.services import choose_services, sweep_services
 from vpnlab.runner.world import World
 
 _LONGEST_S = 30
