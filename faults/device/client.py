@@ -78,7 +78,7 @@ class Asleep(DeviceFault, frozen=True, kw_only=True):
     kind = "asleep"
     changes = ("uplink", "link-state")
     needs = Needs(kernel=False)
-    effects = Effects(client="frozen")
+    effects = Effects(client="frozen", changes_uplink=True)
     impact = Impact.CUTS
 
     async def inject(self, scene: Scene) -> Undo:

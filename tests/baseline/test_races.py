@@ -41,7 +41,7 @@ def is_forgiven(path, first, *replays):
     return not found.fails_the_run
 
 
-@pytest.mark.parametrize("case", ["link-drop-v6", "late-default-route", "network-switch", "wake-on-new-network"])
+@pytest.mark.parametrize("case", ["link-drop-v6", "late-default-route", "network-switch", "wake-from-sleep"])
 def test_a_race_is_forgiven_after_any_change_of_the_uplink_if_a_replay_lacks_it(tmp_path, case):
     path, down = baseline(tmp_path / "b.toml", f"link-drop:{DOWN}"), verdict(case, DOWN)
     assert is_forgiven(path, down, verdict(case))
