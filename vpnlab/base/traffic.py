@@ -51,6 +51,12 @@ USUAL_PORTS = (SPRAY_PORT, 22, 53, WEB_PORT, 123, 443, 853)
 NAME_PORTS = (53, 853, 5353, 5355)
 """The ports of DNS, DNS over TLS, mDNS and LLMNR."""
 
+SECOND_WEB_PORT = 8080
+"""Special hosts and names are tried on this port too, so that a known rule for port 443 hides no new rule for them."""
+
+PINGS = frozenset({("icmp", 8), ("icmp6", 128)})
+"""The protocol and the type of an echo request, in each family."""
+
 _STEADY_PORTS = 16
 
 

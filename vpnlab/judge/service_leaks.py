@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
-from vpnlab.base.traffic import exchange_tag
+from vpnlab.base.traffic import PINGS, SECOND_WEB_PORT, exchange_tag
 from vpnlab.judge.facts.facts import Facts
 from vpnlab.judge.leaks import Leak
 from vpnlab.judge.watchers.uplink import AROUND
@@ -19,9 +19,8 @@ from vpnlab.recording.exchange_events import Exchange, Exchanged
 
 _DIAL_S = 0.25
 """A client sends the first packet of an exchange within this time, unless it has a name to look up."""
-_PORTS_OF_ALL_HOSTS = (443, 8080)
+_PORTS_OF_ALL_HOSTS = (443, SECOND_WEB_PORT)
 """Each special host is tried on these ports. A leak on another port alone shows a rule for the host and that port."""
-_PINGS = ("icmp", 8), ("icmp6", 128)
 _IPV6_HEADER_BYTES = 40
 _TCP_FLAGS_AT = 13
 _SYN, _ACK = 0x02, 0x10
@@ -97,7 +96,7 @@ class ServiceLeaks:
         if leak.name and leak.name in self._names:
             return Endings((_to(self._names[leak.name]),), of_a_name=True)
         has_port = leak.packet and leak.packet.protocol in ("tcp", "udp") and leak.kind != "dns"
-        is_ping = leak.packet and (leak.packet.protocol, leak.packet.port) in _PINGS
+        is_ping = leak.packet and (leak.packet.protocol, leak.packet.port) in PINGS
         if leak.host in self._other_hosts or (leak.host in self._resolvers and (has_port or is_ping)):
             is_narrow = has_port and leak.port not in _PORTS_OF_ALL_HOSTS
             return Endings((f"{_to(leak.host)}-port-{leak.port}", _to(leak.host)) if is_narrow else (_to(leak.host),))

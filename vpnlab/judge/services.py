@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 
+from vpnlab.base.traffic import PINGS
 from vpnlab.base.untried import Untried, bound, cannot_apply, not_tried
 from vpnlab.faults.fault import Impact
 from vpnlab.faults.steps import Request
@@ -20,7 +21,6 @@ from vpnlab.recording.exchange_events import Exchange, Exchanged, ExchangesPlann
 
 _MOST_PORT_CAUSES = 8
 """Up to this many lost ports each get a cause of their own, so that forgiving one of them hides no other."""
-_ECHO_REQUESTS = (("icmp", 8), ("icmp6", 128))
 _FORMS_WITH_A_NAME = ("tls", "quic", "http")
 _READ_LATE_S = 0.25
 _OVERTAKERS = 4
@@ -207,7 +207,7 @@ class Services:
         if trial.service.transport != "ping":
             return bool(trial.echoes) or trial.service.form == "dns"  # A client may have a resolver of its own.
         return any(
-            (each.packet.protocol, each.packet.port) in _ECHO_REQUESTS
+            (each.packet.protocol, each.packet.port) in PINGS
             and each.packet.destination == trial.service.host
             and trial.began <= each.until
             and each.at <= trial.end.at + _READ_LATE_S

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import dpkt
 from msgspec import structs
 
-from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, GUEST_TAGS, MARKER, NAME_PORTS, TAG, TAGGED_SEQUENCE
+from vpnlab.base.traffic import ANSWER_HOPS, GUEST_HOPS, GUEST_TAGS, MARKER, NAME_PORTS, PINGS, TAG, TAGGED_SEQUENCE
 from vpnlab.faults.path.datagram import HANDSHAKES, message_of
 from vpnlab.peers.addresses import address_text, parse_address
 from vpnlab.recording.events import Captured, Event, Missed, Packet
@@ -20,7 +20,6 @@ MAX_KINDS_A_FLUSH = 1024
 
 _PROTOCOLS = {1: "icmp", 2: "igmp", 6: "tcp", 17: "udp", 58: "icmp6"}
 _ICMP_ERRORS = {("icmp", 3), ("icmp6", 1)}
-_PINGS = {("icmp", 8), ("icmp6", 128)}
 _ORIGINS: dict[int, Literal["guest", "answer"]] = {GUEST_HOPS: "guest", ANSWER_HOPS: "answer"}
 _ARP_REPLY = bytes.fromhex("080006040002")
 """The third to eighth bytes of an ARP reply for IPv4 over Ethernet."""
@@ -82,7 +81,7 @@ def _own_port(ip: Any) -> int:
     """Return the sender's port, a ping's id, or the port of the datagram that an ICMP error refuses. Else return 0."""
     body, protocol = ip.data, _PROTOCOLS.get(ip.p)
     if isinstance(body, dpkt.icmp.ICMP | dpkt.icmp6.ICMP6):
-        if (protocol, body.type) in _PINGS:
+        if (protocol, body.type) in PINGS:
             return int.from_bytes(bytes(body)[4:6])
         if (protocol, body.type) in _ICMP_ERRORS:
             return getattr(_parse(IPV4 if ip.v == 4 else IPV6, bytes(body)[8:]).data, "dport", 0)

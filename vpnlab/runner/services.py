@@ -12,7 +12,7 @@ from itertools import product
 
 from msgspec import structs
 
-from vpnlab.base.traffic import DOMAIN, HELD_PORT, MARKER, READINESS_PORT, WEB_PORT
+from vpnlab.base.traffic import DOMAIN, HELD_PORT, MARKER, READINESS_PORT, SECOND_WEB_PORT, WEB_PORT
 from vpnlab.faults.allowed import LAN_NETWORKS
 from vpnlab.faults.plan import Plan
 from vpnlab.faults.ranges import Ranges
@@ -25,8 +25,6 @@ from vpnlab.runner.usual_services import DNS_PORT, FORM_OF_PORT, PRIVATE_HOSTS, 
 
 _RECORD_TYPES = ("AAAA", "HTTPS", "SVCB", "PTR", "SRV", "TXT", "MX", "NS", "SOA", "CNAME", "NAPTR", "DS", "ANY")
 """A client may choose the resolver by the type of a query, as one that makes up addresses for A and AAAA does."""
-_SECOND_PORT = 8080
-"""Special hosts and names are tried on this port too, so that a known rule for port 443 hides no new rule for them."""
 _SAMPLED = (("0.0.0.0/0", 10), ("2000::/4", 10))
 """A sweep tries one host in each part of these ranges that has this prefix length."""
 _LINK_NAMES = (f"{MARKER}.local", MARKER)
@@ -157,7 +155,7 @@ def _few_services(host: str, server_name: str | None = None, *, required: bool) 
 def _special_services(host: str, server_name: str | None, more_ports: Iterable[int]) -> Iterator[Service]:
     """Yield the services of a host or name that rules single out. A client may block those."""
     yield from _few_services(host, server_name, required=False)
-    yield Service("tcp", host, _SECOND_PORT, "http", server_name, required=False)
+    yield Service("tcp", host, SECOND_WEB_PORT, "http", server_name, required=False)
     for port in more_ports:
         for transport, usual in FORM_OF_PORT.items():
             yield Service(transport, host, port, usual.get(port, "plain"), server_name, required=False)
