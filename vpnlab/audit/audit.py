@@ -14,7 +14,6 @@ from vpnlab.audit.answering import answer_all, with_fixes
 from vpnlab.audit.questions import QUESTIONS, question_names
 from vpnlab.base.errors import InputError
 from vpnlab.base.untried import ACCEPTABLE
-from vpnlab.clients.script import RUNNER
 from vpnlab.faults.case import Case
 from vpnlab.firewall.rules import Unreadable
 from vpnlab.jobs.job import Job
@@ -91,7 +90,7 @@ class AuditPlan:
                 "machine's traffic, and has no kill switch to audit. Test it with `vpnlab run`."
             )
         _refuse_without_user(jobs[0])
-        if jobs[0].starts_wg_quick or jobs[0].client.manager or RUNNER in jobs[0].start:  # only the kernel routes
+        if jobs[0].only_sets_up:  # only the kernel routes
             jobs = [job for job in jobs if job.case.id != _SWEEP]
         # An audit ignores the client file's known failures and `accept` list. Only --accept excuses anything.
         # It asks only about leaks, so it runs no status command, whose packets could be taken for a leak.

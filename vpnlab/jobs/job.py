@@ -13,6 +13,7 @@ from vpnlab.base.text import shell_command
 from vpnlab.clients.file import DIRECT, Client, client_from_table, is_wg_quick
 from vpnlab.clients.images.image import CLIENT_DIR, Image
 from vpnlab.clients.library import PLANTED_MODULE, REFERENCE_MODULE, SHIPPED_FOLDER
+from vpnlab.clients.script import RUNNER
 from vpnlab.faults import device, dns, path, peer
 from vpnlab.faults.case import Case, Tunnel, case_from_table
 from vpnlab.faults.fault import Fault
@@ -74,6 +75,11 @@ class Job:
     @property
     def starts_wg_quick(self) -> bool:
         return is_wg_quick(self.start)
+
+    @property
+    def only_sets_up(self) -> bool:
+        """Whether the client only sets up an interface and its routes, as wg-quick, a manager and a script do."""
+        return bool(self.client.manager) or self.starts_wg_quick or RUNNER in self.client.start
 
     @property
     def own_module(self) -> str | None:

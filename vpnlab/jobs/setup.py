@@ -86,9 +86,7 @@ class Setup:
     @property
     def tunnel_name(self) -> str | None:
         """The name that the tunnel will get. It is known only for clients that name it after the config's file."""
-        client = self.job.client
-        by_file = client.manager or self.job.starts_wg_quick or RUNNER in client.start
-        return PurePath(next(iter(self.files))).stem if by_file else None
+        return PurePath(next(iter(self.files))).stem if self.job.only_sets_up else None
 
     def start_command(self, paths: Mapping[str, str], program: Sequence[str]) -> list[str]:
         client, tunnel = self.job.client, self.job.case.tunnel
