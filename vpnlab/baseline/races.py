@@ -31,10 +31,11 @@ def with_known_races(verdict: Verdict, case: Case, entries: Entries, keys: Seque
 
     That replay also tries what such a race cut short, so a listed race is replayed too if it left something untried.
     """
-    known = _known_races(entries, case)
     names = tuple(dict.fromkeys(failure.name for failure in unforgiven(verdict, keys)))
-    is_cut_short = bool(verdict.still_untried) and not known.isdisjoint(verdict.causes)
-    if not (names or is_cut_short) or not set(names) <= known:
+    if not names and not verdict.still_untried:
+        return verdict
+    known = _known_races(entries, case)
+    if not (known.issuperset(names) if names else known.intersection(verdict.causes)):
         return verdict
     for _ in range(REPLAYS):
         again = replay()
